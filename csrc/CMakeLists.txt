@@ -1,0 +1,58 @@
+# The kernel library. It knows nothing of PyTorch; setup.py and C++ users both build it from here.
+cmake_minimum_required(VERSION 3.24)
+set(CMAKE_CUDA_ARCHITECTURES OFF) # per file, in cmake/architectures.cmake
+project(warpsmith VERSION 0.1.0 LANGUAGES CXX CUDA)
+
+set(WARPSMITH_ARCHITECTURES "7.5;8.0;9.0a+PTX" CACHE STRING
+    "Compute capabilities to build for, as in TORCH_CUDA_ARCH_LIST")
+option(WARPSMITH_BUILD_VERIFY "Build the self-check program" OFF)
+option(WARPSMITH_REPORT_RESOURCES "Print each kernel's registers and spills" OFF)
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/architectures.cmake)
+find_package(CUDAToolkit 12.8 REQUIRED)
+
+# A new file joins the build by being there. Those named *_sm90a.cu are for Hopper alone.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cpp)
+file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS kernels/*.cu)
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS kernels/*_sm90a.cu)
+list(REMOVE_ITEM portable_sources ${hopper_sources})
+
+warpsmith_gencode_flags("${WARPSMITH_ARCHITECTURES}" portable_flags hopper_flags)
+set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${portable_flags}")
+set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS "${hopper_flags}")
+set(has_hopper 1)
+if(NOT hopper_flags)
+  set(has_hopper 0)
+  set(hopper_sources "")
+endif()
+
+add_library(warpsmith_kernels SHARED ${host_sources} ${portable_sources} ${hopper_sources})
+add_library(warpsmith::kernels ALIAS warpsmith_kernels)
+# The CUDA runtime is linked in and hidden, so the library loads beside any other, with no driver.
+set_target_properties(warpsmith_kernels PROPERTIES EXPORT_NAME kernels CUDA_RUNTIME_LIBRARY None)
+target_link_libraries(warpsmith_kernels PRIVATE CUDA::cudart_static)
+target_link_options(warpsmith_kernels PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined
+                    LINKER:-Bsymbolic-functions)
+target_compile_features(warpsmith_kernels PUBLIC cxx_std_17 PRIVATE cuda_std_17)
+target_include_directories(warpsmith_kernels PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>
+                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+list(JOIN WARPSMITH_ARCHITECTURES " " architecture_names)
+set_source_files_properties(${host_sources} PROPERTIES COMPILE_DEFINITIONS
+  "WS_ARCHITECTURES=\"${architecture_names}\";WS_HOPPER_KERNELS=${has_hopper}")
+target_compile_options(warpsmith_kernels PRIVATE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition>
+  $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo -Xfatbin=-compress-all>
+  $<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${WARPSMITH_REPORT_RESOURCES}>>:-Xptxas=-v>)
+
+if(WARPSMITH_BUILD_VERIFY)
+  file(GLOB verify_sources CONFIGURE_DEPENDS verify/*.cpp)
+  add_executable(warpsmith_verify ${verify_sources})
+  set_target_properties(warpsmith_verify PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
+  target_link_libraries(warpsmith_verify PRIVATE warpsmith::kernels CUDA::cudart_static)
+endif()
+
+include(cmake/install.cmake)

@@ -1,0 +1,102 @@
+// One call of an op on the GPU: from PyTorch's tensors to a family's select() and launch().
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bindings/declined.h"
+#include "core/device_facts.h"
+#include "core/selection.h"
+#include "core/status.h"
+#include "core/tensor_view.h"
+#include "kernels/runtime/stream.h"
+
+namespace warpsmith::binding {
+
+using at::Tensor;
+using VariantName = std::optional<std::string_view>;
+
+// What `explain` collects in place of launching.
+struct Description {
+  std::string variant;
+  std::vector<KernelReport> kernels;
+  size_t workspace_bytes = 0;
+};
+std::optional<Description>& thread_description();
+
+// Told of every op that launches kernels, while `record` is active.
+using Observer = std::function<void(const char* op, const char* variant)>;
+void set_observer(Observer observer);
+void set_observing(bool observing);
+
+bool is_kernel_float(at::ScalarType dtype);
+// A scalar is seen as one element of rank 1. Dtypes that are not floating are seen as raw bits.
+TensorView view_of(const Tensor& tensor);
+
+class Call {
+ public:
+  // A gradient takes its forward's variant where that fits, and the fastest otherwise.
+  enum class Insist : uint8_t { kOnVariant, kNo };
+
+  // Switches to the tensor's device. Throws Declined if the library cannot run there.
+  Call(const char* op, const Tensor& tensor, VariantName variant, Insist insist);
+
+  // Runs the op's main kernel. Returns false, having done nothing, only if the tensors have too
+  // many axes, which a contiguous copy cures.
+  template <class Args, class Variant, size_t Count>
+  [[nodiscard]] bool try_run(const Args& args, const VariantNames<Variant, Count>& names) {
+    const auto forced = variant_ ? names.find(*variant_) : std::nullopt;
+    const bool insists = variant_ && insist_ == Insist::kOnVariant;
+    if (insists && !forced) throw Declined{"unknown variant", Declined::Kind::kVariantDoesNotFit};
+    auto selection = select(args, facts_, forced);
+    if (!selection && forced && !insists) selection = select(args, facts_);
+    if (!selection) return refused(selection.reason());
+    run_plan(selection.plan());
+    ran(names[selection.plan().variant]);
+    return true;
+  }
+
+  template <class Args, class Variant, size_t Count>
+  void run(const Args& args, const VariantNames<Variant, Count>& names) {
+    if (!try_run(args, names)) throw Declined{kTooManyAxes.reason};
+  }
+
+  // Runs a step before the main kernel, in its fastest variant. Returns as try_run does.
+  template <class Args>
+  [[nodiscard]] bool try_prepare(const Args& args) {
+    const auto selection = select(args, facts_);
+    if (!selection) return refused(selection.reason());
+    run_plan(selection.plan());
+    return true;
+  }
+
+  VariantName variant() const { return variant_; }
+
+ private:
+  template <class Plan>
+  void run_plan(const Plan& plan) {
+    // The caching allocator hands this out again only to later work on the same stream.
+    const Tensor workspace = allocate_workspace(plan.workspace_bytes);
+    check(launch(plan, workspace.defined() ? workspace.data_ptr() : nullptr, stream_));
+  }
+
+  Tensor allocate_workspace(size_t bytes) const;
+  bool refused(const char* reason) const;
+  void check(const Status& status) const;
+  void ran(const char* variant) const;
+
+  const char* op_;
+  c10::DeviceGuard guard_;
+  VariantName variant_;
+  Insist insist_;
+  DeviceFacts facts_;
+  Stream stream_;
+};
+
+}  // namespace warpsmith::binding

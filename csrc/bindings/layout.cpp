@@ -1,0 +1,62 @@
+#include "bindings/layout.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "core/walk.h"
+#include "kernels/transpose/transpose.h"
+
+namespace warpsmith::binding {
+namespace {
+
+bool repeats_elements(const Tensor& tensor) {
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+TensorView broadcast_view(const Tensor& tensor, const Dims& sizes) {
+  TensorView view = view_of(tensor);
+  if (view.sizes == sizes) return view;
+  Dims strides = sizes;
+  const int added = sizes.size() - view.rank();
+  for (int dim = 0; dim < sizes.size(); ++dim) {
+    const bool repeated = dim < added || view.sizes[dim - added] != sizes[dim];
+    strides[dim] = repeated ? 0 : view.strides[dim - added];
+  }
+  return {view.data, view.dtype, sizes, strides};
+}
+
+Tensor empty_laid_out_like(Tensors models, at::IntArrayRef sizes, at::ScalarType dtype) {
+  const auto options = models.begin()->get().options().dtype(dtype);
+  for (const Tensor& model : models) {
+    if (model.sizes() != sizes || repeats_elements(model)) continue;
+    if (model.is_contiguous()) break;
+    at::DimVector strides(sizes.size());
+    int64_t stride = 1;
+    for (const int dim : memory_order(view_of(model))) {
+      strides[dim] = stride;
+      stride *= sizes[dim];
+    }
+    return at::empty_strided(sizes, strides, options);
+  }
+  return at::empty(sizes, options);
+}
+
+Tensor Reorderer::operator()(const Tensor& input) {
+  if (input.strides() == output_.strides() || input.sizes() != output_.sizes() ||
+      !transpose::reads_against_the_grain(view_of(input), view_of(output_))) {
+    return input;
+  }
+  const bool into_output = output_is_free_ && input.dtype() == output_.dtype();
+  Tensor copy =
+      into_output ? output_ : at::empty_strided(output_.sizes(), output_.strides(), input.options());
+  if (!call_.try_prepare(transpose::Args{view_of(input), view_of(copy)})) return input;
+  output_is_free_ = output_is_free_ && !into_output;
+  return copy;
+}
+
+}  // namespace warpsmith::binding

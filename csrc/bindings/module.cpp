@@ -1,0 +1,164 @@
+// The Python module: a short way into the dispatcher for eager calls, and the state that Python and
+// the ops share. Loading it also registers every family's kernels.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <pybind11/pybind11.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "bindings/backend.h"
+#include "bindings/call.h"
+#include "kernels/runtime/devices.h"
+
+namespace warpsmith::binding {
+namespace {
+
+namespace py = pybind11;
+
+// An op, called with every argument by position. It takes only the plainest Python value for each;
+// given anything else, or a tensor that is not on a GPU, it returns None and Python takes over.
+class EagerOp {
+ public:
+  explicit EagerOp(const std::string& name)
+      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(("warpsmith::" + name).c_str(), "")) {
+    for (const c10::Argument& argument : op_.schema().arguments()) {
+      const auto optional = argument.real_type()->cast<c10::OptionalType>();
+      const auto type = optional ? optional->getElementType() : argument.real_type();
+      parameters_.push_back({type->kind(), optional != nullptr});
+    }
+  }
+
+  py::object operator()(const py::args& arguments) const {
+    HANDLE_TH_ERRORS
+    if (arguments.size() != parameters_.size()) return py::none();
+    torch::jit::Stack stack;
+    stack.reserve(parameters_.size());
+    for (size_t i = 0; i < parameters_.size(); ++i) {
+      if (!push(parameters_[i], PyTuple_GET_ITEM(arguments.ptr(), i), stack)) return py::none();
+    }
+    if (!stack[0].toTensor().is_cuda() || current_backend() == Backend::kReference) return py::none();
+    {
+      const py::gil_scoped_release released;
+      op_.callBoxed(stack);
+    }
+    if (stack.size() == 1) return py::cast(std::move(stack[0]).toTensor());
+    py::tuple results(stack.size());
+    for (size_t i = 0; i < stack.size(); ++i) results[i] = py::cast(std::move(stack[i]).toTensor());
+    return std::move(results);
+    END_HANDLE_TH_ERRORS_PYBIND
+  }
+
+ private:
+  struct Parameter {
+    c10::TypeKind kind;
+    bool optional;
+  };
+
+  static std::optional<int64_t> as_integer(PyObject* object) {
+    if (!PyLong_CheckExact(object)) return std::nullopt;
+    int overflow = 0;
+    const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+    return overflow == 0 ? std::optional(value) : std::nullopt;
+  }
+
+  static bool push_integers(PyObject* object, torch::jit::Stack& stack) {
+    const bool is_sequence = PyTuple_Check(object) || PyList_Check(object);
+    c10::List<int64_t> values;
+    for (Py_ssize_t i = 0; i < (is_sequence ? PySequence_Fast_GET_SIZE(object) : 1); ++i) {
+      const auto value = as_integer(is_sequence ? PySequence_Fast_GET_ITEM(object, i) : object);
+      if (!value) return false;
+      values.push_back(*value);
+    }
+    stack.emplace_back(std::move(values));
+    return true;
+  }
+
+  static bool push(Parameter parameter, PyObject* object, torch::jit::Stack& stack) {
+    const auto pushed = [&](auto&& value) {
+      stack.emplace_back(std::forward<decltype(value)>(value));
+      return true;
+    };
+    if (object == Py_None) return parameter.optional && pushed(c10::IValue());
+    const auto integer = as_integer(object);
+    switch (parameter.kind) {
+      case c10::TypeKind::TensorType:
+        return THPVariable_CheckExact(object) && pushed(THPVariable_Unpack(object));
+      case c10::TypeKind::IntType:
+        return integer && pushed(*integer);
+      case c10::TypeKind::NumberType:
+        if (integer) return pushed(*integer);
+        [[fallthrough]];
+      case c10::TypeKind::FloatType:
+        return PyFloat_Check(object) && pushed(PyFloat_AS_DOUBLE(object));
+      case c10::TypeKind::BoolType:
+        return PyBool_Check(object) && pushed(object == Py_True);
+      case c10::TypeKind::StringType:
+        return PyUnicode_Check(object) && pushed(py::handle(object).cast<std::string>());
+      case c10::TypeKind::ScalarTypeType:
+        return THPDtype_Check(object) && pushed(reinterpret_cast<THPDtype*>(object)->scalar_type);
+      case c10::TypeKind::ListType:
+        return push_integers(object, stack);
+      default:
+        return false;
+    }
+  }
+
+  c10::OperatorHandle op_;
+  std::vector<Parameter> parameters_;
+};
+
+Choice choice_from(const py::tuple& choice) {
+  return {static_cast<Backend>(choice[0].cast<int>()), static_cast<Backend>(choice[1].cast<int>()),
+          choice[2].cast<uintptr_t>()};
+}
+
+void connect(int default_backend, const py::function& ask_choice, const py::function& observe) {
+  initialise_backends(static_cast<Backend>(default_backend), [ask_choice] {
+    const py::gil_scoped_acquire acquired;
+    return choice_from(ask_choice());
+  });
+  set_observer([observe](const char* op, const char* variant) {
+    const py::gil_scoped_acquire acquired;
+    observe(op, variant);
+  });
+}
+
+py::dict finish_description() {
+  using py::literals::operator""_a;
+  const Description description = std::exchange(thread_description(), {}).value_or(Description());
+  py::list kernels;
+  for (const KernelReport& kernel : description.kernels) {
+    kernels.append(py::dict("name"_a = kernel.name, "grid"_a = kernel.blocks,
+                            "block"_a = kernel.threads, "cluster"_a = kernel.cluster,
+                            "registers"_a = kernel.registers, "shared_memory"_a = kernel.shared_bytes,
+                            "local_memory"_a = kernel.local_bytes,
+                            "blocks_per_sm"_a = kernel.blocks_per_sm,
+                            "occupancy"_a = kernel.occupancy, "limited_by"_a = kernel.limited_by));
+  }
+  return py::dict("variant"_a = description.variant, "kernels"_a = kernels,
+                  "workspace"_a = description.workspace_bytes);
+}
+
+std::string device_error(int index) {
+  const c10::DeviceGuard guard(c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(index)));
+  DeviceFacts facts;
+  return current_device_facts(facts).message();
+}
+
+}  // namespace
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  module.def("connect", connect);
+  module.def("eager_op", [](const std::string& name) { return py::cpp_function(EagerOp(name)); });
+  module.def("set_choice", [](const py::tuple& choice) { set_choice(choice_from(choice)); });
+  module.def("running_node", running_node);
+  module.def("current_backend", [] { return static_cast<int>(current_backend()); });
+  module.def("declined", [] {
+    return py::make_tuple(thread_declined().reason, static_cast<int>(thread_declined().kind));
+  });
+  module.def("set_observing", set_observing);
+  module.def("start_description", [] { thread_description() = Description(); });
+  module.def("finish_description", finish_description);
+  module.def("device_error", device_error);
+}
+
+}  // namespace warpsmith::binding

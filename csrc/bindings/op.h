@@ -1,0 +1,198 @@
+// Makes the dispatcher's kernels from one struct an op:
+//
+//   struct Silu : Op<Silu, Tensor(const Tensor&)> {
+//     static constexpr const char* kName = "silu";
+//     static const char* refusal(const Tensor&);      why the kernels cannot take it, or null
+//     static Tensor run(Call&, const Tensor&);        allocates and launches
+//     static void save(Context&, const Tensor& output, const Tensor&);
+//     static Gradients backward(Context&, const Tensor& grad);    one for each tensor argument
+//   };
+//
+// The signature is the schema's, less its last argument, `variant`. All but run() see traced tensors
+// too, so they use symbolic sizes and never read data. An op without backward() is either not
+// differentiable or itself a gradient, whose derivative comes from its reference.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include "bindings/backend.h"
+#include "bindings/call.h"
+
+namespace warpsmith::binding {
+
+using Context = torch::autograd::AutogradContext;
+using Gradients = torch::autograd::variable_list;
+
+inline constexpr const char* kNotKernelFloat = "the dtype is not float32, float16 or bfloat16";
+
+// The variant of the forward pass.
+inline VariantName saved_variant(Context& context) {
+  const auto found = context.saved_data.find("variant");
+  return found == context.saved_data.end() ? VariantName() : found->second.toStringView();
+}
+
+namespace detail {
+
+template <class T, class Test>
+bool is_tensor_and(const T& argument, Test test) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    return argument.defined() && test(argument);
+  } else {
+    return false;
+  }
+}
+
+// Autograd would take a list for several arguments, so it sees all but tensors through this.
+template <class T>
+struct Hidden {
+  const T* value;
+  operator const T&() const { return *value; }
+};
+
+template <class T>
+decltype(auto) hidden(const T& argument) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    return (argument);
+  } else {
+    return Hidden<T>{&argument};
+  }
+}
+
+template <class T>
+using AsHidden = decltype(hidden(std::declval<const T&>()));
+
+template <class T, class = void>
+inline constexpr bool kHasBackward = false;
+template <class T>
+inline constexpr bool kHasBackward<T, std::void_t<decltype(&T::backward)>> = true;
+
+}  // namespace detail
+
+template <class Self, class Signature>
+struct Op;
+
+template <class Self, class Result, class... Arguments>
+struct Op<Self, Result(Arguments...)> {
+  // Through the dispatcher, so that tracing sees it.
+  static Result call(Arguments... arguments, VariantName variant) {
+    static const auto op = find("warpsmith::");
+    return op.call(arguments..., variant);
+  }
+
+  static void register_kernels(torch::Library& library) {
+    library.impl(Self::kName, torch::dispatch(c10::DispatchKey::CUDA, TORCH_FN(on_cuda)));
+    library.impl(Self::kName, torch::dispatch(c10::DispatchKey::AutogradCUDA, TORCH_FN(on_autograd)));
+  }
+
+  // Why `auto` should leave a call that the kernels can take to PyTorch, or null.
+  static const char* slower(Arguments...) { return nullptr; }
+  static constexpr bool kDifferentiable = true;
+
+ private:
+  static auto find(const std::string& library) {
+    return c10::Dispatcher::singleton()
+        .findSchemaOrThrow((library + Self::kName).c_str(), "")
+        .template typed<Result(Arguments..., VariantName)>();
+  }
+
+  static Result decline(Declined declined, Arguments... arguments, VariantName variant) {
+    static const auto op = find("warpsmith_declined::");
+    thread_declined() = std::move(declined);
+    return op.call(arguments..., variant);
+  }
+
+  template <class Test>
+  static bool any_tensor(Test test, Arguments... arguments) {
+    return (detail::is_tensor_and(arguments, test) || ...);
+  }
+
+  static const char* any_refusal(Arguments... arguments) {
+    const auto is_odd = [](const Tensor& tensor) {
+      return tensor.layout() != at::kStrided || tensor.is_nested() || tensor.dim() > kMaxRank;
+    };
+    if (any_tensor(is_odd, arguments...)) return "a tensor is sparse, nested or of rank above 64";
+    return Self::refusal(arguments...);
+  }
+
+  static Result on_cuda(Arguments... arguments, VariantName variant) {
+    const Backend backend = current_backend();
+    const char* reason =
+        backend == Backend::kReference ? "the backend is 'reference'" : any_refusal(arguments...);
+    if (reason == nullptr && backend == Backend::kAuto && !variant) reason = Self::slower(arguments...);
+    if (reason != nullptr) return decline({reason}, arguments..., variant);
+    try {
+      const bool is_gradient = Self::kName[0] == '_';
+      Call call(Self::kName, std::get<0>(std::tie(arguments...)), variant,
+                is_gradient ? Call::Insist::kNo : Call::Insist::kOnVariant);
+      return Self::run(call, arguments...);
+    } catch (Declined& declined) {
+      return decline(std::move(declined), arguments..., variant);
+    }
+  }
+
+  static Result below_autograd(Arguments... arguments, VariantName variant) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return call(arguments..., variant);
+  }
+
+  // Its name is what a tensor's grad_fn shows.
+  struct Backward : torch::autograd::Function<Backward> {
+    static Result forward(Context* context, detail::AsHidden<std::decay_t<Arguments>>... arguments,
+                          detail::Hidden<VariantName> hidden_variant) {
+      const VariantName variant = hidden_variant;
+      Result output = below_autograd(arguments..., variant);
+      if (variant) context->saved_data["variant"] = std::string(*variant);
+      Self::save(*context, output, arguments...);
+      return output;
+    }
+
+    static Gradients backward(Context* context, Gradients grads) {
+      Gradients gradients = Self::backward(*context, grads[0]);
+      gradients.resize(sizeof...(Arguments) + 1);
+      return gradients;
+    }
+  };
+
+  static Result on_autograd(Arguments... arguments, VariantName variant) {
+    // Declined here, above autograd, the reference brings PyTorch's own derivatives.
+    if (const char* reason = any_refusal(arguments...)) return decline({reason}, arguments..., variant);
+    if constexpr (Self::kDifferentiable) {
+      if (any_tensor([](const Tensor& t) { return t._fw_grad(0).defined(); }, arguments...)) {
+        return decline({"forward-mode derivatives come from PyTorch"}, arguments..., variant);
+      }
+      if (c10::GradMode::is_enabled() &&
+          any_tensor([](const Tensor& t) { return t.requires_grad(); }, arguments...)) {
+        if constexpr (detail::kHasBackward<Self>) {
+          current_backend();  // logs the choice before the node takes its number
+          return Backward::apply(detail::hidden(arguments)..., detail::hidden(variant));
+        } else {
+          return decline({"second derivatives come from PyTorch"}, arguments..., variant);
+        }
+      }
+    }
+    return below_autograd(arguments..., variant);
+  }
+};
+
+template <class... Ops>
+void register_ops(torch::Library& library) {
+  (Ops::register_kernels(library), ...);
+}
+
+// The dtype that CUDA autocast gives sums and softmaxes: float32, unless the caller named one.
+inline std::optional<at::ScalarType> autocast_dtype(const Tensor& input,
+                                                    std::optional<at::ScalarType> dtype) {
+  const bool eligible = input.is_floating_point() && input.scalar_type() != at::kDouble;
+  return !dtype && eligible ? at::kFloat : dtype;
+}
+
+inline bool is_valid_dim(const Tensor& tensor, int64_t dim) {
+  const int64_t rank = std::max<int64_t>(tensor.dim(), 1);
+  return dim >= -rank && dim < rank;
+}
+
+inline constexpr const char* kBadDim = "a dimension is out of range";
+
+}  // namespace warpsmith::binding

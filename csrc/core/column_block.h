@@ -1,0 +1,35 @@
+#pragma once
+
+#include "core/portable.h"
+
+namespace warpsmith {
+
+// How a block covers a reduction down columns: `across` neighbouring threads take neighbouring
+// columns, `down` such lines share those columns' rows, and the block holds `groups` such sets.
+struct ColumnBlock {
+  int across = 1;
+  int down = 1;
+  int groups = 1;
+
+  WS_HOST_DEVICE int threads() const { return across * down * groups; }
+  WS_HOST_DEVICE int columns() const { return across * groups; }
+  WS_HOST_DEVICE int column_of(int thread) const {
+    return thread / (across * down) * across + thread % across;
+  }
+  WS_HOST_DEVICE int line_of(int thread) const { return thread / across % down; }
+};
+
+// A block of at most `threads` threads for `rows` rows of `adjacent` neighbouring columns. It is at
+// least `min_across` wide where there are that many, and aims for `rows_per_thread` rows a thread.
+constexpr ColumnBlock column_block(int threads, int64_t adjacent, int64_t rows, int min_across,
+                                   int rows_per_thread) {
+  ColumnBlock block;
+  const int64_t wanted_down = ceil_power_of_two(ceil_div(rows, rows_per_thread));
+  const int64_t widest = larger<int64_t>(min_across, threads / wanted_down);
+  block.across = static_cast<int>(larger<int64_t>(1, smaller(adjacent, widest)));
+  block.down = static_cast<int>(smaller<int64_t>(wanted_down, threads / block.across));
+  block.groups = threads / (block.across * block.down);
+  return block;
+}
+
+}  // namespace warpsmith

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "core/portable.h"
+
+namespace warpsmith {
+
+// All that selection may know about a GPU. Tests fill one in by hand.
+struct DeviceFacts {
+  int compute_capability = 0;  // 90 for 9.0
+  int sm_count = 0;
+  int threads_per_sm = 0;
+  int shared_bytes_per_block = 0;  // with the opt-in beyond 48 KiB
+  int shared_bytes_per_sm = 0;
+  // The architecture that the code for this GPU was compiled for, which is older than the GPU where
+  // the driver translates PTX.
+  int code_capability = 0;
+  bool has_hopper_kernels = false;  // the sm_90a files were built, and this GPU runs them
+
+  int64_t resident_threads() const { return int64_t{sm_count} * threads_per_sm; }
+};
+
+}  // namespace warpsmith

@@ -1,0 +1,62 @@
+// What a header needs to compile for the host, under nvcc and under NVRTC alike.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+#include <cuda/std/cstdint>
+#else
+#include <cstddef>
+#include <cstdint>
+#endif
+
+#ifdef __CUDACC__
+#define WS_HOST_DEVICE __host__ __device__ __forceinline__
+#define WS_DEVICE __device__ __forceinline__
+#else
+#define WS_HOST_DEVICE inline
+#endif
+
+namespace warpsmith {
+
+#ifdef __CUDACC_RTC__
+using cuda::std::int64_t;
+using cuda::std::uint16_t;
+using cuda::std::uint32_t;
+using cuda::std::uint64_t;
+using cuda::std::uint8_t;
+using cuda::std::uintptr_t;
+#endif
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kMaxClusterBlocks = 16;
+// The widest load or store that one thread can issue.
+inline constexpr int kVectorBytes = 16;
+
+template <class T>
+WS_HOST_DEVICE constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+WS_HOST_DEVICE constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+WS_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
+
+WS_HOST_DEVICE constexpr int64_t round_up(int64_t a, int64_t multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+WS_HOST_DEVICE constexpr int64_t ceil_power_of_two(int64_t n) {
+  int64_t power = 1;
+  while (power < n) power *= 2;
+  return power;
+}
+
+WS_HOST_DEVICE bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+}  // namespace warpsmith

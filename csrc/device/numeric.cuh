@@ -1,0 +1,68 @@
+// Storage types and the float32 arithmetic behind them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "core/dtype.h"
+#include "device/ptx/special.cuh"
+
+namespace warpsmith {
+
+using Half = __half;
+using BFloat16 = __nv_bfloat16;
+
+template <class T>
+inline constexpr DType kDTypeOf = DType::kFloat32;
+template <>
+inline constexpr DType kDTypeOf<Half> = DType::kFloat16;
+template <>
+inline constexpr DType kDTypeOf<BFloat16> = DType::kBFloat16;
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLowestFloat = -3.4028234663852886e38F;
+
+WS_DEVICE float minus_infinity() {
+  return __uint_as_float(0xff800000U);
+}
+
+WS_DEVICE float to_float(float x) {
+  return x;
+}
+WS_DEVICE float to_float(Half x) {
+  return __half2float(x);
+}
+WS_DEVICE float to_float(BFloat16 x) {
+  return __bfloat162float(x);
+}
+
+// Rounds to nearest, ties to even.
+template <class T>
+WS_DEVICE T from_float(float x) {
+  return T(x);
+}
+
+// For a store so rare that its dtype is not worth a template argument.
+WS_DEVICE void store_as(DType dtype, void* data, int64_t offset, float x) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(data)[offset] = x;
+  } else if (dtype == DType::kFloat16) {
+    static_cast<Half*>(data)[offset] = from_float<Half>(x);
+  } else {
+    static_cast<BFloat16*>(data)[offset] = from_float<BFloat16>(x);
+  }
+}
+
+// Functions as exact as a result of type T can show. A 16-bit stream brings twice the elements a
+// second, and the library's expf and division would then be slower than memory.
+template <class T>
+struct MathFor {
+  static constexpr bool kFull = sizeof(T) >= 4;
+
+  static WS_DEVICE float exp(float x) { return kFull ? expf(x) : ptx::exp2_approx(x * kLog2E); }
+  static WS_DEVICE float divide(float a, float b) {
+    return kFull ? a / b : a * ptx::reciprocal_approx(b);
+  }
+};
+
+}  // namespace warpsmith

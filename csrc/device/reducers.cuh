@@ -1,0 +1,108 @@
+// Reducers for warp_reduce and the wider scopes. push() adds one element; a thread pushes its
+// elements in the order of their positions. padding() is an element that changes nothing.
+#pragma once
+
+#include "device/numeric.cuh"
+
+namespace warpsmith {
+
+struct Sum {
+  using State = float;
+  static WS_DEVICE State identity() { return 0.0F; }
+  static WS_DEVICE float padding() { return 0.0F; }
+  static WS_DEVICE State merge(State a, State b) { return a + b; }
+  static WS_DEVICE State push(State state, float x, int64_t) { return state + x; }
+};
+
+struct Max {
+  using State = float;
+  static WS_DEVICE State identity() { return minus_infinity(); }
+  static WS_DEVICE float padding() { return minus_infinity(); }
+  static WS_DEVICE State merge(State a, State b) { return ptx::max_or_nan(a, b); }
+  static WS_DEVICE State push(State state, float x, int64_t) { return merge(state, x); }
+};
+
+// Whether `x` displaces `best` as a maximum. NaN counts as the largest value.
+WS_DEVICE bool exceeds(float x, float best) {
+  return !(x <= best) && best == best;
+}
+
+// The first position of the maximum. The identity's 0 wins only if every element is -inf, and is
+// then right.
+template <class Position>
+struct ArgMaxWith {
+  struct State {
+    Position position;
+    float value;
+  };
+  static WS_DEVICE State identity() { return {0, minus_infinity()}; }
+  static WS_DEVICE float padding() { return minus_infinity(); }
+  static WS_DEVICE State merge(State a, State b) {
+    const bool b_wins =
+        exceeds(b.value, a.value) || (!exceeds(a.value, b.value) && b.position < a.position);
+    return {b_wins ? b.position : a.position, b_wins ? b.value : a.value};
+  }
+  static WS_DEVICE State push(State state, float x, Position position) {
+    const bool wins = exceeds(x, state.value);
+    return {wins ? position : state.position, wins ? x : state.value};
+  }
+};
+using ArgMax = ArgMaxWith<int64_t>;
+
+// A reducer for positions that count from somewhere nearby, and so fit in one register.
+template <class Reducer>
+struct Nearby : Reducer {
+  static WS_DEVICE auto counted_from(int64_t, typename Reducer::State state) { return state; }
+};
+
+template <>
+struct Nearby<ArgMax> : ArgMaxWith<int> {
+  static WS_DEVICE ArgMax::State counted_from(int64_t origin, State state) {
+    return {origin + state.position, state.value};
+  }
+};
+
+// How many elements equal the maximum.
+struct CountMaxima {
+  struct State {
+    float value;
+    float count;
+  };
+  static WS_DEVICE State identity() { return {minus_infinity(), 0.0F}; }
+  static WS_DEVICE float padding() { return __uint_as_float(0x7fc00000U); }  // NaN equals nothing
+  static WS_DEVICE State merge(State a, State b) {
+    const float value = fmaxf(a.value, b.value);
+    return {value, (a.value == value ? a.count : 0.0F) + (b.value == value ? b.count : 0.0F)};
+  }
+  static WS_DEVICE State push(State state, float x, int64_t) { return merge(state, {x, 1.0F}); }
+};
+
+// Softmax's two statistics in one pass: the maximum, and the sum of exp(x - maximum). When the
+// maximum rises, the sum so far is rescaled. It starts at the lowest finite value rather than -inf,
+// so that a masked element gives exp(-inf) = 0 and not exp(-inf + inf) = NaN.
+template <class Math>
+struct MaxAndExpSum {
+  struct State {
+    float max;
+    float sum;
+  };
+  static WS_DEVICE State identity() { return {kLowestFloat, 0.0F}; }
+  static WS_DEVICE State merge(State a, State b) {
+    const bool a_leads = a.max >= b.max;
+    const float decay = Math::exp(-fabsf(a.max - b.max));
+    return {fmaxf(a.max, b.max), fmaf(a_leads ? b.sum : a.sum, decay, a_leads ? a.sum : b.sum)};
+  }
+  // Several at once need only one rescaling.
+  template <int N>
+  static WS_DEVICE State push_all(State state, const float (&x)[N]) {
+    float max = state.max;
+#pragma unroll
+    for (int i = 0; i < N; ++i) max = fmaxf(max, x[i]);
+    float sum = 0.0F;
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum += Math::exp(x[i] - max);
+    return {max, fmaf(state.sum, Math::exp(state.max - max), sum)};
+  }
+};
+
+}  // namespace warpsmith

@@ -1,0 +1,142 @@
+// Thread scope: a whole vector of neighbouring positions from a strided tensor. A read's constructor
+// issues its loads and get() waits for them, so a thread that constructs several has them all in
+// flight together.
+#pragma once
+
+#include "core/indexer.h"
+#include "device/pack.cuh"
+
+namespace warpsmith {
+
+// For a source that vectors fit, and a walk that is a whole number of them.
+template <class T>
+class FittedRead {
+ public:
+  FittedRead() = default;
+
+  WS_DEVICE FittedRead(const StridedSource& source, int64_t first, int64_t /*count*/) {
+    const T* data = static_cast<const T*>(source.data);
+    data += source.fit == VectorFit::kDense ? first : source.index(first);
+    if (source.fit == VectorFit::kRepeated) {
+      pack_ = Pack<T>::filled(*data);
+    } else {
+      pack_ = load_pack<kVectorWidth<T>>(data);
+    }
+  }
+
+  WS_DEVICE Pack<T> get() const { return pack_; }
+
+ private:
+  Pack<T> pack_;
+};
+
+// For any source. From the best case to the worst:
+//   adjacent and aligned      one vector load
+//   adjacent, not aligned     the two aligned vectors that it straddles, shifted into place
+//   one repeated element      one load
+//   within a plane            a load an element, stepping from each to the next
+//   anything else             a load and a full index calculation an element
+template <class T>
+class StridedRead {
+ public:
+  static constexpr int N = kVectorWidth<T>;
+
+  StridedRead() = default;
+
+  // The walk starts at offset `origin` and has `count` positions. Those past its end are not read,
+  // and their values mean nothing.
+  WS_DEVICE StridedRead(const StridedSource& source, int64_t first, int64_t count,
+                        int64_t origin = 0) {
+    const RunIndexer& index = source.index;
+    const T* data = static_cast<const T*>(source.data);
+    if (source.fit == VectorFit::kDense && origin == 0 && first + N <= count) {
+      low_ = load_pack<N>(data + first);
+      return;
+    }
+    const auto [run, column] = index.run.divide(first);
+    const int64_t offset = origin + index.runs(run) + column * index.step;
+    const int64_t left_in_run = index.run.value() - column;
+    const int excess = reinterpret_cast<uintptr_t>(data + offset) % kVectorBytes;
+    const int64_t below = offset - excess / static_cast<int>(sizeof(T));
+
+    if (left_in_run >= N && index.step == 1 &&
+        (excess == 0 || (below >= 0 && below + 2 * N <= source.span))) {
+      low_ = load_pack<N>(data + below);
+      if (excess != 0) high_ = load_pack<N>(data + below + N);
+      shift_ = excess;
+    } else if (left_in_run >= N && index.step == 0) {
+      low_ = Pack<T>::filled(data[offset]);
+    } else if (index.plane.divide(first).remainder + N <= index.plane.value()) {
+      low_ = step_through(data + offset, index, smaller<int64_t>(left_in_run, N));
+    } else {
+      low_ = index_each(data + origin, index, first, count);
+    }
+  }
+
+  WS_DEVICE Pack<T> get() const {
+    if (shift_ == 0) return low_;
+    // Selects stand in for an index, which would move the words to local memory.
+    uint32_t words[8];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      words[i] = low_.words[i];
+      words[i + 4] = high_.words[i];
+    }
+#pragma unroll
+    for (int i = 0; i < 6; ++i) words[i] = (shift_ & 8) ? words[i + 2] : words[i];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) words[i] = (shift_ & 4) ? words[i + 1] : words[i];
+    Pack<T> pack;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      pack.words[i] = __funnelshift_r(words[i], words[i + 1], 8 * (shift_ & 3));
+    }
+    return pack;
+  }
+
+ private:
+  static WS_DEVICE Pack<T> step_through(const T* pointer, const RunIndexer& index, int left) {
+    const int run = smaller<int64_t>(index.run.value(), N);
+    T elements[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      elements[i] = *pointer;
+      const bool run_ends = --left == 0;
+      pointer += run_ends ? index.jump : index.step;
+      left = run_ends ? run : left;
+    }
+    return Pack<T>::of(elements);
+  }
+
+  // Rolled, to keep this rare path short: each element is shifted in from the top.
+  static WS_DEVICE Pack<T> index_each(const T* data, const RunIndexer& index, int64_t first,
+                                      int64_t count) {
+    T elements[N] = {};
+#pragma unroll 1
+    for (int i = 0; i < N; ++i) {
+#pragma unroll
+      for (int j = 0; j + 1 < N; ++j) elements[j] = elements[j + 1];
+      elements[N - 1] = data[index(smaller(first + i, count - 1))];
+    }
+    return Pack<T>::of(elements);
+  }
+
+  Pack<T> low_;
+  Pack<T> high_;
+  int shift_ = 0;
+};
+
+// Stores the part of `pack` that lies before `count`. `data + first` is aligned.
+template <class T, int N>
+WS_DEVICE void store_clipped(T* data, int64_t first, int64_t count, const Pack<T, N>& pack) {
+  if (first + N <= count) {
+    store_pack(data + first, pack);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (first + i < count) data[first + i] = pack[i];
+  }
+}
+
+}  // namespace warpsmith

@@ -1,0 +1,10 @@
+// Step 3 in place, for any strides and any alignment.
+#include "kernels/elementwise/in_place.cuh"
+
+namespace warpsmith::elementwise {
+
+Status launch_vectorized_strided(const Plan& plan, Stream stream) {
+  return launch_in_place<StridedRead>("elementwise::vectorized_in_place (strided)", plan, stream);
+}
+
+}  // namespace warpsmith::elementwise

@@ -1,0 +1,51 @@
+// The second kernel of step 4: merges the pieces of each row in a fixed order.
+//
+// The partial results are a [piece][row] matrix in the L2 cache, so this is a small reduction down
+// columns. Its time is latency, most of which the early start hides.
+#include "device/block.cuh"
+#include "device/ptx/dependent_launch.cuh"
+#include "kernels/reduction/results.cuh"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::reduction {
+
+constexpr int kInFlight = 8;
+
+template <class Reducer>
+__global__ void __launch_bounds__(kMaxThreads)
+    merge_pieces(const __grid_constant__ Problem problem, ColumnBlock block, void* workspace) {
+  using State = typename Reducer::State;
+  __shared__ State scratch[kMaxThreads];
+  ptx::await_previous_grid();
+  const State* partials = static_cast<const State*>(workspace);
+  const int64_t row = int64_t{blockIdx.x} * block.columns() + block.column_of(threadIdx.x);
+  const int line = block.line_of(threadIdx.x);
+  const int pieces = row < problem.rows ? problem.pieces.value() : 0;
+
+  State state[1] = {Reducer::identity()};
+  for (int first = line; first < pieces; first += kInFlight * block.down) {
+    State loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int piece = first + i * block.down;
+      loaded[i] = piece < pieces ? partials[piece * problem.rows + row] : Reducer::identity();
+    }
+#pragma unroll
+    for (const State& partial : loaded) state[0] = Reducer::merge(state[0], partial);
+  }
+  column_reduce<Reducer>(state, block, scratch);
+  if (row < problem.rows && line == 0) write_result(problem, row, state[0]);
+}
+
+Status launch_merge_pieces(const Pass& pass, void* partials, Stream stream) {
+  const Problem& problem = pass.problem;
+  const ColumnBlock block =
+      column_block(kMaxThreads, problem.rows, problem.pieces.value(), /*min_across=*/8, kInFlight);
+  const LaunchShape shape{ceil_div(problem.rows, block.columns()), block.threads()};
+  return dispatch_reducer(pass.function, [&](auto reducer) {
+    return launch_kernel("reduction::merge_pieces", merge_pieces<decltype(reducer)>,
+                         shape.starting_early(), stream, problem, block, partials);
+  });
+}
+
+}  // namespace warpsmith::reduction

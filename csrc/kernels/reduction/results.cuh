@@ -1,0 +1,77 @@
+// What the reduction kernels share: which reducer runs, and where its result goes.
+#pragma once
+
+#include "device/reducers.cuh"
+#include "kernels/reduction/launchers.h"
+#include "kernels/runtime/dispatch.cuh"
+
+namespace warpsmith::reduction {
+
+static_assert(sizeof(ArgMax::State) == state_bytes(Function::kArgMax));
+static_assert(sizeof(CountMaxima::State) == state_bytes(Function::kCountMaxima));
+
+WS_DEVICE float divided(const Problem& problem, float value) {
+  return problem.divisor == 1.0F ? value : value / problem.divisor;
+}
+
+WS_DEVICE void write_result(const Problem& problem, int64_t row, float value) {
+  store_as(problem.output_dtype, problem.output, problem.destination(row), divided(problem, value));
+}
+
+WS_DEVICE void write_result(const Problem& problem, int64_t row, CountMaxima::State state) {
+  write_result(problem, row, state.count);
+}
+
+WS_DEVICE void write_result(const Problem& problem, int64_t row, ArgMax::State state) {
+  static_cast<int64_t*>(problem.output)[problem.destination(row)] = state.position;
+}
+
+// A row in one piece has its result. Otherwise merge_pieces takes it from here.
+template <class State>
+WS_DEVICE void write_piece(const Problem& problem, void* partials, int64_t row, int64_t piece,
+                           State state) {
+  if (problem.pieces.value() == 1) {
+    write_result(problem, row, state);
+  } else {
+    static_cast<State*>(partials)[piece * problem.rows + row] = state;
+  }
+}
+
+template <class T>
+WS_DEVICE float element_at(const Problem& problem, int64_t row, int64_t position) {
+  const T* input = static_cast<const T*>(problem.input.data);
+  return to_float(input[problem.row_start(row) + problem.input.index(position)]);
+}
+
+// The reducers that have a ladder.
+template <class Body>
+Status dispatch_ladder_reducer(Function function, Body&& body) {
+  if (function == Function::kMax) return body(Max{});
+  if (function == Function::kArgMax) return body(ArgMax{});
+  return body(Sum{});
+}
+
+template <class Body>
+Status dispatch_reducer(Function function, Body&& body) {
+  if (function == Function::kCountMaxima) return body(CountMaxima{});
+  return dispatch_ladder_reducer(function, body);
+}
+
+// Each calls body(T{}, Reducer{}).
+template <class Body>
+Status dispatch_ladder(const Pass& pass, Body&& body) {
+  return dispatch_floating(pass.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    return dispatch_ladder_reducer(pass.function, [&](auto reducer) { return body(T{}, reducer); });
+  });
+}
+
+template <class Body>
+Status dispatch(const Pass& pass, Body&& body) {
+  return dispatch_floating(pass.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    return dispatch_reducer(pass.function, [&](auto reducer) { return body(T{}, reducer); });
+  });
+}
+
+}  // namespace warpsmith::reduction

@@ -1,0 +1,95 @@
+// Step 4, along rows: 16-byte vectors, several in flight, and no atomics.
+//
+// A team of 2 to 256 threads takes a row, or a piece of one if rows are few. Each thread reduces
+// its vectors in registers, the team merges by shuffles, and pieces are merged by a second kernel.
+// Every order is fixed, so the bits repeat. Memory bandwidth bounds it.
+#include "core/peel.h"
+#include "device/block.cuh"
+#include "device/ptx/dependent_launch.cuh"
+#include "device/strided_read.cuh"
+#include "kernels/reduction/packs.cuh"
+#include "kernels/reduction/results.cuh"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::reduction {
+
+// Each kind of row reduces one thread's share of a piece, with positions counted from its start.
+struct Contiguous {
+  static constexpr int kInFlight = 4;
+
+  template <class T, class Reducer>
+  static WS_DEVICE auto reduce(const Problem& problem, int64_t origin, int64_t start, int length,
+                               RowTeam team) {
+    constexpr int N = kVectorWidth<T>;
+    const T* data = static_cast<const T*>(problem.input.data) + origin + start;
+    const Peel<N> peel(data, length);
+    const int end = peel.pack_position(peel.packs);
+    const int spacing = team.size * N;
+
+    // A row's few edges are loaded first and used last, so that they add no wait of their own.
+    const bool has_edge = team.member() < peel.edges;
+    const T edge = has_edge ? data[peel.edge_position(team.member())] : T();
+
+    auto state = Reducer::identity();
+    for (int first = peel.pack_position(team.member()); first < end; first += kInFlight * spacing) {
+      Pack<T> packs[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        packs[i] = padding<Reducer, T>();
+        if (first + i * spacing < end) packs[i] = load_pack<N>(data + (first + i * spacing));
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        state = push_pack<Reducer>(state, packs[i], first + i * spacing);
+      }
+    }
+    if (!has_edge) return state;
+    const int position = peel.edge_position(team.member());
+    return Reducer::merge(state, Reducer::push(Reducer::identity(), to_float(edge), position));
+  }
+};
+
+struct Strided {
+  template <class T, class Reducer>
+  static WS_DEVICE auto reduce(const Problem& problem, int64_t origin, int64_t start, int length,
+                               RowTeam team) {
+    constexpr int N = kVectorWidth<T>;
+    auto state = Reducer::identity();
+    for (int first = team.member() * N; first < length; first += team.size * N) {
+      const StridedRead<T> read(problem.input, start + first, problem.length, origin);
+      state = push_pack<Reducer>(state, read.get(), first, length - first);
+    }
+    return state;
+  }
+};
+
+template <class T, class Reducer, class Row>
+__global__ void __launch_bounds__(kRowThreads)
+    rows(const __grid_constant__ Problem problem, RowTeam team, void* partials) {
+  ptx::await_previous_grid();
+  const auto [row, piece] = problem.pieces.divide(team.in_grid());
+  const bool live = row < problem.rows;
+  const int64_t start = piece * problem.piece_length;
+  const int length = live ? smaller(problem.piece_length, problem.length - start) : 0;
+  using Local = Nearby<Reducer>;
+  const auto state = team.reduce<Local>(
+      Row::template reduce<T, Local>(problem, problem.row_start(row), start, length, team));
+  if (live && team.member() == 0) {
+    write_piece(problem, partials, row, piece, Local::counted_from(start, state));
+  }
+}
+
+Status launch_rows(const Pass& pass, void* partials, Stream stream) {
+  const int64_t teams = pass.problem.rows * pass.problem.pieces.value();
+  const LaunchShape shape{ceil_div(teams, pass.threads / pass.team), pass.threads};
+  return dispatch(pass, [&](auto element, auto reducer) {
+    using T = decltype(element);
+    using Reducer = decltype(reducer);
+    const bool contiguous = pass.kernel == Kernel::kRows;
+    return launch_kernel(contiguous ? "reduction::rows" : "reduction::rows (strided)",
+                         contiguous ? rows<T, Reducer, Contiguous> : rows<T, Reducer, Strided>,
+                         shape.starting_early(), stream, pass.problem, RowTeam{pass.team}, partials);
+  });
+}
+
+}  // namespace warpsmith::reduction

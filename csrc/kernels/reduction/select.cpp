@@ -1,0 +1,273 @@
+#include "core/peel.h"
+#include "core/walk.h"
+#include "core/knob.h"
+#include "kernels/reduction/launchers.h"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::reduction {
+namespace {
+
+#define kThreads knob("r_threads", 256)
+#define kPacksPerThread knob("r_ppt", 8)
+#define kWaves knob("r_waves", 4)
+#define kPiecePacksPerThread knob("r_piece", 16)
+#define kColumnBytes knob("c_bytes", 256)
+#define kRowsPerThread knob("c_rpt", 16)
+#define kStagedBytes knob("s_bytes", 32768)
+#define kStagedLength knob("s_len", 256)
+
+constexpr int64_t kFewestForTwoPasses = 1 << 18;
+constexpr int64_t kLeastShrinkage = 32;
+// Positions within a piece are 32-bit.
+constexpr int64_t kLongestPiece = int64_t{1} << 30;
+
+struct Walks {
+  Walk along_row;
+  Walk row_starts;
+  Walk destinations;
+};
+
+const char* complaint_about(const Args& args) {
+  const TensorView& input = args.input;
+  const TensorView& output = args.output;
+  if (!is_floating(input.dtype)) return "the dtype is not float32, float16 or bfloat16";
+  const bool wants_index = args.function == Function::kArgMax;
+  if (wants_index ? output.dtype != DType::kInt64 : !is_floating(output.dtype)) {
+    return "the output's dtype is not the function's";
+  }
+  if (output.rank() != input.rank()) return "the output's rank is not the input's";
+  for (int dim = 0; dim < input.rank(); ++dim) {
+    if (output.sizes[dim] != 1 && output.sizes[dim] != input.sizes[dim]) {
+      return "an output dimension is neither 1 nor the input's";
+    }
+  }
+  const bool sums = args.function == Function::kSum || args.function == Function::kMean;
+  if (!sums && input.count() == 0 && output.count() != 0) return "an empty row has no maximum";
+  return nullptr;
+}
+
+Walks walks_of(const Args& args) {
+  const TensorView& input = args.input;
+  const DimOrder in_memory = memory_order(input);
+  Walks walks;
+  for (const int dim : in_memory) {
+    if (args.output.sizes[dim] == 1) continue;
+    walks.row_starts.append(input.sizes[dim], input.strides[dim]);
+    walks.destinations.append(input.sizes[dim], args.output.strides[dim]);
+  }
+  // A position is argmax's result, so its rows cannot be walked in another order.
+  const bool ordered = args.function == Function::kArgMax;
+  for (const int dim : ordered ? logical_order(input.rank()) : in_memory) {
+    if (args.output.sizes[dim] == 1) walks.along_row.append(input.sizes[dim], input.strides[dim]);
+  }
+  return walks;
+}
+
+// Cuts rows into pieces of a multiple of `granule` elements until there are `wanted` of them.
+void cut_rows(Pass& pass, int64_t wanted, int64_t granule) {
+  Problem& problem = pass.problem;
+  const int64_t length = larger<int64_t>(problem.length, 1);
+  problem.piece_length = round_up(ceil_div(length, larger(wanted, ceil_div(length, kLongestPiece))), granule);
+  problem.pieces = Divisor(ceil_div(length, problem.piece_length));
+  if (problem.pieces.value() > 1) {
+    pass.partial_bytes = problem.pieces.value() * problem.rows * state_bytes(pass.function);
+  }
+}
+
+int64_t blocks_to_fill(const DeviceFacts& facts, int threads) {
+  return kWaves * facts.resident_threads() / 2 / threads;
+}
+
+Selection<Pass> ladder_step(Pass pass, Variant variant) {
+  Problem& problem = pass.problem;
+  if (pass.function == Function::kCountMaxima) return Refusal{"counting maxima has no ladder"};
+  if (pass.function == Function::kArgMax && problem.length > UINT32_MAX) {
+    return Refusal{"an atomic holds only a 32-bit position"};
+  }
+  pass.threads = kLadderThreads;
+  const int per_thread = variant == Variant::kShuffle ? kShuffleElementsPerThread : 1;
+  problem.piece_length = int64_t{kLadderThreads} * per_thread;
+  problem.pieces = Divisor(ceil_div(problem.length, problem.piece_length));
+  if (problem.rows * problem.pieces.value() > kMaxBlocks) {
+    return Refusal{"a block for every piece of every row is more than a grid holds"};
+  }
+  pass.partial_bytes = problem.rows * sizeof(uint64_t);
+  return pass;
+}
+
+bool rows_are_aligned(const Pass& pass, const Walks& walks) {
+  const int width = vector_width(pass.dtype);
+  return pass.problem.input.fit == VectorFit::kDense && pass.problem.length % width == 0 &&
+         walks.row_starts.strides_are_multiples_of(width);
+}
+
+bool plan_short_rows(Pass& pass, const Walks& walks) {
+  const int64_t packs = pass.problem.length / vector_width(pass.dtype);
+  if (!rows_are_aligned(pass, walks) || walks.row_starts.rank() > 1 || packs > knob("short", 8)) return false;
+  pass.kernel = Kernel::kShortRows;
+  pass.threads = kRowThreads;
+  pass.team = static_cast<int>(ceil_power_of_two(packs));
+  return true;
+}
+
+void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
+  const Problem& problem = pass.problem;
+  const int width = vector_width(pass.dtype);
+  const int64_t packs = ceil_div(problem.length, width);
+  pass.kernel = walks.along_row.is_dense() ? Kernel::kRows : Kernel::kStridedRows;
+  // Few rows get more threads each, down to one pack a thread.
+  const int64_t filling = smaller(packs, facts.resident_threads() / problem.rows);
+  const int64_t wanted = larger(ceil_div(packs, kPacksPerThread), filling);
+  // Four lanes read 64 bytes together, and each edge of a row needs a thread of its own.
+  const int fewest = rows_are_aligned(pass, walks) || pass.kernel == Kernel::kStridedRows ? 4 : max_edges(width);
+  pass.team = static_cast<int>(smaller<int64_t>(ceil_power_of_two(larger<int64_t>(wanted, fewest)), kRowThreads));
+  // A block that reads less than 8 KiB is done sooner than an SM can start the next.
+  if (pass.team > kWarpSize && packs < 512 && filling <= kWarpSize) pass.team = kWarpSize;
+  pass.threads = pass.team > kWarpSize ? pass.team : kRowThreads;
+
+  const int64_t batch = int64_t{pass.team} * width * 4;
+  const int64_t most = packs / (int64_t{pass.team} * kPiecePacksPerThread);
+  cut_rows(pass, smaller(most, blocks_to_fill(facts, kThreads) / problem.rows), batch);
+}
+
+void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
+  const Problem& problem = pass.problem;
+  const int vector = vector_width(pass.dtype);
+  const bool packed = walks.row_starts.splits_into_packs(vector) &&
+                      walks.along_row.strides_are_multiples_of(vector) &&
+                      is_aligned(problem.input.data, kVectorBytes);
+  const int width = packed ? vector : 1;
+  pass.kernel = packed ? Kernel::kColumns : Kernel::kScalarColumns;
+  const int min_across = larger(1, kColumnBytes / (width * size_of(pass.dtype)));
+  pass.columns = column_block(kThreads, walks.row_starts.axis(0).size / width, problem.length,
+                              min_across, kRowsPerThread);
+  pass.threads = pass.columns.threads();
+
+  const int64_t tiles = ceil_div(problem.rows / width, pass.columns.columns());
+  // Long pieces keep the partial results a small share of the traffic.
+  const int64_t shortest = larger<int64_t>(int64_t{pass.columns.down} * kRowsPerThread, 256);
+  cut_rows(pass, smaller(problem.length / shortest, knob("c_waves", 2) * facts.resident_threads() / 4 / kThreads / tiles),
+           int64_t{pass.columns.down} * 8);
+}
+
+// Whether the input is a contiguous [slabs, length, inner] of short rows that vectors do not fit.
+bool plan_staged(Pass& pass, const Walks& walks) {
+  const Problem& problem = pass.problem;
+  const Axis row = walks.along_row.axis(0);
+  const int64_t inner = row.stride;
+  if (walks.along_row.rank() != 1 || inner == 0 || problem.rows % inner != 0) return false;
+  Walk expected;
+  expected.append(inner, 1);
+  expected.append(problem.rows / inner, row.size * inner);
+  if (expected != walks.row_starts) return false;
+
+  const int width = vector_width(pass.dtype);
+  const bool aligned = is_aligned(problem.input.data, kVectorBytes);
+  // Smaller tiles where there are too few to fill the GPU.
+  const int target = static_cast<int>(std::clamp<int64_t>(problem.rows * problem.length / 1024, 2048, kStagedBytes / size_of(pass.dtype)));
+  const bool suits = inner == 1 ? row.size % width != 0 && row.size <= kStagedLength
+                                : (inner % width != 0 || !aligned) && row.size * inner <= target / 2;
+  if (!suits) return false;
+  const StagedConfig config = staged_config(problem.rows / inner, static_cast<int>(row.size),
+                                            static_cast<int>(inner), kThreads, target);
+  pass.kernel = Kernel::kStaged;
+  pass.threads = kThreads;
+  pass.team = config.lanes;
+  pass.slabs = config.slabs;
+  return true;
+}
+
+// Threads go side by side along whichever is closer in memory: a row's elements, or the rows.
+bool rows_lie_side_by_side(const Walks& walks, int width) {
+  if (walks.row_starts.rank() == 0) return false;
+  const Axis row = walks.along_row.axis(0);
+  const Axis across = walks.row_starts.axis(0);
+  return walks.along_row.count() < width || (across.stride != 0 && across.stride < row.stride);
+}
+
+Selection<Pass> plan_pass(const Args& args, const DeviceFacts& facts, Variant variant) {
+  const Walks walks = walks_of(args);
+  if (!walks.along_row.fits_indexer() || !walks.row_starts.fits_indexer() ||
+      !walks.destinations.fits_indexer()) {
+    return kTooManyAxes;
+  }
+  Pass pass;
+  pass.function = args.function;
+  pass.dtype = args.input.dtype;
+  Problem& problem = pass.problem;
+  problem.input = strided_source(args.input, walks.along_row);
+  problem.row_start = walks.row_starts.indexer();
+  problem.rows = args.output.count();
+  problem.length = walks.along_row.count();
+  problem.output = args.output.data;
+  problem.output_dtype = args.output.dtype;
+  problem.destination = walks.destinations.indexer();
+  if (args.function == Function::kMean) problem.divisor = static_cast<float>(problem.length);
+
+  if (variant != Variant::kVectorized) return ladder_step(pass, variant);
+  if (problem.length > 0 && (plan_short_rows(pass, walks) || plan_staged(pass, walks))) return pass;
+  if (rows_lie_side_by_side(walks, vector_width(pass.dtype))) {
+    plan_columns(pass, walks, facts);
+  } else {
+    plan_rows(pass, walks, facts);
+  }
+  return pass;
+}
+
+// Where a row is several runs, the tensor that remains after reducing only along the runs or only
+// across them, whichever leaves less. Each pass then has a layout that a fast kernel takes.
+std::optional<TensorView> intermediate_of(const Args& args) {
+  const TensorView& input = args.input;
+  if (args.function == Function::kArgMax || args.function == Function::kCountMaxima ||
+      input.count() < kFewestForTwoPasses) {
+    return std::nullopt;
+  }
+  const Walk along_row = walks_of(args).along_row;
+  const int64_t run = along_row.axis(0).size;
+  const int64_t runs = along_row.count() / run;
+  if (runs == 1 || larger(run, runs) < kLeastShrinkage) return std::nullopt;
+
+  TensorView intermediate{nullptr, DType::kFloat32, input.sizes, input.strides};
+  int64_t covered = 1;
+  int64_t stride = 1;
+  for (const int dim : memory_order(input)) {
+    if (args.output.sizes[dim] == 1) {
+      const bool in_run = covered < run;
+      covered *= input.sizes[dim];
+      if (in_run == (run > runs)) intermediate.sizes[dim] = 1;
+    }
+    intermediate.strides[dim] = stride;
+    stride *= intermediate.sizes[dim];
+  }
+  return intermediate;
+}
+
+}  // namespace
+
+Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional<Variant> variant) {
+  if (const char* complaint = complaint_about(args)) return Refusal{complaint};
+  Plan plan;
+  plan.variant = variant.value_or(Variant::kVectorized);
+  if (args.output.count() == 0) return plan;
+
+  const auto intermediate =
+      plan.variant == Variant::kVectorized ? intermediate_of(args) : std::nullopt;
+  const auto first =
+      plan_pass({args.function, args.input, intermediate.value_or(args.output)}, facts, plan.variant);
+  if (!first) return Refusal{first.reason()};
+  plan.first = first.plan();
+  plan.workspace_bytes = plan.first.partial_bytes;
+  if (!intermediate) return plan;
+
+  const auto second = plan_pass({args.function, *intermediate, args.output}, facts, plan.variant);
+  if (!second) return Refusal{second.reason()};
+  plan.second = second.plan();
+  // A mean divides once, at the end.
+  plan.second->problem.divisor *= std::exchange(plan.first.problem.divisor, 1.0F);
+  plan.intermediate_bytes = round_up(intermediate->count() * size_of(DType::kFloat32), kVectorBytes);
+  plan.workspace_bytes =
+      plan.intermediate_bytes + larger(plan.first.partial_bytes, plan.second->partial_bytes);
+  return plan;
+}
+
+}  // namespace warpsmith::reduction

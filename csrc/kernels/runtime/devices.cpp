@@ -1,0 +1,106 @@
+#include "kernels/runtime/devices.h"
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+#include "kernels/runtime/cuda_status.h"
+
+// The build defines these two.
+#ifndef WS_ARCHITECTURES
+#error "WS_ARCHITECTURES must name the architectures that the kernels are built for"
+#endif
+#ifndef WS_HOPPER_KERNELS
+#error "WS_HOPPER_KERNELS must say whether the sm_90a files are built"
+#endif
+
+namespace warpsmith {
+
+const void* probe_kernel();
+
+namespace {
+
+constexpr int kMaxDevices = 128;
+
+std::string dotted(int major, int minor) {
+  return std::to_string(major) + "." + std::to_string(minor);
+}
+
+std::string dotted_version(int version) {
+  return dotted(version / 1000, version % 1000 / 10);
+}
+
+Status ask_driver(int device, DeviceFacts& facts) {
+  cudaDeviceProp properties{};
+  WS_RETURN_IF_FAILED(check_cuda(cudaGetDeviceProperties(&properties, device), "reading the GPU"));
+  facts.compute_capability = properties.major * 10 + properties.minor;
+  facts.sm_count = properties.multiProcessorCount;
+  facts.threads_per_sm = properties.maxThreadsPerMultiProcessor;
+  facts.shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
+  facts.shared_bytes_per_sm = static_cast<int>(properties.sharedMemPerMultiprocessor);
+
+  cudaFuncAttributes probe{};
+  const Status loaded = check_cuda(cudaFuncGetAttributes(&probe, probe_kernel()), "CUDA says");
+  if (!loaded.ok()) {
+    return Status::failure(architecture_complaint(facts.compute_capability) + " " +
+                           loaded.message());
+  }
+  facts.code_capability = probe.ptxVersion;
+  facts.has_hopper_kernels = WS_HOPPER_KERNELS != 0 && facts.compute_capability == 90;
+  return {};
+}
+
+}  // namespace
+
+int runtime_version() {
+  return CUDART_VERSION;
+}
+
+int driver_version() {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
+std::string driver_complaint(int driver, int runtime) {
+  if (driver == 0) return "No NVIDIA driver was found. Install one to run the kernels.";
+  if (driver / 1000 >= runtime / 1000) return "";
+  return "The driver supports CUDA " + dotted_version(driver) +
+         " and the kernels were built with CUDA " + dotted_version(runtime) +
+         ". Update the driver, or run `warpsmith build --force` with an older toolkit.";
+}
+
+std::string architecture_complaint(int compute_capability) {
+  return "The kernels, built for " WS_ARCHITECTURES " with CUDA " +
+         dotted_version(runtime_version()) + ", do not load on this GPU of compute capability " +
+         dotted(compute_capability / 10, compute_capability % 10) +
+         ". Run `warpsmith build --force` on this machine.";
+}
+
+Status current_device_facts(DeviceFacts& facts) {
+  struct Entry {
+    std::atomic<bool> known{false};
+    DeviceFacts facts;
+  };
+  static std::array<Entry, kMaxDevices> entries;
+  static std::mutex asking;
+
+  int device = 0;
+  if (Status found = check_cuda(cudaGetDevice(&device), "No GPU is usable"); !found.ok()) {
+    std::string complaint = driver_complaint(driver_version(), runtime_version());
+    return complaint.empty() ? found : Status::failure(std::move(complaint));
+  }
+  if (device >= kMaxDevices) return ask_driver(device, facts);
+
+  Entry& entry = entries[device];
+  if (!entry.known.load(std::memory_order_acquire)) {
+    const std::lock_guard lock(asking);
+    if (!entry.known.load(std::memory_order_relaxed)) {
+      WS_RETURN_IF_FAILED(ask_driver(device, entry.facts));
+      entry.known.store(true, std::memory_order_release);
+    }
+  }
+  facts = entry.facts;
+  return {};
+}
+
+}  // namespace warpsmith

@@ -1,0 +1,35 @@
+#include "kernels/softmax/launchers.h"
+
+namespace warpsmith::softmax {
+
+Status launch(const Plan& plan, void* workspace, Stream stream) {
+  if (plan.problem.rows == 0) return {};
+  if (plan.workspace_bytes > 0 && workspace == nullptr) {
+    return Status::failure("softmax: the plan needs a workspace");
+  }
+  switch (plan.variant) {
+    case Variant::kThreePass:
+      // A gradient needs no maximum, so its plainest form already has two passes.
+      return (input_count(plan.function) == 1 ? launch_three_pass : launch_online)(plan, stream);
+    case Variant::kOnline:
+      return launch_online(plan, stream);
+    case Variant::kRegisters:
+      return launch_registers(plan, stream);
+    case Variant::kShared:
+      return launch_shared(plan, stream);
+    case Variant::kCluster:
+#if WS_HOPPER_KERNELS
+      return launch_cluster(plan, stream);
+#else
+      return Status::failure("softmax::cluster: the library was built without 9.0a");
+#endif
+    case Variant::kSplit:
+      return launch_split(plan, workspace, stream);
+    case Variant::kStaged:
+      return launch_staged(plan, stream);
+    default:
+      return launch_columns(plan, workspace, stream);
+  }
+}
+
+}  // namespace warpsmith::softmax

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "kernels/softmax/softmax.h"
+
+namespace warpsmith::softmax {
+
+inline constexpr int kLadderThreads = 256;
+inline constexpr int kMaxThreads = 512;
+inline constexpr int kPacksPerLine = 8;
+// The size of a row's statistics, at most.
+inline constexpr int kStateBytes = 8;
+
+// Elements in a pack: a 16-byte vector on the wider side.
+constexpr int pack_width(const Plan& plan) {
+  return smaller(vector_width(plan.input_dtype), vector_width(plan.output_dtype));
+}
+
+// What column_reduce needs, at the start of the columns kernel's shared memory.
+WS_HOST_DEVICE int column_scratch_bytes(const ColumnBlock& block, int pack_width) {
+  if (block.down == 1) return 0;
+  return static_cast<int>(round_up(int64_t{block.threads()} * pack_width * kStateBytes, 16));
+}
+
+Status launch_three_pass(const Plan& plan, Stream stream);
+Status launch_online(const Plan& plan, Stream stream);
+Status launch_registers(const Plan& plan, Stream stream);
+Status launch_shared(const Plan& plan, Stream stream);
+Status launch_cluster(const Plan& plan, Stream stream);
+Status launch_split(const Plan& plan, void* partials, Stream stream);
+Status launch_staged(const Plan& plan, Stream stream);
+Status launch_columns(const Plan& plan, void* partials, Stream stream);
+
+}  // namespace warpsmith::softmax

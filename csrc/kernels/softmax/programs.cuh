@@ -1,0 +1,110 @@
+// Softmax and its gradient have one form: reduce the row to a State, then map each element with it.
+// A program is that arithmetic; the kernels decide only where the row waits in between.
+//
+//   Reducer, padding()      how states merge, and an input value that changes no state
+//   push(state, x)          adds N elements of each input
+//   Map(state)(x...)        one output element
+#pragma once
+
+#include "device/reducers.cuh"
+#include "kernels/runtime/dispatch.cuh"
+#include "kernels/softmax/launchers.h"
+
+namespace warpsmith::softmax {
+
+template <class Input, class Output, int Inputs>
+struct ProgramTypes {
+  using In = Input;
+  using Out = Output;
+  using Wider = std::conditional_t<(sizeof(In) > sizeof(Out)), In, Out>;
+  using Math = MathFor<Wider>;
+  static constexpr int kInputs = Inputs;
+  static constexpr int kPackWidth = kVectorBytes / sizeof(Wider);
+};
+
+template <class In, class Out, bool Log>
+struct Forward : ProgramTypes<In, Out, 1> {
+  using Math = typename Forward::ProgramTypes::Math;
+  using Reducer = MaxAndExpSum<Math>;
+  using State = typename Reducer::State;
+
+  static WS_DEVICE float padding() { return minus_infinity(); }
+
+  template <int N>
+  static WS_DEVICE State push(State state, const float (&x)[1][N]) {
+    return Reducer::push_all(state, x[0]);
+  }
+
+  struct Map {
+    float max;
+    float scale;
+
+    Map() = default;
+    WS_DEVICE explicit Map(State row)
+        : max(row.max), scale(Log ? logf(row.sum) : Math::divide(1.0F, row.sum)) {}
+    // The maximum goes first and alone: beside a large one, the rest would be rounded away.
+    WS_DEVICE float operator()(float x, float) const {
+      return Log ? (x - max) - scale : Math::exp(x - max) * scale;
+    }
+  };
+};
+
+template <class In, class Out, bool Log>
+struct Backward : ProgramTypes<In, Out, 2> {
+  using Math = typename Backward::ProgramTypes::Math;
+  using Reducer = Sum;
+  using State = float;
+
+  static WS_DEVICE float padding() { return 0.0F; }
+
+  template <int N>
+  static WS_DEVICE State push(State state, const float (&grad_and_y)[2][N]) {
+    float sum = 0.0F;
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum += Log ? grad_and_y[0][i] : grad_and_y[0][i] * grad_and_y[1][i];
+    return state + sum;
+  }
+
+  struct Map {
+    float total;
+
+    Map() = default;
+    WS_DEVICE explicit Map(State row) : total(row) {}
+    WS_DEVICE float operator()(float grad, float y) const {
+      return Log ? grad - Math::exp(y) * total : y * (grad - total);
+    }
+  };
+};
+
+namespace detail {
+
+template <template <class, class, bool> class Program, class In, class Out, class Body>
+Status with_log(bool log, Body& body) {
+  return log ? body(Program<In, Out, true>{}) : body(Program<In, Out, false>{});
+}
+
+}  // namespace detail
+
+// Each calls body(Program{}).
+template <class Body>
+Status dispatch_forward(const Plan& plan, Body&& body) {
+  return dispatch_floating(plan.input_dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    const bool log = plan.function == Function::kLogSoftmax;
+    return plan.output_dtype == DType::kFloat32 ? detail::with_log<Forward, T, float>(log, body)
+                                                : detail::with_log<Forward, T, T>(log, body);
+  });
+}
+
+template <class Body>
+Status dispatch(const Plan& plan, Body&& body) {
+  if (input_count(plan.function) == 1) return dispatch_forward(plan, body);
+  return dispatch_floating(plan.output_dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    const bool log = plan.function == Function::kLogSoftmaxBackward;
+    return plan.input_dtype == DType::kFloat32 ? detail::with_log<Backward, float, T>(log, body)
+                                               : detail::with_log<Backward, T, T>(log, body);
+  });
+}
+
+}  // namespace warpsmith::softmax

@@ -1,0 +1,285 @@
+#include "core/knob.h"
+#include "core/peel.h"
+#include "core/walk.h"
+#include "kernels/runtime/launch.h"
+#include "kernels/softmax/launchers.h"
+
+namespace warpsmith::softmax {
+namespace {
+
+#define kThreads knob("threads", 256)
+#define kTeamBlockThreads knob("t_threads", 128)
+#define kPacksPerThread knob("ppt", 4)
+#define kRegisterPacks knob("reg_packs", 512)
+#define kSharedPacksPerThread knob("sh_ppt", 8)
+#define kPieceBytes knob("piece", 32768)
+#define kStagedBytes knob("s_bytes", 12288)
+#define kStagedWidth knob("s_len", 160)
+#define kColumnRowsPerThread knob("c_rpt", 16)
+#define kColumnBytes knob("c_bytes", 128)
+#define kColumnTileBytes knob("c_tile", 75000)
+// For the kernels' own static shared memory.
+constexpr int kSharedMargin = 1024;
+// Positions within a piece are 32-bit.
+constexpr int64_t kLongestPiece = int64_t{1} << 30;
+
+// The plan so far, and what the choice depends on beyond it.
+struct Situation {
+  Plan plan;
+  const DeviceFacts& facts;
+  bool contiguous_inputs = true;
+  bool aligned_rows = false;     // every row of the output is whole packs
+  bool aligned_columns = false;  // in every tensor, neighbouring rows make whole packs
+
+  bool along_last_dim() const { return plan.problem.inner.value() == 1; }
+  int64_t packs() const { return larger<int64_t>(1, plan.problem.width / pack_width(plan)); }
+  // Of one position of every input together.
+  int input_bytes() const { return input_count(plan.function) * size_of(plan.input_dtype); }
+  int64_t row_bytes() const { return packs() * pack_width(plan) * input_bytes(); }
+};
+
+constexpr Refusal kNotLastDim{"this kernel works along the last dimension only"};
+constexpr Refusal kTooManyRows{"a block for every row is more than a grid holds"};
+
+const char* complaint_about(const Args& args) {
+  if (args.inputs.size() != input_count(args.function)) {
+    return "the number of tensors is not the function's";
+  }
+  const TensorView& output = args.output;
+  if (args.dim < 0 || args.dim >= output.rank()) return "the dimension is out of range";
+  if (!output.is_contiguous()) return "the output is not contiguous";
+  const DType input = args.inputs[0].dtype;
+  for (const TensorView& view : args.inputs) {
+    if (view.sizes != output.sizes || view.dtype != input) {
+      return "the tensors differ in dtype or shape";
+    }
+  }
+  if (!is_floating(input) || !is_floating(output.dtype)) {
+    return "the dtype is not float32, float16 or bfloat16";
+  }
+  const DType wide_side = args.inputs.size() == 1 ? output.dtype : input;
+  if (input != output.dtype && wide_side != DType::kFloat32) {
+    return "softmax can widen to float32, and convert in no other way";
+  }
+  return nullptr;
+}
+
+void cut_rows(Problem& problem, int64_t pieces, int64_t granule) {
+  pieces = larger(pieces, ceil_div(problem.width, kLongestPiece));
+  problem.piece_length = round_up(ceil_div(problem.width, pieces), granule);
+  problem.pieces = Divisor(ceil_div(problem.width, problem.piece_length));
+}
+
+Selection<Plan> plan_ladder_step(const Situation& situation, Variant variant) {
+  Plan plan = situation.plan;
+  if (plan.problem.rows > kMaxBlocks) return kTooManyRows;
+  plan.variant = variant;
+  plan.threads = kLadderThreads;
+  return plan;
+}
+
+Selection<Plan> plan_registers(const Situation& situation) {
+  if (!situation.along_last_dim()) return kNotLastDim;
+  const int64_t packs = situation.packs();
+  if (packs > int64_t{kMaxThreads} * 4) return Refusal{"the row does not fit in a block's registers"};
+  Plan plan = situation.plan;
+  plan.variant = Variant::kRegisters;
+  // Few rows get more threads each, down to one pack a thread.
+  const int64_t filling = smaller(packs, situation.facts.resident_threads() / 2 / plan.problem.rows);
+  const int per_thread = kPacksPerThread / input_count(plan.function);
+  int64_t team = larger(ceil_div(packs, per_thread), filling);
+  // Four lanes move 64 bytes together, and each edge needs a thread of its own.
+  team = larger<int64_t>(team, situation.aligned_rows ? smaller<int64_t>(packs, knob("min_team", 4)) : max_edges(pack_width(plan)));
+  team = team <= kWarpSize ? ceil_power_of_two(team) : round_up(team, kWarpSize);
+  plan.team = static_cast<int>(smaller<int64_t>(team, kMaxThreads));
+  plan.packs_per_thread = static_cast<int>(ceil_div(packs, plan.team));
+  plan.threads = plan.team > kWarpSize ? plan.team : plan.packs_per_thread == 1 ? kThreads : kTeamBlockThreads;
+  cut_rows(plan.problem, 1, pack_width(plan));
+  return plan;
+}
+
+// A row in the shared memory of `blocks` blocks.
+Selection<Plan> plan_in_shared_memory(const Situation& situation, Variant variant, int64_t blocks) {
+  if (!situation.along_last_dim()) return kNotLastDim;
+  Plan plan = situation.plan;
+  plan.variant = variant;
+  // Pieces begin on a 128-byte line wherever the row does.
+  cut_rows(plan.problem, blocks, int64_t{kPacksPerLine} * pack_width(plan));
+  const int64_t bytes = plan.problem.piece_length * situation.input_bytes();
+  if (bytes > situation.facts.shared_bytes_per_block - kSharedMargin) {
+    return Refusal{"the row does not fit in shared memory"};
+  }
+  if (plan.problem.rows * plan.problem.pieces.value() > kMaxBlocks) return kTooManyRows;
+  plan.shared_bytes = static_cast<int>(bytes);
+  const int64_t threads = ceil_div(bytes / kVectorBytes, kSharedPacksPerThread);
+  plan.threads = static_cast<int>(std::clamp<int64_t>(round_up(threads, kWarpSize), 3 * kWarpSize, kMaxThreads));
+  return plan;
+}
+
+Selection<Plan> plan_cluster(const Situation& situation) {
+  if (!situation.facts.has_hopper_kernels) {
+    return Refusal{"clusters need a Hopper GPU and a library built for 9.0a"};
+  }
+  const int64_t blocks = knob("blocks", ceil_power_of_two(ceil_div(situation.row_bytes(), kPieceBytes)));
+  return plan_in_shared_memory(situation, Variant::kCluster,
+                               std::clamp<int64_t>(blocks, 2, kMaxClusterBlocks));
+}
+
+Selection<Plan> plan_split(const Situation& situation) {
+  if (!situation.along_last_dim()) return kNotLastDim;
+  Plan plan = situation.plan;
+  Problem& problem = plan.problem;
+  plan.variant = Variant::kSplit;
+  plan.threads = kThreads;
+  // Every block of the second kernel merges all its row's pieces, which limits their number.
+  const int64_t pieces = smaller<int64_t>(ceil_div(situation.row_bytes(), kPieceBytes), knob("max_pieces", 2048));
+  cut_rows(problem, pieces, int64_t{kThreads} * pack_width(plan));
+  if (problem.rows * problem.pieces.value() > kMaxBlocks) return kTooManyRows;
+  plan.workspace_bytes = problem.rows * problem.pieces.value() * kStateBytes;
+  return plan;
+}
+
+Selection<Plan> plan_staged(const Situation& situation) {
+  if (!situation.contiguous_inputs) return Refusal{"staging needs contiguous inputs"};
+  Plan plan = situation.plan;
+  const Problem& problem = plan.problem;
+  const int64_t inner = problem.inner.value();
+  const int target = kStagedBytes / size_of(plan.input_dtype);
+  if (problem.width * inner > target) return Refusal{"the rows are too long to stage"};
+  const StagedConfig config = staged_config(problem.rows / inner, static_cast<int>(problem.width),
+                                            static_cast<int>(inner), kTeamBlockThreads, target);
+  plan.variant = Variant::kStaged;
+  plan.threads = kTeamBlockThreads;
+  plan.team = config.lanes;
+  plan.slabs = config.slabs;
+  plan.shared_bytes =
+      input_count(plan.function) * plan.slabs.staging_bytes(size_of(plan.input_dtype)) +
+      plan.slabs.staging_bytes(size_of(plan.output_dtype));
+  if (plan.shared_bytes > situation.facts.shared_bytes_per_block) return Refusal{"the rows are too long to stage"};
+  return plan;
+}
+
+Selection<Plan> plan_columns(const Situation& situation) {
+  Plan plan = situation.plan;
+  Problem& problem = plan.problem;
+  plan.variant = Variant::kColumns;
+  plan.packed_columns = situation.aligned_columns;
+  const int width = plan.packed_columns ? pack_width(plan) : 1;
+  const int pack_bytes = width * size_of(plan.input_dtype);
+  const auto arrange = [&](int line_bytes) {
+    const int per_thread = kColumnRowsPerThread * (plan.packed_columns ? 1 : 4);
+    plan.columns = column_block(kThreads, problem.inner.value() / width, problem.width,
+                                line_bytes / pack_bytes, per_thread);
+    plan.threads = plan.columns.threads();
+    plan.shared_bytes = column_scratch_bytes(plan.columns, width);
+    return ceil_div(problem.rows / width, plan.columns.columns());
+  };
+
+  // The widest tile, down to one sector, that leaves room for other blocks on the SM.
+  const int64_t room = smaller(kColumnTileBytes, situation.facts.shared_bytes_per_sm / 2 - 2048);
+  for (int line_bytes = kColumnBytes; line_bytes >= knob("c_min", 64); line_bytes /= 2) {
+    arrange(line_bytes);
+    const int64_t tile_bytes = ceil_div(problem.width, plan.columns.down) * plan.threads * width *
+                               situation.input_bytes();
+    if (plan.shared_bytes + tile_bytes <= room) {
+      plan.keep_columns = true;
+      plan.shared_bytes += static_cast<int>(tile_bytes);
+      cut_rows(problem, 1, 1);
+      return plan;
+    }
+  }
+
+  const int64_t tiles = arrange(kColumnBytes);
+  const int64_t down = plan.columns.down;
+  const int64_t filling = knob("c_waves", 2) * situation.facts.resident_threads() / 2 / kThreads / tiles;
+  // Every block merges all its columns' pieces, so a piece stays several times longer than that.
+  int64_t pieces = larger<int64_t>(1, smaller(filling, problem.width / (down * 8)));
+  while (pieces > 1 && problem.width / pieces < 16 * pieces) pieces /= 2;
+  cut_rows(problem, pieces, down * 4);
+  if (problem.pieces.value() > 1) {
+    plan.workspace_bytes = problem.rows * problem.pieces.value() * kStateBytes;
+  }
+  return plan;
+}
+
+Selection<Plan> plan_variant(const Situation& situation, Variant variant) {
+  switch (variant) {
+    case Variant::kRegisters:
+      return plan_registers(situation);
+    case Variant::kShared:
+      return plan_in_shared_memory(situation, variant, 1);
+    case Variant::kCluster:
+      return plan_cluster(situation);
+    case Variant::kSplit:
+      return plan_split(situation);
+    case Variant::kStaged:
+      return plan_staged(situation);
+    case Variant::kColumns:
+      return plan_columns(situation);
+    default:
+      return plan_ladder_step(situation, variant);
+  }
+}
+
+Selection<Plan> plan_fastest(const Situation& situation) {
+  const Problem& problem = situation.plan.problem;
+  const bool aligned = situation.along_last_dim() ? situation.aligned_rows : situation.aligned_columns;
+  if (!aligned && (!situation.along_last_dim() || problem.width <= kStagedWidth)) {
+    if (auto staged = plan_staged(situation)) return staged;
+  }
+  if (!situation.along_last_dim() || (!aligned && problem.width < 16)) return plan_columns(situation);
+  if (situation.packs() * input_count(situation.plan.function) <= kRegisterPacks) {
+    return plan_registers(situation);
+  }
+  const int64_t sm_bytes = situation.facts.shared_bytes_per_sm;
+  if (situation.row_bytes() > sm_bytes / 2 - 2 * kSharedMargin || (situation.row_bytes() > kPieceBytes && problem.rows < situation.facts.sm_count)) {
+    auto cluster = plan_cluster(situation);
+    if (cluster && cluster.plan().shared_bytes <= sm_bytes / 2 - 2 * kSharedMargin) return cluster;
+  }
+  if (auto shared = plan_in_shared_memory(situation, Variant::kShared, 1)) return shared;
+  return plan_split(situation);
+}
+
+}  // namespace
+
+Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional<Variant> variant) {
+  if (const char* complaint = complaint_about(args)) return Refusal{complaint};
+  const TensorView& output = args.output;
+  Situation situation{{}, facts};
+  Plan& plan = situation.plan;
+  plan.variant = variant.value_or(Variant::kRegisters);
+  plan.function = args.function;
+  plan.input_dtype = args.inputs[0].dtype;
+  plan.output_dtype = output.dtype;
+  if (output.count() == 0) return plan;
+
+  Problem& problem = plan.problem;
+  int64_t inner = 1;
+  for (int dim = args.dim + 1; dim < output.rank(); ++dim) inner *= output.sizes[dim];
+  problem.output = output.data;
+  problem.width = output.sizes[args.dim];
+  problem.rows = output.count() / problem.width;
+  problem.inner = Divisor(inner);
+
+  const int width = pack_width(plan);
+  const bool aligned_output = is_aligned(output.data, width * size_of(output.dtype));
+  situation.aligned_rows = aligned_output && problem.width % width == 0;
+  situation.aligned_columns = aligned_output && inner % width == 0;
+  for (int i = 0; i < args.inputs.size(); ++i) {
+    const TensorView& input = args.inputs[i];
+    Walk rows;
+    for (const int dim : logical_order(input.rank())) {
+      if (dim != args.dim) rows.append(input.sizes[dim], input.strides[dim]);
+    }
+    if (!rows.fits_indexer()) return kTooManyAxes;
+    const int64_t step = input.strides[args.dim];
+    problem.inputs[i] = {input.data, rows.indexer(), step};
+    situation.contiguous_inputs = situation.contiguous_inputs && input.is_contiguous();
+    situation.aligned_columns = situation.aligned_columns && rows.splits_into_packs(width) &&
+                                step % width == 0 &&
+                                is_aligned(input.data, width * size_of(input.dtype));
+  }
+  return variant ? plan_variant(situation, *variant) : plan_fastest(situation);
+}
+
+}  // namespace warpsmith::softmax

@@ -1,0 +1,98 @@
+// Softmax and log-softmax along one dimension, and their gradients.
+//
+// All tensors have one shape. Inputs have any strides and the output is contiguous; it may be an
+// input too, if that is contiguous. The dtypes are float32, float16 or bfloat16 and equal, except
+// that the forward pass may widen 16 bits to float32 and the backward pass narrow them again.
+#pragma once
+
+#include "core/column_block.h"
+#include "core/device_facts.h"
+#include "core/indexer.h"
+#include "core/selection.h"
+#include "core/slabs.h"
+#include "core/status.h"
+#include "core/tensor_view.h"
+#include "kernels/runtime/stream.h"
+
+namespace warpsmith::softmax {
+
+enum class Function : uint8_t {
+  kSoftmax,             // (x)
+  kLogSoftmax,          // (x)
+  kSoftmaxBackward,     // (grad, the forward pass's output)
+  kLogSoftmaxBackward,  // (grad, the forward pass's output)
+};
+
+enum class Variant : uint8_t {
+  kThreePass,
+  kOnline,
+  kRegisters,
+  kShared,
+  kCluster,
+  kSplit,
+  kStaged,
+  kColumns
+};
+inline constexpr VariantNames<Variant, 8> kVariants{
+    {"three_pass", "online", "registers", "shared", "cluster", "split", "staged", "columns"}};
+
+inline constexpr int kMaxInputs = 2;
+
+constexpr int input_count(Function function) {
+  return function == Function::kSoftmax || function == Function::kLogSoftmax ? 1 : 2;
+}
+
+struct Args {
+  Function function = Function::kSoftmax;
+  SmallVector<TensorView, kMaxInputs> inputs;
+  TensorView output;
+  int dim = 0;  // from 0 to rank - 1
+};
+
+// A row is the elements along `dim`. Rows are numbered in the output's order.
+struct RowSource {
+  const void* data = nullptr;
+  Indexer row_start;
+  int64_t step = 0;
+};
+
+struct Problem {
+  RowSource inputs[kMaxInputs];
+  void* output = nullptr;
+  int64_t rows = 0;
+  int64_t width = 0;
+  Divisor inner;  // elements in the dimensions after `dim`, which is the output's step
+
+  // A row that several blocks share is cut into pieces.
+  Divisor pieces;
+  int64_t piece_length = 0;
+
+  WS_HOST_DEVICE int64_t output_start(int64_t row) const {
+    const QuotientRemainder split = inner.divide(row);
+    return split.quotient * width * inner.value() + split.remainder;
+  }
+};
+
+struct Plan {
+  Variant variant = Variant::kRegisters;
+  Function function = Function::kSoftmax;
+  DType input_dtype = DType::kFloat32;
+  DType output_dtype = DType::kFloat32;
+  Problem problem;
+  int threads = 0;
+  int shared_bytes = 0;
+  int team = 0;              // threads that share a row: kRegisters and kStaged
+  int packs_per_thread = 0;  // kRegisters
+  Slabs slabs;               // kStaged
+  ColumnBlock columns;       // kColumns, with the next two
+  bool packed_columns = false;
+  bool keep_columns = false;  // in shared memory, between the two passes
+  size_t workspace_bytes = 0;
+};
+
+Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                       std::optional<Variant> variant = std::nullopt);
+// `workspace` is 16-byte aligned and holds plan.workspace_bytes.
+Status launch(const Plan& plan, void* workspace, Stream stream);
+
+}  // namespace warpsmith::softmax

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/transpose/transpose.h"
+
+namespace warpsmith::transpose {
+
+inline constexpr int kThreads = 256;
+// The side of a tile in the first two steps, and in the third.
+inline constexpr int kLadderTile = 32;
+inline constexpr int kPaddedTile = 64;
+// The elements of one plane that a warp of the narrow kernels moves at a time.
+inline constexpr int kNarrowStretch = 256;
+
+Status launch_naive(const Plan& plan, Stream stream);
+Status launch_shared(const Plan& plan, Stream stream);
+Status launch_padded(const Plan& plan, Stream stream);
+Status launch_swizzled(const Plan& plan, Stream stream);
+Status launch_narrow(const Plan& plan, Stream stream);
+Status launch_gather(const Plan& plan, Stream stream);
+
+}  // namespace warpsmith::transpose

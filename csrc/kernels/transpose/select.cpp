@@ -1,0 +1,167 @@
+#include "core/knob.h"
+#include "core/walk.h"
+#include "kernels/runtime/launch.h"
+#include "kernels/transpose/launchers.h"
+
+namespace warpsmith::transpose {
+namespace {
+
+// The axis of `walk` with the smallest stride other than 0: the one to read along.
+int closest_axis(const Walk& walk) {
+  int closest = 0;
+  for (int i = 1; i < walk.rank(); ++i) {
+    const int64_t stride = walk.axis(i).stride;
+    if (stride != 0 && stride < walk.axis(closest).stride) closest = i;
+  }
+  return closest;
+}
+
+// `walk` is the input in the output's order, so its axis 0 is the matrices' rows. Returns whether
+// every batch starts on a vector's boundary on both sides.
+bool describe_matrices(const Walk& walk, int column_axis, int vector, Problem& problem) {
+  problem.rows = walk.axis(0).size;
+  problem.input_row_stride = walk.axis(0).stride;
+  problem.columns = 1;
+  Walk input_batch;
+  Walk output_batch;
+  int64_t output_stride = problem.rows;
+  for (int i = 1; i < walk.rank(); ++i) {
+    const Axis axis = walk.axis(i);
+    if (i == column_axis) {
+      problem.columns = axis.size;
+      problem.input_column_stride = axis.stride;
+      problem.output_column_stride = output_stride;
+    } else {
+      input_batch.append(axis.size, axis.stride);
+      output_batch.append(axis.size, output_stride);
+    }
+    output_stride *= axis.size;
+  }
+  problem.batches = input_batch.count();
+  problem.input_batch = input_batch.indexer();
+  problem.output_batch = output_batch.indexer();
+  return input_batch.strides_are_multiples_of(vector) &&
+         output_batch.strides_are_multiples_of(vector);
+}
+
+int64_t short_side(const Problem& problem) {
+  return smaller(problem.rows, problem.columns);
+}
+
+// Whether the side with the short rows is one contiguous range, and a tile of it fits.
+bool narrow_fits(const Plan& plan) {
+  const Problem& problem = plan.problem;
+  const bool interleaved = problem.rows < problem.columns
+                               ? problem.output_column_stride == problem.rows
+                               : problem.input_row_stride == problem.columns;
+  return interleaved && problem.input_column_stride == 1 &&
+         short_side(problem) * kNarrowStretch * size_of(plan.dtype) <= 40 * 1024;
+}
+
+Variant fastest(const Plan& plan, bool reorders, bool vectors_fit) {
+  const Problem& problem = plan.problem;
+  // A small matrix lies within a few cache lines, in whatever order it is read.
+  if (!reorders || problem.rows * problem.columns < knob("small", 1024)) return Variant::kGather;
+  if (vectors_fit && short_side(problem) >= knob("sw_min", 0)) return Variant::kSwizzled;
+  if (narrow_fits(plan) && short_side(problem) < knob("narrow", 56) && larger(problem.rows, problem.columns) >= 128) return Variant::kNarrow;
+  return short_side(problem) < 16 ? Variant::kGather : Variant::kPadded;
+}
+
+void choose_tile(Plan& plan) {
+  Problem& problem = plan.problem;
+  const int element_bytes = size_of(plan.dtype);
+  const bool wide = problem.rows < problem.columns;
+  int64_t shorter = plan.variant == Variant::kPadded ? kPaddedTile : kLadderTile;
+  int64_t longer = shorter;
+  if (plan.variant == Variant::kNarrow) {
+    shorter = short_side(problem);
+    longer = larger<int64_t>(1, knob("n_bytes", 16384) / (shorter * element_bytes * kNarrowStretch)) * kNarrowStretch;
+  } else if (plan.variant == Variant::kSwizzled) {
+    // 16 x 16 squares make runs of 256 bytes on both sides; 8 x 8 measured 5% slower on an H200. A
+    // short side gives its threads to the long one.
+    const int vector = vector_width(plan.dtype);
+    const int threads = element_bytes == 1 ? kThreads / 2 : kThreads;
+    const int64_t squares = smaller<int64_t>(ceil_power_of_two(short_side(problem) / vector), 16);
+    const int64_t long_side = ceil_power_of_two(larger(problem.rows, problem.columns) / vector);
+    shorter = squares * vector;
+    longer = std::clamp(long_side, ceil_div(kWarpSize, squares), threads / squares) * vector;
+  }
+  problem.tile_rows = static_cast<int>(wide ? shorter : longer);
+  problem.tile_columns = static_cast<int>(wide ? longer : shorter);
+  problem.tiles_down = Divisor(ceil_div(problem.rows, problem.tile_rows));
+  problem.tiles_across = Divisor(ceil_div(problem.columns, problem.tile_columns));
+}
+
+}  // namespace
+
+Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
+                       std::optional<Variant> variant) {
+  const auto& [input, output] = args;
+  if (input.sizes != output.sizes || input.dtype != output.dtype) {
+    return Refusal{"the tensors differ in dtype or shape"};
+  }
+  Plan plan;
+  plan.variant = variant.value_or(Variant::kGather);
+  plan.dtype = input.dtype;
+  plan.count = output.count();
+  if (plan.count == 0) return plan;
+
+  const DimOrder order = memory_order(output);
+  if (!walk_of(output, order).is_dense() || !is_aligned(output.data, kVectorBytes)) {
+    return Refusal{"the output is not dense and 16-byte aligned"};
+  }
+  const Walk walk = walk_of(input, order);
+  if (!walk.fits_indexer()) return kTooManyAxes;
+  plan.source = strided_source(input, walk);
+
+  Problem& problem = plan.problem;
+  problem.input = input.data;
+  problem.output = output.data;
+  const int closest = closest_axis(walk);
+  const int vector = vector_width(plan.dtype);
+  const bool vectors_fit = describe_matrices(walk, larger(closest, 1), vector, problem) &&
+                           problem.input_column_stride == 1 && problem.rows % vector == 0 &&
+                           problem.columns % vector == 0 && problem.input_row_stride % vector == 0 &&
+                           is_aligned(input.data, kVectorBytes);
+
+  plan.variant = variant.value_or(fastest(plan, closest != 0, vectors_fit));
+  if (plan.variant == Variant::kGather) return plan;
+  if (plan.variant == Variant::kSwizzled && !vectors_fit) {
+    return Refusal{"both sides of the matrix must be whole, aligned 16-byte vectors"};
+  }
+  if (plan.variant == Variant::kNarrow && !narrow_fits(plan)) {
+    return Refusal{"the matrix needs one short side that is contiguous"};
+  }
+  choose_tile(plan);
+  if (problem.tiles() > kMaxBlocks) return Refusal{"there are more tiles than a grid holds"};
+  return plan;
+}
+
+Status launch(const Plan& plan, void* /*workspace*/, Stream stream) {
+  if (plan.count == 0) return {};
+  switch (plan.variant) {
+    case Variant::kNaive:
+      return launch_naive(plan, stream);
+    case Variant::kShared:
+      return launch_shared(plan, stream);
+    case Variant::kPadded:
+      return launch_padded(plan, stream);
+    case Variant::kSwizzled:
+      return launch_swizzled(plan, stream);
+    case Variant::kNarrow:
+      return launch_narrow(plan, stream);
+    default:
+      return launch_gather(plan, stream);
+  }
+}
+
+bool reads_against_the_grain(const TensorView& input, const TensorView& output) {
+  // Below this, the input stays in the caches and a second launch costs more than it saves.
+  constexpr int64_t kFewestElements = 1 << 18;
+  if (smaller(input.span(), input.count()) < kFewestElements) return false;
+  const Walk walk = walk_of(input, memory_order(output));
+  const int closest = closest_axis(walk);
+  return closest != 0 && walk.axis(0).size >= 8 && walk.axis(closest).size >= 8;
+}
+
+}  // namespace warpsmith::transpose
