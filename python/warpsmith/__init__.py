@@ -1,0 +1,47 @@
+"""Hand-written CUDA kernels for PyTorch.
+
+Importing this compiles nothing and leaves CUDA uninitialised.
+"""
+
+import importlib
+from types import ModuleType
+
+from ._backend import backend
+from ._native.status import status
+from ._observe import record
+from .errors import FallbackWarning, UnsupportedError
+from .introspection import explain, variants
+from .ops.elementwise import add, gelu, gelu_mul, silu, silu_mul
+from .ops.reduction import amax, argmax, mean, sum
+from .ops.softmax import log_softmax, softmax
+from .ops.transpose import transpose
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackWarning",
+    "UnsupportedError",
+    "add",
+    "amax",
+    "argmax",
+    "backend",
+    "explain",
+    "gelu",
+    "gelu_mul",
+    "log_softmax",
+    "mean",
+    "record",
+    "silu",
+    "silu_mul",
+    "softmax",
+    "status",
+    "sum",
+    "transpose",
+    "variants",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("bench", "testing"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

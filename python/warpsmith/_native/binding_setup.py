@@ -1,0 +1,38 @@
+"""A script that compiles the binding into the current folder: NAME SOURCES LIBRARY_FOLDER.
+
+It goes through setuptools rather than `cpp_extension.load`, which cannot link from a path with
+spaces, needs Ninja, and leaves its lock behind when killed.
+"""
+
+import sys
+from pathlib import Path
+
+
+def main(name: str, sources: str, library_folder: str) -> None:
+    from setuptools import setup
+    from torch.utils.cpp_extension import BuildExtension, CppExtension
+
+    # Links with plain names keep spaces and accents out of the build files.
+    for link, target in (("csrc", sources), ("kernels", library_folder)):
+        Path(link).unlink(missing_ok=True)
+        Path(link).symlink_to(target)
+    extension = CppExtension(  # type: ignore[no-untyped-call]
+        name,
+        sorted(str(path) for path in Path("csrc/bindings").glob("*.cpp")),
+        include_dirs=[str(Path("csrc").absolute())],
+        library_dirs=["kernels"],
+        libraries=["warpsmith_kernels"],
+        extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+    )
+    setup(
+        name=name,
+        packages=[],
+        ext_modules=[extension],
+        cmdclass={"build_ext": BuildExtension.with_options(no_python_abi_suffix=True)},
+        script_args=["build_ext", "--force", "--build-lib", ".", "--build-temp", "objects"],
+    )
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # this folder, whose modules must not stand in for anyone else's
+    main(*sys.argv[1:])

@@ -1,0 +1,76 @@
+"""Builds the kernel library with CMake, and describes a built one."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from . import architectures, sources, toolchain
+from .errors import UnavailableError
+
+FILE_NAME = "libwarpsmith_kernels.so"
+_MANIFEST = "library.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source_hash: str
+    architectures: list[str]
+    nvcc: str
+
+
+@dataclass(frozen=True)
+class Library:
+    """A CMake prefix that holds the library, its headers and a manifest."""
+
+    prefix: Path
+    manifest: Manifest
+
+    @property
+    def file(self) -> Path:
+        return self.prefix / "lib" / FILE_NAME
+
+    @staticmethod
+    def at(prefix: Path) -> "Library | None":
+        try:
+            library = Library(prefix, Manifest(**json.loads((prefix / _MANIFEST).read_text())))
+        except (OSError, ValueError, TypeError):
+            return None
+        return library if library.file.is_file() else None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    compiler: toolchain.CudaCompiler
+    architectures: list[str]
+
+    @staticmethod
+    def for_this_machine() -> "Recipe":
+        compiler = toolchain.find_cuda_compiler()
+        return Recipe(compiler, architectures.choose(toolchain.supported_capabilities(compiler.nvcc)))
+
+    def build(self, work: Path, prefix: Path) -> Library:
+        """`work` keeps the objects, so that a later build there compiles only what changed."""
+        cmake, ninja = toolchain.find_cmake(), toolchain.find_ninja()
+        if cmake is None or ninja is None:
+            raise UnavailableError(
+                f"{'CMake 3.24 or later' if cmake is None else 'Ninja'} was not found. "
+                "Run `pip install cmake ninja`."
+            )
+        manifest = Manifest(sources.library_hash(), self.architectures, self.compiler.nvcc.version)
+        work.mkdir(parents=True, exist_ok=True)
+        settings = {
+            "CMAKE_MAKE_PROGRAM": ninja.path,
+            "CMAKE_CUDA_COMPILER": self.compiler.nvcc.path,
+            "CMAKE_CUDA_HOST_COMPILER": self.compiler.host.path,
+            "CMAKE_CXX_COMPILER": self.compiler.host.path,
+            "WARPSMITH_ARCHITECTURES": ";".join(self.architectures),
+        }
+        defines = [f"-D{name}={value}" for name, value in settings.items()]
+        for what, arguments in (
+            ("Configuring the kernels", ["-S", str(sources.CSRC), "-B", ".", "-GNinja", *defines]),
+            ("Compiling the kernels", ["--build", ".", f"-j{toolchain.job_count()}"]),
+            ("Installing the kernels", ["--install", ".", "--prefix", str(prefix.resolve())]),
+        ):
+            toolchain.run_build_step(what, [cmake.path, *arguments], cwd=work)
+        (prefix / _MANIFEST).write_text(json.dumps(asdict(manifest), indent=2))
+        return Library(prefix, manifest)

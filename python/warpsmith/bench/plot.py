@@ -1,0 +1,63 @@
+"""Results as bar charts. Needs matplotlib, which is imported only here."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from .report import format_time
+from .runner import Row
+from .suite import Results
+
+_OURS, _PEER = "#1f77b4", "#a0a0a0"
+_INCHES_A_BAR = 0.27
+
+
+def _bars(axes: Axes, bars: Sequence[tuple[str, float, str, str]], title: str, unit: str) -> None:
+    """Each bar is a name, a length, a label and a colour."""
+    names, lengths, labels, colours = zip(*bars, strict=True)
+    axes.bar_label(axes.barh(range(len(bars)), lengths, color=colours), labels, padding=3, fontsize=8)
+    axes.set_yticks(range(len(bars)), names, fontsize=9)
+    axes.set_ylim(len(bars) - 0.4, -0.6)
+    axes.set_title(title, fontsize=10, loc="left")
+    axes.set_xlabel(unit, fontsize=9)
+    axes.margins(x=0.14)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _ladder(axes: Axes, row: Row, ceiling: float) -> None:
+    bars = [
+        (name, row["bytes"] / time / 1e3, f"{format_time(time)} µs", _PEER if name == "eager" else _OURS)
+        for name, time in row["microseconds"].items()
+    ]
+    axes.axvline(ceiling, color="black", linewidth=0.8, linestyle=":")
+    _bars(axes, bars, row["case"], "GB/s (dotted: a plain copy)")
+
+
+def _ratios(axes: Axes, rows: Sequence[Row]) -> None:
+    bars = [(row["case"], row["ratio"], f"{row['ratio']:.2f}", _OURS) for row in rows]
+    axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
+    _bars(axes, bars, "Against PyTorch", "the best peer's time over ours")
+
+
+def _reference_times(axes: Axes, rows: Sequence[Row]) -> None:
+    times = [(row["case"], row["microseconds"]["reference"]) for row in rows]
+    bars = [(case, time, format_time(time), _PEER) for case, time in times]
+    _bars(axes, bars, "PyTorch's reference, on the CPU", "µs")
+
+
+def save_plot(results: Results, path: Path) -> None:
+    """The format follows the file's suffix."""
+    rows = results["rows"]
+    ladders = [row for row in rows if results["native"] and row["section"] == "ladder"]
+    others = [row for row in rows if row not in ladders]
+    heights = [len(row["microseconds"]) + 3 for row in ladders] + [len(others) + 3] * bool(others)
+    figure = Figure(figsize=(8, _INCHES_A_BAR * sum(heights) + 0.5), layout="constrained")
+    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, row in zip(panels, ladders, strict=False):
+        _ladder(axes, row, results["ceiling_gb_per_s"])
+    if others:
+        (_ratios if results["native"] else _reference_times)(panels[-1], others)
+    figure.suptitle(f"{results['gpu'] or 'No GPU'}, PyTorch {results['torch']}", fontsize=10)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,190 @@
+"""Times one case: checks it, then sets our kernel against PyTorch eager and `torch.compile`."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.cuda.nvtx import range as nvtx_range
+
+from .._backend import backend
+from ..introspection import explain
+from ..ops import SPECS
+from ..ops.spec import Case, Sample
+from ..testing.harness import check_tensors
+from ..testing.layouts import random_tensor
+from .timer import Contender, measure
+
+Row = dict[str, Any]
+
+OURS = "warpsmith"
+# Between two uses of a tensor, this many times the L2 cache passes through it.
+_CACHE_FLUSHES = 4
+_MOST_ROTATIONS = 16
+
+
+class Workload:
+    """A case's tensors, in enough copies that none is still in the cache at its next turn."""
+
+    def __init__(self, case: Case, device: str) -> None:
+        self.case = case
+        self.spec = SPECS[case.op]
+        self.device = device
+        self.inputs = [self._draw()]
+        arguments = self.spec.arguments(*self.inputs[0], **case.sample.options)
+        self.bytes, self.flops = self.spec.cost(arguments)
+        if device == "cuda":
+            wanted = _CACHE_FLUSHES * torch.cuda.get_device_properties().L2_cache_size
+            copies = min(_MOST_ROTATIONS, math.ceil(wanted / max(self.bytes, 1)))
+            self.inputs += [self._draw() for _ in range(copies - 1)]
+        output = self.spec.op.outputs(arguments)[0]
+        self.grad = random_tensor(output.shape, output.dtype, device) if case.backward else None
+
+    def _draw(self) -> list[Tensor]:
+        case = self.case
+        return [
+            random_tensor(shape, case.dtype, self.device, case.layout) for shape in case.sample.shapes
+        ]
+
+    def ours(self, variant: str | None = None) -> Callable[..., Tensor]:
+        return partial(self.spec.function, **self.case.sample.options, variant=variant)
+
+    def eager(self) -> Callable[..., Tensor]:
+        return self.spec.reference(self.case.sample)
+
+    def compiled(self) -> Callable[..., Tensor]:
+        torch.compiler.reset()
+        # A cached choice of configuration may have been timed on a busy GPU.
+        options: dict[str, Any] = {"autotune_local_cache": False}
+        return torch.compile(self.eager(), dynamic=False, fullgraph=True, options=options)
+
+    def contender(self, function: Callable[..., Tensor]) -> Contender:
+        turns = itertools.cycle(self.inputs)
+        # Holding the latest outputs makes the allocator rotate those too.
+        outputs: collections.deque[object] = collections.deque(maxlen=len(self.inputs) - 1)
+        if self.grad is None:
+            return lambda: outputs.append(function(*next(turns)))
+
+        def forward_and_backward() -> None:
+            leaves = [tensor.detach().requires_grad_() for tensor in next(turns)]
+            outputs.append(torch.autograd.grad(function(*leaves), leaves, self.grad))
+
+        return forward_and_backward
+
+    def check(self, variant: str | None = None) -> None:
+        grad_layout = "contiguous" if self.case.backward else None
+        check_tensors(self.spec, self.case.sample, self.inputs[0], variant=variant, grad_layout=grad_layout)
+
+    def chosen_variant(self) -> str | None:
+        return explain(self.spec.name, *self.inputs[0], **self.case.sample.options).variant
+
+    def variants_that_fit(self) -> list[str]:
+        describe = partial(explain, self.spec.name, *self.inputs[0], **self.case.sample.options)
+        return [variant for variant in self.spec.op.variants if describe(variant=variant).native]
+
+
+def _row(workload: Workload, contenders: dict[str, Contender], **options: Any) -> Row:
+    case = workload.case
+    timings = measure(contenders, **options)
+    times = {name: round(timing.microseconds, 2) for name, timing in timings.items()}
+    # A spec counts the forward pass's traffic only.
+    size = None if case.backward else workload.bytes
+    return {"case": str(case), "op": case.op, "bytes": size, "microseconds": times}
+
+
+def _against_peers(workload: Workload, contenders: dict[str, Contender], **options: Any) -> Row:
+    row = _row(workload, contenders, **options)
+    times = row["microseconds"]
+    best_peer = min(time for name, time in times.items() if name != OURS)
+    ratio = round(best_peer / times[OURS], 3)
+    return {**row, "variant": workload.chosen_variant(), "ratio": ratio, "bar": workload.case.bar}
+
+
+def time_case(case: Case, *, compile_peer: bool = True) -> Row:
+    workload = Workload(case, "cuda")
+    functions = {OURS: workload.ours(), "eager": workload.eager()}
+    if compile_peer:
+        functions["compile"] = workload.compiled()
+    with backend("native"):
+        workload.check()
+        with nvtx_range(str(case)):
+            return _against_peers(workload, {k: workload.contender(f) for k, f in functions.items()})
+
+
+def time_host(case: Case) -> Row:
+    """The time that the caller waits for, with nothing between the timer and either function."""
+    workload = Workload(case, "cuda")
+    arguments = (*workload.inputs[0], *case.sample.options.values())
+    contenders: dict[str, Contender] = {
+        OURS: partial(workload.spec.function, *arguments),
+        "eager": partial(workload.spec.op.reference, *arguments),
+    }
+    with backend("native"), nvtx_range(f"{case} on the host"):
+        workload.check()
+        row = _against_peers(workload, contenders, clock="host", rounds=101)
+    return {**row, "case": f"{case}, host time", "bytes": None}
+
+
+def time_ladder(case: Case) -> Row:
+    workload = Workload(case, "cuda")
+    with backend("native"):
+        functions = {variant: workload.ours(variant) for variant in workload.variants_that_fit()}
+        for variant in functions:
+            workload.check(variant)
+        functions["eager"] = workload.eager()
+        with nvtx_range(str(case)):
+            row = _row(workload, {k: workload.contender(f) for k, f in functions.items()}, rounds=5)
+        return {**row, "variant": workload.chosen_variant()}
+
+
+def time_reference(case: Case) -> Row:
+    workload = Workload(case, "cpu")
+    return _row(workload, {"reference": workload.contender(workload.eager())}, clock="host", rounds=3)
+
+
+def launch_once(case: Case, *, ladder: bool) -> Row:
+    """For a profiler: each kernel one time, in an NVTX range of its own."""
+    workload = Workload(case, "cuda")
+    with backend("native"):
+        launched = workload.variants_that_fit() if ladder else [workload.chosen_variant()]
+        for variant in launched:
+            with nvtx_range(f"{case} [{variant}]"):
+                workload.contender(workload.ours(variant))()
+                torch.cuda.synchronize()
+    return {"case": str(case), "op": case.op, "launched": launched}
+
+
+def compile_ahead(cases: Sequence[Case]) -> None:
+    """Fills Inductor's cache on disk. Several processes can do this at once; timing cannot."""
+    for case in cases:
+        workload = Workload(case, "cuda")
+        workload.contender(workload.compiled())()
+        del workload
+        torch.cuda.empty_cache()
+
+
+def memory_ceiling() -> float:
+    """GB/s, counting both directions, of a copy far larger than the caches."""
+    words = min(2**28, torch.cuda.mem_get_info()[0] // 16)
+    source = torch.randint(2**31 - 1, (words,), dtype=torch.int32, device="cuda")
+    target = torch.empty_like(source)
+    # The copy engine is the faster on some GPUs, and a kernel on others.
+    copies: dict[str, Contender] = {
+        "memcpy": partial(target.copy_, source),
+        "kernel": partial(torch.bitwise_not, source, out=target),
+    }
+    fastest = min(timing.microseconds for timing in measure(copies).values())
+    return round(2 * source.nbytes / fastest / 1e3)
+
+
+def shrunk(case: Case, elements: int) -> Case:
+    """The case with fewer leading rows, so that it has about `elements`."""
+    first = case.sample.shapes[0]
+    rows = max(1, min(first[0], first[0] * elements // math.prod(first)))
+    shapes = [(rows, *s[1:]) if len(s) == len(first) and s[0] == first[0] else s for s in case.sample.shapes]
+    return dataclasses.replace(case, sample=Sample(*shapes, **case.sample.options), bar=None)

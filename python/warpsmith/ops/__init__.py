@@ -1,0 +1,20 @@
+"""The ops, a module for each family. Listing a family here brings it to every tool and test."""
+
+from collections.abc import Callable
+from typing import Any
+
+from . import elementwise, reduction, softmax, transpose
+from .spec import Family, Spec
+
+FAMILIES: dict[str, Family] = {
+    module.FAMILY.name: module.FAMILY for module in (elementwise, reduction, softmax, transpose)
+}
+SPECS: dict[str, Spec] = {spec.name: spec for family in FAMILIES.values() for spec in family.specs}
+
+
+def find_spec(op: str | Callable[..., Any]) -> Spec:
+    """From an op's name, its function, or its entry in `torch.ops.warpsmith`."""
+    for spec in SPECS.values():
+        if op in (spec.name, spec.function, spec.op.torch_op, spec.op.torch_op.overloadpacket):
+            return spec
+    raise ValueError(f"{op!r} is not a warpsmith op; wanted one of {', '.join(SPECS)}")

@@ -1,0 +1,75 @@
+"""Argument checks. Each error names the argument, what came and what is wanted, and has the type
+that PyTorch's own op raises. The op's name is put in front by the caller.
+"""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class BadArgument(Exception):  # noqa: N818 (a carrier for the real error)
+    def __init__(self, kind: type[Exception], argument: str, came: str, wanted: str) -> None:
+        super().__init__(f"`{argument}` {came}; wanted {wanted}")
+        self.kind = kind
+
+
+def instance(name: str, value: object, kinds: type | tuple[type, ...], wanted: str) -> None:
+    if not isinstance(value, kinds):
+        raise BadArgument(TypeError, name, f"is of type {type(value).__name__}", wanted)
+
+
+def tensor(name: str, value: object) -> None:
+    instance(name, value, Tensor, "a tensor")
+
+
+def floating(name: str, dtype: torch.dtype) -> None:
+    if not dtype.is_floating_point:
+        raise BadArgument(NotImplementedError, name, f"has dtype {dtype}", "a floating-point one")
+
+
+def optional_dtype(value: object) -> None:
+    instance("dtype", value, (torch.dtype, type(None)), "a torch.dtype or None")
+
+
+def dim(name: str, value: Any, of: Tensor) -> int:
+    """The dimension counted from the front. A scalar has one, as in PyTorch."""
+    if isinstance(value, bool):
+        raise BadArgument(TypeError, name, "is of type bool", "an integer")
+    instance(name, value, (numbers.Integral, torch.SymInt), "an integer")
+    rank = max(of.dim(), 1)
+    if not -rank <= value < rank:
+        came = f"is {value}, out of range for shape {tuple(of.shape)}"
+        raise BadArgument(IndexError, name, came, f"{-rank} to {rank - 1}")
+    return int(value) % rank
+
+
+def dims(value: int | Sequence[int] | None, of: Tensor) -> list[int]:
+    """The dimensions to reduce. None, or an empty sequence, means all of them."""
+    listed = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    wrapped = [dim("dim", entry, of) for entry in listed]
+    if len(set(wrapped)) != len(wrapped):
+        raise BadArgument(RuntimeError, "dim", f"is {value}", "each dimension at most once")
+    return [index for index in range(of.dim()) if index in wrapped or not wrapped]
+
+
+def broadcast(first_name: str, first: Tensor, name: str, other: Tensor) -> Sequence[int]:
+    """The shape that two operands broadcast to, having checked that they can meet."""
+    is_cpu_scalar = any(t.dim() == 0 and t.device.type == "cpu" for t in (first, other))
+    if first.device != other.device and not is_cpu_scalar:
+        wanted = f"the same device as `{first_name}`, {first.device}"
+        raise BadArgument(RuntimeError, name, f"is on {other.device}", wanted)
+    try:
+        return tuple(torch._C._infer_size(first.shape, other.shape)) if _is_concrete(
+            first, other
+        ) else torch.broadcast_shapes(first.shape, other.shape)  # type: ignore[no-untyped-call]
+    except RuntimeError:
+        wanted = f"one that broadcasts with `{first_name}`, {tuple(first.shape)}"
+        raise BadArgument(RuntimeError, name, f"has shape {tuple(other.shape)}", wanted) from None
+
+
+def _is_concrete(*tensors: Tensor) -> bool:
+    """torch.broadcast_shapes imports sympy, which an eager call should not wait for."""
+    return all(type(size) is int for tensor in tensors for size in tensor.shape)

@@ -1,0 +1,213 @@
+"""One op's routes: to the binding, to `torch.ops` while tracing, or to its PyTorch reference.
+
+The C++ kernels decide only whether they can take a call. Every call that they cannot take comes
+back here, so argument errors, `native` errors, the warning and the fallback are each written once.
+"""
+
+import enum
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_compiling
+
+from .. import _backend, _observe
+from .._native import loader
+from ..errors import FallbackWarning, UnsupportedError
+from ._checks import BadArgument
+from ._outputs import Output
+
+_LIBRARY = torch.library.Library("warpsmith", "DEF")  # type: ignore[no-untyped-call]
+# The same schemas again, for the binding to call when it declines.
+_DECLINED = torch.library.Library("warpsmith_declined", "DEF")  # type: ignore[no-untyped-call]
+
+# Tracing's stand-ins count as plain. Any other subclass has its own idea of what an op means.
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+_warned = False
+
+
+class _Kind(enum.IntEnum):
+    """As Declined::Kind in bindings/declined.h."""
+
+    UNSUPPORTED = 0
+    VARIANT_DOES_NOT_FIT = 1
+    UNUSABLE_BUILD = 2
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in _PLAIN_TYPES and value.layout == torch.strided and not value.is_nested
+
+
+def _warn_once(cause: str) -> None:
+    global _warned
+    if not _warned:
+        _warned = True
+        warnings.warn(f"warpsmith is falling back to PyTorch. {cause}", FallbackWarning, stacklevel=2)
+
+
+def _cuda_op_is_worth_tracing() -> bool:
+    """Loads the binding. Without one the graph gets PyTorch's own ops, and is cached as such."""
+    backend = _backend.current()
+    if loader.load(may_build=backend != "reference") is not None or backend == "native":
+        return True
+    if backend == "auto":
+        _warn_once(str(loader.error))
+    return False
+
+
+# What torch.compiler.assume_constant_result does, less the seconds that importing Dynamo takes:
+# the function runs for real while the graph is traced.
+_cuda_op_is_worth_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _not_loaded(*arguments: Any) -> None:
+    return None
+
+
+class Op:
+    """Registers `schema`, whose last argument is `variant`, and routes calls to it.
+
+    `describe` checks the other arguments and gives the outputs; `reference` computes them. Both take
+    every argument by position, as does a call of this object.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        describe: Callable[..., Output | list[Output]],
+        reference: Callable[..., Any],
+        variants: Mapping[str, str],
+    ) -> None:
+        self.name = schema.partition("(")[0]
+        self.describe = describe
+        self.reference = reference
+        self.variants = variants
+        self._eager: Callable[..., Any] = _not_loaded
+
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _DECLINED.define(schema)
+        self.torch_op = getattr(torch.ops.warpsmith, self.name).default
+        parameters = self.torch_op._schema.arguments
+        self._defaults = {parameter.name: parameter.default_value for parameter in parameters}
+        self._keywords = [parameter.name for parameter in parameters if parameter.kwarg_only]
+        self._tensor_count = sum(parameter.type == torch.TensorType.get() for parameter in parameters)
+
+        for library, key, kernel in (
+            (_LIBRARY, "Autograd", self._without_kernel),
+            (_LIBRARY, "CompositeExplicitAutograd", self._without_kernel),
+            # A C++ autograd function raises under torch.func, so those calls must not reach one.
+            (_LIBRARY, "FuncTorchDynamicLayerFrontMode", self._transformed),
+            (_DECLINED, "CompositeImplicitAutograd", self._declined),
+            (_DECLINED, "Autograd", self._declined),
+        ):
+            library.impl(self.name, partial(self._by_position, kernel), key)
+        fake = partial(self._by_position, self._fake)
+        torch.library.register_fake(self.torch_op, lambda *a, **k: fake(*a, **k), lib=_LIBRARY)
+        loader.on_load(self._bind)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if is_compiling():
+            return self._traced(arguments)
+        result = self._eager(*arguments)
+        return self._without_kernel(arguments) if result is None else result
+
+    def outputs(self, arguments: Sequence[Any]) -> list[Output]:
+        """Checks the arguments."""
+        *operands, variant = arguments
+        try:
+            self._check_variant(variant)
+            described = self.describe(*operands)
+        except BadArgument as bad:
+            raise bad.kind(f"warpsmith.{self.name}: {bad}") from None
+        return described if isinstance(described, list) else [described]
+
+    def _check_variant(self, variant: object) -> None:
+        if variant is not None and not (isinstance(variant, str) and variant in self.variants):
+            wanted = "None or one of " + ", ".join(self.variants)
+            raise BadArgument(ValueError, "variant", f"is {variant!r}", wanted)
+
+    def _bind(self, binding: ModuleType) -> None:
+        self._eager = binding.eager_op(self.name)
+
+    def _by_position(self, kernel: Callable[[Sequence[Any]], Any], *args: Any, **kwargs: Any) -> Any:
+        """The dispatcher leaves out arguments that have their default values."""
+        rest = list(self._defaults.items())[len(args) :]
+        return kernel([*args, *(kwargs.get(name, default) for name, default in rest)])
+
+    def _dispatch(self, arguments: Sequence[Any]) -> Any:
+        positional = len(arguments) - len(self._keywords)
+        keywords = dict(zip(self._keywords, arguments[positional:], strict=True))
+        return self.torch_op(*arguments[:positional], **keywords)
+
+    def _traced(self, arguments: Sequence[Any]) -> Any:
+        tensors = arguments[: self._tensor_count]
+        if all(map(_is_plain, tensors)) and (not tensors[0].is_cuda or _cuda_op_is_worth_tracing()):
+            return self._dispatch(arguments)
+        return self.reference(*arguments[:-1])
+
+    def _fake(self, arguments: Sequence[Any]) -> Any:
+        devices = [tensor.device for tensor in arguments[: self._tensor_count]]
+        device = max(devices, key=lambda device: device.type != "cpu")
+        results = tuple(output.empty(device) for output in self.outputs(arguments))
+        return results if len(results) > 1 else results[0]
+
+    def _without_kernel(self, arguments: Sequence[Any]) -> Any:
+        """A call that has not reached the C++ kernels, perhaps because they are not loaded yet."""
+        tensors = arguments[: self._tensor_count]
+        if any(isinstance(tensor, torch.fx.Proxy) for tensor in tensors):
+            return self._dispatch(arguments)
+        if _backend.current() == "reference":
+            return self._fall_back(arguments, "the backend is 'reference'")
+        if not all(map(_is_plain, tensors)):
+            return self._fall_back(arguments, "an operand is not a plain, strided tensor")
+        if not tensors[0].is_cuda:
+            return self._fall_back(arguments, f"the tensor is on {tensors[0].device}, not a CUDA GPU")
+        self.outputs(arguments)
+        if loader.load() is None:
+            return self._fall_back(arguments, str(loader.error), _Kind.UNUSABLE_BUILD)
+        return self._dispatch(arguments)
+
+    def _transformed(self, arguments: Sequence[Any]) -> Any:
+        return self._fall_back(arguments, "torch.func transforms go through PyTorch")
+
+    def _declined(self, arguments: Sequence[Any]) -> Any:
+        assert loader.module is not None
+        reason, kind = loader.module.declined()
+        return self._fall_back(arguments, reason, _Kind(kind))
+
+    def _fall_back(
+        self, arguments: Sequence[Any], reason: str, kind: _Kind = _Kind.UNSUPPORTED
+    ) -> Any:
+        tensors = [value for value in arguments if isinstance(value, Tensor)]
+        outputs = self.outputs(arguments) if all(map(_is_plain, tensors)) else None
+        if _observe.thread.explaining:
+            raise _observe.WouldFallBack(reason)
+        # A gradient op is ours alone, and second derivatives are meant to come from its reference.
+        is_public = not self.name.startswith("_")
+        if is_public and (kind is _Kind.VARIANT_DOES_NOT_FIT or _backend.current() == "native"):
+            raise UnsupportedError(f"warpsmith.{self.name} cannot run this natively: {reason}")
+        if kind is _Kind.UNUSABLE_BUILD:
+            _warn_once(reason)
+        _observe.note(self.name, None, reason)
+
+        result = self.reference(*arguments[:-1])
+        if outputs is None:
+            return result
+        if len(outputs) == 1:
+            return outputs[0].laid_out(result)
+        return tuple(output.laid_out(part) for output, part in zip(outputs, result, strict=True))
+
+
+def _connect(binding: ModuleType) -> None:
+    binding.connect(_backend.default_index(), _backend.thread_choice, _observe.note)
+    binding.set_observing(_observe.is_recording())
+
+
+loader.on_load(_connect)

@@ -1,0 +1,283 @@
+"""Sums, activations and gated activations."""
+
+import numbers
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _checks
+from ._op import Op
+from ._outputs import Output, layout_like
+from .spec import ANY_SHAPE_BAR, EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, rows_of
+
+_VARIANTS = {
+    "naive": "one thread an element",
+    "grid_stride": "a grid that just fills the GPU, sized by the occupancy API, and a loop",
+    "vectorized": "16-byte loads and stores",
+}
+_NUMBERS = (numbers.Number, torch.SymInt, torch.SymFloat)
+
+
+def add(
+    input: Tensor, other: Tensor | float, *, alpha: float = 1, variant: str | None = None
+) -> Tensor:
+    """`input + alpha * other`, broadcast, as `torch.add`."""
+    if type(other) in (int, float) and _takes_number_natively(input):
+        other = torch.scalar_tensor(other, dtype=torch.float64, device="cpu")  # type: ignore[arg-type]
+    return _ADD(input, other, alpha, variant)
+
+
+def silu(input: Tensor, *, variant: str | None = None) -> Tensor:
+    """`input * sigmoid(input)`, as `F.silu`."""
+    return _SILU(input, variant)
+
+
+def gelu(input: Tensor, approximate: str = "none", *, variant: str | None = None) -> Tensor:
+    """As `F.gelu`: exact, or with `approximate="tanh"`."""
+    return _GELU(input, approximate, variant)
+
+
+def silu_mul(gate: Tensor, up: Tensor, *, variant: str | None = None) -> Tensor:
+    """`silu(gate) * up` in one pass, rounded once. Halves of one tensor are read in place."""
+    return _SILU_MUL(gate, up, variant)
+
+
+def gelu_mul(
+    gate: Tensor, up: Tensor, approximate: str = "none", *, variant: str | None = None
+) -> Tensor:
+    """`gelu(gate, approximate) * up` in one pass, rounded once."""
+    return _GELU_MUL(gate, up, approximate, variant)
+
+
+def _takes_number_natively(input: Tensor) -> bool:
+    """Whether a float64 scalar can stand for a number without changing the result's dtype."""
+    return (
+        not torch.compiler.is_compiling()
+        and isinstance(input, Tensor)
+        and input.is_cuda
+        and input.is_floating_point()
+        and input.dim() > 0
+    )
+
+
+def _describe_pair(first_name: str, first: Tensor, name: str, other: Tensor) -> Output:
+    _checks.tensor(name, other)
+    shape = _checks.broadcast(first_name, first, name, other)
+    return layout_like((first, other), shape, torch.result_type(first, other))
+
+
+def _describe_add(input: Tensor, other: Tensor, alpha: float) -> Output:
+    _checks.tensor("input", input)
+    _checks.instance("other", other, (Tensor, *_NUMBERS), "a tensor or a number")
+    _checks.instance("alpha", alpha, _NUMBERS, "a number")
+    if isinstance(other, Tensor):
+        output = _describe_pair("input", input, "other", other)
+    else:
+        output = layout_like((input,), input.shape, torch.result_type(input, other))
+    if isinstance(alpha, float) and not (output.dtype.is_floating_point or output.dtype.is_complex):
+        wanted = f"an integer, for tensors of {output.dtype}"
+        raise _checks.BadArgument(RuntimeError, "alpha", f"is {alpha}", wanted)
+    return output
+
+
+def _check_activation(name: str, input: Tensor, approximate: str) -> None:
+    _checks.tensor(name, input)
+    if not input.is_complex():
+        _checks.floating(name, input.dtype)
+    _checks.instance("approximate", approximate, str, "'none' or 'tanh'")
+    if approximate not in ("none", "tanh"):
+        came = f"is {approximate!r}"
+        raise _checks.BadArgument(RuntimeError, "approximate", came, "'none' or 'tanh'")
+
+
+def _describe_activation(input: Tensor, approximate: str = "none") -> Output:
+    _check_activation("input", input, approximate)
+    return layout_like((input,), input.shape, input.dtype)
+
+
+def _describe_gate(gate: Tensor, up: Tensor, approximate: str = "none") -> Output:
+    _check_activation("gate", gate, approximate)
+    return _describe_pair("gate", gate, "up", up)
+
+
+_ADD = Op(
+    "add(Tensor input, Tensor other, *, Scalar alpha=1, str? variant=None) -> Tensor",
+    _describe_add,
+    lambda input, other, alpha: torch.add(input, other, alpha=alpha),
+    _VARIANTS,
+)
+_SILU = Op("silu(Tensor input, *, str? variant=None) -> Tensor", _describe_activation, F.silu, _VARIANTS)
+_GELU = Op(
+    "gelu(Tensor input, str approximate='none', *, str? variant=None) -> Tensor",
+    _describe_activation,
+    lambda input, approximate: F.gelu(input, approximate=approximate),
+    _VARIANTS,
+)
+_SILU_MUL = Op(
+    "silu_mul(Tensor gate, Tensor up, *, str? variant=None) -> Tensor",
+    _describe_gate,
+    lambda gate, up: F.silu(gate) * up,
+    _VARIANTS,
+)
+_GELU_MUL = Op(
+    "gelu_mul(Tensor gate, Tensor up, str approximate='none', *, str? variant=None) -> Tensor",
+    _describe_gate,
+    lambda gate, up, approximate: F.gelu(gate, approximate=approximate) * up,
+    _VARIANTS,
+)
+
+# Gradients. Their references are differentiable, and so give the second derivatives.
+
+_APPROXIMATE = {"gelu": "none", "gelu_tanh": "tanh"}
+
+
+def _activate(input: Tensor, activation: str) -> Tensor:
+    return F.silu(input) if activation == "silu" else F.gelu(input, approximate=_APPROXIMATE[activation])
+
+
+def _activation_backward(grad: Tensor, input: Tensor, activation: str) -> Tensor:
+    result: Tensor
+    if activation != "silu":
+        result = torch.ops.aten.gelu_backward(grad, input, approximate=_APPROXIMATE[activation])
+    else:
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        gate = wide.sigmoid()
+        result = (grad * gate * (1 + wide * (1 - gate))).to(torch.result_type(input, grad))
+    return result
+
+
+def _gate_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    gate, up = gate.to(grad.dtype), up.to(grad.dtype)
+    return _activation_backward(grad * up, gate, activation), grad * _activate(gate, activation)
+
+
+Op(
+    "_scale(Tensor grad, Scalar factor, *, str? variant=None) -> Tensor",
+    lambda grad, _: layout_like((grad,), grad.shape, grad.dtype),
+    torch.mul,
+    _VARIANTS,
+)
+Op(
+    "_activation_backward(Tensor grad, Tensor input, str activation, *, str? variant=None) -> Tensor",
+    lambda grad, input, _: _describe_pair("input", input, "grad", grad),
+    _activation_backward,
+    _VARIANTS,
+)
+Op(
+    "_gate_backward(Tensor grad, Tensor gate, Tensor up, str activation, *, str? variant=None)"
+    " -> (Tensor, Tensor)",
+    lambda grad, gate, up, _: [layout_like((gate, up), grad.shape, grad.dtype)] * 2,
+    _gate_backward,
+    _VARIANTS,
+)
+
+# Specs. A gate or a slope is a number near 1 with an absolute error, which the other factors
+# multiply. That error shows in the negative tail and where a slope crosses zero.
+
+_GATE_ERROR = 4 * EPS32
+
+
+def _floor_after_broadcast(floor: Tensor, size: Tensor, input: Tensor, eps: float) -> Tensor:
+    """A broadcast input's gradient is a sum of terms of `size`, each rounded first."""
+    if size.shape == input.shape:
+        return floor
+    return (floor + 4 * eps * size).sum_to_size(input.shape)
+
+
+def _add_floor(call: Evidence) -> Tensor:
+    return EPS32 * (call.options.get("alpha", 1) * call.inputs[1]).abs()  # type: ignore[no-any-return]
+
+
+def _add_grad_floors(call: Evidence) -> list[Tensor]:
+    size = call.grad.abs() * max(1, abs(call.options.get("alpha", 1)))
+    return [_floor_after_broadcast(0 * size, size, input, EPS32) for input in call.inputs]
+
+
+def _activation_floor(call: Evidence) -> Tensor:
+    gate, *up = call.inputs
+    return _GATE_ERROR * (gate * up[0] if up else gate).abs()
+
+
+def _activation_grad_floors(call: Evidence) -> list[Tensor]:
+    gate, *up = call.inputs
+    slope_error = _GATE_ERROR if call.eps <= EPS32 else 4e-5  # the 16-bit fit in activations.cuh
+    size = (call.grad * up[0] if up else call.grad).abs()
+    floors = [_floor_after_broadcast(slope_error * size, size, gate, call.eps)]
+    if up:
+        size = (call.grad * gate).abs()
+        floors.append(_floor_after_broadcast(_GATE_ERROR * size, size, up[0], call.eps))
+    return floors
+
+
+_SHAPES = [(), (0, 3), (1,), (37, 129), (3, 16, 5, 8), (70_001,)]
+_PAIRS = [
+    *((shape, shape) for shape in _SHAPES),
+    ((33, 64), (64,)),
+    ((33, 1), (33, 64)),
+    ((5, 1, 47), (7, 1)),
+    ((6, 3), ()),
+]
+
+
+def _activation_spec(op: Op, function: Callable[..., Tensor], flops: int) -> Spec:
+    gated = op.name.endswith("_mul")
+    shapes = _PAIRS if gated else [(shape,) for shape in _SHAPES]
+    samples = [Sample(*operands) for operands in shapes]
+    if op.name.startswith("gelu"):
+        samples += [Sample(*operands, approximate="tanh") for operands in shapes[3:5]]
+    return Spec(op, function, samples, flops + gated, _activation_floor, _activation_grad_floors)
+
+
+_LARGE = (16384, 8192)
+_other = partial(Case, bar=ANY_SHAPE_BAR)
+
+FAMILY = Family(
+    "elementwise",
+    specs=[
+        Spec(
+            _ADD,
+            add,
+            [*(Sample(*pair) for pair in _PAIRS), Sample((9, 40), (40,), alpha=-0.3)],
+            2,
+            _add_floor,
+            _add_grad_floors,
+        ),
+        _activation_spec(_SILU, silu, 4),
+        _activation_spec(_GELU, gelu, 8),
+        _activation_spec(_SILU_MUL, silu_mul, 4),
+        _activation_spec(_GELU_MUL, gelu_mul, 8),
+    ],
+    cases=[
+        Case("add", Sample((2**28,), (2**28,)), torch.float32, bar=0.99),
+        Case("silu", Sample(_LARGE), bar=0.99),
+        Case("silu_mul", Sample(_LARGE, _LARGE), bar=0.99),
+        Case("gelu", Sample(_LARGE), bar=1.03),
+    ],
+    sweep=[
+        _other("silu", Sample((2**24,))),
+        _other("silu", Sample((4097, 4099)), torch.float16),
+        _other("silu", Sample(_LARGE), layout="offset"),
+        _other("silu", Sample(rows_of(46)), layout="sliced"),
+        _other("gelu", Sample(_LARGE), torch.float32),
+        _other("gelu", Sample(_LARGE, approximate="tanh")),
+        _other("gelu", Sample(_LARGE), backward=True),
+        _other("gelu_mul", Sample((8192, 11008), (8192, 11008))),
+        _other("silu_mul", Sample(_LARGE, _LARGE), layout="half"),
+        _other("silu_mul", Sample(_LARGE, _LARGE), backward=True),
+        _other("add", Sample(_LARGE, (8192,))),
+        _other("add", Sample(_LARGE, (16384, 1))),
+        _other("add", Sample(rows_of(50257), (50257,))),
+        _other("add", Sample(rows_of(3), (3,))),
+        _other("add", Sample((1024, 512, 14, 14), (512, 1, 1))),
+    ],
+    ladder=[Case("silu", Sample(_LARGE))],
+    size_option=SizeOption(
+        "--elementwise-n",
+        ["N"],
+        lambda n: [Case("add", Sample((n,), (n,)), torch.float32), Case("silu", Sample((n,)))],
+    ),
+    host_cases=[Case("silu", Sample((8, 256)), bar=0.95)],
+)

@@ -1,0 +1,137 @@
+"""What the tools know about an op. One spec drives its tests, `verify`, `bench` and the docs."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._op import Op
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+EPS32 = torch.finfo(torch.float32).eps
+
+Shape = tuple[int, ...]
+
+
+class Sample:
+    """The shapes of a call's tensors, and its other arguments."""
+
+    def __init__(self, *shapes: Shape, **options: Any) -> None:
+        self.shapes = shapes
+        self.options = options
+
+    def __repr__(self) -> str:
+        shapes = dict.fromkeys("x".join(map(str, shape)) or "scalar" for shape in self.shapes)
+        options = (f"{key}={value}".replace("torch.", "") for key, value in self.options.items())
+        return " ".join([", ".join(shapes), *options])
+
+
+class Evidence(NamedTuple):
+    """A call in float64, from which a spec derives the error that float32 arithmetic may add."""
+
+    inputs: Sequence[Tensor]
+    options: Mapping[str, Any]
+    output: Tensor
+    grad: Tensor  # of the output
+    eps: float  # of the coarser of the input's and the output's dtype
+
+
+class Cost(NamedTuple):
+    bytes: int
+    flops: int
+
+
+def _distinct_bytes(tensor: Tensor) -> int:
+    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size)
+    return math.prod(sizes) * tensor.element_size()
+
+
+@dataclass(frozen=True)
+class Spec:
+    op: Op
+    function: Callable[..., Tensor]
+    samples: Sequence[Sample]
+    # For each element of the largest tensor; an exponential counts as one.
+    flops_per_element: int
+    floor: Callable[[Evidence], Tensor | float] = lambda _: 0.0
+    grad_floors: Callable[[Evidence], Sequence[Tensor]] | None = None
+    # The dimension along which results share their rounding errors, or None.
+    row_dim: Callable[[Mapping[str, Any]], int | None] = lambda _: -1
+    differentiable: bool = True
+    dtypes: Sequence[torch.dtype] = FLOAT_DTYPES
+    # Variants whose bits may differ from run to run. `auto` never picks them.
+    unrepeatable: frozenset[str] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    def arguments(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """A call of `function` as the op takes it: everything by position, `variant` last."""
+        bound = inspect.signature(self.function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return list(bound.arguments.values())
+
+    def reference(self, sample: Sample) -> Callable[..., Tensor]:
+        """Plain PyTorch, as a function of the sample's tensors."""
+        rest = self.arguments(*sample.shapes, **sample.options)[len(sample.shapes) : -1]
+        reference = self.op.reference
+        return lambda *tensors: reference(*tensors, *rest)
+
+    def cost(self, arguments: Sequence[Any]) -> Cost:
+        outputs = self.op.outputs(arguments)
+        inputs = [value for value in arguments if isinstance(value, Tensor)]
+        written = sum(math.prod(output.shape) * output.dtype.itemsize for output in outputs)
+        elements = max(math.prod(part.shape) for part in (*inputs, *outputs))  # type: ignore[attr-defined]
+        return Cost(written + sum(map(_distinct_bytes, inputs)), elements * self.flops_per_element)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call to time. `bar` is the least that the best peer's time over ours should be."""
+
+    op: str
+    sample: Sample
+    dtype: torch.dtype = torch.bfloat16
+    bar: float | None = None
+    layout: str = "contiguous"  # one of testing.layouts.LAYOUTS, for every input
+    backward: bool = False
+
+    def __str__(self) -> str:
+        words = [self.op, str(self.sample), str(self.dtype).removeprefix("torch.")]
+        words += [self.layout] if self.layout != "contiguous" else []
+        return " ".join([*words, "with backward"] if self.backward else words)
+
+
+@dataclass(frozen=True)
+class SizeOption:
+    """The flag that times a family at a size of the user's choice."""
+
+    flag: str
+    sizes: Sequence[str]
+    cases: Callable[..., Sequence[Case]]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    specs: Sequence[Spec]
+    # The headline cases, a sweep of other shapes that looks for cliffs, and those for the ladder.
+    cases: Sequence[Case]
+    sweep: Sequence[Case]
+    ladder: Sequence[Case]
+    size_option: SizeOption
+    # Cases so small that the host's time is what counts.
+    host_cases: Sequence[Case] = field(default=())
+
+
+# The bar for a shape that has none of its own.
+ANY_SHAPE_BAR = 0.97
+
+
+def rows_of(width: int, elements: int = 2**27) -> Shape:
+    return (elements // width, width)
