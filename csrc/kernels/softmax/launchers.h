@@ -6,6 +6,7 @@ namespace warpsmith::softmax {
 
 inline constexpr int kLadderThreads = 256;
 inline constexpr int kMaxThreads = 512;
+inline constexpr int kColumnThreads = 256;
 inline constexpr int kPacksPerLine = 8;
 // The size of a row's statistics, at most.
 inline constexpr int kStateBytes = 8;
@@ -19,6 +20,12 @@ constexpr int pack_width(const Plan& plan) {
 WS_HOST_DEVICE int column_scratch_bytes(const ColumnBlock& block, int pack_width) {
   if (block.down == 1) return 0;
   return static_cast<int>(round_up(int64_t{block.threads()} * pack_width * kStateBytes, 16));
+}
+
+inline int64_t column_tiles(const Plan& plan) {
+  const int64_t rows = plan.problem.rows;
+  const int64_t threads = plan.packed_columns ? rows / pack_width(plan) : plan.quarters.threads_for(rows);
+  return ceil_div(threads, plan.columns.columns());
 }
 
 Status launch_three_pass(const Plan& plan, Stream stream);

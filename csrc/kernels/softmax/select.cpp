@@ -30,6 +30,7 @@ struct Situation {
   bool contiguous_inputs = true;
   bool aligned_rows = false;     // every row of the output is whole packs
   bool aligned_columns = false;  // in every tensor, neighbouring rows make whole packs
+  int64_t even_rows = 1;  // how many rows in turn are evenly spaced in every tensor
 
   bool along_last_dim() const { return plan.problem.inner.value() == 1; }
   int64_t packs() const { return larger<int64_t>(1, plan.problem.width / pack_width(plan)); }
@@ -62,6 +63,14 @@ const char* complaint_about(const Args& args) {
     return "softmax can widen to float32, and convert in no other way";
   }
   return nullptr;
+}
+
+Walk walk_of_rows(const TensorView& view, int along) {
+  Walk rows;
+  for (const int dim : logical_order(view.rank())) {
+    if (dim != along) rows.append(view.sizes[dim], view.strides[dim]);
+  }
+  return rows;
 }
 
 void cut_rows(Problem& problem, int64_t pieces, int64_t granule) {
@@ -164,15 +173,16 @@ Selection<Plan> plan_columns(const Situation& situation) {
   Problem& problem = plan.problem;
   plan.variant = Variant::kColumns;
   plan.packed_columns = situation.aligned_columns;
-  const int width = plan.packed_columns ? pack_width(plan) : 1;
-  const int pack_bytes = width * size_of(plan.input_dtype);
+  plan.quarters = Quarters(situation.even_rows);
+  const int width = plan.packed_columns ? pack_width(plan) : Quarters::kColumns;
+  const int64_t side_by_side = plan.packed_columns ? problem.inner.value() / width : plan.quarters.threads_per_run();
+  const int access_bytes = (plan.packed_columns ? width : 1) * size_of(plan.input_dtype);
   const auto arrange = [&](int line_bytes) {
-    const int per_thread = kColumnRowsPerThread * (plan.packed_columns ? 1 : 4);
-    plan.columns = column_block(kThreads, problem.inner.value() / width, problem.width,
-                                line_bytes / pack_bytes, per_thread);
+    const int per_thread = kColumnRowsPerThread * (plan.packed_columns ? 1 : 2);
+    plan.columns = column_block(smaller(kColumnThreads, kThreads), side_by_side, problem.width, line_bytes / access_bytes, per_thread);
     plan.threads = plan.columns.threads();
     plan.shared_bytes = column_scratch_bytes(plan.columns, width);
-    return ceil_div(problem.rows / width, plan.columns.columns());
+    return column_tiles(plan);
   };
 
   // The widest tile, down to one sector, that leaves room for other blocks on the SM.
@@ -265,15 +275,16 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   const bool aligned_output = is_aligned(output.data, width * size_of(output.dtype));
   situation.aligned_rows = aligned_output && problem.width % width == 0;
   situation.aligned_columns = aligned_output && inner % width == 0;
+  const Axis output_rows = walk_of_rows(output, args.dim).axis(0);
+  problem.output_row_gap = output_rows.stride;
+  situation.even_rows = output_rows.size;
   for (int i = 0; i < args.inputs.size(); ++i) {
     const TensorView& input = args.inputs[i];
-    Walk rows;
-    for (const int dim : logical_order(input.rank())) {
-      if (dim != args.dim) rows.append(input.sizes[dim], input.strides[dim]);
-    }
+    const Walk rows = walk_of_rows(input, args.dim);
     if (!rows.fits_indexer()) return kTooManyAxes;
     const int64_t step = input.strides[args.dim];
-    problem.inputs[i] = {input.data, rows.indexer(), step};
+    problem.inputs[i] = {input.data, rows.indexer(), step, rows.axis(0).stride};
+    situation.even_rows = smaller(situation.even_rows, rows.axis(0).size);
     situation.contiguous_inputs = situation.contiguous_inputs && input.is_contiguous();
     situation.aligned_columns = situation.aligned_columns && rows.splits_into_packs(width) &&
                                 step % width == 0 &&

@@ -8,6 +8,7 @@
 #include "core/column_block.h"
 #include "core/device_facts.h"
 #include "core/indexer.h"
+#include "core/quarters.h"
 #include "core/selection.h"
 #include "core/slabs.h"
 #include "core/status.h"
@@ -54,11 +55,13 @@ struct RowSource {
   const void* data = nullptr;
   Indexer row_start;
   int64_t step = 0;
+  int64_t row_gap = 0;  // from one row to the next, along the fastest other dimension
 };
 
 struct Problem {
   RowSource inputs[kMaxInputs];
   void* output = nullptr;
+  int64_t output_row_gap = 0;
   int64_t rows = 0;
   int64_t width = 0;
   Divisor inner;  // elements in the dimensions after `dim`, which is the output's step
@@ -84,8 +87,9 @@ struct Plan {
   int team = 0;              // threads that share a row: kRegisters and kStaged
   int packs_per_thread = 0;  // kRegisters
   Slabs slabs;               // kStaged
-  ColumnBlock columns;       // kColumns, with the next two
+  ColumnBlock columns;       // kColumns, with the next three
   bool packed_columns = false;
+  Quarters quarters;  // if not packed
   bool keep_columns = false;  // in shared memory, between the two passes
   size_t workspace_bytes = 0;
 };

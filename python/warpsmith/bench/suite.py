@@ -91,7 +91,12 @@ def compile_peers(tasks: Sequence[Task], jobs: int) -> None:
 
 
 def run(task: Task) -> runner.Row:
-    row = {"family": task.family, "section": task.section, **task.run(task.case)}
+    """A wrong result or a lack of memory gives a row with an `error`, and the rest are still timed."""
+    row: runner.Row = {"family": task.family, "section": task.section, "case": str(task.case)}
+    try:
+        row |= task.run(task.case)
+    except (AssertionError, RuntimeError) as failure:
+        row["error"] = f"{type(failure).__name__}: {failure}"
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
     return row

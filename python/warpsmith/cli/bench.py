@@ -83,15 +83,19 @@ def run(options: argparse.Namespace) -> int:
     if native and not (options.once or options.no_compile):
         suite.compile_peers(tasks, options.jobs)
     results = suite.machine(native=native, measure_ceiling=not options.once)
-    results["rows"] = [suite.run(task) for task in with_progress(tasks, lambda task: str(task.case))]
+    rows = [suite.run(task) for task in with_progress(tasks, lambda task: str(task.case))]
+    results["rows"] = [row for row in rows if "error" not in row]
+    results["failures"] = [row for row in rows if "error" in row]
+    for row in results["failures"]:
+        print(f"warpsmith: {row['case']} was not timed. {row['error']}", file=sys.stderr)
 
     if options.json:
         print_json(results)
     else:
         for table in report.tables(results):
             print_table(table)
-    if options.plot:
+    if options.plot and results["rows"]:
         from ..bench.plot import save_plot
 
         save_plot(results, options.plot)
-    return 0
+    return int(bool(results["failures"]))

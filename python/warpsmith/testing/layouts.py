@@ -17,7 +17,7 @@ def _offset(values: Tensor) -> Tensor:
 
 
 def _permuted(values: Tensor, order: Sequence[int]) -> Tensor:
-    like = torch.empty_permuted(values.shape, order, dtype=values.dtype, device=values.device)
+    like = torch.empty_permuted(values.shape, list(order), dtype=values.dtype, device=values.device)
     return like.copy_(values)
 
 

@@ -1,0 +1,99 @@
+"""Every op against its spec: all samples, dtypes, layouts and variants, forward and backward."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import warpsmith as ws
+from support import each_op
+from warpsmith.ops import SPECS
+from warpsmith.ops.spec import Sample
+from warpsmith.testing import LAYOUTS, check_sample
+from warpsmith.testing.harness import check_tensors
+
+
+@each_op
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_samples(spec, layout, device):
+    for sample, dtype in itertools.product(spec.samples, spec.dtypes):
+        check_sample(spec, sample, dtype, device, layout=layout)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize(
+    ("name", "variant"), [(name, v) for name, spec in SPECS.items() for v in spec.op.variants]
+)
+def test_variants(name, variant):
+    spec = SPECS[name]
+    if variant == "cluster" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    checked = 0
+    for sample, dtype, layout in itertools.product(spec.samples, spec.dtypes, ["contiguous", "sliced"]):
+        try:
+            with ws.record() as calls:
+                check_sample(spec, sample, dtype, "cuda", layout=layout, variant=variant)
+        except ws.UnsupportedError:
+            continue
+        assert calls[0] == (name, variant, None)
+        checked += 1
+    assert checked >= 4 * len(spec.dtypes)
+
+
+SIZES = st.one_of(st.integers(0, 9), st.sampled_from([15, 16, 17, 32, 33, 64, 127, 200, 1031, 4104]))
+
+
+@st.composite
+def shapes(draw):
+    shape, room = [], 2**19
+    for size in draw(st.lists(SIZES, min_size=1, max_size=5)):
+        shape.append(min(size, room))
+        room //= max(shape[-1], 1)
+    return tuple(draw(st.permutations(shape)))
+
+
+@st.composite
+def strided(draw, shape, dtype, device):
+    """Dimensions in any order, each padded, stepped or repeated, from any offset."""
+    strides, stride = [0] * len(shape), 1
+    for dim in draw(st.one_of(st.just(range(len(shape))[::-1]), st.permutations(range(len(shape))))):
+        step, padding = draw(st.sampled_from([(1, 0)] * 5 + [(1, 1), (1, 8), (2, 0), (0, 0)]))
+        strides[dim] = stride * step
+        stride *= max(shape[dim] * step + padding, 1)
+    offset = draw(st.sampled_from([0, 0, 1, 4, 8]))
+    storage = (3 * torch.randn(offset + stride, device=device)).to(dtype)
+    return storage.as_strided(shape, strides, offset)
+
+
+def options_for(draw, spec, shape):
+    dim = st.integers(-len(shape), len(shape) - 1)
+    if spec.name == "transpose":
+        return {"dim0": draw(dim), "dim1": draw(dim)}
+    if "softmax" in spec.name:
+        return {"dim": draw(dim)}
+    if spec.name in ("sum", "mean", "amax", "argmax"):
+        several = st.lists(st.integers(0, len(shape) - 1), min_size=1, unique=True)
+        dims = st.one_of(dim, st.none() if spec.name == "argmax" else several)
+        return {"dim": draw(dims), "keepdim": draw(st.booleans())}
+    return {}
+
+
+@each_op
+@settings(max_examples=120, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_drawn_shapes_and_strides(spec, device, data):
+    torch.manual_seed(0)
+    shape = data.draw(shapes())
+    if "max" in spec.name:
+        shape = tuple(max(size, 1) for size in shape)
+    operands = [shape]
+    for _ in spec.samples[0].shapes[1:]:
+        kept = shape[data.draw(st.sampled_from([0, 0, 1])) :]
+        operands.append(tuple(data.draw(st.sampled_from([size, size, 1])) for size in kept))
+    dtype = data.draw(st.sampled_from(spec.dtypes))
+    inputs = [data.draw(strided(operand, dtype, device)) for operand in operands]
+    sample = Sample(*operands, **options_for(data.draw, spec, shape))
+    check_tensors(spec, sample, inputs, grad_layout=data.draw(st.sampled_from(list(LAYOUTS))))

@@ -1,0 +1,127 @@
+"""torch.compile, torch.export, fake tensors and opcheck."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import warpsmith as ws
+from support import Example, assert_close, each_differentiable_op, each_op, gradients, run_python
+from warpsmith.testing import LAYOUTS, random_tensor
+
+
+class EveryOp(torch.nn.Module):
+    def forward(self, x, bias):
+        gate, up = ws.add(x, bias, alpha=2).chunk(2, -1)
+        hidden = ws.silu_mul(gate, up) + ws.gelu_mul(up, gate, "tanh") + ws.silu(ws.gelu(gate))
+        scores = ws.softmax(ws.transpose(hidden), 0) * ws.log_softmax(hidden, 1).T
+        total = ws.sum(scores, 0) + ws.mean(hidden, [1]) + ws.amax(hidden, -1)
+        return ws.add(total, 1.5), ws.argmax(hidden, 1)
+
+
+def inputs_for(rows, width, device):
+    return [torch.randn(shape, device=device, requires_grad=True) for shape in [(rows, width), (width,)]]
+
+
+def assert_like_reference(model, inputs):
+    with ws.backend("reference"):
+        expected, expected_index = EveryOp()(*inputs)
+    found, index = model(*inputs)
+    assert_close((found, index), (expected, expected_index))
+    torch.testing.assert_close(gradients(found, inputs), gradients(expected, inputs), rtol=1e-3, atol=1e-4)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@each_op
+def test_opcheck(spec, device):
+    example = Example(spec, device, requires_grad=True)
+    arguments = spec.arguments(*example.inputs, **example.sample.options)
+    names = [parameter.name for parameter in spec.op.torch_op._schema.arguments]
+    report = torch.library.opcheck(spec.op.torch_op, (), dict(zip(names, arguments, strict=True)))
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_one_graph_serves_every_size(device, compiler):
+    counter = CompileCounterWithBackend(compiler)
+    compiled = torch.compile(EveryOp(), backend=counter, fullgraph=True, dynamic=True)
+    for rows, width in [(5, 24), (70, 256), (3, 30)]:
+        assert_like_reference(compiled, inputs_for(rows, width, device))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.gpu
+def test_a_compiled_graph_runs_our_kernels_and_follows_the_backend():
+    compiled = torch.compile(EveryOp(), backend="aot_eager", fullgraph=True)
+    inputs = inputs_for(5, 24, "cuda")
+    gradients(compiled(*inputs)[0], inputs)
+    for backend in ("native", "reference"):
+        with ws.record() as calls:
+            with ws.backend(backend):
+                output = compiled(*inputs)[0]
+            gradients(output, inputs)
+        assert {"silu_mul", "_gate_backward", "_softmax_backward"} <= {call.op for call in calls}
+        assert {call.variant is None for call in calls} == {backend == "reference"}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(device, strict, tmp_path):
+    rows = torch.export.Dim("rows", min=2)
+    inputs = tuple(x.detach() for x in inputs_for(5, 24, device))
+    program = torch.export.export(EveryOp(), inputs, dynamic_shapes=({0: rows}, None), strict=strict)
+    assert torch.ops.warpsmith.silu_mul.default in [node.target for node in program.graph.nodes]
+    torch.export.save(program, tmp_path / "model.pt2")
+    assert_like_reference(torch.export.load(tmp_path / "model.pt2").module(), inputs_for(9, 24, device))
+
+
+def test_the_first_call_of_a_process_is_compiled(any_device):
+    script = f"""
+        import torch, warpsmith as ws
+        x = torch.zeros(4, 8, device="{any_device}", requires_grad=True)
+        with ws.record() as calls:
+            torch.compile(lambda x: ws.silu(x).sum(), fullgraph=True, backend="aot_eager")(x).backward()
+        print(x.grad.unique().item(), calls[-1].variant)
+    """
+    variant = "vectorized" if any_device == "cuda" else "None"
+    assert run_python(script).stdout.split() == ["0.5", variant]
+
+
+@each_op
+def test_meta_tensors_get_the_real_layout(spec):
+    for sample in spec.samples:
+        for layout in LAYOUTS:
+            real = [random_tensor(shape, torch.float16, "cpu", layout) for shape in sample.shapes]
+            meta = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in real]
+            found, expected = (spec.function(*x, **sample.options) for x in (meta, real))
+            assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+            assert found.is_contiguous() == expected.is_contiguous()
+
+
+@pytest.mark.binding
+@each_op
+def test_fake_cuda_tensors_pass_through_the_binding(spec):
+    example = Example(spec, "cpu")
+    expected = example.reference(*example.inputs)
+    with FakeTensorMode(), ws.record() as calls:
+        found = example.ours(*(torch.empty(x.shape, device="cuda") for x in example.inputs))
+    assert (found.shape, found.dtype, found.device.type) == (expected.shape, expected.dtype, "cuda")
+    assert calls == []
+
+
+@pytest.mark.gpu
+@each_differentiable_op
+def test_traced_gradients_use_symbolic_sizes(spec):
+    example = Example(spec, "cuda", requires_grad=True)
+
+    def backward(function):
+        return lambda *inputs: torch.autograd.grad(function(*inputs).square().sum(), inputs)
+
+    graph = make_fx(backward(example.ours), tracing_mode="symbolic")(*example.inputs)
+    larger = [x.detach().repeat(2, 3).requires_grad_() for x in example.inputs if x.dim() == 2]
+    larger = larger or [x.detach().repeat(2, 1, 3).requires_grad_() for x in example.inputs]
+    assert_close(graph(*larger), backward(example.reference)(*larger))

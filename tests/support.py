@@ -1,0 +1,85 @@
+"""What several test files share."""
+
+import math
+import os
+import subprocess
+import sys
+import textwrap
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from warpsmith.ops import SPECS
+from warpsmith.testing import random_tensor
+
+ROOT = Path(__file__).resolve().parent.parent
+
+each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+each_differentiable_op = pytest.mark.parametrize(
+    "spec", [spec for spec in SPECS.values() if spec.differentiable], ids=lambda spec: spec.name
+)
+each_float = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["f32", "f16", "bf16"]
+)
+
+
+def typical_sample(spec):
+    """The op's first sample that is a matrix or more, with no trivial dimension."""
+    return next(
+        sample
+        for sample in spec.samples
+        if len(sample.shapes[0]) > 1 and min(sample.shapes[0]) > 4 and math.prod(sample.shapes[0]) > 99
+    )
+
+
+class Example:
+    """A typical call: `ours(*inputs)` should equal `reference(*inputs)`."""
+
+    def __init__(self, spec, device, dtype=torch.float32, requires_grad=False):
+        self.sample = typical_sample(spec)
+        self.ours = partial(spec.function, **self.sample.options)
+        self.reference = spec.reference(self.sample)
+        self.inputs = [
+            random_tensor(shape, dtype, device).requires_grad_(requires_grad and spec.differentiable)
+            for shape in self.sample.shapes
+        ]
+
+    def assert_matches(self, transform):
+        """`transform(function)` gives the same with our op as with PyTorch's."""
+        assert_close(transform(self.ours), transform(self.reference))
+
+
+def assert_close(actual, expected):
+    """For tests of plumbing. The harness holds the numbers to far less."""
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def gradients(output, inputs, **options):
+    weights = torch.linspace(-1, 2, output.numel(), device=output.device).view(output.shape)
+    return torch.autograd.grad(output, inputs, weights.to(output.dtype), **options)
+
+
+def environment(**changes):
+    """This one, able to import the checkout. A value of None removes a variable."""
+    merged = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **changes}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run(*command, code=0, cwd=None, **env):
+    finished = subprocess.run(
+        [str(part) for part in command],
+        cwd=cwd,
+        env=environment(**env),
+        capture_output=True,
+        text=True,
+        timeout=1800,
+        check=False,
+    )
+    assert finished.returncode == code, f"{finished.stdout[-3000:]}\n{finished.stderr[-3000:]}"
+    return finished
+
+
+def run_python(source, **options):
+    return run(sys.executable, "-c", textwrap.dedent(source), **options)
