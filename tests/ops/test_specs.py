@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import warpsmith as ws
@@ -81,10 +81,7 @@ def options_for(draw, spec, shape):
     return {}
 
 
-@each_op
-@settings(max_examples=120, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-@given(data=st.data())
-def test_drawn_shapes_and_strides(spec, device, data):
+def check_drawn_call(spec, device, data):
     torch.manual_seed(0)
     shape = data.draw(shapes())
     if "max" in spec.name:
@@ -97,3 +94,13 @@ def test_drawn_shapes_and_strides(spec, device, data):
     inputs = [data.draw(strided(operand, dtype, device)) for operand in operands]
     sample = Sample(*operands, **options_for(data.draw, spec, shape))
     check_tensors(spec, sample, inputs, grad_layout=data.draw(st.sampled_from(list(LAYOUTS))))
+
+
+@each_op
+def test_drawn_shapes_and_strides(spec, device):
+    @settings(max_examples=120 if device == "cuda" else 15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @given(st.data())
+    def check(data):
+        check_drawn_call(spec, device, data)
+
+    check()

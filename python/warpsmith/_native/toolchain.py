@@ -149,7 +149,8 @@ def job_count() -> int:
 
 def run_build_step(
     what: str, command: Sequence[str | Path], cwd: Path, env: Mapping[str, str] | None = None
-) -> None:
+) -> str:
+    """Returns the command's output, or raises BuildError with the lines that matter."""
     finished = subprocess.run(
         [str(part) for part in command],
         cwd=cwd,
@@ -165,3 +166,4 @@ def run_build_step(
         lines = finished.stdout.splitlines()
         errors = [line for line in lines if re.search(r"\berror\b[: ]", line) and len(line) < 500]
         raise BuildError("\n".join([f"{what} failed:", *errors[:10], "...", *lines[-15:]]))
+    return finished.stdout

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.cuda.nvtx import range as nvtx_range
 
 from .._backend import backend
-from ..introspection import explain
+from ..introspection import Explanation, explain
 from ..ops import SPECS
 from ..ops.spec import Case, Sample
 from ..testing.harness import check_tensors
@@ -80,12 +80,14 @@ class Workload:
         grad_layout = "contiguous" if self.case.backward else None
         check_tensors(self.spec, self.case.sample, self.inputs[0], variant=variant, grad_layout=grad_layout)
 
+    def explain(self, variant: str | None = None) -> Explanation:
+        return explain(self.spec.name, *self.inputs[0], **self.case.sample.options, variant=variant)
+
     def chosen_variant(self) -> str | None:
-        return explain(self.spec.name, *self.inputs[0], **self.case.sample.options).variant
+        return self.explain().variant
 
     def variants_that_fit(self) -> list[str]:
-        describe = partial(explain, self.spec.name, *self.inputs[0], **self.case.sample.options)
-        return [variant for variant in self.spec.op.variants if describe(variant=variant).native]
+        return [variant for variant in self.spec.op.variants if self.explain(variant).native]
 
 
 def _row(workload: Workload, contenders: dict[str, Contender], **options: Any) -> Row:
@@ -156,7 +158,8 @@ def launch_once(case: Case, *, ladder: bool) -> Row:
             with nvtx_range(f"{case} [{variant}]"):
                 workload.contender(workload.ours(variant))()
                 torch.cuda.synchronize()
-    return {"case": str(case), "op": case.op, "launched": launched}
+        kernels = {variant: [*map(dataclasses.asdict, workload.explain(variant).kernels)] for variant in launched}
+    return {"case": str(case), "op": case.op, "launched": kernels}
 
 
 def compile_ahead(cases: Sequence[Case]) -> None:

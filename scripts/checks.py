@@ -1,0 +1,108 @@
+"""The steps of scripts/test. Each runs in the checkout's top folder and returns whether it passed."""
+
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from warpsmith._native import loader, toolchain
+from warpsmith._native.errors import BuildError
+from warpsmith._native.errors import UnavailableError as UnavailableError
+from warpsmith._native.library import Library
+
+# Python without the suffix, which the tools would pass over.
+_COMMANDS = ["scripts/demo", "scripts/test"]
+
+
+def _run(*command: object) -> bool:
+    return subprocess.run([str(part) for part in command], check=False).returncode == 0
+
+
+def _python(*arguments: object) -> bool:
+    return _run(sys.executable, "-m", *arguments)
+
+
+def _cpp_files(*suffixes: str) -> list[Path]:
+    found = (path for top in ("csrc", "examples", "tests") for path in Path(top).rglob("*"))
+    return sorted(path for path in found if path.suffix in suffixes)
+
+
+def _library() -> Library:
+    toolchain.find_cuda_compiler()
+    library = loader.find_library()
+    if library is None:
+        raise UnavailableError("the kernels are not built")
+    return library
+
+
+def lint() -> bool:
+    """ruff, clang-format and mypy"""
+    return all(
+        [
+            _python("ruff", "check", ".", *_COMMANDS),
+            _python("ruff", "format", "--check", ".", *_COMMANDS),
+            _run("clang-format", "--dry-run", "--Werror", *_cpp_files(".h", ".cpp", ".cuh", ".cu")),
+            _python("mypy"),
+            _python("mypy", "--scripts-are-modules", *_COMMANDS),
+        ]
+    )
+
+
+def build() -> bool:
+    """compiling every kernel and the binding, unless they are built (10 minutes on two cores)"""
+    try:
+        loader.build()
+    except BuildError as failure:
+        print(failure)
+        return False
+    return True
+
+
+def cpp() -> bool:
+    """GoogleTest and the C++ example, against the installed library"""
+    prefix = _library().prefix
+    nvcc = toolchain.find_cuda_compiler().nvcc.path
+
+    def build_and_test(project: str) -> bool:
+        folder = Path("build", project)
+        settings = [f"-Dwarpsmith_DIR={prefix}/lib/cmake/warpsmith", f"-DCUDAToolkit_ROOT={Path(nvcc).parent.parent}"]
+        return (
+            _run("cmake", "-S", project, "-B", folder, "-GNinja", "--no-warn-unused-cli", *settings)
+            and _run("cmake", "--build", folder, f"-j{toolchain.job_count()}")
+            and _run("ctest", "--test-dir", folder, "--output-on-failure", "--no-tests=error")
+        )
+
+    return all([build_and_test("tests/cpp"), build_and_test("examples/cpp")])
+
+
+def tidy() -> bool:
+    """clang-tidy on the host code (5 minutes on two cores)"""
+    prefix = _library().prefix
+    toolkit = Path(toolchain.find_cuda_compiler().nvcc.path).resolve().parent.parent
+    pytorch = Path(torch.__file__).parent / "include"
+    fetched = Path("build/tests/cpp/_deps/googletest-src/googletest/include")
+    system = [prefix / "include", toolkit / "include", *toolkit.glob("targets/*/include"), fetched, pytorch, pytorch / "torch/csrc/api/include", sysconfig.get_path("include")]
+    flags = ["-Icsrc", *(f"-isystem{folder}" for folder in system), '-DWS_ARCHITECTURES=""', "-DWS_HOPPER_KERNELS=1", "-DTORCH_EXTENSION_NAME=binding"]
+
+    def check(file: Path) -> bool:
+        standard = "-std=c++20" if "bindings" in file.parts else "-std=c++17"
+        command = ["clang-tidy", "--quiet", str(file), "--", standard, *flags]
+        finished = subprocess.run(command, capture_output=True, text=True, check=False)
+        if finished.returncode != 0:
+            print(finished.stdout, finished.stderr, flush=True)
+        return finished.returncode == 0
+
+    with ThreadPoolExecutor(toolchain.job_count()) as pool:
+        return all(list(pool.map(check, _cpp_files(".cpp"))))
+
+
+def pytest() -> bool:
+    """the Python tests, which also build and install the package (15 minutes on two cores)"""
+    return _python("pytest", "-q", f"-n{min(toolchain.job_count(), 8)}", "--dist=loadgroup")
+
+
+STEPS: dict[str, Callable[[], bool]] = {step.__name__: step for step in (lint, build, cpp, tidy, pytest)}

@@ -1,0 +1,50 @@
+"""Includes and imports point one way."""
+
+import ast
+import re
+
+import pytest
+
+from support import ROOT
+from warpsmith._native import sources
+
+CSRC = ROOT / "csrc"
+PACKAGE = ROOT / "python" / "warpsmith"
+MAY_INCLUDE = {
+    "core": {"core"},
+    "device": {"core", "device"},
+    "kernels": {"core", "device", "kernels"},
+    "bindings": {"core", "kernels", "bindings"},
+    "verify": {"core", "kernels", "verify"},
+}
+# Each may import those before it.
+PYTHON_LAYERS = ["_native", "errors", "_backend", "_observe", "ops", "introspection", "testing", "bench", "cli"]
+
+
+@pytest.mark.parametrize("layer", MAY_INCLUDE)
+def test_includes(layer):
+    files = sources.source_files(CSRC, layer)
+    assert files
+    for path in files:
+        text = path.read_text()
+        assert set(re.findall(r'#include "(\w+)', text)) <= MAY_INCLUDE[layer], path
+        assert layer == "bindings" or not re.search(r"#include <(torch|ATen|c10|pybind11)", text), path
+        assert path.suffix in (".cu", ".cuh") or '.cuh"' not in text, path
+        assert path.parent.name == "ptx" or not re.search(r"\basm\b", text), path
+        assert "__global__" not in text or "namespace warpsmith" in text, path
+
+
+def imported_layers(path):
+    package = path.relative_to(PACKAGE).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level > len(package):
+            yield from [node.module.split(".")[0]] if node.module else (name.name for name in node.names)
+
+
+@pytest.mark.parametrize("layer", PYTHON_LAYERS)
+def test_imports(layer):
+    files = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
+    assert files
+    allowed = {"__version__", *PYTHON_LAYERS[: PYTHON_LAYERS.index(layer)]}
+    for path in files:
+        assert set(imported_layers(path)) <= allowed, path
