@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """`warpsmith bench` from a checkout. See --help for the flags that set sizes.
 
-    benchmarks/cuda_kernels.py --reduce-n 100000000 --ladder
-    ncu --nvtx --kernel-name-base demangled -k regex:warpsmith benchmarks/cuda_kernels.py --once
+benchmarks/cuda_kernels.py --reduce-n 100000000 --ladder
+ncu --nvtx --kernel-name-base demangled -k regex:warpsmith benchmarks/cuda_kernels.py --once
 """
 
 import sys

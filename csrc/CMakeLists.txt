@@ -5,8 +5,6 @@ project(warpsmith VERSION 0.1.0 LANGUAGES CXX CUDA)
 
 set(WARPSMITH_ARCHITECTURES "7.5;8.0;9.0a+PTX" CACHE STRING
     "Compute capabilities to build for, as in TORCH_CUDA_ARCH_LIST")
-option(WARPSMITH_BUILD_VERIFY "Build the self-check program" OFF)
-option(WARPSMITH_REPORT_RESOURCES "Print each kernel's registers and spills" OFF)
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -45,14 +43,6 @@ set_source_files_properties(${host_sources} PROPERTIES COMPILE_DEFINITIONS
   "WS_ARCHITECTURES=\"${architecture_names}\";WS_HOPPER_KERNELS=${has_hopper}")
 target_compile_options(warpsmith_kernels PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition>
-  $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo -Xfatbin=-compress-all>
-  $<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${WARPSMITH_REPORT_RESOURCES}>>:-Xptxas=-v>)
-
-if(WARPSMITH_BUILD_VERIFY)
-  file(GLOB verify_sources CONFIGURE_DEPENDS verify/*.cpp)
-  add_executable(warpsmith_verify ${verify_sources})
-  set_target_properties(warpsmith_verify PROPERTIES BUILD_RPATH_USE_ORIGIN ON)
-  target_link_libraries(warpsmith_verify PRIVATE warpsmith::kernels CUDA::cudart_static)
-endif()
+  $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo -Xfatbin=-compress-all>)
 
 include(cmake/install.cmake)

@@ -32,7 +32,15 @@ class Ops(NamedTuple):
 
 
 WARPSMITH = Ops(ws.add, ws.gelu, ws.silu_mul, ws.log_softmax, ws.sum, ws.mean, ws.argmax)
-PYTORCH = Ops(torch.add, F.gelu, lambda gate, up: F.silu(gate) * up, torch.log_softmax, torch.sum, torch.mean, torch.argmax)
+PYTORCH = Ops(
+    torch.add,
+    F.gelu,
+    lambda gate, up: F.silu(gate) * up,
+    torch.log_softmax,
+    torch.sum,
+    torch.mean,
+    torch.argmax,
+)
 
 
 class GatedMlp(nn.Module):
@@ -54,7 +62,9 @@ class GatedMlp(nn.Module):
 def train_and_test(ops: Ops, device: str, epochs: int) -> float:
     """The accuracy on a quarter of the images, which training does not see."""
     images, digits = load_digits(return_X_y=True)
-    parts = train_test_split((images / 16).astype("float32"), digits, random_state=0, stratify=digits)
+    parts = train_test_split(
+        (images / 16).astype("float32"), digits, random_state=0, stratify=digits
+    )
     pixels, test_pixels, labels, test_labels = (torch.tensor(part, device=device) for part in parts)
 
     torch.manual_seed(0)
@@ -90,7 +100,9 @@ def main() -> int:
     with ws.backend("native" if native else "auto"), ws.record() as calls:
         ours = train_and_test(WARPSMITH, device, epochs)
     plain = train_and_test(PYTORCH, device, epochs)
-    print(f"\nTest accuracy after {epochs} epochs\n  warpsmith  {ours:.1%}\n  PyTorch    {plain:.1%}")
+    print(
+        f"\nTest accuracy after {epochs} epochs\n  warpsmith  {ours:.1%}\n  PyTorch    {plain:.1%}"
+    )
 
     print("\nWhat ran")
     for (op, variant, _), count in collections.Counter(calls).items():

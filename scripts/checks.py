@@ -69,7 +69,10 @@ def cpp() -> bool:
 
     def build_and_test(project: str) -> bool:
         folder = Path("build", project)
-        settings = [f"-Dwarpsmith_DIR={prefix}/lib/cmake/warpsmith", f"-DCUDAToolkit_ROOT={Path(nvcc).parent.parent}"]
+        settings = [
+            f"-Dwarpsmith_DIR={prefix}/lib/cmake/warpsmith",
+            f"-DCUDAToolkit_ROOT={Path(nvcc).parent.parent}",
+        ]
         return (
             _run("cmake", "-S", project, "-B", folder, "-GNinja", "--no-warn-unused-cli", *settings)
             and _run("cmake", "--build", folder, f"-j{toolchain.job_count()}")
@@ -85,8 +88,22 @@ def tidy() -> bool:
     toolkit = Path(toolchain.find_cuda_compiler().nvcc.path).resolve().parent.parent
     pytorch = Path(torch.__file__).parent / "include"
     fetched = Path("build/tests/cpp/_deps/googletest-src/googletest/include")
-    system = [prefix / "include", toolkit / "include", *toolkit.glob("targets/*/include"), fetched, pytorch, pytorch / "torch/csrc/api/include", sysconfig.get_path("include")]
-    flags = ["-Icsrc", *(f"-isystem{folder}" for folder in system), '-DWS_ARCHITECTURES=""', "-DWS_HOPPER_KERNELS=1", "-DTORCH_EXTENSION_NAME=binding"]
+    system = [
+        prefix / "include",
+        toolkit / "include",
+        *toolkit.glob("targets/*/include"),
+        fetched,
+        pytorch,
+        pytorch / "torch/csrc/api/include",
+        sysconfig.get_path("include"),
+    ]
+    flags = [
+        "-Icsrc",
+        *(f"-isystem{folder}" for folder in system),
+        '-DWS_ARCHITECTURES=""',
+        "-DWS_HOPPER_KERNELS=1",
+        "-DTORCH_EXTENSION_NAME=binding",
+    ]
 
     def check(file: Path) -> bool:
         standard = "-std=c++20" if "bindings" in file.parts else "-std=c++17"
@@ -105,4 +122,6 @@ def pytest() -> bool:
     return _python("pytest", "-q", f"-n{min(toolchain.job_count(), 8)}", "--dist=loadgroup")
 
 
-STEPS: dict[str, Callable[[], bool]] = {step.__name__: step for step in (lint, build, cpp, tidy, pytest)}
+STEPS: dict[str, Callable[[], bool]] = {
+    step.__name__: step for step in (lint, build, cpp, tidy, pytest)
+}

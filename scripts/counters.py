@@ -29,7 +29,9 @@ def attach(rows: list[dict[str, Any]], ncu_csv: str) -> None:
     """Gives each launch in the rows of `bench --once` its counters. Both are in launch order."""
     lines = [line for line in ncu_csv.splitlines() if line.startswith('"')]
     profiled = [record for record in csv.DictReader(lines) if record["ID"]]
-    launches = [launch for row in rows for kernels in row["launched"].values() for launch in kernels]
+    launches = [
+        launch for row in rows for kernels in row["launched"].values() for launch in kernels
+    ]
     for launch, record in zip(launches, profiled, strict=True):
         launch |= {name: float(record[metric].replace(",", "")) for name, metric in METRICS.items()}
 
@@ -37,9 +39,30 @@ def attach(rows: list[dict[str, Any]], ncu_csv: str) -> None:
 def profile_ladders(families: list[str], timeout: float) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "ncu.csv")
-        ncu = ["ncu", "--clock-control=none", "--csv", "--page=raw", "--print-units=base", f"--log-file={log}", "--kernel-name-base=demangled", "--kernel-name=regex:warpsmith", f"--metrics={','.join(METRICS.values())}"]
-        bench = [sys.executable, "-m", "warpsmith", "bench", *families, "--ladder", "--once", "--json"]
-        finished = subprocess.run([*ncu, *bench], stdout=subprocess.PIPE, timeout=timeout, check=False)
+        ncu = [
+            "ncu",
+            "--clock-control=none",
+            "--csv",
+            "--page=raw",
+            "--print-units=base",
+            f"--log-file={log}",
+            "--kernel-name-base=demangled",
+            "--kernel-name=regex:warpsmith",
+            f"--metrics={','.join(METRICS.values())}",
+        ]
+        bench = [
+            sys.executable,
+            "-m",
+            "warpsmith",
+            "bench",
+            *families,
+            "--ladder",
+            "--once",
+            "--json",
+        ]
+        finished = subprocess.run(
+            [*ncu, *bench], stdout=subprocess.PIPE, timeout=timeout, check=False
+        )
         if finished.returncode != 0:
             raise RuntimeError(f"ncu failed:\n{log.read_text()[-2000:] if log.exists() else ''}")
         rows: list[dict[str, Any]] = json.loads(finished.stdout)["rows"]

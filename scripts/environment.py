@@ -20,7 +20,10 @@ def say(message: str) -> None:
 def checkout_variables(python: str = sys.executable) -> dict[str, str]:
     """This process's variables, changed so that `warpsmith` is the checkout's."""
     first = {"PYTHONPATH": ROOT / "python", "PATH": Path(python).parent}
-    joined = {name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)])) for name, path in first.items()}
+    joined = {
+        name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)]))
+        for name, path in first.items()
+    }
     return {**os.environ, **joined}
 
 
@@ -65,7 +68,9 @@ def _prepare(extra: str) -> str:
     if not _has(str(python), requirements):
         slow = "" if _has(str(python), [torch]) else " (PyTorch is about 3 GB: a few minutes)"
         say(f"waiting for pip to install {', '.join(requirements)}{slow}")
-        if subprocess.run([python, "-m", "pip", "install", "-q", *requirements], check=False).returncode:
+        if subprocess.run(
+            [python, "-m", "pip", "install", "-q", *requirements], check=False
+        ).returncode:
             sys.exit("pip failed; its message is above. Run this again to go on from there.")
     return str(python)
 

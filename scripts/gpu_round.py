@@ -37,7 +37,9 @@ class Round:
         with (self.folder / "log.txt").open("a") as log:
             print("$", *words, file=log, flush=True)
             output = subprocess.PIPE if capture else log
-            return subprocess.run(words, stdout=output, stderr=log, text=True, timeout=self.timeout, check=False)
+            return subprocess.run(
+                words, stdout=output, stderr=log, text=True, timeout=self.timeout, check=False
+            )
 
     def _record(self, sections: Sequence[str], results: dict[str, Any]) -> None:
         """Replaces those sections of each family's file, and all of one from other code or another GPU."""
@@ -51,7 +53,16 @@ class Round:
             path.write_text(json.dumps({**results, "rows": rows}, indent=1) + "\n")
 
     def _time(self, sections: Sequence[str], *flags: str) -> bool:
-        finished = self._run(sys.executable, "-m", "warpsmith", "bench", *self.families, "--json", *flags, capture=True)
+        finished = self._run(
+            sys.executable,
+            "-m",
+            "warpsmith",
+            "bench",
+            *self.families,
+            "--json",
+            *flags,
+            capture=True,
+        )
         results = json.loads(finished.stdout)
         self._record(sections, results)
         missed = [row for row in results["rows"] if row.get("ratio", 0) < (row.get("bar") or 0)]
@@ -61,7 +72,10 @@ class Round:
 
     def build(self) -> bool:
         commands = (["build"], ["status", "--require-native"])
-        return all(self._run(sys.executable, "-m", "warpsmith", *words).returncode == 0 for words in commands)
+        return all(
+            self._run(sys.executable, "-m", "warpsmith", *words).returncode == 0
+            for words in commands
+        )
 
     def tests(self) -> bool:
         options = ["-q", "--tb=short", "--durations=10", f"-n{JOBS}", "--dist=loadgroup"]
@@ -69,9 +83,18 @@ class Round:
 
     def sanitizer(self) -> bool:
         """The self-check program alone, under memcheck and under racecheck, all side by side."""
-        built = self._run(sys.executable, "scripts/verify_cuda_kernels.py", "--build-only", capture=True)
-        tools = [["compute-sanitizer", "--error-exitcode=1", f"--tool={tool}"] for tool in ("memcheck", "racecheck")]
-        commands = [[*tool, built.stdout.strip(), family] for tool in ([], *tools) for family in self.families]
+        built = self._run(
+            sys.executable, "scripts/verify_cuda_kernels.py", "--build-only", capture=True
+        )
+        tools = [
+            ["compute-sanitizer", "--error-exitcode=1", f"--tool={tool}"]
+            for tool in ("memcheck", "racecheck")
+        ]
+        commands = [
+            [*tool, built.stdout.strip(), family]
+            for tool in ([], *tools)
+            for family in self.families
+        ]
 
         def check(command: list[str]) -> bool:
             finished = self._run(*command, capture=True)

@@ -34,7 +34,11 @@ def files_for(families: list[str]) -> list[Path]:
 
 def gencode(architecture: str, file: Path) -> str:
     """As csrc/cmake/architectures.cmake."""
-    number = "90a" if file.stem.endswith("_sm90a") else architecture.split("+")[0].rstrip("a").replace(".", "")
+    number = (
+        "90a"
+        if file.stem.endswith("_sm90a")
+        else architecture.split("+")[0].rstrip("a").replace(".", "")
+    )
     return f"-gencode=arch=compute_{number},code=[sm_{number},compute_{number}]"
 
 
@@ -45,8 +49,12 @@ def build(families: list[str], folder: Path, keep: bool) -> Path:
         targets = architectures.choose(toolchain.supported_capabilities(compiler.nvcc))
     has_hopper = any(target.startswith(HOPPER) for target in targets)
     files = [path for path in files_for(families) if has_hopper or not path.stem.endswith("_sm90a")]
-    contents = sources.hash_files(CSRC, sources.source_files(CSRC, "core", "device", "kernels", "verify"))
-    work = folder.absolute() / sources.digest(contents, families, compiler.nvcc.version, targets, keep)
+    contents = sources.hash_files(
+        CSRC, sources.source_files(CSRC, "core", "device", "kernels", "verify")
+    )
+    work = folder.absolute() / sources.digest(
+        contents, families, compiler.nvcc.version, targets, keep
+    )
     program = work / "warpsmith_verify"
     if program.exists():
         return program
@@ -60,10 +68,19 @@ def build(families: list[str], folder: Path, keep: bool) -> Path:
         # A folder each, since files of different families share names.
         place = work / f"{file.parent.name}.{file.stem}"
         place.mkdir()
-        flags = ["-std=c++17", "-O2", "-lineinfo", f"-I{CSRC}", f"-DWS_HOPPER_KERNELS={int(has_hopper)}", f'-DWS_ARCHITECTURES="{" ".join(targets)}"']
+        flags = [
+            "-std=c++17",
+            "-O2",
+            "-lineinfo",
+            f"-I{CSRC}",
+            f"-DWS_HOPPER_KERNELS={int(has_hopper)}",
+            f'-DWS_ARCHITECTURES="{" ".join(targets)}"',
+        ]
         flags += sorted({gencode(target, file) for target in targets})
         flags += ["--keep", "--resource-usage"] if keep else []
-        log = toolchain.run_build_step(f"Compiling {file}", [*nvcc, *flags, "-c", file, "-o", "object.o"], place)
+        log = toolchain.run_build_step(
+            f"Compiling {file}", [*nvcc, *flags, "-c", file, "-o", "object.o"], place
+        )
         (place / "log.txt").write_text(log)
         return str(place / "object.o")
 

@@ -30,7 +30,9 @@ def typical_sample(spec):
     return next(
         sample
         for sample in spec.samples
-        if len(sample.shapes[0]) > 1 and min(sample.shapes[0]) > 4 and math.prod(sample.shapes[0]) > 99
+        if len(sample.shapes[0]) > 1
+        and min(sample.shapes[0]) > 4
+        and math.prod(sample.shapes[0]) > 99
     )
 
 
@@ -42,7 +44,9 @@ class Example:
         self.ours = partial(spec.function, **self.sample.options)
         self.reference = spec.reference(self.sample)
         self.inputs = [
-            random_tensor(shape, dtype, device).requires_grad_(requires_grad and spec.differentiable)
+            random_tensor(shape, dtype, device).requires_grad_(
+                requires_grad and spec.differentiable
+            )
             for shape in self.sample.shapes
         ]
 

@@ -31,7 +31,10 @@ DType dtype_of(const Tensor& tensor) {
       break;
   }
   const int64_t bytes = tensor.element_size();
-  return bytes == 1 ? DType::kBits8 : bytes == 2 ? DType::kBits16 : bytes == 4 ? DType::kBits32 : DType::kBits64;
+  return bytes == 1   ? DType::kBits8
+         : bytes == 2 ? DType::kBits16
+         : bytes == 4 ? DType::kBits32
+                      : DType::kBits64;
 }
 
 }  // namespace
@@ -77,7 +80,8 @@ Call::Call(const char* op, const Tensor& tensor, VariantName variant, Insist ins
 Tensor Call::allocate_workspace(size_t bytes) const {
   if (bytes == 0) return {};
   if (auto& description = thread_description()) description->workspace_bytes += bytes;
-  return at::empty({static_cast<int64_t>(bytes)}, at::device(guard_.current_device()).dtype(at::kByte));
+  return at::empty({static_cast<int64_t>(bytes)},
+                   at::device(guard_.current_device()).dtype(at::kByte));
 }
 
 bool Call::refused(const char* reason) const {

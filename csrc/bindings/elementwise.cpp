@@ -129,7 +129,8 @@ struct Add : Op<Add, Tensor(const Tensor&, const Tensor&, const at::Scalar&)> {
       const auto shift = static_cast<float>(alpha.toDouble() * other.item().toDouble());
       return run_unary(call, {Function::kAffine, {}, 1.0F, shift}, input);
     }
-    return run_binary(call, {Function::kAdd, {}, static_cast<float>(alpha.toDouble())}, input, other);
+    return run_binary(call, {Function::kAdd, {}, static_cast<float>(alpha.toDouble())}, input,
+                      other);
   }
   static void save(Context& context, const Tensor& /*output*/, const Tensor& input,
                    const Tensor& other, const at::Scalar& alpha) {
@@ -160,14 +161,16 @@ struct ActivationBackward : Op<ActivationBackward, Tensor(const Tensor&, const T
   }
   static Tensor run(Call& call, const Tensor& grad, const Tensor& input, Name activation) {
     Tensor output = empty_binary_output(input, grad);
-    run_elementwise(call, formula_of(Function::kActivateBackward, activation), {grad, input}, {output});
+    run_elementwise(call, formula_of(Function::kActivateBackward, activation), {grad, input},
+                    {output});
     return output;
   }
 };
 
 using TensorPair = std::tuple<Tensor, Tensor>;
 
-struct GateBackward : Op<GateBackward, TensorPair(const Tensor&, const Tensor&, const Tensor&, Name)> {
+struct GateBackward
+    : Op<GateBackward, TensorPair(const Tensor&, const Tensor&, const Tensor&, Name)> {
   static constexpr const char* kName = "_gate_backward";
   static const char* refusal(const Tensor& grad, const Tensor& gate, const Tensor& up,
                              Name activation) {
@@ -224,9 +227,10 @@ struct Gate : Op<Self, Tensor(const Tensor&, const Tensor&, Options...)> {
   static Gradients backward(Context& context, const Tensor& grad) {
     const auto saved = context.get_saved_variables();
     const auto [gate_grad, up_grad] =
-        GateBackward::call(grad, saved[0], saved[1], context.saved_data["activation"].toStringView(),
-                           saved_variant(context));
-    return {sum_to_sizes(gate_grad, saved[0].sym_sizes()), sum_to_sizes(up_grad, saved[1].sym_sizes())};
+        GateBackward::call(grad, saved[0], saved[1],
+                           context.saved_data["activation"].toStringView(), saved_variant(context));
+    return {sum_to_sizes(gate_grad, saved[0].sym_sizes()),
+            sum_to_sizes(up_grad, saved[1].sym_sizes())};
   }
 };
 

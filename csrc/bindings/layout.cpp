@@ -52,8 +52,9 @@ Tensor Reorderer::operator()(const Tensor& input) {
     return input;
   }
   const bool into_output = output_is_free_ && input.dtype() == output_.dtype();
-  Tensor copy =
-      into_output ? output_ : at::empty_strided(output_.sizes(), output_.strides(), input.options());
+  Tensor copy = into_output
+                    ? output_
+                    : at::empty_strided(output_.sizes(), output_.strides(), input.options());
   if (!call_.try_prepare(transpose::Args{view_of(input), view_of(copy)})) return input;
   output_is_free_ = output_is_free_ && !into_output;
   return copy;

@@ -35,7 +35,8 @@ class EagerOp {
     for (size_t i = 0; i < parameters_.size(); ++i) {
       if (!push(parameters_[i], PyTuple_GET_ITEM(arguments.ptr(), i), stack)) return py::none();
     }
-    if (!stack[0].toTensor().is_cuda() || current_backend() == Backend::kReference) return py::none();
+    if (!stack[0].toTensor().is_cuda() || current_backend() == Backend::kReference)
+      return py::none();
     {
       const py::gil_scoped_release released;
       op_.callBoxed(stack);
@@ -127,12 +128,12 @@ py::dict finish_description() {
   const Description description = std::exchange(thread_description(), {}).value_or(Description());
   py::list kernels;
   for (const KernelReport& kernel : description.kernels) {
-    kernels.append(py::dict("name"_a = kernel.name, "grid"_a = kernel.blocks,
-                            "block"_a = kernel.threads, "cluster"_a = kernel.cluster,
-                            "registers"_a = kernel.registers, "shared_memory"_a = kernel.shared_bytes,
-                            "local_memory"_a = kernel.local_bytes,
-                            "blocks_per_sm"_a = kernel.blocks_per_sm,
-                            "occupancy"_a = kernel.occupancy, "limited_by"_a = kernel.limited_by));
+    kernels.append(
+        py::dict("name"_a = kernel.name, "grid"_a = kernel.blocks, "block"_a = kernel.threads,
+                 "cluster"_a = kernel.cluster, "registers"_a = kernel.registers,
+                 "shared_memory"_a = kernel.shared_bytes, "local_memory"_a = kernel.local_bytes,
+                 "blocks_per_sm"_a = kernel.blocks_per_sm, "occupancy"_a = kernel.occupancy,
+                 "limited_by"_a = kernel.limited_by));
   }
   return py::dict("variant"_a = description.variant, "kernels"_a = kernels,
                   "workspace"_a = description.workspace_bytes);

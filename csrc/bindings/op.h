@@ -8,9 +8,9 @@
 //     static Gradients backward(Context&, const Tensor& grad);    one for each tensor argument
 //   };
 //
-// The signature is the schema's, less its last argument, `variant`. All but run() see traced tensors
-// too, so they use symbolic sizes and never read data. An op without backward() is either not
-// differentiable or itself a gradient, whose derivative comes from its reference.
+// The signature is the schema's, less its last argument, `variant`. All but run() see traced
+// tensors too, so they use symbolic sizes and never read data. An op without backward() is either
+// not differentiable or itself a gradient, whose derivative comes from its reference.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -83,7 +83,8 @@ struct Op<Self, Result(Arguments...)> {
 
   static void register_kernels(torch::Library& library) {
     library.impl(Self::kName, torch::dispatch(c10::DispatchKey::CUDA, TORCH_FN(on_cuda)));
-    library.impl(Self::kName, torch::dispatch(c10::DispatchKey::AutogradCUDA, TORCH_FN(on_autograd)));
+    library.impl(Self::kName,
+                 torch::dispatch(c10::DispatchKey::AutogradCUDA, TORCH_FN(on_autograd)));
   }
 
   // Why `auto` should leave a call that the kernels can take to PyTorch, or null.
@@ -120,7 +121,8 @@ struct Op<Self, Result(Arguments...)> {
     const Backend backend = current_backend();
     const char* reason =
         backend == Backend::kReference ? "the backend is 'reference'" : any_refusal(arguments...);
-    if (reason == nullptr && backend == Backend::kAuto && !variant) reason = Self::slower(arguments...);
+    if (reason == nullptr && backend == Backend::kAuto && !variant)
+      reason = Self::slower(arguments...);
     if (reason != nullptr) return decline({reason}, arguments..., variant);
     try {
       const bool is_gradient = Self::kName[0] == '_';
@@ -157,7 +159,8 @@ struct Op<Self, Result(Arguments...)> {
 
   static Result on_autograd(Arguments... arguments, VariantName variant) {
     // Declined here, above autograd, the reference brings PyTorch's own derivatives.
-    if (const char* reason = any_refusal(arguments...)) return decline({reason}, arguments..., variant);
+    if (const char* reason = any_refusal(arguments...))
+      return decline({reason}, arguments..., variant);
     if constexpr (Self::kDifferentiable) {
       if (any_tensor([](const Tensor& t) { return t._fw_grad(0).defined(); }, arguments...)) {
         return decline({"forward-mode derivatives come from PyTorch"}, arguments..., variant);

@@ -79,7 +79,9 @@ Tensor reduce_with(Run run, Function function, const Tensor& input, DimMask mask
 
 Tensor reduce(Call& call, Function function, const Tensor& input, DimList dims, bool keepdim,
               at::ScalarType dtype) {
-  const auto run = [&](const reduction::Args& args) { return call.try_run(args, reduction::kVariants); };
+  const auto run = [&](const reduction::Args& args) {
+    return call.try_run(args, reduction::kVariants);
+  };
   return reduce_with(run, function, input, mask_of(input, dims), keepdim, dtype);
 }
 
@@ -102,17 +104,20 @@ Tensor with_dims_kept(Context& context, Tensor tensor) {
 
 template <class Self, Function Kind>
 struct Total : Op<Self, Tensor(const Tensor&, DimList, bool, OptionalDtype)> {
-  static const char* refusal(const Tensor& input, DimList dims, bool /*keepdim*/, OptionalDtype dtype) {
+  static const char* refusal(const Tensor& input, DimList dims, bool /*keepdim*/,
+                             OptionalDtype dtype) {
     return dtype && !is_kernel_float(*dtype) ? kNotKernelFloat : sum_refusal(input, dims);
   }
-  static Tensor run(Call& call, const Tensor& input, DimList dims, bool keepdim, OptionalDtype dtype) {
+  static Tensor run(Call& call, const Tensor& input, DimList dims, bool keepdim,
+                    OptionalDtype dtype) {
     const auto variant = reduction::kVariants.find(call.variant().value_or(""));
     if (variant && *variant != reduction::Variant::kVectorized) {
       at::globalContext().alertNotDeterministic("A warpsmith sum through atomics");
     }
     // PyTorch converts before it adds. That changes nothing when widening to float32.
     const at::ScalarType result = dtype.value_or(input.scalar_type());
-    return reduce(call, Kind, result == at::kFloat ? input : input.to(result), dims, keepdim, result);
+    return reduce(call, Kind, result == at::kFloat ? input : input.to(result), dims, keepdim,
+                  result);
   }
   static void save(Context& context, const Tensor& /*output*/, const Tensor& input, DimList dims,
                    bool keepdim, OptionalDtype /*dtype*/) {
@@ -165,7 +170,8 @@ struct AmaxBackward
                 "warpsmith._amax_backward: `grad` and `maximum` must be like the output");
     const Tensor share = grad.div(ties);
     Tensor output = empty_laid_out_like({input}, input.sizes(), input.scalar_type());
-    run_elementwise(call, {elementwise::Function::kShareAmongMaxima}, {input, maximum, share}, {output});
+    run_elementwise(call, {elementwise::Function::kShareAmongMaxima}, {input, maximum, share},
+                    {output});
     return output;
   }
 };
@@ -218,7 +224,8 @@ Tensor sum_to_sizes(const Tensor& grad, c10::SymIntArrayRef sizes) {
     }
   }
   if (dims.empty()) return grad;
-  return Sum::call(grad, dims, /*keepdim=*/true, grad.scalar_type(), std::nullopt).reshape_symint(sizes);
+  return Sum::call(grad, dims, /*keepdim=*/true, grad.scalar_type(), std::nullopt)
+      .reshape_symint(sizes);
 }
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {

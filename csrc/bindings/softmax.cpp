@@ -16,16 +16,20 @@ const char* softmax_refusal(const Tensor& input, int64_t dim, at::ScalarType dty
   return is_valid_dim(input, dim) ? nullptr : kBadDim;
 }
 
-Tensor run_softmax(Call& call, Function function, Tensors inputs, int64_t dim, at::ScalarType dtype) {
+Tensor run_softmax(Call& call, Function function, Tensors inputs, int64_t dim,
+                   at::ScalarType dtype) {
   const Tensor& first = *inputs.begin();
   Tensor output = at::empty(first.sizes(), first.options().dtype(dtype));
-  softmax::Args args{function, {}, view_of(output), static_cast<int>(c10::maybe_wrap_dim(dim, first.dim()))};
+  softmax::Args args{
+      function, {}, view_of(output), static_cast<int>(c10::maybe_wrap_dim(dim, first.dim()))};
 
   Reorderer reorder(call, output);
   c10::SmallVector<Tensor, softmax::kMaxInputs> ready;
-  for (const Tensor& input : inputs) args.inputs.push_back(view_of(ready.emplace_back(reorder(input))));
+  for (const Tensor& input : inputs)
+    args.inputs.push_back(view_of(ready.emplace_back(reorder(input))));
   if (call.try_run(args, softmax::kVariants)) return output;
-  for (int i = 0; i < args.inputs.size(); ++i) args.inputs[i] = view_of(ready[i] = ready[i].contiguous());
+  for (int i = 0; i < args.inputs.size(); ++i)
+    args.inputs[i] = view_of(ready[i] = ready[i].contiguous());
   call.run(args, softmax::kVariants);
   return output;
 }
@@ -41,7 +45,8 @@ struct SoftmaxBackward
   static Tensor run(Call& call, const Tensor& grad, const Tensor& output, int64_t dim,
                     at::ScalarType input_dtype, bool log) {
     const Function function = log ? Function::kLogSoftmaxBackward : Function::kSoftmaxBackward;
-    const at::ScalarType dtype = grad.scalar_type() == at::kFloat ? input_dtype : grad.scalar_type();
+    const at::ScalarType dtype =
+        grad.scalar_type() == at::kFloat ? input_dtype : grad.scalar_type();
     return run_softmax(call, function, {grad, output}, dim, dtype).to(input_dtype);
   }
 };
@@ -64,12 +69,13 @@ struct Normalise : Op<Self, Tensor(const Tensor&, int64_t, OptionalDtype)> {
     context.saved_data["dtype"] = input.scalar_type();
   }
   static Gradients backward(Context& context, const Tensor& grad) {
-    return {SoftmaxBackward::call(
-        grad, context.get_saved_variables()[0], context.saved_data["dim"].toInt(),
-        context.saved_data["dtype"].toScalarType(), Kind == Function::kLogSoftmax,
-        saved_variant(context))};
+    return {SoftmaxBackward::call(grad, context.get_saved_variables()[0],
+                                  context.saved_data["dim"].toInt(),
+                                  context.saved_data["dtype"].toScalarType(),
+                                  Kind == Function::kLogSoftmax, saved_variant(context))};
   }
-  static Tensor on_autocast(const Tensor& input, int64_t dim, OptionalDtype dtype, VariantName variant) {
+  static Tensor on_autocast(const Tensor& input, int64_t dim, OptionalDtype dtype,
+                            VariantName variant) {
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCUDA);
     return Self::call(input, dim, autocast_dtype(input, dtype), variant);
   }
@@ -87,7 +93,8 @@ struct LogSoftmax : Normalise<LogSoftmax, Function::kLogSoftmax> {
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
   register_ops<Softmax, LogSoftmax, SoftmaxBackward>(library);
-  library.impl(Softmax::kName, torch::dispatch(c10::DispatchKey::AutocastCUDA, Softmax::on_autocast));
+  library.impl(Softmax::kName,
+               torch::dispatch(c10::DispatchKey::AutocastCUDA, Softmax::on_autocast));
   library.impl(LogSoftmax::kName,
                torch::dispatch(c10::DispatchKey::AutocastCUDA, LogSoftmax::on_autocast));
 }

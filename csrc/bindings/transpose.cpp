@@ -29,12 +29,13 @@ struct Transpose : Op<Transpose, Tensor(const Tensor&, int64_t, int64_t)> {
     Tensor output = at::empty(at::IntArrayRef(source.sizes.begin(), input.dim()), input.options());
     if (!call.try_run(transpose::Args{source, view_of(output)}, transpose::kVariants)) {
       const Tensor copy = input.contiguous();
-      call.run(transpose::Args{swapped_view(copy, dim0, dim1), view_of(output)}, transpose::kVariants);
+      call.run(transpose::Args{swapped_view(copy, dim0, dim1), view_of(output)},
+               transpose::kVariants);
     }
     return output;
   }
-  static void save(Context& context, const Tensor& /*output*/, const Tensor& /*input*/, int64_t dim0,
-                   int64_t dim1) {
+  static void save(Context& context, const Tensor& /*output*/, const Tensor& /*input*/,
+                   int64_t dim0, int64_t dim1) {
     context.saved_data["dim0"] = dim0;
     context.saved_data["dim1"] = dim1;
   }

@@ -24,9 +24,9 @@ class [[nodiscard]] Status {
 
 }  // namespace warpsmith
 
-#define WS_RETURN_IF_FAILED(expression)                       \
-  do {                                                        \
-    if (auto status_ = (expression); !status_.ok()) {         \
-      return status_;                                         \
-    }                                                         \
+#define WS_RETURN_IF_FAILED(expression)               \
+  do {                                                \
+    if (auto status_ = (expression); !status_.ok()) { \
+      return status_;                                 \
+    }                                                 \
   } while (false)

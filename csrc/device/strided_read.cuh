@@ -1,6 +1,6 @@
-// Thread scope: a whole vector of neighbouring positions from a strided tensor. A read's constructor
-// issues its loads and get() waits for them, so a thread that constructs several has them all in
-// flight together.
+// Thread scope: a whole vector of neighbouring positions from a strided tensor. A read's
+// constructor issues its loads and get() waits for them, so a thread that constructs several has
+// them all in flight together.
 #pragma once
 
 #include "core/indexer.h"

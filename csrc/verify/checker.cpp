@@ -21,7 +21,8 @@ class Event {
   float microseconds_since(const Event& start) const {
     float milliseconds = 0;
     throw_if_failed(check_cuda(cudaEventSynchronize(event_), "waiting for a kernel"));
-    throw_if_failed(check_cuda(cudaEventElapsedTime(&milliseconds, start.event_, event_), "timing"));
+    throw_if_failed(
+        check_cuda(cudaEventElapsedTime(&milliseconds, start.event_, event_), "timing"));
     return milliseconds * 1000;
   }
 

@@ -35,7 +35,8 @@ struct Comparison {
 };
 
 // An element may be off by 2 ulps plus its floor. NaN and infinity must stand where expected.
-inline Comparison compare(const std::vector<double>& actual, const Expected& expected, DType dtype) {
+inline Comparison compare(const std::vector<double>& actual, const Expected& expected,
+                          DType dtype) {
   Comparison result;
   if (actual.size() != expected.values.size()) return {0, larger<size_t>(actual.size(), 1)};
   for (size_t i = 0; i < actual.size(); ++i) {

@@ -82,9 +82,10 @@ void check_elementwise(Checker& checker) {
       {"add", {Function::kAdd, {}, 0.75F}},
       {"affine", {Function::kAffine, {}, -2.0F, 0.5F}},
       {"amax backward", {Function::kShareAmongMaxima}}};
-  for (const auto& [name, activation] : {std::pair<std::string, Activation>{"silu", Activation::kSilu},
-                                         {"gelu", Activation::kGelu},
-                                         {"gelu_tanh", Activation::kGeluTanh}}) {
+  for (const auto& [name, activation] :
+       {std::pair<std::string, Activation>{"silu", Activation::kSilu},
+        {"gelu", Activation::kGelu},
+        {"gelu_tanh", Activation::kGeluTanh}}) {
     formulas.push_back({name, {Function::kActivate, activation}});
     formulas.push_back({name + " backward", {Function::kActivateBackward, activation}});
     formulas.push_back({name + "_mul", {Function::kGate, activation}});
@@ -97,7 +98,7 @@ void check_elementwise(Checker& checker) {
                             {{33, 64}, {128, 1}, 64},
                             {{33, 46}, {50, 1}, 1},
                             {{33, 64}, {1, 0}},
-{{33, 47}, {0, 1}},
+                            {{33, 47}, {0, 1}},
                             {{33, 47}, {1, 0}},
                             {{33, 47}, {1, 33}},
                             {{50, 3, 2}, {20, 5, 2}}};

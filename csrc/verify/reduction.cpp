@@ -34,8 +34,8 @@ std::vector<std::vector<double>> rows_of(const Tensor& input, const TensorView& 
 void expect(Function function, const std::vector<double>& row, Expected& expected) {
   if (function == Function::kSum || function == Function::kMean) {
     const double divisor = function == Function::kMean ? static_cast<double>(row.size()) : 1;
-    const double magnitude =
-        std::accumulate(row.begin(), row.end(), 0.0, [](double sum, double x) { return sum + std::abs(x); });
+    const double magnitude = std::accumulate(
+        row.begin(), row.end(), 0.0, [](double sum, double x) { return sum + std::abs(x); });
     return expected.add(std::accumulate(row.begin(), row.end(), 0.0) / divisor,
                         4 * kFloatEpsilon * magnitude / divisor);
   }
@@ -48,19 +48,20 @@ void expect(Function function, const std::vector<double>& row, Expected& expecte
 }
 
 void check_reduction(Checker& checker) {
-  const std::pair<const char*, Function> functions[] = {{"sum", Function::kSum},
-                                                        {"mean", Function::kMean},
-                                                        {"amax", Function::kMax},
-                                                        {"argmax", Function::kArgMax},
-                                                        {"count of maxima", Function::kCountMaxima}};
+  const std::pair<const char*, Function> functions[] = {
+      {"sum", Function::kSum},
+      {"mean", Function::kMean},
+      {"amax", Function::kMax},
+      {"argmax", Function::kArgMax},
+      {"count of maxima", Function::kCountMaxima}};
   const Shape shapes[] = {{{{300007}, {1}, 1}, {1}},
                           {{{5, 1}}, {5, 1}},
                           {{{700, 3}}, {700, 1}},
                           {{{1100, 8}}, {1100, 1}},
-{{{300, 24}, {32, 1}}, {300, 1}},
-{{{90, 61, 7, 7}}, {1, 61, 1, 1}},
-{{{3, 90, 1001}}, {1, 90, 1}},
-{{{70, 197}}, {70, 1}},
+                          {{{300, 24}, {32, 1}}, {300, 1}},
+                          {{{90, 61, 7, 7}}, {1, 61, 1, 1}},
+                          {{{3, 90, 1001}}, {1, 90, 1}},
+                          {{{70, 197}}, {70, 1}},
                           {{{37, 128}}, {37, 1}},
                           {{{9, 4099}}, {9, 1}},
                           {{{3, 40}, {0, 2}}, {3, 1}},

@@ -65,8 +65,8 @@ void check_case(Checker& checker, const std::string& name, Function function, DT
       expect_backward(log, x, y, {start, start + slab, inner}, output.expected);
     }
   }
-  const std::string shape = layout.describe() + " along " + std::to_string(dim) +
-                            (wide == narrow ? "" : " with float32");
+  const std::string shape =
+      layout.describe() + " along " + std::to_string(dim) + (wide == narrow ? "" : " with float32");
   checker.check({name, narrow, shape, view.count(), {output}}, args, softmax::kVariants);
 }
 
@@ -81,8 +81,8 @@ void check_softmax(Checker& checker) {
                                            {{{70, 8}}, 1},
                                            {{{37, 128}}, 1},
                                            {{{37, 197}}, 1},
-{{{2200, 72}}, 1},
-{{{1, 10000}}, 1},
+                                           {{{2200, 72}}, 1},
+                                           {{{1, 10000}}, 1},
                                            {{{9, 46}, {50, 1}, 1}, 1},
                                            {{{9, 300}, {0, 0}}, 1},
                                            {{{3, 3001}}, 1},
@@ -90,7 +90,9 @@ void check_softmax(Checker& checker) {
                                            {{{2, 50257}}, 1},
                                            {{{40, 13, 5}}, 1},
                                            {{{2, 100, 72}}, 1},
-                                           {{{300, 47}}, 0},{{{2, 21, 1333}}, 1},{{{3, 9, 5, 7}, {720, 80, 16, 2}}, 1},
+                                           {{{300, 47}}, 0},
+                                           {{{2, 21, 1333}}, 1},
+                                           {{{3, 9, 5, 7}, {720, 80, 16, 2}}, 1},
                                            {{{9000, 16}}, 0},
                                            {{{20001, 3}}, 0}};
   for (const auto& [name, function] : functions) {

@@ -33,7 +33,8 @@ ws::Status softmax_in_place(std::vector<float>& values, int64_t width, const ws:
 
   const int64_t rows = static_cast<int64_t>(values.size()) / width;
   const auto matrix = ws::TensorView::contiguous(data.get(), ws::DType::kFloat32, {rows, width});
-  const auto selection = ws::softmax::select({ws::softmax::Function::kSoftmax, {matrix}, matrix, /*dim=*/1}, gpu);
+  const auto selection =
+      ws::softmax::select({ws::softmax::Function::kSoftmax, {matrix}, matrix, /*dim=*/1}, gpu);
   if (!selection) return ws::Status::failure(selection.reason());
   std::printf("kernel: %s\n", ws::softmax::kVariants[selection.plan().variant]);
 

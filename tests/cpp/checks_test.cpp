@@ -23,7 +23,9 @@ TEST(Compare, RejectsNanZerosAndOneWrongElement) {
 }
 
 TEST(Complaints, NameBothVersions) {
-  const auto mentions = [](const std::string& text, const char* part) { return text.find(part) != std::string::npos; };
+  const auto mentions = [](const std::string& text, const char* part) {
+    return text.find(part) != std::string::npos;
+  };
   EXPECT_EQ(driver_complaint(13000, 13020), "");
   EXPECT_PRED2(mentions, driver_complaint(12040, 13000), "supports CUDA 12.4");
   EXPECT_PRED2(mentions, driver_complaint(12040, 13000), "built with CUDA 13.0");

@@ -18,7 +18,8 @@ VectorFit fit_beside_a_matrix(const Dims& strides, int offset_bytes = 0) {
 
 TEST(ElementwiseSelection, TakesEveryMatrixOnEveryGpu) {
   for_every_matrix([](const DeviceFacts& gpu, const TensorView& input) {
-    const auto selection = select({{Function::kActivate}, {input}, {tensor(input.dtype, input.sizes)}}, gpu);
+    const auto selection =
+        select({{Function::kActivate}, {input}, {tensor(input.dtype, input.sizes)}}, gpu);
     ASSERT_TRUE(selection) << selection.reason();
     EXPECT_EQ(selection.plan().variant, Variant::kVectorized);
     EXPECT_EQ(selection.plan().problem.count, input.count());

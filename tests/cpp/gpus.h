@@ -15,7 +15,23 @@ inline constexpr DeviceFacts kHopper{90, 132, 2048, 227 << 10, 228 << 10, 90, tr
 inline constexpr DeviceFacts kBlackwell{100, 148, 2048, 227 << 10, 228 << 10, 90, false};
 inline constexpr DeviceFacts kEveryGpu[] = {kTuring, kAmpere, kAda, kHopper, kBlackwell};
 
-inline constexpr int64_t kSizes[] = {1, 2, 3, 8, 13, 32, 47, 128, 197, 520, 1024, 4099, 8192, 50257, 131072, (1 << 20) + 1, int64_t{1} << 32};
+inline constexpr int64_t kSizes[] = {1,
+                                     2,
+                                     3,
+                                     8,
+                                     13,
+                                     32,
+                                     47,
+                                     128,
+                                     197,
+                                     520,
+                                     1024,
+                                     4099,
+                                     8192,
+                                     50257,
+                                     131072,
+                                     (1 << 20) + 1,
+                                     int64_t{1} << 32};
 
 inline TensorView tensor(DType dtype, const Dims& sizes, int offset_bytes = 0) {
   alignas(256) static char memory[256];
@@ -36,7 +52,9 @@ void for_every_matrix(Check check) {
       for (const int64_t columns : kSizes) {
         if (rows > (int64_t{1} << 35) / columns) continue;
         for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
-          SCOPED_TRACE(testing::Message() << "sm_" << gpu.compute_capability << ", " << rows << " x " << columns << " of " << size_of(dtype) << " bytes");
+          SCOPED_TRACE(testing::Message()
+                       << "sm_" << gpu.compute_capability << ", " << rows << " x " << columns
+                       << " of " << size_of(dtype) << " bytes");
           check(gpu, tensor(dtype, {rows, columns}));
           check(gpu, tensor(dtype, {rows, columns}, size_of(dtype)));
           if (testing::Test::HasFailure()) return;

@@ -36,7 +36,8 @@ TEST(Walk, IndexersFindEveryElement) {
   const TensorView view{nullptr, DType::kFloat32, {3, 5, 2, 7}, {int64_t{1} << 33, 0, 100, 3}};
   const Walk walk = walk_of(view, logical_order(4));
   for (int64_t position = 0; position < view.count(); ++position) {
-    const int64_t offset = position / 70 * view.strides[0] + position / 7 % 2 * 100 + position % 7 * 3;
+    const int64_t offset =
+        position / 70 * view.strides[0] + position / 7 % 2 * 100 + position % 7 * 3;
     EXPECT_EQ(walk.indexer()(position), offset);
     EXPECT_EQ(walk.run_indexer()(position), offset);
   }

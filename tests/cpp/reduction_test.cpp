@@ -4,7 +4,8 @@
 namespace warpsmith::reduction {
 namespace {
 
-Selection<Plan> sum_over(const TensorView& input, std::initializer_list<int> dims, const DeviceFacts& gpu = kHopper) {
+Selection<Plan> sum_over(const TensorView& input, std::initializer_list<int> dims,
+                         const DeviceFacts& gpu = kHopper) {
   Dims sizes = input.sizes;
   for (const int dim : dims) sizes[dim] = 1;
   return select({Function::kSum, input, tensor(input.dtype, sizes)}, gpu);
@@ -12,7 +13,8 @@ Selection<Plan> sum_over(const TensorView& input, std::initializer_list<int> dim
 
 TEST(ReductionSelection, TakesEveryMatrixOnEveryGpu) {
   for_every_matrix([](const DeviceFacts& gpu, const TensorView& input) {
-    for (const auto& selection : {sum_over(input, {0}, gpu), sum_over(input, {1}, gpu), sum_over(input, {0, 1}, gpu)}) {
+    for (const auto& selection :
+         {sum_over(input, {0}, gpu), sum_over(input, {1}, gpu), sum_over(input, {0, 1}, gpu)}) {
       ASSERT_TRUE(selection) << selection.reason();
       const Pass& pass = selection.plan().first;
       EXPECT_EQ(selection.plan().variant, Variant::kVectorized) << "atomics are not repeatable";
@@ -30,7 +32,9 @@ TEST(ReductionSelection, TakesEveryMatrixOnEveryGpu) {
 }
 
 TEST(ReductionSelection, FollowsTheLayout) {
-  const auto kernel = [](const TensorView& input, int dim) { return sum_over(input, {dim}).plan().first.kernel; };
+  const auto kernel = [](const TensorView& input, int dim) {
+    return sum_over(input, {dim}).plan().first.kernel;
+  };
   const TensorView matrix = tensor(DType::kBFloat16, {4096, 4096});
   EXPECT_EQ(kernel(matrix, 1), Kernel::kRows);
   EXPECT_EQ(kernel(matrix, 0), Kernel::kColumns);

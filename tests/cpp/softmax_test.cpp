@@ -28,14 +28,16 @@ void expect_launchable(const Plan& plan, const DeviceFacts& gpu) {
 
 TEST(SoftmaxSelection, TakesEveryMatrixOnEveryGpu) {
   for_every_matrix([](const DeviceFacts& gpu, const TensorView& input) {
-    const Args backward{Function::kSoftmaxBackward, {input, input}, tensor(DType::kBFloat16, input.sizes), 1};
+    const Args backward{
+        Function::kSoftmaxBackward, {input, input}, tensor(DType::kBFloat16, input.sizes), 1};
     for (const Args& args : {forward(input, 0), forward(input, 1), backward}) {
       const auto fastest = select(args, gpu);
       ASSERT_TRUE(fastest) << fastest.reason();
       EXPECT_GT(fastest.plan().variant, Variant::kOnline);
       expect_launchable(fastest.plan(), gpu);
       for (const char* name : kVariants.names) {
-        if (const auto forced = select(args, gpu, kVariants.find(name))) expect_launchable(forced.plan(), gpu);
+        if (const auto forced = select(args, gpu, kVariants.find(name)))
+          expect_launchable(forced.plan(), gpu);
       }
     }
   });
@@ -57,7 +59,8 @@ TEST(SoftmaxSelection, HoldsARowAsCloseAsItFits) {
 
 TEST(SoftmaxSelection, SaysWhyAVariantDoesNotFit) {
   const Args args = forward(tensor(DType::kFloat32, {8, 1 << 16}), 1);
-  EXPECT_STREQ(select(args, kAda, Variant::kShared).reason(), "the row does not fit in shared memory");
+  EXPECT_STREQ(select(args, kAda, Variant::kShared).reason(),
+               "the row does not fit in shared memory");
   EXPECT_FALSE(select(args, kBlackwell, Variant::kCluster));
 }
 

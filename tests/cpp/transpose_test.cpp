@@ -21,12 +21,15 @@ TEST(TransposeSelection, TakesEveryMatrixOnEveryGpu) {
     EXPECT_GT(selection.plan().variant, Variant::kShared);
     EXPECT_GE(problem.tiles_down.value() * problem.tile_rows, problem.rows);
     EXPECT_GE(problem.tiles_across.value() * problem.tile_columns, problem.columns);
-    EXPECT_LT(problem.tile_rows * problem.tile_columns * size_of(input.dtype), gpu.shared_bytes_per_block);
+    EXPECT_LT(problem.tile_rows * problem.tile_columns * size_of(input.dtype),
+              gpu.shared_bytes_per_block);
   });
 }
 
 TEST(TransposeSelection, FollowsTheShape) {
-  const auto chosen = [](const Dims& sizes) { return turn(tensor(DType::kBits16, sizes)).plan().variant; };
+  const auto chosen = [](const Dims& sizes) {
+    return turn(tensor(DType::kBits16, sizes)).plan().variant;
+  };
   EXPECT_EQ(chosen({4096, 1000}), Variant::kSwizzled);
   EXPECT_EQ(chosen({4095, 1000}), Variant::kPadded);
   EXPECT_EQ(chosen({100001, 3}), Variant::kNarrow);
@@ -45,7 +48,8 @@ void expect_no_conflicts(int down_bits, int across_bits) {
       std::set<int> written;
       std::set<int> read;
       for (int thread = first; thread < first + kBankGroups; ++thread) {
-        const int place = squares.place(squares.vector_index(squares.across_of(thread) * N + i, squares.down_of(thread)));
+        const int place = squares.place(
+            squares.vector_index(squares.across_of(thread) * N + i, squares.down_of(thread)));
         places.insert(place);
         written.insert(place % kBankGroups);
         read.insert(squares.place(thread + i * threads) % kBankGroups);

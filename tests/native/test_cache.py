@@ -44,7 +44,9 @@ def build_entry(build):
 
 
 def test_of_eight_processes_one_builds():
-    outputs = [process.communicate(timeout=120)[0] for process in [start_builder(2) for _ in range(8)]]
+    outputs = [
+        process.communicate(timeout=120)[0] for process in [start_builder(2) for _ in range(8)]
+    ]
     assert sorted(outputs) == ["building\nfirst second\n", *["first second\n"] * 7]
 
 

@@ -31,7 +31,9 @@ REPORT = """
 
 def copy_project(target, *, kernels=True):
     """Without `kernels` only the runtime is left, which builds in seconds."""
-    ignore = shutil.ignore_patterns("__pycache__", "*.egg-info", "_built", *([] if kernels else FAMILIES))
+    ignore = shutil.ignore_patterns(
+        "__pycache__", "*.egg-info", "_built", *([] if kernels else FAMILIES)
+    )
     for folder in ("csrc", "python"):
         shutil.copytree(ROOT / folder, target / folder, ignore=ignore)
     for name in ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"):
@@ -46,7 +48,9 @@ def pip(*arguments, **options):
 def report_from(site, *, load=False, before="", **env):
     script = REPORT.format(load=load, before=before)
     cache = site.with_name("the caché")
-    finished = run_python(script, cwd=site.parent, PYTHONPATH=site, WARPSMITH_CACHE_DIR=cache, **env)
+    finished = run_python(
+        script, cwd=site.parent, PYTHONPATH=site, WARPSMITH_CACHE_DIR=cache, **env
+    )
     report = SimpleNamespace(**json.loads(finished.stdout), messages=finished.stderr)
     assert report.file.startswith(str(site))
     return report
@@ -61,7 +65,13 @@ def sdist_of(project):
 def _index(tmp_path_factory):
     """Build isolation downloads the build requirements."""
     command = [sys.executable, "-m", "pip", "download", "--retries=0", "--timeout=10", "ninja"]
-    if subprocess.run(command, cwd=tmp_path_factory.mktemp("pip"), capture_output=True, env=environment(), check=False).returncode:
+    if subprocess.run(
+        command,
+        cwd=tmp_path_factory.mktemp("pip"),
+        capture_output=True,
+        env=environment(),
+        check=False,
+    ).returncode:
         pytest.skip("needs a package index")
 
 
@@ -82,12 +92,22 @@ def test_without_nvcc(tmp_path, source):
     assert not report.native
     assert "nvcc was not found" in report.error
     assert (site / "warpsmith/csrc/CMakeLists.txt").is_file()
-    assert run(site / "bin/warpsmith", "--version", PYTHONPATH=site).stdout.startswith("warpsmith 0.")
+    assert run(site / "bin/warpsmith", "--version", PYTHONPATH=site).stdout.startswith(
+        "warpsmith 0."
+    )
 
 
 def test_requiring_cuda_without_nvcc_fails(tmp_path):
     project = copy_project(tmp_path / "project")
-    failed = pip("wheel", "--no-build-isolation", project, cwd=tmp_path, code=1, WARPSMITH_REQUIRE_CUDA="1", **NO_NVCC)
+    failed = pip(
+        "wheel",
+        "--no-build-isolation",
+        project,
+        cwd=tmp_path,
+        code=1,
+        WARPSMITH_REQUIRE_CUDA="1",
+        **NO_NVCC,
+    )
     assert "nvcc was not found" in failed.stderr
 
 
@@ -131,7 +151,12 @@ def test_what_causes_a_rebuild(tmp_path):
         header.write_text(text + "// corrected")
         print(loader._build_library() == loader.find_library() != first)
     """
-    finished = run_python(script, PYTHONPATH=project / "python", WARPSMITH_CACHE_DIR=tmp_path / "cache", TORCH_CUDA_ARCH_LIST="8.0")
+    finished = run_python(
+        script,
+        PYTHONPATH=project / "python",
+        WARPSMITH_CACHE_DIR=tmp_path / "cache",
+        TORCH_CUDA_ARCH_LIST="8.0",
+    )
     assert finished.stdout.split() == ["True", "True"]
 
 
@@ -146,7 +171,15 @@ class TestWheelBuiltBesidePyTorch:
         temporary = folder / "tempörary files"
         temporary.mkdir()
         one_architecture = {**NO_GPU, "TORCH_CUDA_ARCH_LIST": "7.5+PTX"}
-        pip("wheel", "--no-build-isolation", "--no-cache-dir", sdist_of(project), cwd=folder, TMPDIR=temporary, **one_architecture)
+        pip(
+            "wheel",
+            "--no-build-isolation",
+            "--no-cache-dir",
+            sdist_of(project),
+            cwd=folder,
+            TMPDIR=temporary,
+            **one_architecture,
+        )
         shutil.rmtree(project)
         (wheel,) = folder.glob("*.whl")
         assert "linux" in wheel.name
@@ -166,11 +199,16 @@ class TestWheelBuiltBesidePyTorch:
         assert (report.nvcc, report.host_compiler) == (None, None)
 
     def test_an_upgrade_with_no_compiler_falls_back(self, site):
-        report = report_from(site, load=True, before="torch.__version__ = '98.0'", CXX="/no/such/c++")
+        report = report_from(
+            site, load=True, before="torch.__version__ = '98.0'", CXX="/no/such/c++"
+        )
         assert not report.loaded
         assert "for PyTorch 98.0, but no C++ compiler" in report.why
 
     def test_an_upgrade_rebuilds_the_binding_once(self, site):
-        reports = [report_from(site, load=True, before="torch.__version__ = '99.0'", **NO_NVCC) for _ in range(2)]
+        reports = [
+            report_from(site, load=True, before="torch.__version__ = '99.0'", **NO_NVCC)
+            for _ in range(2)
+        ]
         assert [report.loaded for report in reports] == [True, True], reports[0].why
         assert ["building the binding" in report.messages for report in reports] == [True, False]

@@ -49,7 +49,10 @@ def test_which_gpus_a_build_covers():
     [
         (None, "nvcc was not found"),
         ("echo release 11.8", "nvcc 11.8 .* is too old"),
-        ("echo release 13.0; echo 'error: unsupported GNU version' >&2; exit 1", "no host compiler that it accepts"),
+        (
+            "echo release 13.0; echo 'error: unsupported GNU version' >&2; exit 1",
+            "no host compiler that it accepts",
+        ),
     ],
 )
 def test_an_unusable_nvcc_is_explained(tmp_path, monkeypatch, script, message):
@@ -127,4 +130,6 @@ def test_importing_compiles_and_initialises_nothing(tmp_path):
 
 
 def test_cmake_has_the_packages_version():
-    assert f"project(warpsmith VERSION {ws.__version__} " in (ROOT / "csrc/CMakeLists.txt").read_text()
+    assert (
+        f"project(warpsmith VERSION {ws.__version__} " in (ROOT / "csrc/CMakeLists.txt").read_text()
+    )

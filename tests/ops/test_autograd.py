@@ -32,7 +32,9 @@ def test_second_derivatives(spec, device):
         first = gradients(function(*example.inputs).sin(), example.inputs, create_graph=True)
         return torch.autograd.grad(sum(grad.square().sum() for grad in first), example.inputs)
 
-    torch.testing.assert_close(second(example.ours), second(example.reference), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(
+        second(example.ours), second(example.reference), rtol=1e-3, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("op", [ws.add, ws.silu_mul, ws.gelu_mul])

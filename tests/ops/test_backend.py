@@ -29,7 +29,9 @@ def test_an_unknown_backend_is_refused():
         ws.backend("fast")
 
 
-@pytest.mark.parametrize(("value", "error"), [("native", "UnsupportedError"), ("fast", "WARPSMITH_BACKEND is 'fast'")])
+@pytest.mark.parametrize(
+    ("value", "error"), [("native", "UnsupportedError"), ("fast", "WARPSMITH_BACKEND is 'fast'")]
+)
 def test_the_default_comes_from_the_environment(value, error):
     script = "import torch, warpsmith as ws; ws.silu(torch.ones(1))"
     assert error in run_python(script, WARPSMITH_BACKEND=value, code=1).stderr
@@ -58,7 +60,9 @@ def test_reference_is_pytorch_to_the_bit(spec, any_device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize(("forward", "backward"), [("native", "reference"), ("reference", "native")])
+@pytest.mark.parametrize(
+    ("forward", "backward"), [("native", "reference"), ("reference", "native")]
+)
 def test_backward_follows_its_forward(forward, backward, reentrant):
     def block(x):
         return ws.softmax(ws.silu(x))

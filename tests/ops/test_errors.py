@@ -9,7 +9,11 @@ from support import Example, each_op, run_python
 BAD_CALLS = [
     (lambda x: ws.silu([1.0]), TypeError, "silu: `input` is of type list; wanted a tensor"),
     (lambda x: ws.silu(x.long()), NotImplementedError, "silu: `input` has dtype torch.int64"),
-    (lambda x: ws.gelu(x, "fast"), RuntimeError, "`approximate` is 'fast'; wanted 'none' or 'tanh'"),
+    (
+        lambda x: ws.gelu(x, "fast"),
+        RuntimeError,
+        "`approximate` is 'fast'; wanted 'none' or 'tanh'",
+    ),
     (lambda x: ws.gelu(x, True), TypeError, "gelu: `approximate` is of type bool"),
     (lambda x: ws.add(x, "1"), TypeError, "add: `other` is of type str"),
     (lambda x: ws.add(x, x, alpha=None), TypeError, "add: `alpha` is of type NoneType"),

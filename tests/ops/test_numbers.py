@@ -120,7 +120,9 @@ def test_equal_maxima_share_the_gradient(device):
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.float64, torch.complex64])
 def test_transpose_moves_any_bits(device, dtype):
-    bits = torch.randint(2 if dtype == torch.bool else 256, (48, 32 * dtype.itemsize), device=device)
+    bits = torch.randint(
+        2 if dtype == torch.bool else 256, (48, 32 * dtype.itemsize), device=device
+    )
     x = bits.to(torch.uint8).view(dtype)
     for result in results(ws.transpose, x):
         assert torch.equal(result.view(torch.uint8), x.T.contiguous().view(torch.uint8))
@@ -143,7 +145,9 @@ def test_mixed_dtypes_promote(device, second):
     x = torch.randn(5, 8, dtype=torch.bfloat16, device=device)
     y = torch.randn(8, dtype=second, device=device)
     torch.testing.assert_close(ws.add(x, y), x + y)
-    torch.testing.assert_close(ws.silu_mul(x, y), torch.nn.functional.silu(x) * y, rtol=1e-2, atol=0)
+    torch.testing.assert_close(
+        ws.silu_mul(x, y), torch.nn.functional.silu(x) * y, rtol=1e-2, atol=0
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int32, torch.bool])

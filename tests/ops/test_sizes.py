@@ -70,7 +70,11 @@ class TestPast2To31Elements:
         for x in (huge, huge[:, 1:-2]):
             inputs = [x] * len(like.shapes)
             oracle = reference(*(ends(x).double() for x in inputs))
-            fitting = [v for v in spec.op.variants if ws.explain(spec.name, *inputs, **options, variant=v).native]
+            fitting = [
+                v
+                for v in spec.op.variants
+                if ws.explain(spec.name, *inputs, **options, variant=v).native
+            ]
             for variant in (None, *fitting):
                 result = spec.function(*inputs, **options, variant=variant)
                 found = ends(result.T).T if spec.name == "transpose" else ends(result)

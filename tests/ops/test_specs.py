@@ -32,7 +32,9 @@ def test_variants(name, variant):
     if variant == "cluster" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     checked = 0
-    for sample, dtype, layout in itertools.product(spec.samples, spec.dtypes, ["contiguous", "sliced"]):
+    for sample, dtype, layout in itertools.product(
+        spec.samples, spec.dtypes, ["contiguous", "sliced"]
+    ):
         try:
             with ws.record() as calls:
                 check_sample(spec, sample, dtype, "cuda", layout=layout, variant=variant)
@@ -43,7 +45,9 @@ def test_variants(name, variant):
     assert checked >= 4 * len(spec.dtypes)
 
 
-SIZES = st.one_of(st.integers(0, 9), st.sampled_from([15, 16, 17, 32, 33, 64, 127, 200, 1031, 4104]))
+SIZES = st.one_of(
+    st.integers(0, 9), st.sampled_from([15, 16, 17, 32, 33, 64, 127, 200, 1031, 4104])
+)
 
 
 @st.composite
@@ -59,7 +63,9 @@ def shapes(draw):
 def strided(draw, shape, dtype, device):
     """Dimensions in any order, each padded, stepped or repeated, from any offset."""
     strides, stride = [0] * len(shape), 1
-    for dim in draw(st.one_of(st.just(range(len(shape))[::-1]), st.permutations(range(len(shape))))):
+    for dim in draw(
+        st.one_of(st.just(range(len(shape))[::-1]), st.permutations(range(len(shape))))
+    ):
         step, padding = draw(st.sampled_from([(1, 0)] * 5 + [(1, 1), (1, 8), (2, 0), (0, 0)]))
         strides[dim] = stride * step
         stride *= max(shape[dim] * step + padding, 1)
@@ -98,7 +104,14 @@ def check_drawn_call(spec, device, data):
 
 @each_op
 def test_drawn_shapes_and_strides(spec, device):
-    @settings(max_examples=120 if device == "cuda" else 15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @settings(
+        max_examples=120 if device == "cuda" else 15,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
     @given(st.data())
     def check(data):
         check_drawn_call(spec, device, data)

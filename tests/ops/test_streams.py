@@ -54,7 +54,12 @@ def test_chained_kernels_wait_for_each_other(shape):
 
     def chain(x, wait):
         for _ in range(20):
-            for step in (ws.silu, ws.transpose, ws.log_softmax, lambda x: ws.add(x, ws.mean(x), alpha=-1)):
+            for step in (
+                ws.silu,
+                ws.transpose,
+                ws.log_softmax,
+                lambda x: ws.add(x, ws.mean(x), alpha=-1),
+            ):
                 x = step(x)
                 wait()
         return x
@@ -87,7 +92,9 @@ def test_a_gpu_that_is_not_the_current_one(spec):
 @each_op
 def test_workspaces_are_small(spec):
     example = Example(spec, "cuda", torch.bfloat16)
-    inputs = [torch.randn(2048, 4100, dtype=torch.bfloat16, device="cuda")[:, 1:] for _ in example.inputs]
+    inputs = [
+        torch.randn(2048, 4100, dtype=torch.bfloat16, device="cuda")[:, 1:] for _ in example.inputs
+    ]
     torch.cuda.reset_peak_memory_stats()
     output = example.ours(*inputs)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2**20

@@ -21,7 +21,9 @@ class EveryOp(torch.nn.Module):
 
 
 def inputs_for(rows, width, device):
-    return [torch.randn(shape, device=device, requires_grad=True) for shape in [(rows, width), (width,)]]
+    return [
+        torch.randn(shape, device=device, requires_grad=True) for shape in [(rows, width), (width,)]
+    ]
 
 
 def assert_like_reference(model, inputs):
@@ -29,7 +31,9 @@ def assert_like_reference(model, inputs):
         expected, expected_index = EveryOp()(*inputs)
     found, index = model(*inputs)
     assert_close((found, index), (expected, expected_index))
-    torch.testing.assert_close(gradients(found, inputs), gradients(expected, inputs), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        gradients(found, inputs), gradients(expected, inputs), rtol=1e-3, atol=1e-4
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -73,10 +77,14 @@ def test_a_compiled_graph_runs_our_kernels_and_follows_the_backend():
 def test_export(device, strict, tmp_path):
     rows = torch.export.Dim("rows", min=2)
     inputs = tuple(x.detach() for x in inputs_for(5, 24, device))
-    program = torch.export.export(EveryOp(), inputs, dynamic_shapes=({0: rows}, None), strict=strict)
+    program = torch.export.export(
+        EveryOp(), inputs, dynamic_shapes=({0: rows}, None), strict=strict
+    )
     assert torch.ops.warpsmith.silu_mul.default in [node.target for node in program.graph.nodes]
     torch.export.save(program, tmp_path / "model.pt2")
-    assert_like_reference(torch.export.load(tmp_path / "model.pt2").module(), inputs_for(9, 24, device))
+    assert_like_reference(
+        torch.export.load(tmp_path / "model.pt2").module(), inputs_for(9, 24, device)
+    )
 
 
 def test_the_first_call_of_a_process_is_compiled(any_device):
@@ -96,7 +104,9 @@ def test_meta_tensors_get_the_real_layout(spec):
     for sample in spec.samples:
         for layout in LAYOUTS:
             real = [random_tensor(shape, torch.float16, "cpu", layout) for shape in sample.shapes]
-            meta = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in real]
+            meta = [
+                torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in real
+            ]
             found, expected = (spec.function(*x, **sample.options) for x in (meta, real))
             assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
             assert found.is_contiguous() == expected.is_contiguous()

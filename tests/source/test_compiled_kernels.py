@@ -39,7 +39,9 @@ def test_no_kernel_uses_local_memory(build):
 
 def test_kernels_that_start_early_read_through_the_coherent_cache(build):
     """A read-only load may be moved above the wait for the previous kernel."""
-    kernels = [kernel for path in build.glob("*/*.ptx") for kernel in path.read_text().split(".entry ")]
+    kernels = [
+        kernel for path in build.glob("*/*.ptx") for kernel in path.read_text().split(".entry ")
+    ]
     early = [kernel for kernel in kernels if "griddepcontrol.wait" in kernel]
     if not early:
         pytest.skip("kernels start early from compute capability 9.0 on")
@@ -55,7 +57,9 @@ def test_device_headers_compile_under_nvrtc():
     headers = sorted((ROOT / "csrc/device").rglob("*.cuh"))
     assert headers
     for header in headers:
-        _, program = nvrtc.nvrtcCreateProgram(f'#include "{header}"'.encode(), b"test.cu", 0, [], [])
+        _, program = nvrtc.nvrtcCreateProgram(
+            f'#include "{header}"'.encode(), b"test.cu", 0, [], []
+        )
         (result,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
         nvrtc.nvrtcGetProgramLog(program, log)

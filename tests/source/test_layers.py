@@ -18,7 +18,17 @@ MAY_INCLUDE = {
     "verify": {"core", "kernels", "verify"},
 }
 # Each may import those before it.
-PYTHON_LAYERS = ["_native", "errors", "_backend", "_observe", "ops", "introspection", "testing", "bench", "cli"]
+PYTHON_LAYERS = [
+    "_native",
+    "errors",
+    "_backend",
+    "_observe",
+    "ops",
+    "introspection",
+    "testing",
+    "bench",
+    "cli",
+]
 
 
 @pytest.mark.parametrize("layer", MAY_INCLUDE)
@@ -28,7 +38,9 @@ def test_includes(layer):
     for path in files:
         text = path.read_text()
         assert set(re.findall(r'#include "(\w+)', text)) <= MAY_INCLUDE[layer], path
-        assert layer == "bindings" or not re.search(r"#include <(torch|ATen|c10|pybind11)", text), path
+        assert layer == "bindings" or not re.search(r"#include <(torch|ATen|c10|pybind11)", text), (
+            path
+        )
         assert path.suffix in (".cu", ".cuh") or '.cuh"' not in text, path
         assert path.parent.name == "ptx" or not re.search(r"\basm\b", text), path
         assert "__global__" not in text or "namespace warpsmith" in text, path
@@ -38,7 +50,9 @@ def imported_layers(path):
     package = path.relative_to(PACKAGE).parts[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.level > len(package):
-            yield from [node.module.split(".")[0]] if node.module else (name.name for name in node.names)
+            yield from (
+                [node.module.split(".")[0]] if node.module else (name.name for name in node.names)
+            )
 
 
 @pytest.mark.parametrize("layer", PYTHON_LAYERS)

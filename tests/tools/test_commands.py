@@ -64,9 +64,29 @@ def test_bad_arguments(capsys, arguments, message):
 
 
 def test_without_a_gpu_the_benchmark_says_so_and_times_the_reference(tmp_path):
-    sizes = ["--reduce-n", "1000", "--elementwise-n", "9", "--softmax", "3", "5", "--transpose", "7", "2"]
+    sizes = [
+        "--reduce-n",
+        "1000",
+        "--elementwise-n",
+        "9",
+        "--softmax",
+        "3",
+        "5",
+        "--transpose",
+        "7",
+        "2",
+    ]
     plot = tmp_path / "plot.png"
-    finished = run(sys.executable, ROOT / "benchmarks/cuda_kernels.py", *sizes, "--json", "--plot", plot, PYTHONPATH=None, **NO_GPU)
+    finished = run(
+        sys.executable,
+        ROOT / "benchmarks/cuda_kernels.py",
+        *sizes,
+        "--json",
+        "--plot",
+        plot,
+        PYTHONPATH=None,
+        **NO_GPU,
+    )
     assert "no GPU" in finished.stderr
     rows = json.loads(finished.stdout)["rows"]
     assert "sum 1000 float32" in [row["case"] for row in rows]
@@ -90,7 +110,9 @@ def test_one_failed_case_loses_no_other(capsys, monkeypatch):
 
 @pytest.mark.gpu
 def test_the_ladder_times_every_variant(capsys, tmp_path):
-    (row,) = report_of(capsys, "bench", "--ladder", "--reduce-n", 2**20, "--plot", tmp_path / "a.svg")["rows"]
+    (row,) = report_of(
+        capsys, "bench", "--ladder", "--reduce-n", 2**20, "--plot", tmp_path / "a.svg"
+    )["rows"]
     assert list(row["microseconds"]) == [*ws.variants("sum"), "eager"]
     assert row["microseconds"]["atomic"] > row["microseconds"]["vectorized"]
     assert "shuffle" in (tmp_path / "a.svg").read_text()
@@ -104,14 +126,21 @@ def test_once_launches_each_kernel_once(capsys):
 
 
 def test_the_timer_measures_the_host():
-    timings = ws.bench.measure({"slow": lambda: time.sleep(0.004), "fast": lambda: None}, bytes=4000, clock="host", rounds=5)
+    timings = ws.bench.measure(
+        {"slow": lambda: time.sleep(0.004), "fast": lambda: None},
+        bytes=4000,
+        clock="host",
+        rounds=5,
+    )
     assert timings["fast"].microseconds < 1000 < 4000 <= timings["slow"].microseconds
     assert timings["slow"].gigabytes_per_second == pytest.approx(4 / timings["slow"].microseconds)
 
 
 def test_the_demo_learns_and_says_what_ran(any_device):
     on_gpu = any_device == "cuda"
-    output = run(sys.executable, ROOT / "examples/digits.py", "--epochs", "8", **({} if on_gpu else NO_GPU)).stdout
+    output = run(
+        sys.executable, ROOT / "examples/digits.py", "--epochs", "8", **({} if on_gpu else NO_GPU)
+    ).stdout
     accuracies = [float(line.split()[1].rstrip("%")) for line in output.splitlines()[3:5]]
     assert min(accuracies) > 90
     assert ("fallback" in output, "vectorized" in output) == (not on_gpu, on_gpu)

@@ -41,7 +41,10 @@ def test_rejects_all_zeros_and_another_shape(oracle):
         assert_right(oracle[0].float(), oracle)
 
 
-@pytest.mark.parametrize(("found", "expected"), [(1, math.nan), (65504, 1e6), (-math.inf, math.inf), (math.nan, math.inf)])
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [(1, math.nan), (65504, 1e6), (-math.inf, math.inf), (math.nan, math.inf)],
+)
 def test_nan_and_infinity_stand_where_the_oracle_has_them(found, expected):
     oracle = torch.tensor([expected], dtype=torch.float64)
     assert assert_right(oracle.half(), oracle) == 0
@@ -69,7 +72,12 @@ def test_no_floor_lets_a_small_error_through(spec):
         return result * 1.0002 if result.is_floating_point() else result + 1
 
     with pytest.raises(AssertionError, match="the output is wrong"):
-        check_sample(dataclasses.replace(spec, function=wraps(spec, off_a_little)), typical_sample(spec), torch.float32, "cpu")
+        check_sample(
+            dataclasses.replace(spec, function=wraps(spec, off_a_little)),
+            typical_sample(spec),
+            torch.float32,
+            "cpu",
+        )
 
 
 def wraps(spec, function):
@@ -90,7 +98,10 @@ def overwrites(x, variant):
         (lambda x, variant: F.silu(x) + 1e-7 * torch.rand_like(x), "a second run differs"),
         (lambda x, variant: F.silu(x).T.contiguous().T, "not the fake kernel's"),
         (lambda x, variant: F.silu(x).double(), "has dtype torch.float64"),
-        (lambda x, variant: F.silu(x) + 1e-3 * (x - x.detach()), "the gradient of input 0 is wrong"),
+        (
+            lambda x, variant: F.silu(x) + 1e-3 * (x - x.detach()),
+            "the gradient of input 0 is wrong",
+        ),
     ],
 )
 def test_the_harness_finds_planted_faults(faulty, complaint):

@@ -12,7 +12,8 @@ WS_DEVICE void copy_async(T* shared, const T* global) {
 #if __CUDA_ARCH__ >= 800
   const uint32_t address = shared_address(shared);
   if constexpr (sizeof(T) == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global)
+                 : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address), "l"(global) : "memory");
   }

@@ -37,15 +37,19 @@ WS_DEVICE void cluster_wait() {
 // The address of the same shared variable in another block of the cluster.
 WS_DEVICE uint32_t in_block(const void* shared, int rank) {
   uint32_t mapped;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(shared_address(shared)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(mapped)
+      : "r"(shared_address(shared)), "r"(rank));
   return mapped;
 }
 
 // Stores a word in another block's shared memory, and counts its 4 bytes on a barrier there.
 WS_DEVICE void send_word(uint32_t address, uint32_t word, uint32_t barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(address),
-               "r"(word), "r"(barrier)
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          address),
+      "r"(word), "r"(barrier)
+      : "memory");
 }
 
 }  // namespace warpsmith::ptx

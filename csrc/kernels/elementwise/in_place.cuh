@@ -52,9 +52,13 @@ Status launch_in_place(const char* name, const Plan& plan, Stream stream) {
     using F = decltype(function);
     const int64_t blocks = ceil_div(plan.problem.count, kThreads * kVectorWidth<T>);
     if constexpr (std::is_same_v<T, BFloat16>) {
-    if (knob("packs", 1) == 2) return launch_kernel(name, vectorized_in_place<T, F, Read, 2>, LaunchShape{blocks, kThreads / 2}.starting_early(), stream, plan.problem);
+      if (knob("packs", 1) == 2)
+        return launch_kernel(name, vectorized_in_place<T, F, Read, 2>,
+                             LaunchShape{blocks, kThreads / 2}.starting_early(), stream,
+                             plan.problem);
     }
-    return launch_kernel(name, vectorized_in_place<T, F, Read, 1>, LaunchShape{blocks, kThreads}.starting_early(), stream, plan.problem);
+    return launch_kernel(name, vectorized_in_place<T, F, Read, 1>,
+                         LaunchShape{blocks, kThreads}.starting_early(), stream, plan.problem);
   });
 }
 

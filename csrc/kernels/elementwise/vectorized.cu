@@ -36,7 +36,8 @@ WS_DEVICE void apply_from(const DenseProblem& problem, int64_t first) {
 }
 
 template <class T, class F>
-__global__ void __launch_bounds__(kThreads) vectorized(const __grid_constant__ DenseProblem problem) {
+__global__ void __launch_bounds__(kThreads)
+    vectorized(const __grid_constant__ DenseProblem problem) {
   constexpr int N = kVectorWidth<T>;
   const int64_t first = thread_in_grid() * N;
   ptx::await_previous_grid();
@@ -56,8 +57,9 @@ Status launch_vectorized(const Plan& plan, Stream stream) {
                              {full.inputs[0].data, full.inputs[1].data, full.inputs[2].data}};
   const LaunchShape shape{ceil_div(problem.count, kThreads * vector_width(plan.dtype)), kThreads};
   return dispatch(plan, [&](auto element, auto function) {
-    return launch_kernel("elementwise::vectorized", vectorized<decltype(element), decltype(function)>,
-                         shape.starting_early(), stream, problem);
+    return launch_kernel("elementwise::vectorized",
+                         vectorized<decltype(element), decltype(function)>, shape.starting_early(),
+                         stream, problem);
   });
 }
 

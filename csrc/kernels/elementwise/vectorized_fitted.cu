@@ -1,5 +1,5 @@
-// Step 3 in place, where every input is whole aligned vectors or a broadcast element: a bias, a scale
-// for each row, the two halves of one tensor.
+// Step 3 in place, where every input is whole aligned vectors or a broadcast element: a bias, a
+// scale for each row, the two halves of one tensor.
 #include "kernels/elementwise/in_place.cuh"
 
 namespace warpsmith::elementwise {

@@ -92,7 +92,8 @@ __global__ void __launch_bounds__(kMaxThreads)
                               [&] { return top + index(position += block.down); });
   }
   column_reduce<Local>(states, block, dynamic_shared<typename Local::State>());
-  if (row < problem.rows && line == 0) write_pieces<T, Local>(problem, partials, row, piece, states);
+  if (row < problem.rows && line == 0)
+    write_pieces<T, Local>(problem, partials, row, piece, states);
 }
 
 Status launch_columns(const Pass& pass, void* partials, Stream stream) {
@@ -102,7 +103,8 @@ Status launch_columns(const Pass& pass, void* partials, Stream stream) {
     const bool packed = pass.kernel == Kernel::kColumns;
     const int width = packed ? kVectorWidth<T> : 1;
     const int64_t tiles = ceil_div(pass.problem.rows / width, pass.columns.columns());
-    const int scratch = pass.columns.down > 1 ? pass.threads * width * sizeof(typename Nearby<Reducer>::State) : 0;
+    const int scratch =
+        pass.columns.down > 1 ? pass.threads * width * sizeof(typename Nearby<Reducer>::State) : 0;
     const LaunchShape shape{tiles * pass.problem.pieces.value(), pass.threads, scratch};
     return launch_kernel(packed ? "reduction::columns" : "reduction::columns (scalar)",
                          packed ? columns<T, Reducer, kVectorWidth<T>> : columns<T, Reducer, 1>,

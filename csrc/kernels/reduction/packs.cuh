@@ -21,7 +21,8 @@ WS_DEVICE auto push_pack(typename Reducer::State state, const Pack<T, N>& pack, 
   widen(pack, values);
   auto own = Reducer::identity();
 #pragma unroll
-  for (int i = 0; i < N; ++i) own = Reducer::push(own, i < valid ? values[i] : Reducer::padding(), i);
+  for (int i = 0; i < N; ++i)
+    own = Reducer::push(own, i < valid ? values[i] : Reducer::padding(), i);
   if constexpr (std::is_same_v<Reducer, Nearby<ArgMax>>) {
     return Reducer::push(state, own.value, position + own.position);
   } else {

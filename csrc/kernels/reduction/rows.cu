@@ -88,7 +88,8 @@ Status launch_rows(const Pass& pass, void* partials, Stream stream) {
     const bool contiguous = pass.kernel == Kernel::kRows;
     return launch_kernel(contiguous ? "reduction::rows" : "reduction::rows (strided)",
                          contiguous ? rows<T, Reducer, Contiguous> : rows<T, Reducer, Strided>,
-                         shape.starting_early(), stream, pass.problem, RowTeam{pass.team}, partials);
+                         shape.starting_early(), stream, pass.problem, RowTeam{pass.team},
+                         partials);
   });
 }
 

@@ -1,6 +1,6 @@
+#include "core/knob.h"
 #include "core/peel.h"
 #include "core/walk.h"
-#include "core/knob.h"
 #include "kernels/reduction/launchers.h"
 #include "kernels/runtime/launch.h"
 
@@ -67,7 +67,8 @@ Walks walks_of(const Args& args) {
 void cut_rows(Pass& pass, int64_t wanted, int64_t granule) {
   Problem& problem = pass.problem;
   const int64_t length = larger<int64_t>(problem.length, 1);
-  problem.piece_length = round_up(ceil_div(length, larger(wanted, ceil_div(length, kLongestPiece))), granule);
+  problem.piece_length =
+      round_up(ceil_div(length, larger(wanted, ceil_div(length, kLongestPiece))), granule);
   problem.pieces = Divisor(ceil_div(length, problem.piece_length));
   if (problem.pieces.value() > 1) {
     pass.partial_bytes = problem.pieces.value() * problem.rows * state_bytes(pass.function);
@@ -103,7 +104,8 @@ bool rows_are_aligned(const Pass& pass, const Walks& walks) {
 
 bool plan_short_rows(Pass& pass, const Walks& walks) {
   const int64_t packs = pass.problem.length / vector_width(pass.dtype);
-  if (!rows_are_aligned(pass, walks) || walks.row_starts.rank() > 1 || packs > knob("short", 8)) return false;
+  if (!rows_are_aligned(pass, walks) || walks.row_starts.rank() > 1 || packs > knob("short", 8))
+    return false;
   pass.kernel = Kernel::kShortRows;
   pass.threads = kRowThreads;
   pass.team = static_cast<int>(ceil_power_of_two(packs));
@@ -119,8 +121,10 @@ void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const int64_t filling = smaller(packs, facts.resident_threads() / problem.rows);
   const int64_t wanted = larger(ceil_div(packs, kPacksPerThread), filling);
   // Four lanes read 64 bytes together, and each edge of a row needs a thread of its own.
-  const int fewest = rows_are_aligned(pass, walks) || pass.kernel == Kernel::kStridedRows ? 4 : max_edges(width);
-  pass.team = static_cast<int>(smaller<int64_t>(ceil_power_of_two(larger<int64_t>(wanted, fewest)), kRowThreads));
+  const int fewest =
+      rows_are_aligned(pass, walks) || pass.kernel == Kernel::kStridedRows ? 4 : max_edges(width);
+  pass.team = static_cast<int>(
+      smaller<int64_t>(ceil_power_of_two(larger<int64_t>(wanted, fewest)), kRowThreads));
   // A block that reads less than 8 KiB is done sooner than an SM can start the next.
   if (pass.team > kWarpSize && packs < 512 && filling <= kWarpSize) pass.team = kWarpSize;
   pass.threads = pass.team > kWarpSize ? pass.team : kRowThreads;
@@ -146,7 +150,9 @@ void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const int64_t tiles = ceil_div(problem.rows / width, pass.columns.columns());
   // Long pieces keep the partial results a small share of the traffic.
   const int64_t shortest = larger<int64_t>(int64_t{pass.columns.down} * kRowsPerThread, 256);
-  cut_rows(pass, smaller(problem.length / shortest, knob("c_waves", 2) * facts.resident_threads() / 4 / kThreads / tiles),
+  cut_rows(pass,
+           smaller(problem.length / shortest,
+                   knob("c_waves", 2) * facts.resident_threads() / 4 / kThreads / tiles),
            int64_t{pass.columns.down} * 8);
 }
 
@@ -164,9 +170,11 @@ bool plan_staged(Pass& pass, const Walks& walks) {
   const int width = vector_width(pass.dtype);
   const bool aligned = is_aligned(problem.input.data, kVectorBytes);
   // Smaller tiles where there are too few to fill the GPU.
-  const int target = static_cast<int>(std::clamp<int64_t>(problem.rows * problem.length / 1024, 2048, kStagedBytes / size_of(pass.dtype)));
-  const bool suits = inner == 1 ? row.size % width != 0 && row.size <= kStagedLength
-                                : (inner % width != 0 || !aligned) && row.size * inner <= target / 2;
+  const int target = static_cast<int>(std::clamp<int64_t>(
+      problem.rows * problem.length / 1024, 2048, kStagedBytes / size_of(pass.dtype)));
+  const bool suits = inner == 1
+                         ? row.size % width != 0 && row.size <= kStagedLength
+                         : (inner % width != 0 || !aligned) && row.size * inner <= target / 2;
   if (!suits) return false;
   const StagedConfig config = staged_config(problem.rows / inner, static_cast<int>(row.size),
                                             static_cast<int>(inner), kThreads, target);
@@ -252,8 +260,8 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
 
   const auto intermediate =
       plan.variant == Variant::kVectorized ? intermediate_of(args) : std::nullopt;
-  const auto first =
-      plan_pass({args.function, args.input, intermediate.value_or(args.output)}, facts, plan.variant);
+  const auto first = plan_pass({args.function, args.input, intermediate.value_or(args.output)},
+                               facts, plan.variant);
   if (!first) return Refusal{first.reason()};
   plan.first = first.plan();
   plan.workspace_bytes = plan.first.partial_bytes;
@@ -264,7 +272,8 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   plan.second = second.plan();
   // A mean divides once, at the end.
   plan.second->problem.divisor *= std::exchange(plan.first.problem.divisor, 1.0F);
-  plan.intermediate_bytes = round_up(intermediate->count() * size_of(DType::kFloat32), kVectorBytes);
+  plan.intermediate_bytes =
+      round_up(intermediate->count() * size_of(DType::kFloat32), kVectorBytes);
   plan.workspace_bytes =
       plan.intermediate_bytes + larger(plan.first.partial_bytes, plan.second->partial_bytes);
   return plan;

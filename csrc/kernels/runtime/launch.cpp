@@ -51,7 +51,8 @@ const char* limit_of(const KernelReport& report, const DeviceFacts& facts) {
   if (blocks * round_up(report.shared_bytes + reserved_bytes, 128) > facts.shared_bytes_per_sm) {
     return "shared memory";
   }
-  // Registers are handed out eight a thread, from four files that each serve a quarter of the warps.
+  // Registers are handed out eight a thread, from four files that each serve a quarter of the
+  // warps.
   const int64_t padded_threads = round_up(threads, int64_t{4} * kWarpSize);
   if (padded_threads * round_up(report.registers, 8) > kRegistersPerSm) return "registers";
   return "blocks";
@@ -64,10 +65,10 @@ Status describe(const char* name, const void* kernel, const LaunchShape& shape,
   KernelReport report{name, shape.blocks, shape.threads, shape.cluster, attributes.numRegs};
   report.shared_bytes = shape.shared_bytes + static_cast<int>(attributes.sharedSizeBytes);
   report.local_bytes = static_cast<int>(attributes.localSizeBytes);
-  WS_RETURN_IF_FAILED(check_cuda(
-      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&report.blocks_per_sm, kernel, shape.threads,
-                                                    shape.shared_bytes),
-      name));
+  WS_RETURN_IF_FAILED(
+      check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&report.blocks_per_sm, kernel,
+                                                               shape.threads, shape.shared_bytes),
+                 name));
   const int64_t resident = report.blocks_per_sm * round_up(shape.threads, kWarpSize);
   report.occupancy = static_cast<double>(resident) / facts.threads_per_sm;
   report.limited_by = limit_of(report, facts);

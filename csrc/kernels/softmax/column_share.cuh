@@ -53,7 +53,8 @@ class ColumnShare {
 #pragma unroll
         for (int i = 0; i < 2 * kBatch * kInputs; ++i) {
           const int position = first + i / kInputs;
-          if (position < count_) *slot(i % kInputs, position) = held.packs[i % kInputs][i / kInputs];
+          if (position < count_)
+            *slot(i % kInputs, position) = held.packs[i % kInputs][i / kInputs];
         }
       }
     }
@@ -90,7 +91,8 @@ class ColumnShare {
 #pragma unroll
     for (int column = 0; column < N; ++column) maps[column] = typename Program::Map(states[column]);
 #pragma unroll(Kept ? 2 : 1)
-    for (int first = (count_ + kCount - 1) / kCount * kCount - kCount; first >= 0; first -= kCount) {
+    for (int first = (count_ + kCount - 1) / kCount * kCount - kCount; first >= 0;
+         first -= kCount) {
       const auto held = load<Kept, kCount>(first);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -126,7 +128,8 @@ class ColumnShare {
           if (first + i + 1 < count_) from += column_.steps[input];
         } else {
           pack = held.padding();
-          if (i == 0 || first + i < count_) pack = Kept ? *slot(input, first + i) : load_pack<N>(from);
+          if (i == 0 || first + i < count_)
+            pack = Kept ? *slot(input, first + i) : load_pack<N>(from);
           from += column_.steps[input];
         }
       }

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kColumnThreads)
   const int line = block.line_of(threadIdx.x);
   const int64_t start = piece * problem.piece_length;
   const int length = live ? smaller(problem.piece_length, problem.width - start) : 0;
-  Share share(problem, own, start + line, block.down, (length - line + block.down - 1) / block.down);
+  Share share(problem, own, start + line, block.down,
+              (length - line + block.down - 1) / block.down);
   ptx::await_previous_grid();
 
   State* partials = static_cast<State*>(launch.partials) + own.first;
@@ -75,10 +76,13 @@ Status launch_columns(const Plan& plan, void* partials, Stream stream) {
   const LaunchShape shape{tiles * problem.pieces.value(), plan.threads, plan.shared_bytes};
   return dispatch(plan, [&](auto program) {
     using Program = decltype(program);
-    const auto packed = plan.keep_columns ? columns<Program, true, true> : columns<Program, true, false>;
-    const auto quartered = plan.keep_columns ? columns<Program, false, true> : columns<Program, false, false>;
+    const auto packed =
+        plan.keep_columns ? columns<Program, true, true> : columns<Program, true, false>;
+    const auto quartered =
+        plan.keep_columns ? columns<Program, false, true> : columns<Program, false, false>;
     const auto run = [&](Passes passes) {
-      return launch_kernel(plan.packed_columns ? "softmax::columns" : "softmax::columns (quarters)",
+      return launch_kernel(
+          plan.packed_columns ? "softmax::columns" : "softmax::columns (quarters)",
           plan.packed_columns ? packed : quartered, shape.starting_early(), stream, problem,
           ColumnLaunch{plan.columns, plan.quarters, Divisor(tiles), passes, partials});
     };

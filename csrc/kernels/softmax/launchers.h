@@ -24,7 +24,8 @@ WS_HOST_DEVICE int column_scratch_bytes(const ColumnBlock& block, int pack_width
 
 inline int64_t column_tiles(const Plan& plan) {
   const int64_t rows = plan.problem.rows;
-  const int64_t threads = plan.packed_columns ? rows / pack_width(plan) : plan.quarters.threads_for(rows);
+  const int64_t threads =
+      plan.packed_columns ? rows / pack_width(plan) : plan.quarters.threads_for(rows);
   return ceil_div(threads, plan.columns.columns());
 }
 

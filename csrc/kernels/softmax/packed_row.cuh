@@ -1,7 +1,7 @@
 // A row of the last dimension, read and written in packs.
 //
-// The output decides where packs begin (Peel). An input that lies the same way is loaded as vectors;
-// any other is gathered an element at a time, in place.
+// The output decides where packs begin (Peel). An input that lies the same way is loaded as
+// vectors; any other is gathered an element at a time, in place.
 #pragma once
 
 #include "core/peel.h"
@@ -29,7 +29,7 @@ struct Held {
     for (int input = 0; input < kInputs; ++input) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
-        widen(packs[input][i], reinterpret_cast<float(&)[N]>(values[input][i * N]));
+        widen(packs[input][i], reinterpret_cast<float (&)[N]>(values[input][i * N]));
       }
     }
     return Program::push(state, values);
@@ -41,7 +41,8 @@ struct Held {
     widen(packs[0][i], first);
     widen(packs[kInputs - 1][i], last);
 #pragma unroll
-    for (int element = 0; element < N; ++element) first[element] = map(first[element], last[element]);
+    for (int element = 0; element < N; ++element)
+      first[element] = map(first[element], last[element]);
     return narrow<Out>(first);
   }
 };
@@ -72,7 +73,8 @@ class PackedRow {
 #pragma unroll
     for (int i = 0; i < kInputs; ++i) {
       const RowSource& source = problem.inputs[i];
-      inputs_[i] = static_cast<const In*>(source.data) + source.row_start(row) + start * source.step;
+      inputs_[i] =
+          static_cast<const In*>(source.data) + source.row_start(row) + start * source.step;
     }
   }
 

@@ -33,8 +33,8 @@ Status launch_registers(const Plan& plan, Stream stream) {
     using Program = decltype(program);
     const auto kernel = plan.packs_per_thread == 1   ? registers<Program, 1>
                         : plan.packs_per_thread == 2 ? registers<Program, 2>
-                                                     : plan.packs_per_thread == 3 ? registers<Program, 3>
- : registers<Program, 4>;
+                        : plan.packs_per_thread == 3 ? registers<Program, 3>
+                                                     : registers<Program, 4>;
     return launch_kernel("softmax::registers", kernel, shape.starting_early(), stream, plan.problem,
                          RowTeam{plan.team});
   });

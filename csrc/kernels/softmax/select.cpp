@@ -30,7 +30,7 @@ struct Situation {
   bool contiguous_inputs = true;
   bool aligned_rows = false;     // every row of the output is whole packs
   bool aligned_columns = false;  // in every tensor, neighbouring rows make whole packs
-  int64_t even_rows = 1;  // how many rows in turn are evenly spaced in every tensor
+  int64_t even_rows = 1;         // how many rows in turn are evenly spaced in every tensor
 
   bool along_last_dim() const { return plan.problem.inner.value() == 1; }
   int64_t packs() const { return larger<int64_t>(1, plan.problem.width / pack_width(plan)); }
@@ -90,19 +90,24 @@ Selection<Plan> plan_ladder_step(const Situation& situation, Variant variant) {
 Selection<Plan> plan_registers(const Situation& situation) {
   if (!situation.along_last_dim()) return kNotLastDim;
   const int64_t packs = situation.packs();
-  if (packs > int64_t{kMaxThreads} * 4) return Refusal{"the row does not fit in a block's registers"};
+  if (packs > int64_t{kMaxThreads} * 4)
+    return Refusal{"the row does not fit in a block's registers"};
   Plan plan = situation.plan;
   plan.variant = Variant::kRegisters;
   // Few rows get more threads each, down to one pack a thread.
-  const int64_t filling = smaller(packs, situation.facts.resident_threads() / 2 / plan.problem.rows);
+  const int64_t filling =
+      smaller(packs, situation.facts.resident_threads() / 2 / plan.problem.rows);
   const int per_thread = kPacksPerThread / input_count(plan.function);
   int64_t team = larger(ceil_div(packs, per_thread), filling);
   // Four lanes move 64 bytes together, and each edge needs a thread of its own.
-  team = larger<int64_t>(team, situation.aligned_rows ? smaller<int64_t>(packs, knob("min_team", 4)) : max_edges(pack_width(plan)));
+  team = larger<int64_t>(team, situation.aligned_rows ? smaller<int64_t>(packs, knob("min_team", 4))
+                                                      : max_edges(pack_width(plan)));
   team = team <= kWarpSize ? ceil_power_of_two(team) : round_up(team, kWarpSize);
   plan.team = static_cast<int>(smaller<int64_t>(team, kMaxThreads));
   plan.packs_per_thread = static_cast<int>(ceil_div(packs, plan.team));
-  plan.threads = plan.team > kWarpSize ? plan.team : plan.packs_per_thread == 1 ? kThreads : kTeamBlockThreads;
+  plan.threads = plan.team > kWarpSize        ? plan.team
+                 : plan.packs_per_thread == 1 ? kThreads
+                                              : kTeamBlockThreads;
   cut_rows(plan.problem, 1, pack_width(plan));
   return plan;
 }
@@ -121,7 +126,8 @@ Selection<Plan> plan_in_shared_memory(const Situation& situation, Variant varian
   if (plan.problem.rows * plan.problem.pieces.value() > kMaxBlocks) return kTooManyRows;
   plan.shared_bytes = static_cast<int>(bytes);
   const int64_t threads = ceil_div(bytes / kVectorBytes, kSharedPacksPerThread);
-  plan.threads = static_cast<int>(std::clamp<int64_t>(round_up(threads, kWarpSize), 3 * kWarpSize, kMaxThreads));
+  plan.threads = static_cast<int>(
+      std::clamp<int64_t>(round_up(threads, kWarpSize), 3 * kWarpSize, kMaxThreads));
   return plan;
 }
 
@@ -129,7 +135,8 @@ Selection<Plan> plan_cluster(const Situation& situation) {
   if (!situation.facts.has_hopper_kernels) {
     return Refusal{"clusters need a Hopper GPU and a library built for 9.0a"};
   }
-  const int64_t blocks = knob("blocks", ceil_power_of_two(ceil_div(situation.row_bytes(), kPieceBytes)));
+  const int64_t blocks =
+      knob("blocks", ceil_power_of_two(ceil_div(situation.row_bytes(), kPieceBytes)));
   return plan_in_shared_memory(situation, Variant::kCluster,
                                std::clamp<int64_t>(blocks, 2, kMaxClusterBlocks));
 }
@@ -141,7 +148,8 @@ Selection<Plan> plan_split(const Situation& situation) {
   plan.variant = Variant::kSplit;
   plan.threads = kThreads;
   // Every block of the second kernel merges all its row's pieces, which limits their number.
-  const int64_t pieces = smaller<int64_t>(ceil_div(situation.row_bytes(), kPieceBytes), knob("max_pieces", 2048));
+  const int64_t pieces =
+      smaller<int64_t>(ceil_div(situation.row_bytes(), kPieceBytes), knob("max_pieces", 2048));
   cut_rows(problem, pieces, int64_t{kThreads} * pack_width(plan));
   if (problem.rows * problem.pieces.value() > kMaxBlocks) return kTooManyRows;
   plan.workspace_bytes = problem.rows * problem.pieces.value() * kStateBytes;
@@ -164,7 +172,8 @@ Selection<Plan> plan_staged(const Situation& situation) {
   plan.shared_bytes =
       input_count(plan.function) * plan.slabs.staging_bytes(size_of(plan.input_dtype)) +
       plan.slabs.staging_bytes(size_of(plan.output_dtype));
-  if (plan.shared_bytes > situation.facts.shared_bytes_per_block) return Refusal{"the rows are too long to stage"};
+  if (plan.shared_bytes > situation.facts.shared_bytes_per_block)
+    return Refusal{"the rows are too long to stage"};
   return plan;
 }
 
@@ -175,11 +184,13 @@ Selection<Plan> plan_columns(const Situation& situation) {
   plan.packed_columns = situation.aligned_columns;
   plan.quarters = Quarters(situation.even_rows);
   const int width = plan.packed_columns ? pack_width(plan) : Quarters::kColumns;
-  const int64_t side_by_side = plan.packed_columns ? problem.inner.value() / width : plan.quarters.threads_per_run();
+  const int64_t side_by_side =
+      plan.packed_columns ? problem.inner.value() / width : plan.quarters.threads_per_run();
   const int access_bytes = (plan.packed_columns ? width : 1) * size_of(plan.input_dtype);
   const auto arrange = [&](int line_bytes) {
     const int per_thread = kColumnRowsPerThread * (plan.packed_columns ? 1 : 2);
-    plan.columns = column_block(smaller(kColumnThreads, kThreads), side_by_side, problem.width, line_bytes / access_bytes, per_thread);
+    plan.columns = column_block(smaller(kColumnThreads, kThreads), side_by_side, problem.width,
+                                line_bytes / access_bytes, per_thread);
     plan.threads = plan.columns.threads();
     plan.shared_bytes = column_scratch_bytes(plan.columns, width);
     return column_tiles(plan);
@@ -189,8 +200,8 @@ Selection<Plan> plan_columns(const Situation& situation) {
   const int64_t room = smaller(kColumnTileBytes, situation.facts.shared_bytes_per_sm / 2 - 2048);
   for (int line_bytes = kColumnBytes; line_bytes >= knob("c_min", 64); line_bytes /= 2) {
     arrange(line_bytes);
-    const int64_t tile_bytes = ceil_div(problem.width, plan.columns.down) * plan.threads * width *
-                               situation.input_bytes();
+    const int64_t tile_bytes =
+        ceil_div(problem.width, plan.columns.down) * plan.threads * width * situation.input_bytes();
     if (plan.shared_bytes + tile_bytes <= room) {
       plan.keep_columns = true;
       plan.shared_bytes += static_cast<int>(tile_bytes);
@@ -201,7 +212,8 @@ Selection<Plan> plan_columns(const Situation& situation) {
 
   const int64_t tiles = arrange(kColumnBytes);
   const int64_t down = plan.columns.down;
-  const int64_t filling = knob("c_waves", 2) * situation.facts.resident_threads() / 2 / kThreads / tiles;
+  const int64_t filling =
+      knob("c_waves", 2) * situation.facts.resident_threads() / 2 / kThreads / tiles;
   // Every block merges all its columns' pieces, so a piece stays several times longer than that.
   int64_t pieces = larger<int64_t>(1, smaller(filling, problem.width / (down * 8)));
   while (pieces > 1 && problem.width / pieces < 16 * pieces) pieces /= 2;
@@ -233,16 +245,19 @@ Selection<Plan> plan_variant(const Situation& situation, Variant variant) {
 
 Selection<Plan> plan_fastest(const Situation& situation) {
   const Problem& problem = situation.plan.problem;
-  const bool aligned = situation.along_last_dim() ? situation.aligned_rows : situation.aligned_columns;
+  const bool aligned =
+      situation.along_last_dim() ? situation.aligned_rows : situation.aligned_columns;
   if (!aligned && (!situation.along_last_dim() || problem.width <= kStagedWidth)) {
     if (auto staged = plan_staged(situation)) return staged;
   }
-  if (!situation.along_last_dim() || (!aligned && problem.width < 16)) return plan_columns(situation);
+  if (!situation.along_last_dim() || (!aligned && problem.width < 16))
+    return plan_columns(situation);
   if (situation.packs() * input_count(situation.plan.function) <= kRegisterPacks) {
     return plan_registers(situation);
   }
   const int64_t sm_bytes = situation.facts.shared_bytes_per_sm;
-  if (situation.row_bytes() > sm_bytes / 2 - 2 * kSharedMargin || (situation.row_bytes() > kPieceBytes && problem.rows < situation.facts.sm_count)) {
+  if (situation.row_bytes() > sm_bytes / 2 - 2 * kSharedMargin ||
+      (situation.row_bytes() > kPieceBytes && problem.rows < situation.facts.sm_count)) {
     auto cluster = plan_cluster(situation);
     if (cluster && cluster.plan().shared_bytes <= sm_bytes / 2 - 2 * kSharedMargin) return cluster;
   }

@@ -13,9 +13,8 @@ template <class Program>
 __global__ void __launch_bounds__(kMaxThreads) shared(const __grid_constant__ Problem problem) {
   const WideRow<Program> row(problem, blockIdx.x, /*piece=*/0, threadIdx.x);
   ptx::await_previous_grid();
-  through_shared_memory(row, [](auto state) {
-    return block_reduce<typename Program::Reducer>(state);
-  });
+  through_shared_memory(row,
+                        [](auto state) { return block_reduce<typename Program::Reducer>(state); });
 }
 
 Status launch_shared(const Plan& plan, Stream stream) {

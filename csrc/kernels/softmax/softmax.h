@@ -89,7 +89,7 @@ struct Plan {
   Slabs slabs;               // kStaged
   ColumnBlock columns;       // kColumns, with the next three
   bool packed_columns = false;
-  Quarters quarters;  // if not packed
+  Quarters quarters;          // if not packed
   bool keep_columns = false;  // in shared memory, between the two passes
   size_t workspace_bytes = 0;
 };

@@ -1,7 +1,8 @@
 // For a row of any width, on any GPU: two kernels, with a block for each piece of a row.
 //
-// The first writes every piece's statistics; the second merges a row's and maps its piece. The input
-// is read twice, so the second kernel goes backwards and meets first what the L2 cache still holds.
+// The first writes every piece's statistics; the second merges a row's and maps its piece. The
+// input is read twice, so the second kernel goes backwards and meets first what the L2 cache still
+// holds.
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "kernels/runtime/launch.h"

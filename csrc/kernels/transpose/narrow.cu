@@ -52,7 +52,8 @@ __global__ void __launch_bounds__(kThreads) from_planes(const __grid_constant__ 
     }
     // The buffer has room for a whole tile, so the end needs no check.
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) staged[(first + i * kWarpSize) * tile.rows + plane] = loaded[i];
+    for (int i = 0; i < kPerLane; ++i)
+      staged[(first + i * kWarpSize) * tile.rows + plane] = loaded[i];
   });
   __syncthreads();
   stage_out(&tile.output(0, 0), staged, tile.rows * tile.columns);
@@ -66,8 +67,8 @@ Status launch_narrow(const Plan& plan, Stream stream) {
     using T = typename decltype(tag)::Type;
     const bool interleaves = problem.tile_rows < problem.tile_columns;
     return launch_kernel(interleaves ? "transpose::from_planes" : "transpose::to_planes",
-                         interleaves ? from_planes<T> : to_planes<T>, shape.starting_early(), stream,
-                         problem);
+                         interleaves ? from_planes<T> : to_planes<T>, shape.starting_early(),
+                         stream, problem);
   });
 }
 

@@ -19,8 +19,8 @@ __global__ void __launch_bounds__(kThreads) padded(const __grid_constant__ Probl
 Status launch_padded(const Plan& plan, Stream stream) {
   const LaunchShape shape{plan.problem.tiles(), kThreads};
   return dispatch_bits(plan.dtype, [&](auto tag) {
-    return launch_kernel("transpose::padded", padded<typename decltype(tag)::Type>, shape.starting_early(), stream,
-                         plan.problem);
+    return launch_kernel("transpose::padded", padded<typename decltype(tag)::Type>,
+                         shape.starting_early(), stream, plan.problem);
   });
 }
 

@@ -63,7 +63,9 @@ Variant fastest(const Plan& plan, bool reorders, bool vectors_fit) {
   // A small matrix lies within a few cache lines, in whatever order it is read.
   if (!reorders || problem.rows * problem.columns < knob("small", 1024)) return Variant::kGather;
   if (vectors_fit && short_side(problem) >= knob("sw_min", 0)) return Variant::kSwizzled;
-  if (narrow_fits(plan) && short_side(problem) < knob("narrow", 56) && larger(problem.rows, problem.columns) >= 128) return Variant::kNarrow;
+  if (narrow_fits(plan) && short_side(problem) < knob("narrow", 56) &&
+      larger(problem.rows, problem.columns) >= 128)
+    return Variant::kNarrow;
   return short_side(problem) < 16 ? Variant::kGather : Variant::kPadded;
 }
 
@@ -75,7 +77,9 @@ void choose_tile(Plan& plan) {
   int64_t longer = shorter;
   if (plan.variant == Variant::kNarrow) {
     shorter = short_side(problem);
-    longer = larger<int64_t>(1, knob("n_bytes", 16384) / (shorter * element_bytes * kNarrowStretch)) * kNarrowStretch;
+    longer =
+        larger<int64_t>(1, knob("n_bytes", 16384) / (shorter * element_bytes * kNarrowStretch)) *
+        kNarrowStretch;
   } else if (plan.variant == Variant::kSwizzled) {
     // 16 x 16 squares make runs of 256 bytes on both sides; 8 x 8 measured 5% slower on an H200. A
     // short side gives its threads to the long one.
@@ -121,7 +125,8 @@ Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
   const int vector = vector_width(plan.dtype);
   const bool vectors_fit = describe_matrices(walk, larger(closest, 1), vector, problem) &&
                            problem.input_column_stride == 1 && problem.rows % vector == 0 &&
-                           problem.columns % vector == 0 && problem.input_row_stride % vector == 0 &&
+                           problem.columns % vector == 0 &&
+                           problem.input_row_stride % vector == 0 &&
                            is_aligned(input.data, kVectorBytes);
 
   plan.variant = variant.value_or(fastest(plan, closest != 0, vectors_fit));

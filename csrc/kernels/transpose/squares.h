@@ -13,7 +13,9 @@ struct Squares {
 
   WS_HOST_DEVICE int across_of(int thread) const { return thread & ((1 << across_bits) - 1); }
   WS_HOST_DEVICE int down_of(int thread) const { return thread >> across_bits; }
-  WS_HOST_DEVICE int vector_index(int column, int down) const { return (column << down_bits) + down; }
+  WS_HOST_DEVICE int vector_index(int column, int down) const {
+    return (column << down_bits) + down;
+  }
 
   // Eight neighbouring lanes write squares that lie side by side, so the key is the square's place
   // across. In a tile under eight squares wide they differ in `down` too, which has the low bits.

@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kThreads)
     const int index = threadIdx.x + i * blockDim.x;
     const int column = index >> squares.down_bits;
     const int row = (index - squares.vector_index(column, 0)) * N;
-    if (tile.contains(row, column)) store_pack(&tile.output(row, column), turned[squares.place(index)]);
+    if (tile.contains(row, column))
+      store_pack(&tile.output(row, column), turned[squares.place(index)]);
   }
 }
 
@@ -53,8 +54,8 @@ Status launch_swizzled(const Plan& plan, Stream stream) {
     const int down = problem.tile_rows / N;
     const int across = problem.tile_columns / N;
     const LaunchShape shape{problem.tiles(), down * across, down * across * N * kVectorBytes};
-    return launch_kernel("transpose::swizzled", swizzled<T>, shape.starting_early(), stream, problem,
-                         Squares<N>{__builtin_ctz(down), __builtin_ctz(across)});
+    return launch_kernel("transpose::swizzled", swizzled<T>, shape.starting_early(), stream,
+                         problem, Squares<N>{__builtin_ctz(down), __builtin_ctz(across)});
   });
 }
 

@@ -46,7 +46,9 @@ class Recipe:
     @staticmethod
     def for_this_machine() -> "Recipe":
         compiler = toolchain.find_cuda_compiler()
-        return Recipe(compiler, architectures.choose(toolchain.supported_capabilities(compiler.nvcc)))
+        return Recipe(
+            compiler, architectures.choose(toolchain.supported_capabilities(compiler.nvcc))
+        )
 
     def build(self, work: Path, prefix: Path) -> Library:
         """`work` keeps the objects, so that a later build there compiles only what changed."""

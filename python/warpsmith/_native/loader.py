@@ -67,7 +67,9 @@ def why_no_library() -> str:
 def find_binding() -> Path | None:
     stamp = binding.stamp()
     folders = filter(None, (cache.find(stamp), sources.BUILT / stamp))
-    return next((path for folder in folders if (path := folder / binding.FILE_NAME).is_file()), None)
+    return next(
+        (path for folder in folders if (path := folder / binding.FILE_NAME).is_file()), None
+    )
 
 
 def _build_library() -> Library:

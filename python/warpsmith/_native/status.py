@@ -87,7 +87,9 @@ def status() -> Status:
     Where there is a GPU, this builds the binding if that has not happened yet.
     """
     report = Status(native=False, error=None, gpus=[], architectures=[])
-    report.update(dict.fromkeys(("driver", "nvcc", "ninja", "host_compiler", "cache", "cmake_prefix")))
+    report.update(
+        dict.fromkeys(("driver", "nvcc", "ninja", "host_compiler", "cache", "cmake_prefix"))
+    )
     report.update(torch=str(torch.__version__), python=platform.python_version())
     try:
         report["error"] = _fill_in(report)

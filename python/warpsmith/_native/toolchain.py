@@ -91,7 +91,9 @@ def find_cmake() -> Tool | None:
 def find_cuda_compiler() -> CudaCompiler:
     """A pair that has just compiled a kernel, or UnavailableError."""
     nvcc = find_nvcc()
-    wanted = "Install the CUDA toolkit, {}.{} or later, or set CUDA_HOME to it.".format(*OLDEST_CUDA)
+    wanted = "Install the CUDA toolkit, {}.{} or later, or set CUDA_HOME to it.".format(
+        *OLDEST_CUDA
+    )
     if nvcc is None:
         raise UnavailableError(f"nvcc was not found. {wanted}")
     if nvcc.release < OLDEST_CUDA:
@@ -105,7 +107,9 @@ def find_cuda_compiler() -> CudaCompiler:
     complaints = []
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "probe.cu")
-        source.write_text("#include <cuda_bf16.h>\n#include <optional>\n__global__ void probe() {}\n")
+        source.write_text(
+            "#include <cuda_bf16.h>\n#include <optional>\n__global__ void probe() {}\n"
+        )
         for host in filter(None, hosts):
             flags = ["-std=c++17", "-arch=sm_75", "-ccbin", host.path, "-c", "-o", f"{source}.o"]
             answer = _ask(nvcc.path, *flags, str(source))

@@ -17,7 +17,9 @@ _INCHES_A_BAR = 0.27
 def _bars(axes: Axes, bars: Sequence[tuple[str, float, str, str]], title: str, unit: str) -> None:
     """Each bar is a name, a length, a label and a colour."""
     names, lengths, labels, colours = zip(*bars, strict=True)
-    axes.bar_label(axes.barh(range(len(bars)), lengths, color=colours), labels, padding=3, fontsize=8)
+    axes.bar_label(
+        axes.barh(range(len(bars)), lengths, color=colours), labels, padding=3, fontsize=8
+    )
     axes.set_yticks(range(len(bars)), names, fontsize=9)
     axes.set_ylim(len(bars) - 0.4, -0.6)
     axes.set_title(title, fontsize=10, loc="left")
@@ -28,7 +30,12 @@ def _bars(axes: Axes, bars: Sequence[tuple[str, float, str, str]], title: str, u
 
 def _ladder(axes: Axes, row: Row, ceiling: float) -> None:
     bars = [
-        (name, row["bytes"] / time / 1e3, f"{format_time(time)} µs", _PEER if name == "eager" else _OURS)
+        (
+            name,
+            row["bytes"] / time / 1e3,
+            f"{format_time(time)} µs",
+            _PEER if name == "eager" else _OURS,
+        )
         for name, time in row["microseconds"].items()
     ]
     axes.axvline(ceiling, color="black", linewidth=0.8, linestyle=":")

@@ -24,7 +24,10 @@ def _rate(row: Row, microseconds: float, ceiling: float | None) -> list[str]:
     if not row["bytes"]:
         return ["", ""]
     rate = row["bytes"] / microseconds / 1e3
-    return [f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}", f"{rate / ceiling:.0%}" if ceiling else ""]
+    return [
+        f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}",
+        f"{rate / ceiling:.0%}" if ceiling else "",
+    ]
 
 
 def misses_bar(row: Row) -> bool:
@@ -32,11 +35,23 @@ def misses_bar(row: Row) -> bool:
 
 
 def peer_table(title: str, rows: Sequence[Row], ceiling: float | None) -> Table:
-    header = ["Case", "Kernel", "µs", "GB/s", "Of ceiling", "Eager µs", "Compiled µs", "Ratio", "Bar"]
+    header = [
+        "Case",
+        "Kernel",
+        "µs",
+        "GB/s",
+        "Of ceiling",
+        "Eager µs",
+        "Compiled µs",
+        "Ratio",
+        "Bar",
+    ]
     lines = []
     for row in rows:
         times = row["microseconds"]
-        bar = "" if row["bar"] is None else f"{row['bar']:g}" + (" missed" if misses_bar(row) else "")
+        bar = (
+            "" if row["bar"] is None else f"{row['bar']:g}" + (" missed" if misses_bar(row) else "")
+        )
         lines.append(
             [
                 row["case"],

@@ -48,7 +48,8 @@ class Workload:
     def _draw(self) -> list[Tensor]:
         case = self.case
         return [
-            random_tensor(shape, case.dtype, self.device, case.layout) for shape in case.sample.shapes
+            random_tensor(shape, case.dtype, self.device, case.layout)
+            for shape in case.sample.shapes
         ]
 
     def ours(self, variant: str | None = None) -> Callable[..., Tensor]:
@@ -78,7 +79,9 @@ class Workload:
 
     def check(self, variant: str | None = None) -> None:
         grad_layout = "contiguous" if self.case.backward else None
-        check_tensors(self.spec, self.case.sample, self.inputs[0], variant=variant, grad_layout=grad_layout)
+        check_tensors(
+            self.spec, self.case.sample, self.inputs[0], variant=variant, grad_layout=grad_layout
+        )
 
     def explain(self, variant: str | None = None) -> Explanation:
         return explain(self.spec.name, *self.inputs[0], **self.case.sample.options, variant=variant)
@@ -115,7 +118,9 @@ def time_case(case: Case, *, compile_peer: bool = True) -> Row:
     with backend("native"):
         workload.check()
         with nvtx_range(str(case)):
-            return _against_peers(workload, {k: workload.contender(f) for k, f in functions.items()})
+            return _against_peers(
+                workload, {k: workload.contender(f) for k, f in functions.items()}
+            )
 
 
 def time_host(case: Case) -> Row:
@@ -146,7 +151,9 @@ def time_ladder(case: Case) -> Row:
 
 def time_reference(case: Case) -> Row:
     workload = Workload(case, "cpu")
-    return _row(workload, {"reference": workload.contender(workload.eager())}, clock="host", rounds=3)
+    return _row(
+        workload, {"reference": workload.contender(workload.eager())}, clock="host", rounds=3
+    )
 
 
 def launch_once(case: Case, *, ladder: bool) -> Row:
@@ -158,7 +165,10 @@ def launch_once(case: Case, *, ladder: bool) -> Row:
             with nvtx_range(f"{case} [{variant}]"):
                 workload.contender(workload.ours(variant))()
                 torch.cuda.synchronize()
-        kernels = {variant: [*map(dataclasses.asdict, workload.explain(variant).kernels)] for variant in launched}
+        kernels = {
+            variant: [*map(dataclasses.asdict, workload.explain(variant).kernels)]
+            for variant in launched
+        }
     return {"case": str(case), "op": case.op, "launched": kernels}
 
 
@@ -189,5 +199,8 @@ def shrunk(case: Case, elements: int) -> Case:
     """The case with fewer leading rows, so that it has about `elements`."""
     first = case.sample.shapes[0]
     rows = max(1, min(first[0], first[0] * elements // math.prod(first)))
-    shapes = [(rows, *s[1:]) if len(s) == len(first) and s[0] == first[0] else s for s in case.sample.shapes]
+    shapes = [
+        (rows, *s[1:]) if len(s) == len(first) and s[0] == first[0] else s
+        for s in case.sample.shapes
+    ]
     return dataclasses.replace(case, sample=Sample(*shapes, **case.sample.options), bar=None)

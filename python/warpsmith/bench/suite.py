@@ -71,7 +71,9 @@ def plan(
                 timed = case if as_given else runner.shrunk(case, _CPU_ELEMENTS)
                 tasks.append(Task(family.name, section, timed, run))
         if native and not (ladder or once or request.sized):
-            tasks += [Task(family.name, "cases", case, runner.time_host) for case in family.host_cases]
+            tasks += [
+                Task(family.name, "cases", case, runner.time_host) for case in family.host_cases
+            ]
     return tasks
 
 

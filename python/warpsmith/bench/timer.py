@@ -44,7 +44,11 @@ def _graph_round(contender: Contender) -> _Round:
         contender()
         estimate = min(_gpu_microseconds(contender) for _ in range(2))
         slow = estimate > _ROUND_MICROSECONDS
-        calls = 1 if slow else min(_MOST_CALLS_IN_GRAPH, 4 * round(1 + _ROUND_MICROSECONDS / estimate / 4))
+        calls = (
+            1
+            if slow
+            else min(_MOST_CALLS_IN_GRAPH, 4 * round(1 + _ROUND_MICROSECONDS / estimate / 4))
+        )
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin()
         try:

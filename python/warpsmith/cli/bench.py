@@ -57,7 +57,9 @@ def _check_plot(options: argparse.Namespace) -> None:
     if options.once:
         raise ValueError("--once times nothing, so --plot has nothing to draw")
     if options.plot.suffix.lower() not in _PLOT_SUFFIXES or not options.plot.parent.is_dir():
-        raise ValueError(f"--plot is {options.plot}; wanted a .png, .svg or .pdf in a folder that exists")
+        raise ValueError(
+            f"--plot is {options.plot}; wanted a .png, .svg or .pdf in a folder that exists"
+        )
     if importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib. Run `pip install matplotlib`.")
 

@@ -34,8 +34,19 @@ def print_table(table: Table) -> None:
 def with_progress(items: Sequence[Item], label: Callable[[Item], str]) -> Iterator[Item]:
     """The bar redraws only between items: a thread that drew it would disturb the host's times."""
     console = Console(stderr=True)
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as progress:
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    with Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as progress:
         task = progress.add_task("", total=len(items))
         for done, item in enumerate(items):
             progress.update(task, completed=done, description=label(item), refresh=True)

@@ -17,7 +17,9 @@ from .output import print_json, print_table, with_progress
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="OP", help="ops or families; all by default")
-    parser.add_argument("--require-native", action="store_true", help="fail where the kernels do not run")
+    parser.add_argument(
+        "--require-native", action="store_true", help="fail where the kernels do not run"
+    )
 
 
 def _specs_named(names: list[str]) -> list[Spec]:
@@ -35,14 +37,22 @@ def _verify(spec: Spec, variant: str | None, device: str) -> dict[str, Any]:
     layouts = ("contiguous",) if variant else ("contiguous", "sliced")
     for sample, dtype, layout in itertools.product(spec.samples, spec.dtypes, layouts):
         try:
-            worst = max(worst, check_sample(spec, sample, dtype, device, layout=layout, variant=variant))
+            worst = max(
+                worst, check_sample(spec, sample, dtype, device, layout=layout, variant=variant)
+            )
         except (AssertionError, UnsupportedError) as failure:
             if variant and isinstance(failure, UnsupportedError):
                 continue
             failures.append(str(failure))
         checked += 1
     name = variant or ("auto" if device == "cuda" else "fallback")
-    return {"op": spec.name, "variant": name, "cases": checked, "tolerance_used": worst, "failures": failures}
+    return {
+        "op": spec.name,
+        "variant": name,
+        "cases": checked,
+        "tolerance_used": worst,
+        "failures": failures,
+    }
 
 
 def _line(row: dict[str, Any]) -> list[str]:
@@ -60,7 +70,11 @@ def run(options: argparse.Namespace) -> int:
             return 1
         print("Checking the fallback on the CPU instead.", file=sys.stderr)
 
-    jobs = [(spec, variant) for spec in specs for variant in (None, *(spec.op.variants if native else ()))]
+    jobs = [
+        (spec, variant)
+        for spec in specs
+        for variant in (None, *(spec.op.variants if native else ()))
+    ]
     with backend("native" if native else "auto"):
         rows = [
             _verify(spec, variant, "cuda" if native else "cpu")

@@ -62,9 +62,11 @@ def broadcast(first_name: str, first: Tensor, name: str, other: Tensor) -> Seque
         wanted = f"the same device as `{first_name}`, {first.device}"
         raise BadArgument(RuntimeError, name, f"is on {other.device}", wanted)
     try:
-        return tuple(torch._C._infer_size(first.shape, other.shape)) if _is_concrete(
-            first, other
-        ) else torch.broadcast_shapes(first.shape, other.shape)  # type: ignore[no-untyped-call]
+        return (
+            tuple(torch._C._infer_size(first.shape, other.shape))
+            if _is_concrete(first, other)
+            else torch.broadcast_shapes(first.shape, other.shape)
+        )  # type: ignore[no-untyped-call]
     except RuntimeError:
         wanted = f"one that broadcasts with `{first_name}`, {tuple(first.shape)}"
         raise BadArgument(RuntimeError, name, f"has shape {tuple(other.shape)}", wanted) from None

@@ -49,7 +49,9 @@ def _warn_once(cause: str) -> None:
     global _warned
     if not _warned:
         _warned = True
-        warnings.warn(f"warpsmith is falling back to PyTorch. {cause}", FallbackWarning, stacklevel=2)
+        warnings.warn(
+            f"warpsmith is falling back to PyTorch. {cause}", FallbackWarning, stacklevel=2
+        )
 
 
 def _cuda_op_is_worth_tracing() -> bool:
@@ -97,7 +99,9 @@ class Op:
         parameters = self.torch_op._schema.arguments
         self._defaults = {parameter.name: parameter.default_value for parameter in parameters}
         self._keywords = [parameter.name for parameter in parameters if parameter.kwarg_only]
-        self._tensor_count = sum(parameter.type == torch.TensorType.get() for parameter in parameters)
+        self._tensor_count = sum(
+            parameter.type == torch.TensorType.get() for parameter in parameters
+        )
 
         for library, key, kernel in (
             (_LIBRARY, "Autograd", self._without_kernel),
@@ -136,7 +140,9 @@ class Op:
     def _bind(self, binding: ModuleType) -> None:
         self._eager = binding.eager_op(self.name)
 
-    def _by_position(self, kernel: Callable[[Sequence[Any]], Any], *args: Any, **kwargs: Any) -> Any:
+    def _by_position(
+        self, kernel: Callable[[Sequence[Any]], Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """The dispatcher leaves out arguments that have their default values."""
         rest = list(self._defaults.items())[len(args) :]
         return kernel([*args, *(kwargs.get(name, default) for name, default in rest)])
@@ -168,7 +174,9 @@ class Op:
         if not all(map(_is_plain, tensors)):
             return self._fall_back(arguments, "an operand is not a plain, strided tensor")
         if not tensors[0].is_cuda:
-            return self._fall_back(arguments, f"the tensor is on {tensors[0].device}, not a CUDA GPU")
+            return self._fall_back(
+                arguments, f"the tensor is on {tensors[0].device}, not a CUDA GPU"
+            )
         self.outputs(arguments)
         if loader.load() is None:
             return self._fall_back(arguments, str(loader.error), _Kind.UNUSABLE_BUILD)

@@ -109,7 +109,9 @@ _ADD = Op(
     lambda input, other, alpha: torch.add(input, other, alpha=alpha),
     _VARIANTS,
 )
-_SILU = Op("silu(Tensor input, *, str? variant=None) -> Tensor", _describe_activation, F.silu, _VARIANTS)
+_SILU = Op(
+    "silu(Tensor input, *, str? variant=None) -> Tensor", _describe_activation, F.silu, _VARIANTS
+)
 _GELU = Op(
     "gelu(Tensor input, str approximate='none', *, str? variant=None) -> Tensor",
     _describe_activation,
@@ -135,7 +137,11 @@ _APPROXIMATE = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
 def _activate(input: Tensor, activation: str) -> Tensor:
-    return F.silu(input) if activation == "silu" else F.gelu(input, approximate=_APPROXIMATE[activation])
+    return (
+        F.silu(input)
+        if activation == "silu"
+        else F.gelu(input, approximate=_APPROXIMATE[activation])
+    )
 
 
 def _activation_backward(grad: Tensor, input: Tensor, activation: str) -> Tensor:
@@ -149,7 +155,9 @@ def _activation_backward(grad: Tensor, input: Tensor, activation: str) -> Tensor
     return result
 
 
-def _gate_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+def _gate_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
     gate, up = gate.to(grad.dtype), up.to(grad.dtype)
     return _activation_backward(grad * up, gate, activation), grad * _activate(gate, activation)
 

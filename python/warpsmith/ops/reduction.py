@@ -196,7 +196,10 @@ FAMILY = Family(
     sweep=[
         _other("sum", Sample((2**24,))),
         *(_other("sum", Sample((4096, 4096), dim=dim)) for dim in (0, 1)),
-        *(_other("sum", Sample(rows_of(n), dim=1)) for n in (3, 16, 47, 128, 197, 768, 4099, 50257)),
+        *(
+            _other("sum", Sample(rows_of(n), dim=1))
+            for n in (3, 16, 47, 128, 197, 768, 4099, 50257)
+        ),
         *(_other("sum", Sample(rows_of(n), dim=0)) for n in (3, 128, 197, 50257, 2**24)),
         _other("sum", Sample((8192, 8191), dim=0), torch.float32),
         _other("mean", Sample((256, 512, 32, 32), dim=(0, 2, 3))),
@@ -207,5 +210,7 @@ FAMILY = Family(
         _other("argmax", Sample(rows_of(64), dim=1)),
     ],
     ladder=[Case("sum", Sample((2**26,)), torch.float32)],
-    size_option=SizeOption("--reduce-n", ["N"], lambda n: [Case("sum", Sample((n,)), torch.float32)]),
+    size_option=SizeOption(
+        "--reduce-n", ["N"], lambda n: [Case("sum", Sample((n,)), torch.float32)]
+    ),
 )

@@ -44,7 +44,9 @@ def _describe(input: Tensor, dim: int, dtype: torch.dtype | None) -> Output:
     return Output(input.shape, dtype or input.dtype)
 
 
-def _backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype, log: bool) -> Tensor:
+def _backward(
+    grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype, log: bool
+) -> Tensor:
     formula = torch._log_softmax_backward_data if log else torch._softmax_backward_data
     return formula(grad, output, dim, output.dtype).to(input_dtype)
 

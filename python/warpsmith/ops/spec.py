@@ -46,7 +46,11 @@ class Cost(NamedTuple):
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
-    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size)
+    sizes = (
+        size
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        if stride or not size
+    )
     return math.prod(sizes) * tensor.element_size()
 
 

@@ -20,7 +20,9 @@ _VARIANTS = {
 }
 
 
-def transpose(input: Tensor, dim0: int = -2, dim1: int = -1, *, variant: str | None = None) -> Tensor:
+def transpose(
+    input: Tensor, dim0: int = -2, dim1: int = -1, *, variant: str | None = None
+) -> Tensor:
     """A contiguous copy with two dimensions swapped, for any dtype of 1, 2, 4 or 8 bytes."""
     return _TRANSPOSE(input, dim0, dim1, variant)
 
@@ -40,7 +42,15 @@ _TRANSPOSE = Op(
 )
 
 _other = partial(Case, bar=ANY_SHAPE_BAR)
-_SHAPES = [(4096, 4096), (8191, 8193), (8200, 8208), (2670, 50257), (3, 2**24), (2**24, 3), (2**22, 8)]
+_SHAPES = [
+    (4096, 4096),
+    (8191, 8193),
+    (8200, 8208),
+    (2670, 50257),
+    (3, 2**24),
+    (2**24, 3),
+    (2**22, 8),
+]
 
 FAMILY = Family(
     "transpose",

@@ -44,7 +44,9 @@ def assert_right(
         if peer is not None:
             tolerance += _peer_allowance(peer, oracle, row_dim)
         same = (actual == rounded) | (actual.isnan() & rounded.isnan())
-        share = torch.where(rounded.isfinite(), (actual.double() - oracle).abs() / tolerance, torch.inf)
+        share = torch.where(
+            rounded.isfinite(), (actual.double() - oracle).abs() / tolerance, torch.inf
+        )
         share = share.nan_to_num(torch.inf, torch.inf).masked_fill(same & ~rounded.isfinite(), 0)
     else:
         share = torch.where(actual == oracle, 0.0, torch.inf)

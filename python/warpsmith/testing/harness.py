@@ -74,7 +74,9 @@ def check_tensors(
     device = inputs[0].device
     grad = None
     if grad_layout is not None and spec.differentiable and described.dtype.is_floating_point:
-        grad = random_tensor(described.shape, described.dtype, device, grad_layout, generator=generator)
+        grad = random_tensor(
+            described.shape, described.dtype, device, grad_layout, generator=generator
+        )
     given = [*inputs] if grad is None else [*inputs, grad]
     bits_before = [_bits(tensor) for tensor in given]
 
@@ -83,12 +85,15 @@ def check_tensors(
         results = _results(ours, inputs, grad)
     _require(all(map(torch.equal, map(_bits, given), bits_before)), "an input was overwritten")
     _require(
-        _significant_strides(results[0]) == _significant_strides(described.empty(torch.device("meta"))),
+        _significant_strides(results[0])
+        == _significant_strides(described.empty(torch.device("meta"))),
         f"the output's strides, {results[0].stride()}, are not the fake kernel's",
     )
     if variant not in spec.unrepeatable:
         again = _results(ours, inputs, grad)
-        _require(all(map(torch.equal, map(_bits, results), map(_bits, again))), "a second run differs")
+        _require(
+            all(map(torch.equal, map(_bits, results), map(_bits, again))), "a second run differs"
+        )
 
     peers = _results(spec.reference(sample), inputs, grad)
     # The oracle stays in float64, whatever dtype the sample asks for.
@@ -107,7 +112,9 @@ def check_tensors(
         floors += spec.grad_floors(evidence) if spec.grad_floors else [0.0] * len(inputs)
 
     worst = 0.0
-    for i, (result, peer, oracle, floor) in enumerate(zip(results, peers, oracles, floors, strict=True)):
+    for i, (result, peer, oracle, floor) in enumerate(
+        zip(results, peers, oracles, floors, strict=True)
+    ):
         what = "the output" if i == 0 else f"the gradient of input {i - 1}"
         _require(result.dtype == peer.dtype, f"{what} has dtype {result.dtype}, not {peer.dtype}")
         row_dim = spec.row_dim(sample.options)
@@ -132,7 +139,9 @@ def check_sample(
         for shape in sample.shapes
     ]
     try:
-        return check_tensors(spec, sample, inputs, variant=variant, grad_layout=layout, generator=generator)
+        return check_tensors(
+            spec, sample, inputs, variant=variant, grad_layout=layout, generator=generator
+        )
     except AssertionError as failure:
         call = f"{spec.name}({sample}), {dtype}, {layout}, variant {variant}"
         raise AssertionError(f"{call}: {failure}") from None

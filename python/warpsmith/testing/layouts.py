@@ -46,7 +46,9 @@ def random_tensor(
 ) -> Tensor:
     """Normal values times `scale`, or small integers."""
     if dtype.is_floating_point:
-        values = torch.empty(shape, dtype=dtype, device=device).normal_(0, scale, generator=generator)
+        values = torch.empty(shape, dtype=dtype, device=device).normal_(
+            0, scale, generator=generator
+        )
     else:
         values = torch.randint(0, 127, shape, dtype=dtype, device=device, generator=generator)
     return LAYOUTS[layout](values) if values.dim() > 0 else values
