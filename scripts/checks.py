@@ -1,4 +1,4 @@
-"""The steps of scripts/test. Each runs in the checkout's top folder and returns whether it passed."""
+"""The steps of scripts/test. Each runs in the top folder and returns whether it passed."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Finds or makes the Python environment that the scripts run in. It uses the standard library only."""
+"""Finds or makes the Python environment for the scripts, with the standard library only."""
 
 import importlib.util
 import os

@@ -42,7 +42,7 @@ class Round:
             )
 
     def _record(self, sections: Sequence[str], results: dict[str, Any]) -> None:
-        """Replaces those sections of each family's file, and all of one from other code or another GPU."""
+        """Replaces those sections of each family's file; all of it, for other code or GPUs."""
         for family in self.families:
             path = self.folder / f"{family}.json"
             old = json.loads(path.read_text()) if path.exists() else {}

@@ -99,7 +99,7 @@ Tensor run_binary(Call& call, const Formula& formula, const Tensor& a, const Ten
 }
 
 struct Scale : Op<Scale, Tensor(const Tensor&, const at::Scalar&)> {
-  static constexpr const char* kName = "_scale";
+  static constexpr const char* kName = "_scale_backward";
   static const char* refusal(const Tensor& grad, const at::Scalar& /*factor*/) {
     return unary_refusal(grad);
   }

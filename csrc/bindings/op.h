@@ -91,6 +91,13 @@ struct Op<Self, Result(Arguments...)> {
   static const char* slower(Arguments...) { return nullptr; }
   static constexpr bool kDifferentiable = true;
 
+  // In place of save(), an op whose gradient needs more than its output defines this.
+  static Result forward(Context& context, Arguments... arguments, VariantName variant) {
+    Result output = call(arguments..., variant);
+    Self::save(context, output, arguments...);
+    return output;
+  }
+
  private:
   static auto find(const std::string& library) {
     return c10::Dispatcher::singleton()
@@ -144,10 +151,9 @@ struct Op<Self, Result(Arguments...)> {
     static Result forward(Context* context, detail::AsHidden<std::decay_t<Arguments>>... arguments,
                           detail::Hidden<VariantName> hidden_variant) {
       const VariantName variant = hidden_variant;
-      Result output = below_autograd(arguments..., variant);
       if (variant) context->saved_data["variant"] = std::string(*variant);
-      Self::save(*context, output, arguments...);
-      return output;
+      const at::AutoDispatchBelowADInplaceOrView guard;
+      return Self::forward(*context, arguments..., variant);
     }
 
     static Gradients backward(Context* context, Gradients grads) {

@@ -1,7 +1,9 @@
 #include "bindings/reduction.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/div.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 
 #include <bitset>
 
@@ -50,11 +52,10 @@ const char* maximum_refusal(const Tensor& input, DimList dims) {
   return nullptr;
 }
 
-// Allocates the output, and gives `run` the arguments that fill it. `run` may return false for too
-// many axes, and is then given the same problem as a contiguous matrix.
-template <class Run>
-Tensor reduce_with(Run run, Function function, const Tensor& input, DimMask mask, bool keepdim,
-                   at::ScalarType dtype) {
+// The second result is for kMaxAndTies alone.
+std::tuple<Tensor, Tensor> reduce_to_both(Call& call, Function function, const Tensor& input,
+                                          DimList dims, bool keepdim, at::ScalarType dtype) {
+  const DimMask mask = mask_of(input, dims);
   reduction::Args args{function, view_of(input)};
   Dims kept_sizes = args.input.sizes;
   at::DimVector sizes;
@@ -62,10 +63,16 @@ Tensor reduce_with(Run run, Function function, const Tensor& input, DimMask mask
     if (mask[dim]) kept_sizes[dim] = 1;
     if (keepdim || !mask[dim]) sizes.push_back(kept_sizes[dim]);
   }
-  Tensor output = at::empty(sizes, input.options().dtype(dtype));
+  const Tensor output = at::empty(sizes, input.options().dtype(dtype));
   args.output = TensorView::contiguous(output.data_ptr(), view_of(output).dtype, kept_sizes);
-  if (run(args)) return output;
+  Tensor ties;
+  if (function == Function::kMaxAndTies) {
+    ties = at::empty(sizes, input.options().dtype(at::kFloat));
+    args.ties = ties.data_ptr<float>();
+  }
+  if (call.try_run(args, reduction::kVariants)) return {output, ties};
 
+  // Too many axes: the same problem as a contiguous matrix.
   at::DimVector order;
   for (const bool reduced : {false, true}) {
     for (int dim = 0; dim < input.dim(); ++dim) {
@@ -73,16 +80,15 @@ Tensor reduce_with(Run run, Function function, const Tensor& input, DimMask mask
     }
   }
   const Tensor matrix = input.permute(order).contiguous().view({output.numel(), -1});
-  TORCH_INTERNAL_ASSERT(run({function, view_of(matrix), view_of(output.view({-1, 1}))}));
-  return output;
+  args.input = view_of(matrix);
+  args.output = view_of(output.view({-1, 1}));
+  call.run(args, reduction::kVariants);
+  return {output, ties};
 }
 
 Tensor reduce(Call& call, Function function, const Tensor& input, DimList dims, bool keepdim,
               at::ScalarType dtype) {
-  const auto run = [&](const reduction::Args& args) {
-    return call.try_run(args, reduction::kVariants);
-  };
-  return reduce_with(run, function, input, mask_of(input, dims), keepdim, dtype);
+  return std::get<0>(reduce_to_both(call, function, input, dims, keepdim, dtype));
 }
 
 void save_dims(Context& context, const Tensor& input, DimList dims, bool keepdim) {
@@ -152,23 +158,33 @@ struct Mean : Total<Mean, Function::kMean> {
   static constexpr const char* kName = "mean";
 };
 
-// `grad` and `maximum` have the input's rank.
-struct AmaxBackward
-    : Op<AmaxBackward, Tensor(const Tensor&, const Tensor&, const Tensor&, at::IntArrayRef)> {
-  static constexpr const char* kName = "_amax_backward";
-  static const char* refusal(const Tensor& /*grad*/, const Tensor& input, const Tensor& /*maximum*/,
-                             at::IntArrayRef dims) {
+// Counting the ties along with the maximum spares the gradient a pass over the input.
+struct AmaxWithTies : Op<AmaxWithTies, std::tuple<Tensor, Tensor>(const Tensor&, DimList, bool)> {
+  static constexpr const char* kName = "_amax_with_ties";
+  static constexpr bool kDifferentiable = false;
+  static const char* refusal(const Tensor& input, DimList dims, bool /*keepdim*/) {
     return maximum_refusal(input, dims);
   }
+  static auto run(Call& call, const Tensor& input, DimList dims, bool keepdim) {
+    return reduce_to_both(call, Function::kMaxAndTies, input, dims, keepdim, input.scalar_type());
+  }
+};
+
+// All four have the input's rank.
+struct AmaxBackward
+    : Op<AmaxBackward, Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&)> {
+  static constexpr const char* kName = "_amax_backward";
+  static const char* refusal(const Tensor& /*grad*/, const Tensor& input, const Tensor& /*maximum*/,
+                             const Tensor& /*ties*/) {
+    return is_kernel_float(input.scalar_type()) ? nullptr : kNotKernelFloat;
+  }
   static Tensor run(Call& call, const Tensor& grad, const Tensor& input, const Tensor& maximum,
-                    at::IntArrayRef dims) {
-    const auto prepare = [&](const reduction::Args& args) { return call.try_prepare(args); };
-    const Tensor ties = reduce_with(prepare, Function::kCountMaxima, input, mask_of(input, dims),
-                                    /*keepdim=*/true, at::kFloat);
-    TORCH_CHECK(grad.sizes() == ties.sizes() && maximum.sizes() == ties.sizes() &&
-                    maximum.device() == input.device(),
-                "warpsmith._amax_backward: `grad` and `maximum` must be like the output");
-    const Tensor share = grad.div(ties);
+                    const Tensor& ties) {
+    TORCH_CHECK(grad.device() == input.device() && maximum.device() == input.device(),
+                "warpsmith._amax_backward: the tensors must be on one device");
+    // Divided in float32 and rounded once, in one launch.
+    Tensor share = at::empty_like(grad);
+    at::div_out(share, grad, ties);
     Tensor output = empty_laid_out_like({input}, input.sizes(), input.scalar_type());
     run_elementwise(call, {elementwise::Function::kShareAmongMaxima}, {input, maximum, share},
                     {output});
@@ -184,16 +200,19 @@ struct Amax : Op<Amax, Tensor(const Tensor&, DimList, bool)> {
   static Tensor run(Call& call, const Tensor& input, DimList dims, bool keepdim) {
     return reduce(call, Function::kMax, input, dims, keepdim, input.scalar_type());
   }
-  static void save(Context& context, const Tensor& output, const Tensor& input, DimList dims,
-                   bool keepdim) {
-    context.save_for_backward({input, output});
+  static Tensor forward(Context& context, const Tensor& input, DimList dims, bool keepdim,
+                        VariantName variant) {
+    auto [maximum, ties] = AmaxWithTies::call(input, dims, keepdim, std::nullopt);
+    if (variant) maximum = call(input, dims, keepdim, variant);
+    context.save_for_backward({input, maximum, ties});
     save_dims(context, input, dims, keepdim);
+    return maximum;
   }
   static Gradients backward(Context& context, const Tensor& grad) {
     const auto saved = context.get_saved_variables();
     return {AmaxBackward::call(with_dims_kept(context, grad), saved[0],
-                               with_dims_kept(context, saved[1]),
-                               context.saved_data["dims"].toIntVector(), std::nullopt)};
+                               with_dims_kept(context, saved[1]), with_dims_kept(context, saved[2]),
+                               std::nullopt)};
   }
 };
 
@@ -229,7 +248,7 @@ Tensor sum_to_sizes(const Tensor& grad, c10::SymIntArrayRef sizes) {
 }
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<Sum, Mean, Amax, Argmax, AmaxBackward>(library);
+  register_ops<Sum, Mean, Amax, Argmax, AmaxWithTies, AmaxBackward>(library);
   library.impl(Sum::kName, torch::dispatch(c10::DispatchKey::AutocastCUDA, Sum::on_autocast));
 }
 

@@ -93,6 +93,8 @@ enum class VectorFit : uint8_t {
 struct StridedSource {
   const void* data = nullptr;
   VectorFit fit = VectorFit::kNone;
+  // Nearly every warp meets the end of a run, so all its lanes may as well take that path.
+  bool short_runs = false;
   int64_t span = 0;  // elements that may be read from `data` on
   RunIndexer index;
 };

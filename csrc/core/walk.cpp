@@ -1,6 +1,7 @@
 #include "core/walk.h"
 
 #include <limits>
+#include "core/knob.h"
 
 namespace warpsmith {
 
@@ -86,7 +87,8 @@ StridedSource strided_source(const TensorView& view, const Walk& walk) {
   } else if (is_aligned(view.data, kVectorBytes) && walk.splits_into_packs(width)) {
     fit = VectorFit::kAligned;
   }
-  return {view.data, fit, view.span(), walk.run_indexer()};
+  const bool short_runs = fit == VectorFit::kNone && walk.axis(0).size < knob("run", 32) * width;
+  return {view.data, fit, short_runs, view.span(), walk.run_indexer()};
 }
 
 }  // namespace warpsmith

@@ -32,6 +32,8 @@ class ClusterReduction {
     Mailbox& mail = mailbox();
     state = block_reduce<Reducer>(state);
     ptx::cluster_wait();
+    // A block alone is launched as no cluster, and sending is then an illegal instruction.
+    if (blocks == 1) return state;
     if (threadIdx.x < blocks) {
       uint32_t words[sizeof(State) / 4];
       memcpy(words, &state, sizeof(State));

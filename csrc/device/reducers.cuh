@@ -62,17 +62,17 @@ struct Nearby<ArgMax> : ArgMaxWith<int> {
   }
 };
 
-// How many elements equal the maximum.
-struct CountMaxima {
+// The maximum, and how many elements equal it. Under a maximum of -inf, padding is counted too.
+struct MaxAndTies {
   struct State {
     float value;
-    float count;
+    float ties;
   };
   static WS_DEVICE State identity() { return {minus_infinity(), 0.0F}; }
-  static WS_DEVICE float padding() { return __uint_as_float(0x7fc00000U); }  // NaN equals nothing
+  static WS_DEVICE float padding() { return minus_infinity(); }
   static WS_DEVICE State merge(State a, State b) {
-    const float value = fmaxf(a.value, b.value);
-    return {value, (a.value == value ? a.count : 0.0F) + (b.value == value ? b.count : 0.0F)};
+    const float value = ptx::max_or_nan(a.value, b.value);
+    return {value, (a.value == value ? a.ties : 0.0F) + (b.value == value ? b.ties : 0.0F)};
   }
   static WS_DEVICE State push(State state, float x, int64_t) { return merge(state, {x, 1.0F}); }
 };

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "core/indexer.h"
-#include "device/pack.cuh"
+#include "device/unaligned.cuh"
 
 namespace warpsmith {
 
@@ -50,49 +50,26 @@ class StridedRead {
     const RunIndexer& index = source.index;
     const T* data = static_cast<const T*>(source.data);
     if (source.fit == VectorFit::kDense && origin == 0 && first + N <= count) {
-      low_ = load_pack<N>(data + first);
+      read_.low = load_pack<N>(data + first);
       return;
     }
     const auto [run, column] = index.run.divide(first);
-    const int64_t offset = origin + index.runs(run) + column * index.step;
+    const T* start = data + (origin + index.runs(run) + column * index.step);
     const int64_t left_in_run = index.run.value() - column;
-    const int excess = reinterpret_cast<uintptr_t>(data + offset) % kVectorBytes;
-    const int64_t below = offset - excess / static_cast<int>(sizeof(T));
+    const bool within_run = !source.short_runs && left_in_run >= N;
 
-    if (left_in_run >= N && index.step == 1 &&
-        (excess == 0 || (below >= 0 && below + 2 * N <= source.span))) {
-      low_ = load_pack<N>(data + below);
-      if (excess != 0) high_ = load_pack<N>(data + below + N);
-      shift_ = excess;
-    } else if (left_in_run >= N && index.step == 0) {
-      low_ = Pack<T>::filled(data[offset]);
+    if (within_run && index.step == 1 && Straddle<T>::fits(start, {data, source.span})) {
+      read_.load(start);
+    } else if (within_run && index.step == 0) {
+      read_.low = Pack<T>::filled(*start);
     } else if (index.plane.divide(first).remainder + N <= index.plane.value()) {
-      low_ = step_through(data + offset, index, smaller<int64_t>(left_in_run, N));
+      read_.low = step_through(start, index, smaller<int64_t>(left_in_run, N));
     } else {
-      low_ = index_each(data + origin, index, first, count);
+      read_.low = index_each(data + origin, index, first, count);
     }
   }
 
-  WS_DEVICE Pack<T> get() const {
-    if (shift_ == 0) return low_;
-    // Selects stand in for an index, which would move the words to local memory.
-    uint32_t words[8];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      words[i] = low_.words[i];
-      words[i + 4] = high_.words[i];
-    }
-#pragma unroll
-    for (int i = 0; i < 6; ++i) words[i] = (shift_ & 8) ? words[i + 2] : words[i];
-#pragma unroll
-    for (int i = 0; i < 5; ++i) words[i] = (shift_ & 4) ? words[i + 1] : words[i];
-    Pack<T> pack;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      pack.words[i] = __funnelshift_r(words[i], words[i + 1], 8 * (shift_ & 3));
-    }
-    return pack;
-  }
+  WS_DEVICE Pack<T> get() const { return read_.get(); }
 
  private:
   static WS_DEVICE Pack<T> step_through(const T* pointer, const RunIndexer& index, int left) {
@@ -121,9 +98,7 @@ class StridedRead {
     return Pack<T>::of(elements);
   }
 
-  Pack<T> low_;
-  Pack<T> high_;
-  int shift_ = 0;
+  Straddle<T> read_;
 };
 
 // Stores the part of `pack` that lies before `count`. `data + first` is aligned.

@@ -40,20 +40,21 @@ void expect(Function function, const std::vector<double>& row, Expected& expecte
                         4 * kFloatEpsilon * magnitude / divisor);
   }
   const auto first_max = std::max_element(row.begin(), row.end());
-  if (function == Function::kMax) return expected.add(*first_max, 0);
-  const auto result = function == Function::kArgMax
-                          ? first_max - row.begin()
-                          : std::count(row.begin(), row.end(), *first_max);
-  expected.add(static_cast<double>(result), 0);
+  const auto position = static_cast<double>(first_max - row.begin());
+  expected.add(function == Function::kArgMax ? position : *first_max, 0);
+}
+
+double ties_in(const std::vector<double>& row) {
+  const double max = *std::max_element(row.begin(), row.end());
+  return static_cast<double>(std::count(row.begin(), row.end(), max));
 }
 
 void check_reduction(Checker& checker) {
-  const std::pair<const char*, Function> functions[] = {
-      {"sum", Function::kSum},
-      {"mean", Function::kMean},
-      {"amax", Function::kMax},
-      {"argmax", Function::kArgMax},
-      {"count of maxima", Function::kCountMaxima}};
+  const std::pair<const char*, Function> functions[] = {{"sum", Function::kSum},
+                                                        {"mean", Function::kMean},
+                                                        {"amax", Function::kMax},
+                                                        {"argmax", Function::kArgMax},
+                                                        {"amax with ties", Function::kMaxAndTies}};
   const Shape shapes[] = {{{{300007}, {1}, 1}, {1}},
                           {{{5, 1}}, {5, 1}},
                           {{{700, 3}}, {700, 1}},
@@ -61,6 +62,8 @@ void check_reduction(Checker& checker) {
                           {{{300, 24}, {32, 1}}, {300, 1}},
                           {{{90, 61, 7, 7}}, {1, 61, 1, 1}},
                           {{{3, 90, 1001}}, {1, 90, 1}},
+                          {{{50, 3, 520}}, {1, 3, 1}},
+                          {{{3, 300, 301}, {93000, 310, 1}, 3}, {3, 1, 301}},
                           {{{70, 197}}, {70, 1}},
                           {{{37, 128}}, {37, 1}},
                           {{{9, 4099}}, {9, 1}},
@@ -80,12 +83,17 @@ void check_reduction(Checker& checker) {
         const Tensor input = Tensor::random(dtype, layout);
         Output output{
             Tensor::poisoned(function == Function::kArgMax ? DType::kInt64 : dtype, output_sizes)};
+        Output ties{Tensor::poisoned(DType::kFloat32, output_sizes)};
         for (const auto& row : rows_of(input, output.tensor.view())) {
           expect(function, row, output.expected);
+          ties.expected.add(ties_in(row), 0);
         }
+        std::vector<Output> outputs{output};
+        if (function == Function::kMaxAndTies) outputs.push_back(ties);
         const std::string shape = layout.describe() + " to " + Layout{output_sizes}.describe();
-        checker.check({name, dtype, shape, input.view().count(), {output}},
-                      reduction::Args{function, input.view(), output.tensor.view()},
+        checker.check({name, dtype, shape, input.view().count(), outputs},
+                      reduction::Args{function, input.view(), output.tensor.view(),
+                                      static_cast<float*>(ties.tensor.view().data)},
                       reduction::kVariants);
       }
     }

@@ -76,6 +76,6 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
     - "native": our kernel, or UnsupportedError.
     - "reference": plain PyTorch.
 
-    A backward pass follows the choice that its forward pass had. WARPSMITH_BACKEND sets the default.
+    A backward pass follows its forward pass's choice. WARPSMITH_BACKEND sets the default.
     """
     return _block(_index_of(name, "warpsmith.backend: `name`"))

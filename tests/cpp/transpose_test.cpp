@@ -31,7 +31,7 @@ TEST(TransposeSelection, FollowsTheShape) {
     return turn(tensor(DType::kBits16, sizes)).plan().variant;
   };
   EXPECT_EQ(chosen({4096, 1000}), Variant::kSwizzled);
-  EXPECT_EQ(chosen({4095, 1000}), Variant::kPadded);
+  EXPECT_EQ(chosen({4095, 1000}), Variant::kStaggered);
   EXPECT_EQ(chosen({100001, 3}), Variant::kNarrow);
   EXPECT_EQ(chosen({1, 4096}), Variant::kGather);
 }

@@ -91,8 +91,9 @@ def test_the_first_call_of_a_process_is_compiled(any_device):
     script = f"""
         import torch, warpsmith as ws
         x = torch.zeros(4, 8, device="{any_device}", requires_grad=True)
+        compiled = torch.compile(lambda x: ws.silu(x).sum(), fullgraph=True, backend="aot_eager")
         with ws.record() as calls:
-            torch.compile(lambda x: ws.silu(x).sum(), fullgraph=True, backend="aot_eager")(x).backward()
+            compiled(x).backward()
         print(x.grad.unique().item(), calls[-1].variant)
     """
     variant = "vectorized" if any_device == "cuda" else "None"

@@ -4,7 +4,7 @@
 // calculation a vector, and reads them where they lie.
 #pragma once
 
-#include "core/knob.h"
+#include "device/grid.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "device/strided_read.cuh"
 #include "kernels/elementwise/functions.cuh"
@@ -13,35 +13,24 @@
 
 namespace warpsmith::elementwise {
 
-template <class T, class F, template <class> class Read, int Packs>
-__global__ void __launch_bounds__(kThreads / Packs)
+template <class T, class F, template <class> class Read>
+__global__ void __launch_bounds__(kThreads)
     vectorized_in_place(const __grid_constant__ Problem problem) {
-  constexpr int N = kVectorWidth<T>;
+  const int64_t first = thread_in_grid() * kVectorWidth<T>;
   ptx::await_previous_grid();
-  constexpr int kSpacing = kThreads / Packs * N;
-  const int64_t start = int64_t{blockIdx.x} * kSpacing * Packs + threadIdx.x * N;
+  if (first >= problem.count) return;
 
-  Read<T> reads[Packs][F::kInputs];
+  Read<T> reads[F::kInputs];
 #pragma unroll
-  for (int pack = 0; pack < Packs; ++pack) {
-    const int64_t first = start + pack * kSpacing;
-    if (first >= problem.count) break;
+  for (int i = 0; i < F::kInputs; ++i) reads[i] = {problem.inputs[i], first, problem.count};
+  Pack<T> inputs[F::kInputs];
+  Pack<T> outputs[F::kOutputs];
 #pragma unroll
-    for (int i = 0; i < F::kInputs; ++i) reads[pack][i] = {problem.inputs[i], first, problem.count};
-  }
+  for (int i = 0; i < F::kInputs; ++i) inputs[i] = reads[i].get();
+  apply_to_packs<F>(problem.formula, inputs, outputs);
 #pragma unroll
-  for (int pack = 0; pack < Packs; ++pack) {
-    const int64_t first = start + pack * kSpacing;
-    if (first >= problem.count) break;
-    Pack<T> inputs[F::kInputs];
-    Pack<T> outputs[F::kOutputs];
-#pragma unroll
-    for (int i = 0; i < F::kInputs; ++i) inputs[i] = reads[pack][i].get();
-    apply_to_packs<F>(problem.formula, inputs, outputs);
-#pragma unroll
-    for (int i = 0; i < F::kOutputs; ++i) {
-      store_clipped(static_cast<T*>(problem.outputs[i]), first, problem.count, outputs[i]);
-    }
+  for (int i = 0; i < F::kOutputs; ++i) {
+    store_clipped(static_cast<T*>(problem.outputs[i]), first, problem.count, outputs[i]);
   }
 }
 
@@ -51,13 +40,7 @@ Status launch_in_place(const char* name, const Plan& plan, Stream stream) {
     using T = decltype(element);
     using F = decltype(function);
     const int64_t blocks = ceil_div(plan.problem.count, kThreads * kVectorWidth<T>);
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      if (knob("packs", 1) == 2)
-        return launch_kernel(name, vectorized_in_place<T, F, Read, 2>,
-                             LaunchShape{blocks, kThreads / 2}.starting_early(), stream,
-                             plan.problem);
-    }
-    return launch_kernel(name, vectorized_in_place<T, F, Read, 1>,
+    return launch_kernel(name, vectorized_in_place<T, F, Read>,
                          LaunchShape{blocks, kThreads}.starting_early(), stream, plan.problem);
   });
 }

@@ -5,28 +5,55 @@
 // length and merge through shared memory. Memory bandwidth bounds it.
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
+#include "device/unaligned.cuh"
 #include "kernels/reduction/packs.cuh"
 #include "kernels/reduction/results.cuh"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::reduction {
 
+// Each way to read a thread's columns at one position. get() waits for the load.
+template <class T, int N>
+struct AlignedRead {
+  static constexpr int kColumns = N;
+  static constexpr int kInFlight = N == 1 ? 16 : 4;
+  Pack<T, N> low;
+
+  WS_DEVICE void read(const T* address, const Extent<T>&) { low = load_pack<N>(address); }
+  WS_DEVICE Pack<T, N> get() const { return low; }
+};
+
+// The last thread of a run reads past its end, into columns whose results nobody writes.
+template <class T>
+struct ShiftedRead : Straddle<T> {
+  static constexpr int kColumns = kVectorWidth<T>;
+  static constexpr int kInFlight = 4;
+
+  WS_DEVICE void read(const T* address, const Extent<T>& extent) {
+    if (Straddle<T>::fits(address, extent)) {
+      this->load(address);
+    } else {
+      this->low = extent.clipped(address);
+    }
+  }
+};
+
 // Takes positions first, first + spacing and so on. next() gives the address of each in turn.
-template <class Reducer, class T, int N, int InFlight, class Next>
-WS_DEVICE void walk_down(typename Reducer::State (&states)[N], int first, int end, int spacing,
-                         Next next) {
+template <class Reducer, class Read, int InFlight, class T, int N, class Next>
+WS_DEVICE void walk_down(typename Reducer::State (&states)[N], const Extent<T>& extent, int first,
+                         int end, int spacing, Next next) {
   const auto batch = [&](auto is_inside) {
-    Pack<T, N> packs[InFlight];
+    Read reads[InFlight];
 #pragma unroll
     for (int i = 0; i < InFlight; ++i) {
       const T* address = next();
-      packs[i] = padding<Reducer, T, N>();
-      if (is_inside(first + i * spacing)) packs[i] = load_pack<N>(address);
+      reads[i].low = padding<Reducer, T, N>();
+      if (is_inside(first + i * spacing)) reads[i].read(address, extent);
     }
 #pragma unroll
     for (int i = 0; i < InFlight; ++i) {
       float values[N];
-      widen(packs[i], values);
+      widen(reads[i].get(), values);
 #pragma unroll
       for (int column = 0; column < N; ++column) {
         states[column] = Reducer::push(states[column], values[column], first + i * spacing);
@@ -43,11 +70,11 @@ WS_DEVICE void walk_down(typename Reducer::State (&states)[N], int first, int en
 // Short columns make the output a large share of the traffic, so it too goes out as a vector where
 // it has the input's type and order.
 template <class T, class Local, class State, int N>
-WS_DEVICE void write_pieces(const Problem& problem, void* partials, int64_t row, int64_t piece,
-                            State (&states)[N]) {
+WS_DEVICE void write_pieces(const Problem& problem, void* partials, int64_t row, int count,
+                            int64_t piece, State (&states)[N]) {
   if constexpr (std::is_same_v<State, float> && N > 1) {
     T* output = static_cast<T*>(problem.output) + row;
-    if (problem.pieces.value() == 1 && problem.output_dtype == kDTypeOf<T> &&
+    if (count == N && problem.pieces.value() == 1 && problem.output_dtype == kDTypeOf<T> &&
         problem.destination.inner_axes == 0 && problem.destination.outer_stride == 1 &&
         is_aligned(output, kVectorBytes)) {
 #pragma unroll
@@ -58,24 +85,27 @@ WS_DEVICE void write_pieces(const Problem& problem, void* partials, int64_t row,
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    write_piece(problem, partials, row + i, piece,
-                Local::counted_from(piece * problem.piece_length, states[i]));
+    if (i < count)
+      write_piece(problem, partials, row + i, piece,
+                  Local::counted_from(piece * problem.piece_length, states[i]));
   }
 }
 
-template <class T, class Reducer, int N>
+template <class T, class Reducer, class Read>
 __global__ void __launch_bounds__(kMaxThreads)
-    columns(const __grid_constant__ Problem problem, ColumnBlock block, Divisor tiles,
-            void* partials) {
+    columns(const __grid_constant__ Problem problem, ColumnBlock block, ColumnTiles packs,
+            Divisor tiles, void* partials) {
   using Local = Nearby<Reducer>;
+  constexpr int N = Read::kColumns;
   // Blocks that run together take neighbouring tiles, and so read whole lines of the input.
   const auto [piece, tile] = tiles.divide(blockIdx.x);
-  const int64_t row = (tile * block.columns() + block.column_of(threadIdx.x)) * N;
+  const auto [row, count] = packs.columns_of(tile * block.columns() + block.column_of(threadIdx.x));
   const int line = block.line_of(threadIdx.x);
   const int64_t start = piece * problem.piece_length;
   const int length = row < problem.rows ? smaller(problem.piece_length, problem.length - start) : 0;
   const T* top = static_cast<const T*>(problem.input.data) + problem.row_start(row);
   const RunIndexer& index = problem.input.index;
+  const Extent<T> extent(problem.input.data, problem.input.span);
   ptx::await_previous_grid();
 
   typename Local::State states[N];
@@ -85,31 +115,37 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (index.run.value() == problem.length) {
     const T* address = top + position * index.step;
     const int64_t stride = block.down * index.step;
-    walk_down<Local, T, N, (N == 1 ? 16 : 4)>(states, line, length, block.down,
-                                              [&] { return address += stride; });
+    walk_down<Local, Read, Read::kInFlight>(states, extent, line, length, block.down,
+                                            [&] { return address += stride; });
   } else {
-    walk_down<Local, T, N, 2>(states, line, length, block.down,
+    walk_down<Local, Read, 2>(states, extent, line, length, block.down,
                               [&] { return top + index(position += block.down); });
   }
   column_reduce<Local>(states, block, dynamic_shared<typename Local::State>());
   if (row < problem.rows && line == 0)
-    write_pieces<T, Local>(problem, partials, row, piece, states);
+    write_pieces<T, Local>(problem, partials, row, count, piece, states);
 }
 
 Status launch_columns(const Pass& pass, void* partials, Stream stream) {
   return dispatch(pass, [&](auto element, auto reducer) {
     using T = decltype(element);
     using Reducer = decltype(reducer);
-    const bool packed = pass.kernel == Kernel::kColumns;
-    const int width = packed ? kVectorWidth<T> : 1;
-    const int64_t tiles = ceil_div(pass.problem.rows / width, pass.columns.columns());
-    const int scratch =
-        pass.columns.down > 1 ? pass.threads * width * sizeof(typename Nearby<Reducer>::State) : 0;
-    const LaunchShape shape{tiles * pass.problem.pieces.value(), pass.threads, scratch};
-    return launch_kernel(packed ? "reduction::columns" : "reduction::columns (scalar)",
-                         packed ? columns<T, Reducer, kVectorWidth<T>> : columns<T, Reducer, 1>,
-                         shape.starting_early(), stream, pass.problem, pass.columns, Divisor(tiles),
-                         partials);
+    const ColumnTiles& packs = pass.column_packs;
+    const int64_t tiles = ceil_div(packs.count(pass.problem.rows), pass.columns.columns());
+    const int scratch = pass.threads * packs.width * sizeof(typename Nearby<Reducer>::State);
+    const LaunchShape shape{tiles * pass.problem.pieces.value(), pass.threads,
+                            pass.columns.down > 1 ? scratch : 0};
+    const auto run = [&](const char* name, auto read) {
+      return launch_kernel(name, columns<T, Reducer, decltype(read)>, shape.starting_early(),
+                           stream, pass.problem, pass.columns, packs, Divisor(tiles), partials);
+    };
+    if (pass.kernel == Kernel::kColumns) {
+      return run("reduction::columns", AlignedRead<T, kVectorWidth<T>>{});
+    }
+    if (pass.kernel == Kernel::kShiftedColumns) {
+      return run("reduction::columns (shifted)", ShiftedRead<T>{});
+    }
+    return run("reduction::columns (scalar)", AlignedRead<T, 1>{});
   });
 }
 

@@ -12,7 +12,7 @@ inline constexpr int kShortRowsPerTeam = 4;
 
 // The size of one partial result.
 constexpr int state_bytes(Function function) {
-  return function == Function::kArgMax ? 16 : function == Function::kCountMaxima ? 8 : 4;
+  return function == Function::kArgMax ? 16 : function == Function::kMaxAndTies ? 8 : 4;
 }
 
 // The first three steps combine in one 64-bit cell a row, between these two launches.

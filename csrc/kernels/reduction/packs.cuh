@@ -20,6 +20,15 @@ WS_DEVICE auto push_pack(typename Reducer::State state, const Pack<T, N>& pack, 
   float values[N];
   widen(pack, values);
   auto own = Reducer::identity();
+  if constexpr (std::is_same_v<Reducer, Nearby<MaxAndTies>>) {
+    // Finding the maximum first halves the instructions.
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      own.value = Max::merge(own.value, i < valid ? values[i] : own.value);
+#pragma unroll
+    for (int i = 0; i < N; ++i) own.ties += i < valid && values[i] == own.value ? 1.0F : 0.0F;
+    return Reducer::merge(state, own);
+  }
 #pragma unroll
   for (int i = 0; i < N; ++i)
     own = Reducer::push(own, i < valid ? values[i] : Reducer::padding(), i);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "core/column_block.h"
+#include "core/column_tiles.h"
 #include "core/device_facts.h"
 #include "core/indexer.h"
 #include "core/selection.h"
@@ -17,7 +18,7 @@
 
 namespace warpsmith::reduction {
 
-enum class Function : uint8_t { kSum, kMean, kMax, kArgMax, kCountMaxima };
+enum class Function : uint8_t { kSum, kMean, kMax, kArgMax, kMaxAndTies };
 
 enum class Variant : uint8_t { kAtomic, kTree, kShuffle, kVectorized };
 inline constexpr VariantNames<Variant, 4> kVariants{{"atomic", "tree", "shuffle", "vectorized"}};
@@ -26,6 +27,8 @@ struct Args {
   Function function = Function::kSum;
   TensorView input;
   TensorView output;
+  // kMaxAndTies: how many elements equal each maximum, laid out as the output.
+  float* ties = nullptr;
 };
 
 // A row is the elements that become one output. Rows are numbered in the input's memory order.
@@ -36,6 +39,7 @@ struct Problem {
   int64_t length = 0;
 
   void* output = nullptr;
+  float* ties = nullptr;
   DType output_dtype = DType::kFloat32;
   Indexer destination;
   float divisor = 1.0F;
@@ -47,12 +51,14 @@ struct Problem {
 
 // kVectorized has a kernel for each way in which rows can lie in memory.
 enum class Kernel : uint8_t {
-  kRows,           // a row is contiguous
-  kShortRows,      // and is a few aligned vectors
-  kStridedRows,    // a row is made of runs
-  kColumns,        // neighbouring rows are adjacent and aligned
-  kScalarColumns,  // neighbouring rows are nearer than a row's own elements
-  kStaged,         // rows are short, and the tensor is contiguous
+  kRows,            // a row is contiguous
+  kShortRows,       // and is a few aligned vectors
+  kAlignedRuns,     // a row is made of runs of aligned vectors
+  kStridedRows,     // or of any runs
+  kColumns,         // neighbouring rows are adjacent and aligned
+  kShiftedColumns,  // or only adjacent
+  kScalarColumns,   // neighbouring rows are nearer than a row's own elements
+  kStaged,          // rows are short, and the tensor is contiguous
 };
 
 struct Pass {
@@ -63,6 +69,7 @@ struct Pass {
   int threads = 0;
   int team = 0;  // threads that share a row, in the row and staged kernels
   ColumnBlock columns;
+  ColumnTiles column_packs;  // the columns of each thread
   Slabs slabs;
   size_t partial_bytes = 0;
 };

@@ -8,7 +8,7 @@
 namespace warpsmith::reduction {
 
 static_assert(sizeof(ArgMax::State) == state_bytes(Function::kArgMax));
-static_assert(sizeof(CountMaxima::State) == state_bytes(Function::kCountMaxima));
+static_assert(sizeof(MaxAndTies::State) == state_bytes(Function::kMaxAndTies));
 
 WS_DEVICE float divided(const Problem& problem, float value) {
   return problem.divisor == 1.0F ? value : value / problem.divisor;
@@ -18,8 +18,10 @@ WS_DEVICE void write_result(const Problem& problem, int64_t row, float value) {
   store_as(problem.output_dtype, problem.output, problem.destination(row), divided(problem, value));
 }
 
-WS_DEVICE void write_result(const Problem& problem, int64_t row, CountMaxima::State state) {
-  write_result(problem, row, state.count);
+WS_DEVICE void write_result(const Problem& problem, int64_t row, MaxAndTies::State state) {
+  write_result(problem, row, state.value);
+  problem.ties[problem.destination(row)] =
+      state.value == minus_infinity() ? static_cast<float>(problem.length) : state.ties;
 }
 
 WS_DEVICE void write_result(const Problem& problem, int64_t row, ArgMax::State state) {
@@ -53,7 +55,7 @@ Status dispatch_ladder_reducer(Function function, Body&& body) {
 
 template <class Body>
 Status dispatch_reducer(Function function, Body&& body) {
-  if (function == Function::kCountMaxima) return body(CountMaxima{});
+  if (function == Function::kMaxAndTies) return body(MaxAndTies{});
   return dispatch_ladder_reducer(function, body);
 }
 

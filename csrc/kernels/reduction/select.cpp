@@ -41,6 +41,9 @@ const char* complaint_about(const Args& args) {
       return "an output dimension is neither 1 nor the input's";
     }
   }
+  if (args.function == Function::kMaxAndTies && args.ties == nullptr && output.count() != 0) {
+    return "there is no place for the ties";
+  }
   const bool sums = args.function == Function::kSum || args.function == Function::kMean;
   if (!sums && input.count() == 0 && output.count() != 0) return "an empty row has no maximum";
   return nullptr;
@@ -81,7 +84,7 @@ int64_t blocks_to_fill(const DeviceFacts& facts, int threads) {
 
 Selection<Pass> ladder_step(Pass pass, Variant variant) {
   Problem& problem = pass.problem;
-  if (pass.function == Function::kCountMaxima) return Refusal{"counting maxima has no ladder"};
+  if (pass.function == Function::kMaxAndTies) return Refusal{"counting maxima has no ladder"};
   if (pass.function == Function::kArgMax && problem.length > UINT32_MAX) {
     return Refusal{"an atomic holds only a 32-bit position"};
   }
@@ -102,6 +105,10 @@ bool rows_are_aligned(const Pass& pass, const Walks& walks) {
          walks.row_starts.strides_are_multiples_of(width);
 }
 
+bool runs_are_aligned(const StridedSource& input, const Walks& walks, int width) {
+  return input.fit == VectorFit::kAligned && walks.row_starts.strides_are_multiples_of(width);
+}
+
 bool plan_short_rows(Pass& pass, const Walks& walks) {
   const int64_t packs = pass.problem.length / vector_width(pass.dtype);
   if (!rows_are_aligned(pass, walks) || walks.row_starts.rank() > 1 || packs > knob("short", 8))
@@ -116,13 +123,15 @@ void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const Problem& problem = pass.problem;
   const int width = vector_width(pass.dtype);
   const int64_t packs = ceil_div(problem.length, width);
-  pass.kernel = walks.along_row.is_dense() ? Kernel::kRows : Kernel::kStridedRows;
+  pass.kernel = walks.along_row.is_dense()                      ? Kernel::kRows
+                : runs_are_aligned(problem.input, walks, width) ? Kernel::kAlignedRuns
+                                                                : Kernel::kStridedRows;
   // Few rows get more threads each, down to one pack a thread.
   const int64_t filling = smaller(packs, facts.resident_threads() / problem.rows);
   const int64_t wanted = larger(ceil_div(packs, kPacksPerThread), filling);
   // Four lanes read 64 bytes together, and each edge of a row needs a thread of its own.
   const int fewest =
-      rows_are_aligned(pass, walks) || pass.kernel == Kernel::kStridedRows ? 4 : max_edges(width);
+      rows_are_aligned(pass, walks) || pass.kernel != Kernel::kRows ? 4 : max_edges(width);
   pass.team = static_cast<int>(
       smaller<int64_t>(ceil_power_of_two(larger<int64_t>(wanted, fewest)), kRowThreads));
   // A block that reads less than 8 KiB is done sooner than an SM can start the next.
@@ -131,7 +140,9 @@ void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
 
   const int64_t batch = int64_t{pass.team} * width * 4;
   const int64_t most = packs / (int64_t{pass.team} * kPiecePacksPerThread);
-  cut_rows(pass, smaller(most, blocks_to_fill(facts, kThreads) / problem.rows), batch);
+  const bool fills =
+      problem.rows * pass.team * 100 >= facts.resident_threads() * knob("r_fill", 45);
+  cut_rows(pass, fills ? 1 : smaller(most, blocks_to_fill(facts, kThreads) / problem.rows), batch);
 }
 
 void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
@@ -140,14 +151,19 @@ void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const bool packed = walks.row_starts.splits_into_packs(vector) &&
                       walks.along_row.strides_are_multiples_of(vector) &&
                       is_aligned(problem.input.data, kVectorBytes);
-  const int width = packed ? vector : 1;
-  pass.kernel = packed ? Kernel::kColumns : Kernel::kScalarColumns;
+  const Axis run = walks.row_starts.axis(0);
+  const bool shifted = run.stride == 1 && run.size >= knob("shifted", 2) * vector;
+  const int width = packed || shifted ? vector : 1;
+  pass.kernel = packed    ? Kernel::kColumns
+                : shifted ? Kernel::kShiftedColumns
+                          : Kernel::kScalarColumns;
+  pass.column_packs = {run.size, Divisor(ceil_div(run.size, width)), width};
   const int min_across = larger(1, kColumnBytes / (width * size_of(pass.dtype)));
-  pass.columns = column_block(kThreads, walks.row_starts.axis(0).size / width, problem.length,
+  pass.columns = column_block(kThreads, pass.column_packs.per_run.value(), problem.length,
                               min_across, kRowsPerThread);
   pass.threads = pass.columns.threads();
 
-  const int64_t tiles = ceil_div(problem.rows / width, pass.columns.columns());
+  const int64_t tiles = ceil_div(pass.column_packs.count(problem.rows), pass.columns.columns());
   // Long pieces keep the partial results a small share of the traffic.
   const int64_t shortest = larger<int64_t>(int64_t{pass.columns.down} * kRowsPerThread, 256);
   cut_rows(pass,
@@ -208,6 +224,7 @@ Selection<Pass> plan_pass(const Args& args, const DeviceFacts& facts, Variant va
   problem.rows = args.output.count();
   problem.length = walks.along_row.count();
   problem.output = args.output.data;
+  problem.ties = args.ties;
   problem.output_dtype = args.output.dtype;
   problem.destination = walks.destinations.indexer();
   if (args.function == Function::kMean) problem.divisor = static_cast<float>(problem.length);
@@ -226,14 +243,19 @@ Selection<Pass> plan_pass(const Args& args, const DeviceFacts& facts, Variant va
 // across them, whichever leaves less. Each pass then has a layout that a fast kernel takes.
 std::optional<TensorView> intermediate_of(const Args& args) {
   const TensorView& input = args.input;
-  if (args.function == Function::kArgMax || args.function == Function::kCountMaxima ||
+  if (args.function == Function::kArgMax || args.function == Function::kMaxAndTies ||
       input.count() < kFewestForTwoPasses) {
     return std::nullopt;
   }
-  const Walk along_row = walks_of(args).along_row;
+  const Walks walks = walks_of(args);
+  const Walk& along_row = walks.along_row;
   const int64_t run = along_row.axis(0).size;
   const int64_t runs = along_row.count() / run;
   if (runs == 1 || larger(run, runs) < kLeastShrinkage) return std::nullopt;
+  if (run * size_of(input.dtype) >= knob("long_run", 512) &&
+      runs_are_aligned(strided_source(input, along_row), walks, vector_width(input.dtype))) {
+    return std::nullopt;
+  }
 
   TensorView intermediate{nullptr, DType::kFloat32, input.sizes, input.strides};
   int64_t covered = 1;
@@ -260,8 +282,9 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
 
   const auto intermediate =
       plan.variant == Variant::kVectorized ? intermediate_of(args) : std::nullopt;
-  const auto first = plan_pass({args.function, args.input, intermediate.value_or(args.output)},
-                               facts, plan.variant);
+  const auto first =
+      plan_pass({args.function, args.input, intermediate.value_or(args.output), args.ties}, facts,
+                plan.variant);
   if (!first) return Refusal{first.reason()};
   plan.first = first.plan();
   plan.workspace_bytes = plan.first.partial_bytes;

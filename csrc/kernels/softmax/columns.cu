@@ -11,8 +11,6 @@
 
 namespace warpsmith::softmax {
 
-enum class Passes { kBoth, kReducePieces, kMapPieces };
-
 struct ColumnLaunch {
   ColumnBlock block;
   Quarters quarters;
@@ -72,7 +70,9 @@ __global__ void __launch_bounds__(kColumnThreads)
 
 Status launch_columns(const Plan& plan, void* partials, Stream stream) {
   const Problem& problem = plan.problem;
-  const int64_t tiles = column_tiles(plan);
+  if (plan.access == ColumnAccess::kTiled) return launch_column_tiles(plan, partials, stream);
+  const bool is_packed = plan.access == ColumnAccess::kPacked;
+  const int64_t tiles = column_blocks(plan);
   const LaunchShape shape{tiles * problem.pieces.value(), plan.threads, plan.shared_bytes};
   return dispatch(plan, [&](auto program) {
     using Program = decltype(program);
@@ -80,15 +80,12 @@ Status launch_columns(const Plan& plan, void* partials, Stream stream) {
         plan.keep_columns ? columns<Program, true, true> : columns<Program, true, false>;
     const auto quartered =
         plan.keep_columns ? columns<Program, false, true> : columns<Program, false, false>;
-    const auto run = [&](Passes passes) {
+    return launch_passes(problem, [&](Passes passes) {
       return launch_kernel(
-          plan.packed_columns ? "softmax::columns" : "softmax::columns (quarters)",
-          plan.packed_columns ? packed : quartered, shape.starting_early(), stream, problem,
+          is_packed ? "softmax::columns" : "softmax::columns (quarters)",
+          is_packed ? packed : quartered, shape.starting_early(), stream, problem,
           ColumnLaunch{plan.columns, plan.quarters, Divisor(tiles), passes, partials});
-    };
-    if (problem.pieces.value() == 1) return run(Passes::kBoth);
-    WS_RETURN_IF_FAILED(run(Passes::kReducePieces));
-    return run(Passes::kMapPieces);
+    });
   });
 }
 

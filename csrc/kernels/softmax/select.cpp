@@ -28,9 +28,10 @@ struct Situation {
   Plan plan;
   const DeviceFacts& facts;
   bool contiguous_inputs = true;
-  bool aligned_rows = false;     // every row of the output is whole packs
-  bool aligned_columns = false;  // in every tensor, neighbouring rows make whole packs
-  int64_t even_rows = 1;         // how many rows in turn are evenly spaced in every tensor
+  bool aligned_rows = false;      // every row of the output is whole packs
+  bool aligned_columns = false;   // in every tensor, neighbouring rows make whole packs
+  bool adjacent_columns = false;  // in every tensor, neighbouring rows are one element apart
+  int64_t even_rows = 1;          // how many rows in turn are evenly spaced in every tensor
 
   bool along_last_dim() const { return plan.problem.inner.value() == 1; }
   int64_t packs() const { return larger<int64_t>(1, plan.problem.width / pack_width(plan)); }
@@ -177,23 +178,66 @@ Selection<Plan> plan_staged(const Situation& situation) {
   return plan;
 }
 
+// Cuts columns into pieces of a multiple of `granule` positions, until `tiles` fill the GPU.
+void cut_columns(Plan& plan, const DeviceFacts& facts, int64_t tiles, int64_t granule) {
+  Problem& problem = plan.problem;
+  const int64_t filling = knob("c_waves", 2) * facts.resident_threads() / 2 / plan.threads / tiles;
+  // Every block merges all its columns' pieces, so a piece stays several times longer than that.
+  int64_t pieces = larger<int64_t>(1, smaller(filling, problem.width / (granule * 2)));
+  while (pieces > 1 && problem.width / pieces < 16 * pieces) pieces /= 2;
+  cut_rows(problem, pieces, granule);
+  if (problem.pieces.value() > 1) {
+    plan.workspace_bytes = problem.rows * problem.pieces.value() * kStateBytes;
+  }
+}
+
+Plan plan_column_tiles(const Situation& situation) {
+  Plan plan = situation.plan;
+  plan.variant = Variant::kColumns;
+  plan.access = ColumnAccess::kTiled;
+  ColumnTiles& tiles = plan.tiles;
+  tiles.run = situation.even_rows;
+  const int64_t widest = knob("t_width", kColumnThreads);
+  tiles.width = static_cast<int>(round_up(ceil_div(tiles.run, ceil_div(tiles.run, widest)), 16));
+  tiles.per_run = Divisor(ceil_div(tiles.run, tiles.width));
+  plan.threads = static_cast<int>(round_up(tiles.width, kWarpSize));
+
+  const auto bytes_for = [&](int64_t chunk) {
+    tiles.chunk = static_cast<int>(chunk);
+    return input_count(plan.function) * tiles.buffer_bytes(size_of(plan.input_dtype)) +
+           tiles.buffer_bytes(size_of(plan.output_dtype));
+  };
+  const int64_t length = plan.problem.width;
+  const int64_t row_bytes = bytes_for(1);
+  const bool whole = length * row_bytes <= plan.threads * knob("t_whole", 224);
+  plan.shared_bytes = bytes_for(
+      whole ? length : larger<int64_t>(4, plan.threads * knob("t_chunk", 140) / row_bytes / 4 * 4));
+  cut_columns(plan, situation.facts, tiles.count(plan.problem.rows), tiles.chunk);
+  return plan;
+}
+
 Selection<Plan> plan_columns(const Situation& situation) {
+  if (knob("tiled", !situation.aligned_columns) && situation.adjacent_columns &&
+      situation.even_rows >= 48) {
+    return plan_column_tiles(situation);
+  }
   Plan plan = situation.plan;
   Problem& problem = plan.problem;
   plan.variant = Variant::kColumns;
-  plan.packed_columns = situation.aligned_columns;
+  const bool packed = situation.aligned_columns;
+  plan.access = packed ? ColumnAccess::kPacked : ColumnAccess::kQuarters;
   plan.quarters = Quarters(situation.even_rows);
-  const int width = plan.packed_columns ? pack_width(plan) : Quarters::kColumns;
+  const int width = packed ? pack_width(plan) : Quarters::kColumns;
   const int64_t side_by_side =
-      plan.packed_columns ? problem.inner.value() / width : plan.quarters.threads_per_run();
-  const int access_bytes = (plan.packed_columns ? width : 1) * size_of(plan.input_dtype);
+      packed ? problem.inner.value() / width : plan.quarters.threads_per_run();
+  const int access_bytes = (packed ? width : 1) * size_of(plan.input_dtype);
   const auto arrange = [&](int line_bytes) {
-    const int per_thread = kColumnRowsPerThread * (plan.packed_columns ? 1 : 2);
+    const int per_thread = kColumnRowsPerThread * (packed ? 1 : 2);
     plan.columns = column_block(smaller(kColumnThreads, kThreads), side_by_side, problem.width,
                                 line_bytes / access_bytes, per_thread);
     plan.threads = plan.columns.threads();
     plan.shared_bytes = column_scratch_bytes(plan.columns, width);
-    return column_tiles(plan);
+    return column_blocks(plan);
   };
 
   // The widest tile, down to one sector, that leaves room for other blocks on the SM.
@@ -211,16 +255,7 @@ Selection<Plan> plan_columns(const Situation& situation) {
   }
 
   const int64_t tiles = arrange(kColumnBytes);
-  const int64_t down = plan.columns.down;
-  const int64_t filling =
-      knob("c_waves", 2) * situation.facts.resident_threads() / 2 / kThreads / tiles;
-  // Every block merges all its columns' pieces, so a piece stays several times longer than that.
-  int64_t pieces = larger<int64_t>(1, smaller(filling, problem.width / (down * 8)));
-  while (pieces > 1 && problem.width / pieces < 16 * pieces) pieces /= 2;
-  cut_rows(problem, pieces, down * 4);
-  if (problem.pieces.value() > 1) {
-    plan.workspace_bytes = problem.rows * problem.pieces.value() * kStateBytes;
-  }
+  cut_columns(plan, situation.facts, tiles, int64_t{plan.columns.down} * 4);
   return plan;
 }
 
@@ -293,13 +328,15 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   const Axis output_rows = walk_of_rows(output, args.dim).axis(0);
   problem.output_row_gap = output_rows.stride;
   situation.even_rows = output_rows.size;
+  situation.adjacent_columns = output_rows.stride == 1;
   for (int i = 0; i < args.inputs.size(); ++i) {
     const TensorView& input = args.inputs[i];
     const Walk rows = walk_of_rows(input, args.dim);
     if (!rows.fits_indexer()) return kTooManyAxes;
     const int64_t step = input.strides[args.dim];
-    problem.inputs[i] = {input.data, rows.indexer(), step, rows.axis(0).stride};
+    problem.inputs[i] = {input.data, rows.indexer(), input.span(), step, rows.axis(0).stride};
     situation.even_rows = smaller(situation.even_rows, rows.axis(0).size);
+    situation.adjacent_columns = situation.adjacent_columns && rows.axis(0).stride == 1;
     situation.contiguous_inputs = situation.contiguous_inputs && input.is_contiguous();
     situation.aligned_columns = situation.aligned_columns && rows.splits_into_packs(width) &&
                                 step % width == 0 &&

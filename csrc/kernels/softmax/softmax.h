@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/column_block.h"
+#include "core/column_tiles.h"
 #include "core/device_facts.h"
 #include "core/indexer.h"
 #include "core/quarters.h"
@@ -54,6 +55,7 @@ struct Args {
 struct RowSource {
   const void* data = nullptr;
   Indexer row_start;
+  int64_t span = 0;
   int64_t step = 0;
   int64_t row_gap = 0;  // from one row to the next, along the fastest other dimension
 };
@@ -76,6 +78,13 @@ struct Problem {
   }
 };
 
+// How kColumns moves neighbouring columns, from the best case to the worst.
+enum class ColumnAccess : uint8_t {
+  kPacked,    // as one vector
+  kTiled,     // through shared memory, where they are adjacent but not aligned
+  kQuarters,  // an element at a time
+};
+
 struct Plan {
   Variant variant = Variant::kRegisters;
   Function function = Function::kSoftmax;
@@ -87,9 +96,11 @@ struct Plan {
   int team = 0;              // threads that share a row: kRegisters and kStaged
   int packs_per_thread = 0;  // kRegisters
   Slabs slabs;               // kStaged
-  ColumnBlock columns;       // kColumns, with the next three
-  bool packed_columns = false;
-  Quarters quarters;          // if not packed
+  // The rest are kColumns'.
+  ColumnAccess access = ColumnAccess::kPacked;
+  ColumnBlock columns;
+  Quarters quarters;
+  ColumnTiles tiles;
   bool keep_columns = false;  // in shared memory, between the two passes
   size_t workspace_bytes = 0;
 };

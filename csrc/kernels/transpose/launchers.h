@@ -15,6 +15,7 @@ Status launch_naive(const Plan& plan, Stream stream);
 Status launch_shared(const Plan& plan, Stream stream);
 Status launch_padded(const Plan& plan, Stream stream);
 Status launch_swizzled(const Plan& plan, Stream stream);
+Status launch_staggered(const Plan& plan, Stream stream);
 Status launch_narrow(const Plan& plan, Stream stream);
 Status launch_gather(const Plan& plan, Stream stream);
 

@@ -1,8 +1,8 @@
 // Step 3: pad each row of the tile by one word.
 //
 // Each row now starts one bank further on, so a column covers all 32 banks and no access conflicts.
-// A 64 x 64 tile gives every thread 16 loads in flight. It needs no alignment, which makes it the
-// tuned kernel for odd sizes; an instruction for every element is what bounds it.
+// A 64 x 64 tile gives every thread 16 loads in flight. It takes any strides. An instruction
+// for every element bounds it, and at odd sizes so do writes of part of a sector.
 #include "device/ptx/dependent_launch.cuh"
 #include "kernels/runtime/launch.h"
 #include "kernels/transpose/through_shared.cuh"

@@ -66,10 +66,28 @@ Variant fastest(const Plan& plan, bool reorders, bool vectors_fit) {
   if (narrow_fits(plan) && short_side(problem) < knob("narrow", 56) &&
       larger(problem.rows, problem.columns) >= 128)
     return Variant::kNarrow;
-  return short_side(problem) < 16 ? Variant::kGather : Variant::kPadded;
+  if (short_side(problem) < 16) return Variant::kGather;
+  return problem.input_column_stride == 1 ? Variant::kStaggered : Variant::kPadded;
+}
+
+// Columns start up to a sector early, so the tiles reach that much further down.
+void choose_staggered_tile(Plan& plan) {
+  Problem& problem = plan.problem;
+  const int element_bytes = size_of(plan.dtype);
+  const int sector = knob("sector", 32) / element_bytes;
+  const int64_t reach = problem.rows + sector - 1;
+  const int64_t columns = smaller<int64_t>(problem.columns, knob("across", 256) / element_bytes);
+  const int64_t tallest =
+      larger<int64_t>(sector, knob("tile", 32768) / larger<int64_t>(128, columns * element_bytes) /
+                                  sector * sector);
+  problem.tile_columns = static_cast<int>(columns);
+  problem.tile_rows = static_cast<int>(round_up(ceil_div(reach, ceil_div(reach, tallest)), sector));
+  problem.tiles_down = Divisor(ceil_div(reach, problem.tile_rows));
+  problem.tiles_across = Divisor(ceil_div(problem.columns, columns));
 }
 
 void choose_tile(Plan& plan) {
+  if (plan.variant == Variant::kStaggered) return choose_staggered_tile(plan);
   Problem& problem = plan.problem;
   const int element_bytes = size_of(plan.dtype);
   const bool wide = problem.rows < problem.columns;
@@ -121,6 +139,7 @@ Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
   Problem& problem = plan.problem;
   problem.input = input.data;
   problem.output = output.data;
+  problem.input_span = input.span();
   const int closest = closest_axis(walk);
   const int vector = vector_width(plan.dtype);
   const bool vectors_fit = describe_matrices(walk, larger(closest, 1), vector, problem) &&
@@ -136,6 +155,9 @@ Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
   }
   if (plan.variant == Variant::kNarrow && !narrow_fits(plan)) {
     return Refusal{"the matrix needs one short side that is contiguous"};
+  }
+  if (plan.variant == Variant::kStaggered && problem.input_column_stride != 1) {
+    return Refusal{"the elements of a row must be adjacent"};
   }
   choose_tile(plan);
   if (problem.tiles() > kMaxBlocks) return Refusal{"there are more tiles than a grid holds"};
@@ -153,6 +175,8 @@ Status launch(const Plan& plan, void* /*workspace*/, Stream stream) {
       return launch_padded(plan, stream);
     case Variant::kSwizzled:
       return launch_swizzled(plan, stream);
+    case Variant::kStaggered:
+      return launch_staggered(plan, stream);
     case Variant::kNarrow:
       return launch_narrow(plan, stream);
     default:

@@ -11,6 +11,7 @@ class Tile {
  public:
   int rows;
   int columns;
+  bool is_first_down;
 
   WS_DEVICE explicit Tile(const Problem& problem) : problem_(problem) {
     // Down first: blocks that run together then write long runs, which matters more than reading
@@ -19,6 +20,7 @@ class Tile {
     const auto [batch, across] = problem.tiles_across.divide(strip);
     const int64_t row = down * problem.tile_rows;
     const int64_t column = across * problem.tile_columns;
+    is_first_down = down == 0;
     rows = smaller<int64_t>(problem.tile_rows, problem.rows - row);
     columns = smaller<int64_t>(problem.tile_columns, problem.columns - column);
     input_ = static_cast<const T*>(problem.input) + problem.input_batch(batch) +

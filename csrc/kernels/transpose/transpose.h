@@ -14,9 +14,9 @@
 
 namespace warpsmith::transpose {
 
-enum class Variant : uint8_t { kNaive, kShared, kPadded, kSwizzled, kNarrow, kGather };
-inline constexpr VariantNames<Variant, 6> kVariants{
-    {"naive", "shared", "padded", "swizzled", "narrow", "gather"}};
+enum class Variant : uint8_t { kNaive, kShared, kPadded, kSwizzled, kStaggered, kNarrow, kGather };
+inline constexpr VariantNames<Variant, 7> kVariants{
+    {"naive", "shared", "padded", "swizzled", "staggered", "narrow", "gather"}};
 
 struct Args {
   TensorView input;
@@ -28,6 +28,7 @@ struct Args {
 struct Problem {
   const void* input = nullptr;
   void* output = nullptr;
+  int64_t input_span = 0;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t input_row_stride = 0;

@@ -22,7 +22,9 @@ def describe_gpu(index: int) -> dict[str, Any]:
     capability = f"{gpu.major}.{gpu.minor}"
     bandwidth = 2 * gpu.memory_clock_rate * 1000 * gpu.memory_bus_width // 8
     sm_clocks_per_byte = gpu.multi_processor_count * gpu.clock_rate * 1000 / max(bandwidth, 1)
-    per_clock = dict(zip(("float32", "tensor"), _FLOPS_PER_CLOCK.get(capability, (256,))))
+    per_clock = dict(
+        zip(("float32", "tensor"), _FLOPS_PER_CLOCK.get(capability, (256,)), strict=False)
+    )
     return {
         "index": index,
         "name": gpu.name,

@@ -148,7 +148,7 @@ def load(*, may_build: bool = True) -> ModuleType | None:
 
 
 def build(*, force: bool = False) -> Library:
-    """Builds what is missing or does not suit the visible GPUs, and loads it. Raises if it cannot."""
+    """Builds what is missing or does not suit the visible GPUs, and loads it, or raises."""
     global error
     with _lock:
         library = None if force else find_library()

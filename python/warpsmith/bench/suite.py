@@ -93,7 +93,7 @@ def compile_peers(tasks: Sequence[Task], jobs: int) -> None:
 
 
 def run(task: Task) -> runner.Row:
-    """A wrong result or a lack of memory gives a row with an `error`, and the rest are still timed."""
+    """A wrong result or a lack of memory gives a row with an `error`; the rest still run."""
     row: runner.Row = {"family": task.family, "section": task.section, "case": str(task.case)}
     try:
         row |= task.run(task.case)

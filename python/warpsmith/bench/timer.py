@@ -89,8 +89,8 @@ def measure(
 ) -> dict[str, Timing]:
     """Times each function of no arguments. They take turns, since a GPU slows as it heats.
 
-    The "gpu" clock, the default where there is a GPU, captures each in a CUDA graph, so they must not
-    synchronise. The "host" clock times the calls themselves, and does not wait for their kernels.
+    The "gpu" clock, the default where there is a GPU, captures each in a CUDA graph, so they must
+    not synchronise. The "host" clock times the calls themselves, without their kernels.
     Inputs that fit in the L2 cache should be rotated by the functions.
     """
     if clock not in (None, "gpu", "host") or rounds < 2:

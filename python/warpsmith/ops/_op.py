@@ -76,8 +76,8 @@ def _not_loaded(*arguments: Any) -> None:
 class Op:
     """Registers `schema`, whose last argument is `variant`, and routes calls to it.
 
-    `describe` checks the other arguments and gives the outputs; `reference` computes them. Both take
-    every argument by position, as does a call of this object.
+    `describe` checks the other arguments and gives the outputs; `reference` computes them. Both
+    take every argument by position, as does a call of this object.
     """
 
     def __init__(
@@ -198,8 +198,10 @@ class Op:
         if _observe.thread.explaining:
             raise _observe.WouldFallBack(reason)
         # A gradient op is ours alone, and second derivatives are meant to come from its reference.
-        is_public = not self.name.startswith("_")
-        if is_public and (kind is _Kind.VARIANT_DOES_NOT_FIT or _backend.current() == "native"):
+        is_gradient = self.name.endswith("_backward")
+        if not is_gradient and (
+            kind is _Kind.VARIANT_DOES_NOT_FIT or _backend.current() == "native"
+        ):
             raise UnsupportedError(f"warpsmith.{self.name} cannot run this natively: {reason}")
         if kind is _Kind.UNUSABLE_BUILD:
             _warn_once(reason)

@@ -163,13 +163,14 @@ def _gate_backward(
 
 
 Op(
-    "_scale(Tensor grad, Scalar factor, *, str? variant=None) -> Tensor",
+    "_scale_backward(Tensor grad, Scalar factor, *, str? variant=None) -> Tensor",
     lambda grad, _: layout_like((grad,), grad.shape, grad.dtype),
     torch.mul,
     _VARIANTS,
 )
 Op(
-    "_activation_backward(Tensor grad, Tensor input, str activation, *, str? variant=None) -> Tensor",
+    "_activation_backward(Tensor grad, Tensor input, str activation, *, str? variant=None)"
+    " -> Tensor",
     lambda grad, input, _: _describe_pair("input", input, "grad", grad),
     _activation_backward,
     _VARIANTS,

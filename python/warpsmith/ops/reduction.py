@@ -104,9 +104,19 @@ def _describe_argmax(input: Tensor, dim: int | None, keepdim: bool) -> Output:
     return Output(shape, torch.int64)
 
 
-def _amax_backward(grad: Tensor, input: Tensor, maximum: Tensor, dims: list[int]) -> Tensor:
-    is_maximum = input == maximum
-    return grad / is_maximum.sum(dims, keepdim=True) * is_maximum
+def _describe_amax_with_ties(input: Tensor, dim: Dims, keepdim: bool) -> list[Output]:
+    maximum = _describe_amax(input, dim, keepdim)
+    return [maximum, Output(maximum.shape, torch.float32)]
+
+
+def _amax_with_ties(input: Tensor, dim: Dims, keepdim: bool) -> tuple[Tensor, Tensor]:
+    dim = () if dim is None else dim
+    ties = (input == torch.amax(input, dim, True)).sum(dim, keepdim)
+    return torch.amax(input, dim, keepdim), ties.float()
+
+
+def _amax_backward(grad: Tensor, input: Tensor, maximum: Tensor, ties: Tensor) -> Tensor:
+    return (grad / ties).to(grad.dtype) * (input == maximum)
 
 
 _TOTAL = (
@@ -138,7 +148,14 @@ _ARGMAX = Op(
     _VARIANTS,
 )
 Op(
-    "_amax_backward(Tensor grad, Tensor input, Tensor maximum, int[] dims, *, str? variant=None)"
+    "_amax_with_ties(Tensor input, int[1]? dim, bool keepdim, *, str? variant=None)"
+    " -> (Tensor, Tensor)",
+    _describe_amax_with_ties,
+    _amax_with_ties,
+    {},
+)
+Op(
+    "_amax_backward(Tensor grad, Tensor input, Tensor maximum, Tensor ties, *, str? variant=None)"
     " -> Tensor",
     lambda _, input, *__: layout_like((input,), input.shape, input.dtype),
     _amax_backward,
@@ -172,6 +189,7 @@ _SEVERAL_DIMS = [
     Sample((6, 5, 7, 7), dim=(0, 2, 3)),
     Sample((90, 61, 7, 7), dim=(0, -2, -1), keepdim=True),
     Sample((6, 5, 7, 16), dim=(2, 0)),
+    Sample((50, 3, 520), dim=(0, 2)),
 ]
 _TOTALS = [*_SEVERAL_DIMS, Sample((3, 0), dim=1), Sample((37, 128), dim=1, dtype=torch.float32)]
 

@@ -116,6 +116,7 @@ _SAMPLES = [
     Sample((2, 100, 72), dim=-2),
     Sample((2, 21, 333), dim=1),
     Sample((9000, 16), dim=0),
+    Sample((1203, 67), dim=0),
 ]
 
 _spec = partial(Spec, samples=_SAMPLES, flops_per_element=5, row_dim=lambda o: o.get("dim", -1))

@@ -15,6 +15,7 @@ _VARIANTS = {
     "shared": "a tile turned in shared memory, with 32-way bank conflicts",
     "padded": "a word of padding a row, and no conflicts",
     "swizzled": "16-byte vectors on both sides, with a swizzle in place of padding",
+    "staggered": "vectors at odd sizes too: each column of a tile starts on a sector",
     "narrow": "one short side, such as an image's channels",
     "gather": "whole rows change places, or the matrices are tiny",
 }
@@ -65,6 +66,7 @@ FAMILY = Family(
                 Sample((272, 400)),
                 Sample((3, 160, 48)),
                 Sample((67, 131)),
+                Sample((2, 301, 139)),
                 Sample((5001, 3)),
                 Sample((2, 5, 333)),
                 Sample((300, 3, 4)),

@@ -26,7 +26,7 @@ def assert_right(
     row_dim: int | None = -1,
     what: str = "the result",
 ) -> float:
-    """Raises AssertionError unless `actual` is right; returns the largest share of its tolerance used.
+    """Raises AssertionError unless `actual` is right. Returns the share of the tolerance used.
 
     `oracle` is the reference in float64. An element may differ from it by 2 ulps, plus twice the
     largest error that `peer` (PyTorch's own result) makes along `row_dim`, plus `floor`. NaN and
@@ -55,7 +55,8 @@ def assert_right(
     if worst > 1:
         index = tuple(int(i) for i in torch.unravel_index(share.argmax(), share.shape))
         raise AssertionError(
-            f"{what} is wrong in {int((share > 1).sum())} of {share.numel()} elements; at {index} it "
-            f"is {actual[index].item()!r} for {oracle[index].item()!r}, {worst:.3g} times the tolerance"
+            f"{what} is wrong in {int((share > 1).sum())} of {share.numel()} elements; "
+            f"at {index} it is {actual[index].item()!r} for {oracle[index].item()!r}, "
+            f"{worst:.3g} times the tolerance"
         )
     return worst
