@@ -202,8 +202,9 @@ struct Amax : Op<Amax, Tensor(const Tensor&, DimList, bool)> {
   }
   static Tensor forward(Context& context, const Tensor& input, DimList dims, bool keepdim,
                         VariantName variant) {
-    auto [maximum, ties] = AmaxWithTies::call(input, dims, keepdim, std::nullopt);
-    if (variant) maximum = call(input, dims, keepdim, variant);
+    const Tensor forced = variant ? call(input, dims, keepdim, variant) : Tensor();
+    const auto [found, ties] = AmaxWithTies::call(input, dims, keepdim, std::nullopt);
+    Tensor maximum = variant ? forced : found;
     context.save_for_backward({input, maximum, ties});
     save_dims(context, input, dims, keepdim);
     return maximum;

@@ -5,10 +5,15 @@
 
 namespace warpsmith {
 
-struct QuotientRemainder {
-  int64_t quotient;
-  int64_t remainder;
+// A position is an int64_t or, in about half the instructions, a uint32_t below this.
+inline constexpr int64_t kShortPositions = int64_t{1} << 31;
+
+template <class Position>
+struct Division {
+  Position quotient;
+  Position remainder;
 };
+using QuotientRemainder = Division<int64_t>;
 
 // Divides by a number known at launch with a multiply and a shift (Granlund and Montgomery's
 // method). A GPU has no integer divider, and the compiler's routine is about five times as long.
@@ -37,6 +42,19 @@ class Divisor {
     return {quotient, n - quotient * value_};
   }
 
+  template <class Position>
+  WS_HOST_DEVICE Division<Position> divide_as(Position n) const {
+    if constexpr (sizeof(Position) == 8) {
+      return divide(n);
+    } else {
+      const uint64_t low = uint64_t{n} * static_cast<uint32_t>(multiplier_);
+      const auto high = static_cast<uint32_t>(
+          (uint64_t{n} * static_cast<uint32_t>(multiplier_ >> 32) + (low >> 32)) >> 32);
+      const auto quotient = static_cast<uint32_t>(uint64_t{high + n} >> shift_);
+      return {quotient, n - quotient * static_cast<uint32_t>(value_)};
+    }
+  }
+
  private:
   int64_t value_ = 1;
   uint64_t multiplier_ = 1;
@@ -52,13 +70,16 @@ struct Indexer {
   Divisor sizes[kMaxAxes - 1];  // fastest first
   int64_t strides[kMaxAxes - 1] = {};
 
-  WS_HOST_DEVICE int64_t operator()(int64_t position) const {
+  WS_HOST_DEVICE int64_t operator()(int64_t position) const { return at(position); }
+
+  template <class Position>
+  WS_HOST_DEVICE int64_t at(Position position) const {
     int64_t offset = 0;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
     for (int axis = 0; axis < inner_axes; ++axis) {
-      const QuotientRemainder split = sizes[axis].divide(position);
+      const auto split = sizes[axis].divide_as(position);
       offset += split.remainder * strides[axis];
       position = split.quotient;
     }
@@ -75,9 +96,12 @@ struct RunIndexer {
   Divisor plane;     // positions in the two fastest axes together
   int64_t jump = 0;  // from a run's last element to the first of the next run in its plane
 
-  WS_HOST_DEVICE int64_t operator()(int64_t position) const {
-    const QuotientRemainder split = run.divide(position);
-    return runs(split.quotient) + split.remainder * step;
+  WS_HOST_DEVICE int64_t operator()(int64_t position) const { return at(position); }
+
+  template <class Position>
+  WS_HOST_DEVICE int64_t at(Position position) const {
+    const auto split = run.divide_as(position);
+    return runs.at(split.quotient) + split.remainder * step;
   }
 };
 

@@ -30,6 +30,8 @@ inline constexpr int kWarpSize = 32;
 inline constexpr int kMaxClusterBlocks = 16;
 // The widest load or store that one thread can issue.
 inline constexpr int kVectorBytes = 16;
+// The unit in which the caches and memory move data.
+inline constexpr int kSectorBytes = 32;
 
 template <class T>
 WS_HOST_DEVICE constexpr T smaller(T a, T b) {

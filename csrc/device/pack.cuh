@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/numeric.cuh"
+#include "device/ptx/load.cuh"
 #include "device/ptx/store.cuh"
 
 namespace warpsmith {
@@ -50,6 +51,14 @@ struct Pack<T, 1> {
 template <int N, class T>
 WS_DEVICE Pack<T, N> load_pack(const T* pointer) {
   return *reinterpret_cast<const Pack<T, N>*>(pointer);
+}
+
+// From global memory that is read only once.
+template <class T>
+WS_DEVICE Pack<T> stream_pack(const T* pointer) {
+  Pack<T> pack;
+  ptx::load_streaming(pack.words, pointer);
+  return pack;
 }
 
 // To global memory.

@@ -14,9 +14,10 @@ class FittedRead {
  public:
   FittedRead() = default;
 
-  WS_DEVICE FittedRead(const StridedSource& source, int64_t first, int64_t /*count*/) {
+  template <class Position>
+  WS_DEVICE FittedRead(const StridedSource& source, Position first, Position /*count*/) {
     const T* data = static_cast<const T*>(source.data);
-    data += source.fit == VectorFit::kDense ? first : source.index(first);
+    data += source.fit == VectorFit::kDense ? first : source.index.at(first);
     if (source.fit == VectorFit::kRepeated) {
       pack_ = Pack<T>::filled(*data);
     } else {
@@ -45,7 +46,8 @@ class StridedRead {
 
   // The walk starts at offset `origin` and has `count` positions. Those past its end are not read,
   // and their values mean nothing.
-  WS_DEVICE StridedRead(const StridedSource& source, int64_t first, int64_t count,
+  template <class Position>
+  WS_DEVICE StridedRead(const StridedSource& source, Position first, Position count,
                         int64_t origin = 0) {
     const RunIndexer& index = source.index;
     const T* data = static_cast<const T*>(source.data);
@@ -53,17 +55,18 @@ class StridedRead {
       read_.low = load_pack<N>(data + first);
       return;
     }
-    const auto [run, column] = index.run.divide(first);
-    const T* start = data + (origin + index.runs(run) + column * index.step);
-    const int64_t left_in_run = index.run.value() - column;
+    const auto [run, column] = index.run.divide_as(first);
+    const T* start = data + (origin + index.runs.at(run) + column * index.step);
+    const Position left_in_run = static_cast<Position>(index.run.value()) - column;
     const bool within_run = !source.short_runs && left_in_run >= N;
 
     if (within_run && index.step == 1 && Straddle<T>::fits(start, {data, source.span})) {
       read_.load(start);
     } else if (within_run && index.step == 0) {
       read_.low = Pack<T>::filled(*start);
-    } else if (index.plane.divide(first).remainder + N <= index.plane.value()) {
-      read_.low = step_through(start, index, smaller<int64_t>(left_in_run, N));
+    } else if (index.plane.divide_as(first).remainder + N <=
+               static_cast<Position>(index.plane.value())) {
+      read_.low = step_through(start, index, smaller<Position>(left_in_run, N));
     } else {
       read_.low = index_each(data + origin, index, first, count);
     }
@@ -86,14 +89,15 @@ class StridedRead {
   }
 
   // Rolled, to keep this rare path short: each element is shifted in from the top.
-  static WS_DEVICE Pack<T> index_each(const T* data, const RunIndexer& index, int64_t first,
-                                      int64_t count) {
+  template <class Position>
+  static WS_DEVICE Pack<T> index_each(const T* data, const RunIndexer& index, Position first,
+                                      Position count) {
     T elements[N] = {};
 #pragma unroll 1
     for (int i = 0; i < N; ++i) {
 #pragma unroll
       for (int j = 0; j + 1 < N; ++j) elements[j] = elements[j + 1];
-      elements[N - 1] = data[index(smaller(first + i, count - 1))];
+      elements[N - 1] = data[index.at(smaller<Position>(first + i, count - 1))];
     }
     return Pack<T>::of(elements);
   }
@@ -102,8 +106,8 @@ class StridedRead {
 };
 
 // Stores the part of `pack` that lies before `count`. `data + first` is aligned.
-template <class T, int N>
-WS_DEVICE void store_clipped(T* data, int64_t first, int64_t count, const Pack<T, N>& pack) {
+template <class T, int N, class Position>
+WS_DEVICE void store_clipped(T* data, Position first, Position count, const Pack<T, N>& pack) {
   if (first + N <= count) {
     store_pack(data + first, pack);
     return;

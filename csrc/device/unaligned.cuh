@@ -5,10 +5,10 @@
 
 namespace warpsmith {
 
-// Elements from the last 16-byte boundary to `pointer`.
-template <class T>
+// Elements from the last multiple of N to `pointer`.
+template <int N, class T>
 WS_DEVICE int past_boundary(const T* pointer) {
-  return reinterpret_cast<uintptr_t>(pointer) % kVectorBytes / sizeof(T);
+  return reinterpret_cast<uintptr_t>(pointer) / sizeof(T) % N;
 }
 
 // The memory of a tensor. A vector may take in elements that its reader does not want, but none
@@ -27,8 +27,8 @@ struct Extent {
 
   // The vector at `first`, with zeros for what lies outside. Rolled, to keep this rare path short:
   // each element is shifted in from the top.
-  WS_DEVICE Pack<T> clipped(const T* first) const {
-    constexpr int N = kVectorWidth<T>;
+  template <int N>
+  WS_DEVICE Pack<T, N> clipped(const T* first) const {
     T elements[N] = {};
 #pragma unroll 1
     for (int i = 0; i < N; ++i) {
@@ -36,48 +36,60 @@ struct Extent {
       for (int j = 0; j + 1 < N; ++j) elements[j] = elements[j + 1];
       elements[N - 1] = holds(first + i, 1) ? first[i] : T();
     }
-    return Pack<T>::of(elements);
+    return Pack<T, N>::of(elements);
   }
 };
 
 // The two aligned vectors that an unaligned one straddles. get() waits for the loads.
-template <class T>
+template <class T, int N = kVectorWidth<T>>
 struct Straddle {
-  static constexpr int N = kVectorWidth<T>;
-
-  Pack<T> low;
-  Pack<T> high;
+  Pack<T, N> low;
+  Pack<T, N> high;
   int shift = 0;  // in bytes
 
   static WS_DEVICE bool fits(const T* first, const Extent<T>& extent) {
-    return extent.holds(first - past_boundary(first), past_boundary(first) == 0 ? N : 2 * N);
+    return extent.holds(first - past_boundary<N>(first), 2 * N);
   }
 
   // Needs fits().
   WS_DEVICE void load(const T* first) {
-    const int past = past_boundary(first);
+    const int past = past_boundary<N>(first);
     low = load_pack<N>(first - past);
     if (past != 0) high = load_pack<N>(first - past + N);
     shift = past * sizeof(T);
   }
 
-  WS_DEVICE Pack<T> get() const {
-    if (shift == 0) return low;
-    // Selects stand in for an index, which would move the words to local memory.
-    uint32_t words[8];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      words[i] = low.words[i];
-      words[i + 4] = high.words[i];
+  static WS_DEVICE Straddle within(const Extent<T>& extent, const T* first) {
+    Straddle read;
+    if (fits(first, extent)) {
+      read.load(first);
+    } else {
+      read.low = extent.template clipped<N>(first);
     }
+    return read;
+  }
+
+  WS_DEVICE Pack<T, N> get() const {
+    constexpr int kWords = Pack<T, N>::kWords;
+    if (shift == 0) return low;
+    uint32_t words[2 * kWords];
 #pragma unroll
-    for (int i = 0; i < 6; ++i) words[i] = (shift & 8) ? words[i + 2] : words[i];
+    for (int i = 0; i < kWords; ++i) {
+      words[i] = low.words[i];
+      words[i + kWords] = high.words[i];
+    }
+    // Selects stand in for an index, which would move the words to local memory.
 #pragma unroll
-    for (int i = 0; i < 5; ++i) words[i] = (shift & 4) ? words[i + 1] : words[i];
-    Pack<T> pack;
+    for (int step = kWords / 2; step > 0; step /= 2) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      pack.words[i] = __funnelshift_r(words[i], words[i + 1], 8 * (shift & 3));
+      for (int i = 0; i < kWords + step; ++i)
+        words[i] = (shift & 4 * step) ? words[i + step] : words[i];
+    }
+    Pack<T, N> pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      pack.words[i] =
+          sizeof(T) >= 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], 8 * shift);
     }
     return pack;
   }

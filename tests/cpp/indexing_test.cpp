@@ -20,6 +20,9 @@ TEST(Divisor, EqualsDivisionUpTo63Bits) {
       const QuotientRemainder split = Divisor(divisor).divide(n);
       ASSERT_EQ(split.quotient, n / divisor) << n << " / " << divisor;
       ASSERT_EQ(split.remainder, n % divisor);
+      const auto low = static_cast<uint32_t>(n % kShortPositions);
+      ASSERT_EQ(Divisor(divisor).divide_as(low).quotient, low / divisor);
+      ASSERT_EQ(Divisor(divisor).divide_as(low).remainder, low % divisor);
     }
   }
 }

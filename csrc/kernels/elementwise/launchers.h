@@ -13,5 +13,6 @@ Status launch_grid_stride(const Plan& plan, Stream stream);
 Status launch_vectorized(const Plan& plan, Stream stream);
 Status launch_vectorized_fitted(const Plan& plan, Stream stream);
 Status launch_vectorized_strided(const Plan& plan, Stream stream);
+Status launch_vectorized_huge(const Plan& plan, Stream stream);
 
 }  // namespace warpsmith::elementwise

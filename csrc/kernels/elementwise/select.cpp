@@ -61,6 +61,7 @@ Status launch(const Plan& plan, void* /*workspace*/, Stream stream) {
       return launch_grid_stride(plan, stream);
     default:
       if (plan.fit == VectorFit::kDense) return launch_vectorized(plan, stream);
+      if (plan.problem.count >= kShortPositions) return launch_vectorized_huge(plan, stream);
       return plan.fit != VectorFit::kNone && plan.problem.count % vector_width(plan.dtype) == 0
                  ? launch_vectorized_fitted(plan, stream)
                  : launch_vectorized_strided(plan, stream);

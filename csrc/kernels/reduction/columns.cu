@@ -30,11 +30,7 @@ struct ShiftedRead : Straddle<T> {
   static constexpr int kInFlight = 4;
 
   WS_DEVICE void read(const T* address, const Extent<T>& extent) {
-    if (Straddle<T>::fits(address, extent)) {
-      this->load(address);
-    } else {
-      this->low = extent.clipped(address);
-    }
+    Straddle<T>::operator=(Straddle<T>::within(extent, address));
   }
 };
 
@@ -74,8 +70,7 @@ WS_DEVICE void write_pieces(const Problem& problem, void* partials, int64_t row,
                             int64_t piece, State (&states)[N]) {
   if constexpr (std::is_same_v<State, float> && N > 1) {
     T* output = static_cast<T*>(problem.output) + row;
-    if (count == N && problem.pieces.value() == 1 && problem.output_dtype == kDTypeOf<T> &&
-        problem.destination.inner_axes == 0 && problem.destination.outer_stride == 1 &&
+    if (count == N && problem.pieces.value() == 1 && problem.plain_output &&
         is_aligned(output, kVectorBytes)) {
 #pragma unroll
       for (float& state : states) state = divided(problem, state);
@@ -99,7 +94,9 @@ __global__ void __launch_bounds__(kMaxThreads)
   constexpr int N = Read::kColumns;
   // Blocks that run together take neighbouring tiles, and so read whole lines of the input.
   const auto [piece, tile] = tiles.divide(blockIdx.x);
-  const auto [row, count] = packs.columns_of(tile * block.columns() + block.column_of(threadIdx.x));
+  const auto [run_start, place] = packs[tile * block.columns() + block.column_of(threadIdx.x)];
+  const int64_t row = run_start + place;
+  const int count = smaller<int64_t>(N, packs.run - place);
   const int line = block.line_of(threadIdx.x);
   const int64_t start = piece * problem.piece_length;
   const int length = row < problem.rows ? smaller(problem.piece_length, problem.length - start) : 0;

@@ -42,6 +42,7 @@ struct Problem {
   float* ties = nullptr;
   DType output_dtype = DType::kFloat32;
   Indexer destination;
+  bool plain_output = false;  // of the input's dtype, and in the rows' order
   float divisor = 1.0F;
 
   // With few rows, each is cut into pieces, whose results go to the workspace as [piece][row].

@@ -28,6 +28,18 @@ WS_DEVICE void write_result(const Problem& problem, int64_t row, ArgMax::State s
   static_cast<int64_t*>(problem.output)[problem.destination(row)] = state.position;
 }
 
+// For rows so short that finding each result's place and type would be most of the work.
+template <class T, class State>
+WS_DEVICE void write_result_of(const Problem& problem, int64_t row, State state) {
+  if constexpr (std::is_same_v<State, float>) {
+    if (problem.plain_output) {
+      static_cast<T*>(problem.output)[row] = from_float<T>(divided(problem, state));
+      return;
+    }
+  }
+  write_result(problem, row, state);
+}
+
 // A row in one piece has its result. Otherwise merge_pieces takes it from here.
 template <class State>
 WS_DEVICE void write_piece(const Problem& problem, void* partials, int64_t row, int64_t piece,

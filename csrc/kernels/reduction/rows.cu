@@ -1,9 +1,8 @@
 // Step 4, along rows: 16-byte vectors, several in flight, and no atomics.
 //
-// A team of 4 to 256 threads takes a row, or a piece of one if rows are few. Each thread reduces
+// A team of 4 to 512 threads takes a row, or a piece of one if rows are few. Each thread reduces
 // its vectors in registers, the team merges by shuffles, and pieces are merged by a second kernel.
 // Every order is fixed, so the bits repeat. Memory bandwidth bounds it.
-#include "core/knob.h"
 #include "core/peel.h"
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
@@ -15,25 +14,6 @@
 namespace warpsmith::reduction {
 
 constexpr int kInFlight = 4;
-
-template <int Mode, class T>
-WS_DEVICE Pack<T> load_mode(const T* p) {
-  Pack<T> k;
-  if (Mode == 0) return load_pack<kVectorWidth<T>>(p);
-  if (Mode == 1)
-    asm volatile("ld.global.cs.v4.b32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(k.words[0]), "=r"(k.words[1]), "=r"(k.words[2]), "=r"(k.words[3])
-                 : "l"(p));
-  if (Mode == 2)
-    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(k.words[0]), "=r"(k.words[1]), "=r"(k.words[2]), "=r"(k.words[3])
-                 : "l"(p));
-  if (Mode == 3)
-    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(k.words[0]), "=r"(k.words[1]), "=r"(k.words[2]), "=r"(k.words[3])
-                 : "l"(p));
-  return k;
-}
 
 // One thread's vectors from position `first` to `end`. load(position) gives each.
 template <class T, class Reducer, class Load>
@@ -56,7 +36,6 @@ WS_DEVICE auto reduce_packs(int first, int end, RowTeam team, Load load) {
 }
 
 // Each kind of row reduces one thread's share of a piece, with positions counted from its start.
-template <int Mode>
 struct Contiguous {
   template <class T, class Reducer>
   static WS_DEVICE auto reduce(const Problem& problem, int64_t origin, int64_t start, int length,
@@ -69,15 +48,16 @@ struct Contiguous {
     const bool has_edge = team.member() < peel.edges;
     const T edge = has_edge ? data[peel.edge_position(team.member())] : T();
 
-    const auto state = reduce_packs<T, Reducer>(
-        peel.pack_position(team.member()), peel.pack_position(peel.packs), team,
-        [&](int position) { return load_mode<Mode>(data + position); });
+    const auto state =
+        reduce_packs<T, Reducer>(peel.pack_position(team.member()), peel.pack_position(peel.packs),
+                                 team, [&](int position) { return stream_pack(data + position); });
     if (!has_edge) return state;
     const int position = peel.edge_position(team.member());
     return Reducer::merge(state, Reducer::push(Reducer::identity(), to_float(edge), position));
   }
 };
 
+// For rows shorter than kShortPositions.
 struct AlignedRuns {
   template <class T, class Reducer>
   static WS_DEVICE auto reduce(const Problem& problem, int64_t origin, int64_t start, int length,
@@ -85,7 +65,7 @@ struct AlignedRuns {
     constexpr int N = kVectorWidth<T>;
     const T* data = static_cast<const T*>(problem.input.data) + origin;
     return reduce_packs<T, Reducer>(team.member() * N, length, team, [&](int position) {
-      return load_pack<N>(data + problem.input.index(start + position));
+      return stream_pack(data + problem.input.index.at(static_cast<uint32_t>(start + position)));
     });
   }
 };
@@ -105,7 +85,7 @@ struct Strided {
 };
 
 template <class T, class Reducer, class Row>
-__global__ void __launch_bounds__(kRowThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     rows(const __grid_constant__ Problem problem, RowTeam team, void* partials) {
   ptx::await_previous_grid();
   const auto [row, piece] = problem.pieces.divide(team.in_grid());
@@ -130,12 +110,7 @@ Status launch_rows(const Pass& pass, void* partials, Stream stream) {
       return launch_kernel(name, rows<T, Reducer, decltype(row)>, shape.starting_early(), stream,
                            pass.problem, RowTeam{pass.team}, partials);
     };
-    if constexpr (std::is_same_v<Reducer, Sum>) {
-      if (knob("mode", 0) == 1) return run("", Contiguous<1>{});
-      if (knob("mode", 0) == 2) return run("", Contiguous<2>{});
-      if (knob("mode", 0) == 3) return run("", Contiguous<3>{});
-    }
-    if (pass.kernel == Kernel::kRows) return run("reduction::rows", Contiguous<0>{});
+    if (pass.kernel == Kernel::kRows) return run("reduction::rows", Contiguous{});
     if (pass.kernel == Kernel::kAlignedRuns) return run("reduction::rows (runs)", AlignedRuns{});
     return run("reduction::rows (strided)", Strided{});
   });

@@ -7,15 +7,14 @@
 namespace warpsmith::reduction {
 namespace {
 
-#define kThreads knob("r_threads", 256)
-#define kPacksPerThread knob("r_ppt", 8)
-#define kWaves knob("r_waves", 4)
-#define kPiecePacksPerThread knob("r_piece", 16)
-#define kColumnBytes knob("c_bytes", 256)
-#define kRowsPerThread knob("c_rpt", 16)
-#define kStagedBytes knob("s_bytes", 32768)
-#define kStagedLength knob("s_len", 256)
-
+// Times beside these are for 2^27 bfloat16 elements on an H100.
+constexpr int kColumnThreads = 256;
+// Of a line of threads. 128 measured 1% slower, and 1024 6%.
+constexpr int kColumnBytes = 256;
+constexpr int kStagedThreads = 128;
+// 32 KiB for 256 threads measured up to 4% slower, and 8 KiB for as many 15%.
+#define kStagedBytes knob("s_bytes", 12 * 1024)
+constexpr int kStagedLength = 256;
 constexpr int64_t kFewestForTwoPasses = 1 << 18;
 constexpr int64_t kLeastShrinkage = 32;
 // Positions within a piece are 32-bit.
@@ -78,10 +77,6 @@ void cut_rows(Pass& pass, int64_t wanted, int64_t granule) {
   }
 }
 
-int64_t blocks_to_fill(const DeviceFacts& facts, int threads) {
-  return kWaves * facts.resident_threads() / 2 / threads;
-}
-
 Selection<Pass> ladder_step(Pass pass, Variant variant) {
   Problem& problem = pass.problem;
   if (pass.function == Function::kMaxAndTies) return Refusal{"counting maxima has no ladder"};
@@ -106,12 +101,13 @@ bool rows_are_aligned(const Pass& pass, const Walks& walks) {
 }
 
 bool runs_are_aligned(const StridedSource& input, const Walks& walks, int width) {
-  return input.fit == VectorFit::kAligned && walks.row_starts.strides_are_multiples_of(width);
+  return input.fit == VectorFit::kAligned && walks.along_row.count() < kShortPositions &&
+         walks.row_starts.strides_are_multiples_of(width);
 }
 
 bool plan_short_rows(Pass& pass, const Walks& walks) {
   const int64_t packs = pass.problem.length / vector_width(pass.dtype);
-  if (!rows_are_aligned(pass, walks) || walks.row_starts.rank() > 1 || packs > knob("short", 8))
+  if (!rows_are_aligned(pass, walks) || walks.row_starts.rank() > 1 || packs > kWarpSize)
     return false;
   pass.kernel = Kernel::kShortRows;
   pass.threads = kRowThreads;
@@ -119,56 +115,78 @@ bool plan_short_rows(Pass& pass, const Walks& walks) {
   return true;
 }
 
+// One wave of blocks that fills the GPU or, with more work than that, so many that the last wave
+// does not matter. A wave and a third measured 4% slower than either.
+int64_t pieces_for(const Pass& pass, int64_t packs, const DeviceFacts& facts) {
+  const int64_t rows = pass.problem.rows;
+  const int64_t one_wave = facts.resident_threads() / pass.team / rows;
+  const int64_t per_thread = packs / pass.team;
+  if (per_thread <= knob("r_deep", 32) * one_wave ||
+      (one_wave == 1 && per_thread <= knob("r_one", 64)))
+    return smaller(one_wave, per_thread / 4);
+  return smaller(per_thread / 16, knob("r_waves", 8) * facts.resident_threads() / pass.team / rows);
+}
+
 void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const Problem& problem = pass.problem;
   const int width = vector_width(pass.dtype);
   const int64_t packs = ceil_div(problem.length, width);
-  pass.kernel = walks.along_row.is_dense()                      ? Kernel::kRows
-                : runs_are_aligned(problem.input, walks, width) ? Kernel::kAlignedRuns
-                                                                : Kernel::kStridedRows;
+  pass.kernel = Kernel::kRows;
+  if (!walks.along_row.is_dense()) {
+    pass.kernel =
+        runs_are_aligned(problem.input, walks, width) ? Kernel::kAlignedRuns : Kernel::kStridedRows;
+  }
+  // A warp reads its row in one batch of loads if it can: 88 us against 108 at width 256.
+  const int64_t by_length = ceil_div(packs, packs <= 4 * kWarpSize ? 4 : 8);
   // Few rows get more threads each, down to one pack a thread.
   const int64_t filling = smaller(packs, facts.resident_threads() / problem.rows);
-  const int64_t wanted = larger(ceil_div(packs, kPacksPerThread), filling);
   // Four lanes read 64 bytes together, and each edge of a row needs a thread of its own.
   const int fewest =
       rows_are_aligned(pass, walks) || pass.kernel != Kernel::kRows ? 4 : max_edges(width);
+  const int most =
+      knob("r_team",
+           filling >= kMaxThreads && problem.rows >= facts.sm_count ? kMaxThreads : kRowThreads);
   pass.team = static_cast<int>(
-      smaller<int64_t>(ceil_power_of_two(larger<int64_t>(wanted, fewest)), kRowThreads));
+      smaller<int64_t>(ceil_power_of_two(std::max({by_length, filling, int64_t{fewest}})), most));
   // A block that reads less than 8 KiB is done sooner than an SM can start the next.
   if (pass.team > kWarpSize && packs < 512 && filling <= kWarpSize) pass.team = kWarpSize;
   pass.threads = pass.team > kWarpSize ? pass.team : kRowThreads;
-
-  const int64_t batch = int64_t{pass.team} * width * 4;
-  const int64_t most = packs / (int64_t{pass.team} * kPiecePacksPerThread);
-  const bool fills =
-      problem.rows * pass.team * 100 >= facts.resident_threads() * knob("r_fill", 45);
-  cut_rows(pass, fills ? 1 : smaller(most, blocks_to_fill(facts, kThreads) / problem.rows), batch);
+  cut_rows(pass, pieces_for(pass, packs, facts), int64_t{pass.team} * width);
 }
 
 void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const Problem& problem = pass.problem;
   const int vector = vector_width(pass.dtype);
+  const Axis run = walks.row_starts.axis(0);
   const bool packed = walks.row_starts.splits_into_packs(vector) &&
                       walks.along_row.strides_are_multiples_of(vector) &&
                       is_aligned(problem.input.data, kVectorBytes);
-  const Axis run = walks.row_starts.axis(0);
-  const bool shifted = run.stride == 1 && run.size >= knob("shifted", 2) * vector;
-  const int width = packed || shifted ? vector : 1;
+  const bool shifted = run.stride == 1 && run.size >= int64_t{2} * vector;
   pass.kernel = packed    ? Kernel::kColumns
                 : shifted ? Kernel::kShiftedColumns
                           : Kernel::kScalarColumns;
+  const int width = packed || shifted ? vector : 1;
   pass.column_packs = {run.size, Divisor(ceil_div(run.size, width)), width};
-  const int min_across = larger(1, kColumnBytes / (width * size_of(pass.dtype)));
-  pass.columns = column_block(kThreads, pass.column_packs.per_run.value(), problem.length,
-                              min_across, kRowsPerThread);
+
+  // As many threads as each kernel's registers allow.
+  const int64_t resident =
+      facts.resident_threads() / 8 * (pass.kernel == Kernel::kShiftedColumns ? 3 : 4);
+  const int64_t across = pass.column_packs.count(problem.rows);
+  const int64_t in_run = pass.column_packs.per_run.value();
+  const int line = kColumnBytes / (width * size_of(pass.dtype));
+  // Longer walks leave less to merge: 55 us against 60 for 512 x 197 x 768 along 1.
+  const auto per_thread =
+      static_cast<int>(std::clamp<int64_t>(across * problem.length / resident, 16, 64));
+  pass.columns = column_block(kColumnThreads, in_run, problem.length,
+                              in_run <= int64_t{2} * line ? 2 * line : line, per_thread);
   pass.threads = pass.columns.threads();
 
-  const int64_t tiles = ceil_div(pass.column_packs.count(problem.rows), pass.columns.columns());
+  const int64_t tiles = ceil_div(across, pass.columns.columns());
+  // One wave measured fastest for vectors, and four for single elements (102 us against 107).
+  const int64_t blocks = knob("c_waves", width == 1 ? 4 : 1) * resident / kColumnThreads;
   // Long pieces keep the partial results a small share of the traffic.
-  const int64_t shortest = larger<int64_t>(int64_t{pass.columns.down} * kRowsPerThread, 256);
-  cut_rows(pass,
-           smaller(problem.length / shortest,
-                   knob("c_waves", 2) * facts.resident_threads() / 4 / kThreads / tiles),
+  const int64_t shortest = larger<int64_t>(int64_t{pass.columns.down} * 16, 256);
+  cut_rows(pass, smaller(problem.length / shortest, blocks / tiles),
            int64_t{pass.columns.down} * 8);
 }
 
@@ -188,14 +206,13 @@ bool plan_staged(Pass& pass, const Walks& walks) {
   // Smaller tiles where there are too few to fill the GPU.
   const int target = static_cast<int>(std::clamp<int64_t>(
       problem.rows * problem.length / 1024, 2048, kStagedBytes / size_of(pass.dtype)));
-  const bool suits = inner == 1
-                         ? row.size % width != 0 && row.size <= kStagedLength
-                         : (inner % width != 0 || !aligned) && row.size * inner <= target / 2;
+  const bool suits = inner == 1 ? row.size % width != 0 && row.size <= kStagedLength
+                                : (inner % width != 0 || !aligned) && row.size * inner <= target;
   if (!suits) return false;
   const StagedConfig config = staged_config(problem.rows / inner, static_cast<int>(row.size),
-                                            static_cast<int>(inner), kThreads, target);
+                                            static_cast<int>(inner), kStagedThreads, target);
   pass.kernel = Kernel::kStaged;
-  pass.threads = kThreads;
+  pass.threads = kStagedThreads;
   pass.team = config.lanes;
   pass.slabs = config.slabs;
   return true;
@@ -227,6 +244,7 @@ Selection<Pass> plan_pass(const Args& args, const DeviceFacts& facts, Variant va
   problem.ties = args.ties;
   problem.output_dtype = args.output.dtype;
   problem.destination = walks.destinations.indexer();
+  problem.plain_output = args.output.dtype == pass.dtype && walks.destinations.is_dense();
   if (args.function == Function::kMean) problem.divisor = static_cast<float>(problem.length);
 
   if (variant != Variant::kVectorized) return ladder_step(pass, variant);

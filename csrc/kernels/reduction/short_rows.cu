@@ -10,7 +10,7 @@
 
 namespace warpsmith::reduction {
 
-// The rows are evenly spaced, `pitch` elements apart.
+// The rows are evenly spaced.
 template <class T, class Reducer>
 __global__ void __launch_bounds__(kRowThreads)
     short_rows(const __grid_constant__ Problem problem, RowTeam team) {
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kRowThreads)
 #pragma unroll
   for (int i = 0; i < kShortRowsPerTeam; ++i, data += spacing * pitch) {
     packs[i] = padding<Local, T>();
-    if (i * spacing < left && position < problem.length) packs[i] = load_pack<N>(data);
+    if (i * spacing < left && position < problem.length) packs[i] = stream_pack(data);
   }
   typename Local::State states[kShortRowsPerTeam];
 #pragma unroll
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kRowThreads)
   // Every lane of a team has all four results, so they share the writing.
   for (int i = team.member(); i < kShortRowsPerTeam && i * spacing < left; i += team.size) {
     const auto state = i < 2 ? (i == 0 ? states[0] : states[1]) : (i == 2 ? states[2] : states[3]);
-    write_result(problem, first + i * spacing, Local::counted_from(0, state));
+    write_result_of<T>(problem, first + i * spacing, Local::counted_from(0, state));
   }
 }
 

@@ -10,6 +10,9 @@
 
 namespace warpsmith::reduction {
 
+// Rows shorter than this, but of two elements or more, skip the general loop's overhead.
+constexpr int kFewElements = 8;
+
 template <class T, class Reducer>
 __global__ void __launch_bounds__(kMaxThreads)
     staged(const __grid_constant__ Problem problem, Slabs slabs, RowTeam team) {
@@ -22,6 +25,18 @@ __global__ void __launch_bounds__(kMaxThreads)
   finish_staging();
 
   const int rows = count * slabs.inner;
+  if (slabs.inner == 1 && slabs.length >= 2 && slabs.length < kFewElements) {
+    for (int row = threadIdx.x; row < rows; row += blockDim.x) {
+      auto state = Local::identity();
+#pragma unroll
+      for (int position = 0; position < kFewElements - 1; ++position) {
+        if (position >= 2 && position >= slabs.length) break;
+        state = Local::push(state, to_float(tile[row * slabs.length + position]), position);
+      }
+      write_result_of<T>(problem, first_slab + row, Local::counted_from(0, state));
+    }
+    return;
+  }
   for (int round = 0; round < rows; round += team.per_block()) {
     const int row = round + team.in_block();
     const T* start = tile + slabs.row_start(row);
@@ -33,7 +48,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     }
     state = warp_reduce<Local>(state, team.size);
     if (row < rows && team.member() == 0) {
-      write_result(problem, first_slab * slabs.inner + row, Local::counted_from(0, state));
+      write_result_of<T>(problem, first_slab * slabs.inner + row, Local::counted_from(0, state));
     }
   }
 }

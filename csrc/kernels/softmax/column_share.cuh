@@ -2,42 +2,41 @@
 #pragma once
 
 #include "device/ptx/async_copy.cuh"
+#include "kernels/softmax/column_access.cuh"
 #include "kernels/softmax/packed_row.cuh"
 #include "kernels/softmax/scalar_row.cuh"
 
 namespace warpsmith::softmax {
 
-// The columns are adjacent and move as one vector if `Packed`, and are otherwise Quarters.
-template <class Program, bool Packed>
+template <class Program, class Access>
 class ColumnShare {
  public:
   using In = typename Program::In;
   using Out = typename Program::Out;
   using State = typename Program::State;
-  static constexpr int N = Packed ? Program::kPackWidth : Quarters::kColumns;
+  static constexpr int N = Access::N;
+  static constexpr bool kPacked = std::is_same_v<Access, PackedColumns<Program>>;
   static constexpr int kInputs = Program::kInputs;
   static constexpr int kBatch = 4 / kInputs;
+  static constexpr int kKeepBatch = sizeof(typename Access::Read) > 16 ? kBatch : 2 * kBatch;
   using Stored = Pack<In, N>;
 
-  WS_DEVICE ColumnShare(const Problem& problem, ColumnSet columns, int64_t first, int spacing,
+  WS_DEVICE ColumnShare(const Problem& problem, const Access& access, int64_t first, int spacing,
                         int count)
-      : column_(problem, columns.first),
-        output_gap_(columns.gap * problem.output_row_gap),
-        count_(count) {
+      : access_(access), column_(problem, access.row), count_(count) {
 #pragma unroll
     for (int i = 0; i < kInputs; ++i) {
-      column_.inputs[i] += first * column_.steps[i];
+      column_.inputs[i] += first * column_.steps[i] + access.shift;
       column_.steps[i] *= spacing;
-      gaps_[i] = columns.gap * problem.inputs[i].row_gap;
     }
-    column_.output += first * column_.output_step;
+    column_.output += first * column_.output_step + access.shift;
     column_.output_step *= spacing;
   }
 
   // Copies the share to this thread's own slots in `tile`, for the `Kept` passes to read.
   WS_DEVICE void keep_in(Stored* tile) {
     kept_ = tile + threadIdx.x;
-    if constexpr (Packed) {
+    if constexpr (kPacked) {
 #pragma unroll
       for (int input = 0; input < kInputs; ++input) {
         const In* from = column_.inputs[input];
@@ -48,10 +47,10 @@ class ColumnShare {
       ptx::wait_for_copies();
     } else {
 #pragma unroll 1
-      for (int first = 0; first < count_; first += 2 * kBatch) {
-        const auto held = load<false, 2 * kBatch>(first);
+      for (int first = 0; first < count_; first += kKeepBatch) {
+        const auto held = load<false, kKeepBatch>(first);
 #pragma unroll
-        for (int i = 0; i < 2 * kBatch * kInputs; ++i) {
+        for (int i = 0; i < kKeepBatch * kInputs; ++i) {
           const int position = first + i / kInputs;
           if (position < count_)
             *slot(i % kInputs, position) = held.packs[i % kInputs][i / kInputs];
@@ -102,7 +101,9 @@ class ColumnShare {
         widen(held.packs[kInputs - 1][i], y);
 #pragma unroll
         for (int column = 0; column < N; ++column) x[column] = maps[column](x[column], y[column]);
-        if (first + i < count_) store(first + i, narrow<Out>(x));
+        if (first + i < count_) {
+          access_.write(column_.output + (first + i) * column_.output_step, narrow<Out>(x));
+        }
       }
     }
   }
@@ -114,42 +115,39 @@ class ColumnShare {
 
   template <bool Kept, int Count>
   WS_DEVICE auto load(int first) const {
+    typename Access::Read reads[kInputs][Count];
+    if constexpr (!Kept) {
+#pragma unroll
+      for (int input = 0; input < kInputs; ++input) {
+        const In* from = column_.inputs[input] + first * column_.steps[input];
+        // Past the end it reads the last position again, so that no branch parts the loads.
+#pragma unroll
+        for (int i = 0; i < Count; ++i) {
+          reads[input][i] = access_.read(input, from);
+          if (first + i + 1 < count_) from += column_.steps[input];
+        }
+      }
+    }
     Held<Program, Count, N> held;
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
-      const In* from = column_.inputs[input] + first * column_.steps[input];
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
         Stored& pack = held.packs[input][i];
-        if constexpr (!Kept && !Packed) {
-          // Past the end it reads the last position again, so that no branch parts the loads.
-          pack = gather_pack<N>(from, gaps_[input]);
-          if (first + i >= count_) pack = held.padding();
-          if (first + i + 1 < count_) from += column_.steps[input];
-        } else {
+        if constexpr (Kept) {
           pack = held.padding();
-          if (i == 0 || first + i < count_)
-            pack = Kept ? *slot(input, first + i) : load_pack<N>(from);
-          from += column_.steps[input];
+          if (i == 0 || first + i < count_) pack = *slot(input, first + i);
+        } else {
+          pack = reads[input][i].get();
+          if (i > 0 && first + i >= count_) pack = held.padding();
         }
       }
     }
     return held;
   }
 
-  WS_DEVICE void store(int position, const Pack<Out, N>& pack) const {
-    Out* to = column_.output + position * column_.output_step;
-    if constexpr (Packed) {
-      store_pack(to, pack);
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i, to += output_gap_) *to = pack[i];
-    }
-  }
-
+  const Access& access_;
   ScalarRow<Program> column_;
-  int64_t gaps_[kInputs];
-  int64_t output_gap_;
   int count_;
   Stored* kept_ = nullptr;
 };

@@ -28,7 +28,10 @@ Status launch(const Plan& plan, void* workspace, Stream stream) {
     case Variant::kStaged:
       return launch_staged(plan, stream);
     default:
-      return launch_columns(plan, workspace, stream);
+      return (plan.access == ColumnAccess::kPacked ? launch_columns_packed
+              : plan.access == ColumnAccess::kStaggered
+                  ? launch_columns_staggered
+                  : launch_columns_quarters)(plan, workspace, stream);
   }
 }
 

@@ -22,23 +22,6 @@ WS_HOST_DEVICE int column_scratch_bytes(const ColumnBlock& block, int pack_width
   return static_cast<int>(round_up(int64_t{block.threads()} * pack_width * kStateBytes, 16));
 }
 
-inline int64_t column_blocks(const Plan& plan) {
-  const int64_t rows = plan.problem.rows;
-  const int64_t threads = plan.access == ColumnAccess::kPacked ? rows / pack_width(plan)
-                                                               : plan.quarters.threads_for(rows);
-  return ceil_div(threads, plan.columns.columns());
-}
-
-// Columns that are cut into pieces take one launch to reduce the pieces and one to map them.
-enum class Passes : uint8_t { kBoth, kReducePieces, kMapPieces };
-
-template <class Launch>
-Status launch_passes(const Problem& problem, Launch launch) {
-  if (problem.pieces.value() == 1) return launch(Passes::kBoth);
-  WS_RETURN_IF_FAILED(launch(Passes::kReducePieces));
-  return launch(Passes::kMapPieces);
-}
-
 Status launch_three_pass(const Plan& plan, Stream stream);
 Status launch_online(const Plan& plan, Stream stream);
 Status launch_registers(const Plan& plan, Stream stream);
@@ -46,7 +29,8 @@ Status launch_shared(const Plan& plan, Stream stream);
 Status launch_cluster(const Plan& plan, Stream stream);
 Status launch_split(const Plan& plan, void* partials, Stream stream);
 Status launch_staged(const Plan& plan, Stream stream);
-Status launch_columns(const Plan& plan, void* partials, Stream stream);
-Status launch_column_tiles(const Plan& plan, void* partials, Stream stream);
+Status launch_columns_packed(const Plan& plan, void* partials, Stream stream);
+Status launch_columns_staggered(const Plan& plan, void* partials, Stream stream);
+Status launch_columns_quarters(const Plan& plan, void* partials, Stream stream);
 
 }  // namespace warpsmith::softmax

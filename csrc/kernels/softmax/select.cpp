@@ -7,17 +7,22 @@
 namespace warpsmith::softmax {
 namespace {
 
-#define kThreads knob("threads", 256)
-#define kTeamBlockThreads knob("t_threads", 128)
-#define kPacksPerThread knob("ppt", 4)
-#define kRegisterPacks knob("reg_packs", 512)
-#define kSharedPacksPerThread knob("sh_ppt", 8)
-#define kPieceBytes knob("piece", 32768)
-#define kStagedBytes knob("s_bytes", 12288)
-#define kStagedWidth knob("s_len", 160)
-#define kColumnRowsPerThread knob("c_rpt", 16)
-#define kColumnBytes knob("c_bytes", 128)
-#define kColumnTileBytes knob("c_tile", 75000)
+// Times beside these are for 2^27 bfloat16 elements on an H100.
+constexpr int kSplitThreads = 256;
+// Where teams are parts of warps. 256 measured up to 3% slower, and 64 up to 30%.
+constexpr int kTeamBlockThreads = 128;
+// With two, a width just past a power of two leaves half the lanes idle: 312 us against 193 at 520.
+constexpr int kPacksPerThread = 4;
+// Longer rows wait in shared memory, where they cost no registers and so no occupancy.
+constexpr int kRegisterPacks = 512;
+constexpr int kSharedPacksPerThread = 8;
+// Of a row that blocks share. From 16 to 64 KiB measured within 1%, and 128 KiB 6% slower.
+constexpr int kPieceBytes = 32 * 1024;
+constexpr int kMostPieces = 2048;
+// Half of this measured up to 5% slower, and twice this 16 to 50%.
+constexpr int kStagedBytes = 12 * 1024;
+constexpr int kStagedWidth = 160;
+constexpr int kLineBytes = kPacksPerLine * kVectorBytes;
 // For the kernels' own static shared memory.
 constexpr int kSharedMargin = 1024;
 // Positions within a piece are 32-bit.
@@ -28,6 +33,7 @@ struct Situation {
   Plan plan;
   const DeviceFacts& facts;
   bool contiguous_inputs = true;
+  bool in_place = false;
   bool aligned_rows = false;      // every row of the output is whole packs
   bool aligned_columns = false;   // in every tensor, neighbouring rows make whole packs
   bool adjacent_columns = false;  // in every tensor, neighbouring rows are one element apart
@@ -100,15 +106,13 @@ Selection<Plan> plan_registers(const Situation& situation) {
       smaller(packs, situation.facts.resident_threads() / 2 / plan.problem.rows);
   const int per_thread = kPacksPerThread / input_count(plan.function);
   int64_t team = larger(ceil_div(packs, per_thread), filling);
-  // Four lanes move 64 bytes together, and each edge needs a thread of its own.
-  team = larger<int64_t>(team, situation.aligned_rows ? smaller<int64_t>(packs, knob("min_team", 4))
-                                                      : max_edges(pack_width(plan)));
+  // Lanes move a sector together, or two in longer rows. Each edge needs a thread of its own.
+  const int64_t together = smaller<int64_t>(packs, packs < 8 ? 2 : 4);
+  team = larger<int64_t>(team, situation.aligned_rows ? together : max_edges(pack_width(plan)));
   team = team <= kWarpSize ? ceil_power_of_two(team) : round_up(team, kWarpSize);
   plan.team = static_cast<int>(smaller<int64_t>(team, kMaxThreads));
   plan.packs_per_thread = static_cast<int>(ceil_div(packs, plan.team));
-  plan.threads = plan.team > kWarpSize        ? plan.team
-                 : plan.packs_per_thread == 1 ? kThreads
-                                              : kTeamBlockThreads;
+  plan.threads = plan.team > kWarpSize ? plan.team : kTeamBlockThreads;
   cut_rows(plan.problem, 1, pack_width(plan));
   return plan;
 }
@@ -136,8 +140,7 @@ Selection<Plan> plan_cluster(const Situation& situation) {
   if (!situation.facts.has_hopper_kernels) {
     return Refusal{"clusters need a Hopper GPU and a library built for 9.0a"};
   }
-  const int64_t blocks =
-      knob("blocks", ceil_power_of_two(ceil_div(situation.row_bytes(), kPieceBytes)));
+  const int64_t blocks = ceil_power_of_two(ceil_div(situation.row_bytes(), kPieceBytes));
   return plan_in_shared_memory(situation, Variant::kCluster,
                                std::clamp<int64_t>(blocks, 2, kMaxClusterBlocks));
 }
@@ -147,11 +150,11 @@ Selection<Plan> plan_split(const Situation& situation) {
   Plan plan = situation.plan;
   Problem& problem = plan.problem;
   plan.variant = Variant::kSplit;
-  plan.threads = kThreads;
+  plan.threads = kSplitThreads;
   // Every block of the second kernel merges all its row's pieces, which limits their number.
   const int64_t pieces =
-      smaller<int64_t>(ceil_div(situation.row_bytes(), kPieceBytes), knob("max_pieces", 2048));
-  cut_rows(problem, pieces, int64_t{kThreads} * pack_width(plan));
+      smaller<int64_t>(ceil_div(situation.row_bytes(), kPieceBytes), kMostPieces);
+  cut_rows(problem, pieces, int64_t{kSplitThreads} * pack_width(plan));
   if (problem.rows * problem.pieces.value() > kMaxBlocks) return kTooManyRows;
   plan.workspace_bytes = problem.rows * problem.pieces.value() * kStateBytes;
   return plan;
@@ -178,74 +181,63 @@ Selection<Plan> plan_staged(const Situation& situation) {
   return plan;
 }
 
-// Cuts columns into pieces of a multiple of `granule` positions, until `tiles` fill the GPU.
-void cut_columns(Plan& plan, const DeviceFacts& facts, int64_t tiles, int64_t granule) {
-  Problem& problem = plan.problem;
-  const int64_t filling = knob("c_waves", 2) * facts.resident_threads() / 2 / plan.threads / tiles;
-  // Every block merges all its columns' pieces, so a piece stays several times longer than that.
-  int64_t pieces = larger<int64_t>(1, smaller(filling, problem.width / (granule * 2)));
-  while (pieces > 1 && problem.width / pieces < 16 * pieces) pieces /= 2;
-  cut_rows(problem, pieces, granule);
-  if (problem.pieces.value() > 1) {
-    plan.workspace_bytes = problem.rows * problem.pieces.value() * kStateBytes;
+// What the threads of the columns kernel hold, before they are arranged in blocks.
+struct ColumnThreads {
+  int columns;     // of each thread
+  int64_t in_run;  // threads whose columns lie side by side
+  int64_t in_all;
+  int a_line;  // threads whose accesses together make 128 bytes, or the least that can be a line
+};
+
+ColumnThreads choose_access(const Situation& situation, Plan& plan) {
+  const int64_t rows = plan.problem.rows;
+  const int64_t run = situation.even_rows;
+  const int width = pack_width(plan);
+  const int element_bytes = size_of(plan.input_dtype);
+  if (situation.aligned_columns) {
+    plan.access = ColumnAccess::kPacked;
+    return {width, plan.problem.inner.value() / width, rows / width,
+            kLineBytes / (width * element_bytes)};
   }
-}
-
-Plan plan_column_tiles(const Situation& situation) {
-  Plan plan = situation.plan;
-  plan.variant = Variant::kColumns;
-  plan.access = ColumnAccess::kTiled;
-  ColumnTiles& tiles = plan.tiles;
-  tiles.run = situation.even_rows;
-  const int64_t widest = knob("t_width", kColumnThreads);
-  tiles.width = static_cast<int>(round_up(ceil_div(tiles.run, ceil_div(tiles.run, widest)), 16));
-  tiles.per_run = Divisor(ceil_div(tiles.run, tiles.width));
-  plan.threads = static_cast<int>(round_up(tiles.width, kWarpSize));
-
-  const auto bytes_for = [&](int64_t chunk) {
-    tiles.chunk = static_cast<int>(chunk);
-    return input_count(plan.function) * tiles.buffer_bytes(size_of(plan.input_dtype)) +
-           tiles.buffer_bytes(size_of(plan.output_dtype));
-  };
-  const int64_t length = plan.problem.width;
-  const int64_t row_bytes = bytes_for(1);
-  const bool whole = length * row_bytes <= plan.threads * knob("t_whole", 224);
-  plan.shared_bytes = bytes_for(
-      whole ? length : larger<int64_t>(4, plan.threads * knob("t_chunk", 140) / row_bytes / 4 * 4));
-  cut_columns(plan, situation.facts, tiles.count(plan.problem.rows), tiles.chunk);
-  return plan;
+  const int sector = kSectorBytes / size_of(plan.output_dtype);
+  const int per_warp = kWarpSize * width - sector;
+  // Its warps read each other's columns, and in place would find them overwritten.
+  if (situation.adjacent_columns && !situation.in_place && run >= knob("stag", per_warp * 2 / 3)) {
+    plan.access = ColumnAccess::kStaggered;
+    const ColumnTiles warps{run, Divisor(ceil_div(run + sector - 1, per_warp)), per_warp};
+    plan.columns.warps = warps;
+    return {width, warps.per_run.value() * kWarpSize, warps.count(rows) * kWarpSize, kWarpSize};
+  }
+  plan.access = ColumnAccess::kQuarters;
+  const Quarters quarters(run);
+  plan.columns.quarters = quarters;
+  return {Quarters::kColumns, quarters.threads_per_run(), quarters.threads_for(rows),
+          kLineBytes / element_bytes};
 }
 
 Selection<Plan> plan_columns(const Situation& situation) {
-  if (knob("tiled", !situation.aligned_columns) && situation.adjacent_columns &&
-      situation.even_rows >= 48) {
-    return plan_column_tiles(situation);
-  }
   Plan plan = situation.plan;
   Problem& problem = plan.problem;
+  ColumnBlock& block = plan.columns.block;
   plan.variant = Variant::kColumns;
-  const bool packed = situation.aligned_columns;
-  plan.access = packed ? ColumnAccess::kPacked : ColumnAccess::kQuarters;
-  plan.quarters = Quarters(situation.even_rows);
-  const int width = packed ? pack_width(plan) : Quarters::kColumns;
-  const int64_t side_by_side =
-      packed ? problem.inner.value() / width : plan.quarters.threads_per_run();
-  const int access_bytes = (packed ? width : 1) * size_of(plan.input_dtype);
-  const auto arrange = [&](int line_bytes) {
-    const int per_thread = kColumnRowsPerThread * (packed ? 1 : 2);
-    plan.columns = column_block(smaller(kColumnThreads, kThreads), side_by_side, problem.width,
-                                line_bytes / access_bytes, per_thread);
-    plan.threads = plan.columns.threads();
-    plan.shared_bytes = column_scratch_bytes(plan.columns, width);
-    return column_blocks(plan);
+  const ColumnThreads threads = choose_access(situation, plan);
+  const bool is_staggered = plan.access == ColumnAccess::kStaggered;
+  const auto arrange = [&](int across) {
+    const int positions = knob("c_rpt", plan.access == ColumnAccess::kQuarters ? 32
+                                        : is_staggered                         ? 12
+                                                                               : 8);
+    block = column_block(kColumnThreads, threads.in_run, problem.width, across, positions);
+    plan.threads = block.threads();
+    plan.shared_bytes = column_scratch_bytes(block, threads.columns);
+    plan.columns.tiles = Divisor(ceil_div(threads.in_all, block.columns()));
   };
 
-  // The widest tile, down to one sector, that leaves room for other blocks on the SM.
-  const int64_t room = smaller(kColumnTileBytes, situation.facts.shared_bytes_per_sm / 2 - 2048);
-  for (int line_bytes = kColumnBytes; line_bytes >= knob("c_min", 64); line_bytes /= 2) {
-    arrange(line_bytes);
-    const int64_t tile_bytes =
-        ceil_div(problem.width, plan.columns.down) * plan.threads * width * situation.input_bytes();
+  // The widest tile, down to half a line, that leaves room for a second block on the SM.
+  const int64_t room = knob("c_tile", situation.facts.shared_bytes_per_sm / 2 - 2 * kSharedMargin);
+  for (const int across : {threads.a_line, is_staggered ? threads.a_line : threads.a_line / 2}) {
+    arrange(across);
+    const int64_t tile_bytes = ceil_div(problem.width, block.down) * plan.threads *
+                               threads.columns * situation.input_bytes();
     if (plan.shared_bytes + tile_bytes <= room) {
       plan.keep_columns = true;
       plan.shared_bytes += static_cast<int>(tile_bytes);
@@ -254,8 +246,18 @@ Selection<Plan> plan_columns(const Situation& situation) {
     }
   }
 
-  const int64_t tiles = arrange(kColumnBytes);
-  cut_columns(plan, situation.facts, tiles, int64_t{plan.columns.down} * 4);
+  arrange(knob("c_lines", is_staggered ? 1 : 2) * threads.a_line);
+  const int64_t tiles = plan.columns.tiles.value();
+  const int64_t filling =
+      knob("c_waves", 2) * situation.facts.resident_threads() / 2 / kColumnThreads / tiles;
+  // Every block merges all its columns' pieces, so a piece stays several times longer than that.
+  int64_t pieces = larger<int64_t>(1, smaller(filling, problem.width / block.down / 8));
+  while (pieces > 1 && problem.width / pieces < 16 * pieces) pieces /= 2;
+  cut_rows(problem, pieces, int64_t{block.down} * 4);
+  if (problem.pieces.value() > 1) {
+    plan.workspace_bytes =
+        problem.pieces.value() * tiles * block.columns() * threads.columns * kStateBytes;
+  }
   return plan;
 }
 
@@ -337,6 +339,7 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
     problem.inputs[i] = {input.data, rows.indexer(), input.span(), step, rows.axis(0).stride};
     situation.even_rows = smaller(situation.even_rows, rows.axis(0).size);
     situation.adjacent_columns = situation.adjacent_columns && rows.axis(0).stride == 1;
+    situation.in_place = situation.in_place || input.data == output.data;
     situation.contiguous_inputs = situation.contiguous_inputs && input.is_contiguous();
     situation.aligned_columns = situation.aligned_columns && rows.splits_into_packs(width) &&
                                 step % width == 0 &&

@@ -80,9 +80,16 @@ struct Problem {
 
 // How kColumns moves neighbouring columns, from the best case to the worst.
 enum class ColumnAccess : uint8_t {
-  kPacked,    // as one vector
-  kTiled,     // through shared memory, where they are adjacent but not aligned
-  kQuarters,  // an element at a time
+  kPacked,     // as one vector
+  kStaggered,  // as shifted vectors, where they are adjacent but not aligned
+  kQuarters,   // an element at a time
+};
+
+struct ColumnLayout {
+  ColumnBlock block;
+  ColumnTiles warps;  // kStaggered
+  Quarters quarters;  // kQuarters
+  Divisor tiles;      // blocks side by side
 };
 
 struct Plan {
@@ -98,9 +105,7 @@ struct Plan {
   Slabs slabs;               // kStaged
   // The rest are kColumns'.
   ColumnAccess access = ColumnAccess::kPacked;
-  ColumnBlock columns;
-  Quarters quarters;
-  ColumnTiles tiles;
+  ColumnLayout columns;
   bool keep_columns = false;  // in shared memory, between the two passes
   size_t workspace_bytes = 0;
 };

@@ -17,6 +17,7 @@ Status launch_padded(const Plan& plan, Stream stream);
 Status launch_swizzled(const Plan& plan, Stream stream);
 Status launch_staggered(const Plan& plan, Stream stream);
 Status launch_narrow(const Plan& plan, Stream stream);
+Status launch_batched(const Plan& plan, Stream stream);
 Status launch_gather(const Plan& plan, Stream stream);
 
 }  // namespace warpsmith::transpose

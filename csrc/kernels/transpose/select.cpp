@@ -6,6 +6,16 @@
 namespace warpsmith::transpose {
 namespace {
 
+constexpr int kLargestTileBytes = 40 * 1024;
+// Rows of 128 bytes measured 3% slower on an H100, and tiles of 16 KiB 1% (5% for single bytes).
+constexpr int kStaggeredRowBytes = 256;
+constexpr int kStaggeredBytes = 32 * 1024;
+// 16 KiB measured up to 4% slower, and 32 KiB up to 14%.
+constexpr int kNarrowBytes = 8 * 1024;
+constexpr int kNarrowSide = 56;
+// A matrix is one block's work, so a few are better spread over tiles.
+constexpr int kFewestBatched = 64;
+
 // The axis of `walk` with the smallest stride other than 0: the one to read along.
 int closest_axis(const Walk& walk) {
   int closest = 0;
@@ -55,17 +65,37 @@ bool narrow_fits(const Plan& plan) {
                                ? problem.output_column_stride == problem.rows
                                : problem.input_row_stride == problem.columns;
   return interleaved && problem.input_column_stride == 1 &&
-         short_side(problem) * kNarrowStretch * size_of(plan.dtype) <= 40 * 1024;
+         short_side(problem) * kNarrowStretch * size_of(plan.dtype) <= kLargestTileBytes;
+}
+
+// Whether the input is contiguous matrices that keep their order, and one of them fits.
+bool batched_fits(const Plan& plan) {
+  const Problem& problem = plan.problem;
+  const int64_t elements = problem.rows * problem.columns;
+  const Indexer& batch = problem.input_batch;
+  return short_side(problem) > 1 && problem.input_column_stride == 1 &&
+         problem.input_row_stride == problem.columns &&
+         problem.output_column_stride == problem.rows && batch.inner_axes == 0 &&
+         (problem.batches == 1 || batch.outer_stride == elements) &&
+         elements * size_of(plan.dtype) <= kLargestTileBytes;
 }
 
 Variant fastest(const Plan& plan, bool reorders, bool vectors_fit) {
   const Problem& problem = plan.problem;
+  if (!reorders) return Variant::kGather;
+  // Columns of whole sectors would conflict in the batched kernel's banks, and suit the tiles.
+  const bool ragged = problem.rows * size_of(plan.dtype) % kSectorBytes != 0;
+  const int64_t elements = problem.rows * problem.columns;
+  if (!vectors_fit && ragged && elements >= knob("b_min", 64) &&
+      problem.batches >= kFewestBatched && batched_fits(plan))
+    return Variant::kBatched;
   // A small matrix lies within a few cache lines, in whatever order it is read.
-  if (!reorders || problem.rows * problem.columns < knob("small", 1024)) return Variant::kGather;
-  if (vectors_fit && short_side(problem) >= knob("sw_min", 0)) return Variant::kSwizzled;
-  if (narrow_fits(plan) && short_side(problem) < knob("narrow", 56) &&
-      larger(problem.rows, problem.columns) >= 128)
-    return Variant::kNarrow;
+  if (elements < 1024) return Variant::kGather;
+  const bool narrow = narrow_fits(plan) && short_side(problem) < kNarrowSide &&
+                      larger(problem.rows, problem.columns) >= kNarrowStretch / 2;
+  // Rows of one vector leave the swizzled kernel's loads scattered: 51 us against 47 on an H100.
+  if (narrow && (!vectors_fit || problem.columns <= 8)) return Variant::kNarrow;
+  if (vectors_fit) return Variant::kSwizzled;
   if (short_side(problem) < 16) return Variant::kGather;
   return problem.input_column_stride == 1 ? Variant::kStaggered : Variant::kPadded;
 }
@@ -74,12 +104,11 @@ Variant fastest(const Plan& plan, bool reorders, bool vectors_fit) {
 void choose_staggered_tile(Plan& plan) {
   Problem& problem = plan.problem;
   const int element_bytes = size_of(plan.dtype);
-  const int sector = knob("sector", 32) / element_bytes;
+  const int sector = kSectorBytes / element_bytes;
   const int64_t reach = problem.rows + sector - 1;
-  const int64_t columns = smaller<int64_t>(problem.columns, knob("across", 256) / element_bytes);
-  const int64_t tallest =
-      larger<int64_t>(sector, knob("tile", 32768) / larger<int64_t>(128, columns * element_bytes) /
-                                  sector * sector);
+  const int64_t columns = smaller<int64_t>(problem.columns, kStaggeredRowBytes / element_bytes);
+  const int64_t tallest = larger<int64_t>(
+      sector, kStaggeredBytes / larger<int64_t>(128, columns * element_bytes) / sector * sector);
   problem.tile_columns = static_cast<int>(columns);
   problem.tile_rows = static_cast<int>(round_up(ceil_div(reach, ceil_div(reach, tallest)), sector));
   problem.tiles_down = Divisor(ceil_div(reach, problem.tile_rows));
@@ -95,9 +124,8 @@ void choose_tile(Plan& plan) {
   int64_t longer = shorter;
   if (plan.variant == Variant::kNarrow) {
     shorter = short_side(problem);
-    longer =
-        larger<int64_t>(1, knob("n_bytes", 16384) / (shorter * element_bytes * kNarrowStretch)) *
-        kNarrowStretch;
+    longer = larger<int64_t>(1, kNarrowBytes / (shorter * element_bytes * kNarrowStretch)) *
+             kNarrowStretch;
   } else if (plan.variant == Variant::kSwizzled) {
     // 16 x 16 squares make runs of 256 bytes on both sides; 8 x 8 measured 5% slower on an H200. A
     // short side gives its threads to the long one.
@@ -150,6 +178,12 @@ Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
 
   plan.variant = variant.value_or(fastest(plan, closest != 0, vectors_fit));
   if (plan.variant == Variant::kGather) return plan;
+  if (plan.variant == Variant::kBatched) {
+    if (!batched_fits(plan)) return Refusal{"the matrices must be small and contiguous"};
+    const int64_t bytes = problem.rows * problem.columns * size_of(plan.dtype);
+    plan.matrices_per_block = static_cast<int>(larger<int64_t>(1, knob("b_bytes", 16384) / bytes));
+    return plan;
+  }
   if (plan.variant == Variant::kSwizzled && !vectors_fit) {
     return Refusal{"both sides of the matrix must be whole, aligned 16-byte vectors"};
   }
@@ -179,6 +213,8 @@ Status launch(const Plan& plan, void* /*workspace*/, Stream stream) {
       return launch_staggered(plan, stream);
     case Variant::kNarrow:
       return launch_narrow(plan, stream);
+    case Variant::kBatched:
+      return launch_batched(plan, stream);
     default:
       return launch_gather(plan, stream);
   }

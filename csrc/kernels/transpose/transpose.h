@@ -14,9 +14,18 @@
 
 namespace warpsmith::transpose {
 
-enum class Variant : uint8_t { kNaive, kShared, kPadded, kSwizzled, kStaggered, kNarrow, kGather };
-inline constexpr VariantNames<Variant, 7> kVariants{
-    {"naive", "shared", "padded", "swizzled", "staggered", "narrow", "gather"}};
+enum class Variant : uint8_t {
+  kNaive,
+  kShared,
+  kPadded,
+  kSwizzled,
+  kStaggered,
+  kNarrow,
+  kBatched,
+  kGather
+};
+inline constexpr VariantNames<Variant, 8> kVariants{
+    {"naive", "shared", "padded", "swizzled", "staggered", "narrow", "batched", "gather"}};
 
 struct Args {
   TensorView input;
@@ -51,7 +60,8 @@ struct Plan {
   DType dtype = DType::kBits32;
   int64_t count = 0;
   Problem problem;
-  StridedSource source;  // kGather: the input in the output's order
+  int matrices_per_block = 0;  // kBatched
+  StridedSource source;        // kGather: the input in the output's order
   size_t workspace_bytes = 0;
 };
 

@@ -17,6 +17,7 @@ _VARIANTS = {
     "swizzled": "16-byte vectors on both sides, with a swizzle in place of padding",
     "staggered": "vectors at odd sizes too: each column of a tile starts on a sector",
     "narrow": "one short side, such as an image's channels",
+    "batched": "many small matrices of odd sizes, a few whole ones a block",
     "gather": "whole rows change places, or the matrices are tiny",
 }
 
@@ -70,6 +71,7 @@ FAMILY = Family(
                 Sample((5001, 3)),
                 Sample((2, 5, 333)),
                 Sample((300, 3, 4)),
+                Sample((70, 23, 19)),
                 Sample((2, 7, 5, 32), dim0=1, dim1=2),
                 Sample((48, 3, 32), dim0=2, dim1=0),
             ],
@@ -88,6 +90,7 @@ FAMILY = Family(
         _other("transpose", Sample((2**20, 47))),
         _other("transpose", Sample((65536, 32, 32))),
         _other("transpose", Sample((4096, 197, 64))),
+        _other("transpose", Sample((30000, 47, 47))),
         _other("transpose", Sample((1024, 2048, 49))),
         _other("transpose", Sample((16, 2048, 32, 128), dim0=1, dim1=2)),
     ],

@@ -4,6 +4,8 @@
 // Where the block's tile fits in shared memory it waits there and is read once. Longer columns are
 // read twice; if they are also few, they are cut into pieces, with one launch to reduce the pieces
 // and one to map them.
+#pragma once
+
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "kernels/runtime/launch.h"
@@ -11,36 +13,33 @@
 
 namespace warpsmith::softmax {
 
-struct ColumnLaunch {
-  ColumnBlock block;
-  Quarters quarters;
-  Divisor tiles;
-  Passes passes;
-  void* partials;  // [piece][row]
-};
+enum class Passes { kBoth, kReducePieces, kMapPieces };
 
-template <class Program, bool Packed, bool Kept>
+// The workspace is [piece][column], where columns count N for each thread side by side.
+template <class Program, class Access, bool Kept>
 __global__ void __launch_bounds__(kColumnThreads)
-    columns(const __grid_constant__ Problem problem, const __grid_constant__ ColumnLaunch launch) {
+    columns(const __grid_constant__ Problem problem, const __grid_constant__ ColumnLayout layout,
+            Passes asked, void* workspace) {
   using Reducer = typename Program::Reducer;
   using State = typename Program::State;
-  using Share = ColumnShare<Program, Packed>;
+  using Share = ColumnShare<Program, Access>;
   constexpr int N = Share::N;
-  const ColumnBlock& block = launch.block;
-  const Passes passes = Kept ? Passes::kBoth : launch.passes;
+  const ColumnBlock& block = layout.block;
+  const Passes passes = Kept ? Passes::kBoth : asked;
   const auto [piece, tile] =
-      launch.tiles.divide(passes == Passes::kMapPieces ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+      layout.tiles.divide(passes == Passes::kMapPieces ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   const int64_t across = tile * block.columns() + block.column_of(threadIdx.x);
-  const ColumnSet own = Packed ? ColumnSet{across * N, 1} : launch.quarters.of_thread(across);
-  const bool live = own.first < problem.rows;
+  const Access access(problem, layout, across);
+  const bool live = access.row < problem.rows;
   const int line = block.line_of(threadIdx.x);
   const int64_t start = piece * problem.piece_length;
   const int length = live ? smaller(problem.piece_length, problem.width - start) : 0;
-  Share share(problem, own, start + line, block.down,
+  Share share(problem, access, start + line, block.down,
               (length - line + block.down - 1) / block.down);
   ptx::await_previous_grid();
 
-  State* partials = static_cast<State*>(launch.partials) + own.first;
+  State* partials = static_cast<State*>(workspace) + across * N;
+  const int64_t piece_stride = layout.tiles.value() * block.columns() * N;
   State states[N];
 #pragma unroll
   for (State& state : states) state = Reducer::identity();
@@ -54,7 +53,7 @@ __global__ void __launch_bounds__(kColumnThreads)
     for (int other = line; live && other < problem.pieces.value(); other += block.down) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        states[i] = Reducer::merge(states[i], partials[other * problem.rows + i * own.gap]);
+        states[i] = Reducer::merge(states[i], partials[other * piece_stride + i]);
       }
     }
   }
@@ -64,28 +63,25 @@ __global__ void __launch_bounds__(kColumnThreads)
     share.template write<Kept>(states);
   } else if (live && line == 0) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) partials[piece * problem.rows + i * own.gap] = states[i];
+    for (int i = 0; i < N; ++i) partials[piece * piece_stride + i] = states[i];
   }
 }
 
-Status launch_columns(const Plan& plan, void* partials, Stream stream) {
-  const Problem& problem = plan.problem;
-  if (plan.access == ColumnAccess::kTiled) return launch_column_tiles(plan, partials, stream);
-  const bool is_packed = plan.access == ColumnAccess::kPacked;
-  const int64_t tiles = column_blocks(plan);
-  const LaunchShape shape{tiles * problem.pieces.value(), plan.threads, plan.shared_bytes};
+template <template <class> class Access>
+Status launch_columns(const char* name, const Plan& plan, void* partials, Stream stream) {
+  const int64_t pieces = plan.problem.pieces.value();
+  const LaunchShape shape{plan.columns.tiles.value() * pieces, plan.threads, plan.shared_bytes};
   return dispatch(plan, [&](auto program) {
     using Program = decltype(program);
-    const auto packed =
-        plan.keep_columns ? columns<Program, true, true> : columns<Program, true, false>;
-    const auto quartered =
-        plan.keep_columns ? columns<Program, false, true> : columns<Program, false, false>;
-    return launch_passes(problem, [&](Passes passes) {
-      return launch_kernel(
-          is_packed ? "softmax::columns" : "softmax::columns (quarters)",
-          is_packed ? packed : quartered, shape.starting_early(), stream, problem,
-          ColumnLaunch{plan.columns, plan.quarters, Divisor(tiles), passes, partials});
-    });
+    const auto kernel = plan.keep_columns ? columns<Program, Access<Program>, true>
+                                          : columns<Program, Access<Program>, false>;
+    const auto run = [&](Passes passes) {
+      return launch_kernel(name, kernel, shape.starting_early(), stream, plan.problem, plan.columns,
+                           passes, partials);
+    };
+    if (pieces == 1) return run(Passes::kBoth);
+    WS_RETURN_IF_FAILED(run(Passes::kReducePieces));
+    return run(Passes::kMapPieces);
   });
 }
 

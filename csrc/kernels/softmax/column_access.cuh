@@ -1,0 +1,130 @@
+// The ways in which a thread of the columns kernel moves its N columns at one position.
+//
+//   Access(problem, layout, thread)    `thread` counts across the whole tensor
+//   row, shift                         its first column is `shift` elements past that row's
+//   read(input, address).get()         starts the loads, and waits for them
+//   write(address, pack)
+#pragma once
+
+#include "device/unaligned.cuh"
+#include "kernels/softmax/programs.cuh"
+
+namespace warpsmith::softmax {
+
+template <class T, int N>
+struct Loaded {
+  Pack<T, N> low;
+  WS_DEVICE Pack<T, N> get() const { return low; }
+};
+
+// Adjacent and aligned: one vector.
+template <class Program>
+struct PackedColumns {
+  static constexpr int N = Program::kPackWidth;
+  using Read = Loaded<typename Program::In, N>;
+
+  int64_t row;
+  static constexpr int shift = 0;
+
+  WS_DEVICE PackedColumns(const Problem&, const ColumnLayout&, int64_t thread) : row(thread * N) {}
+
+  WS_DEVICE Read read(int, const typename Program::In* from) const { return {load_pack<N>(from)}; }
+  WS_DEVICE void write(typename Program::Out* to,
+                       const Pack<typename Program::Out, N>& pack) const {
+    store_pack(to, pack);
+  }
+};
+
+// Adjacent, with a different alignment at each position. Writing part of a 32-byte sector costs far
+// more than writing all of it, so neighbouring warps overlap by a sector's worth of columns, and at
+// each position a warp writes only whole sectors. A lane makes an aligned vector from its own
+// results and the next lane's.
+template <class Program>
+class StaggeredColumns {
+ public:
+  using In = typename Program::In;
+  using Out = typename Program::Out;
+  static constexpr int N = Program::kPackWidth;
+  using Read = Straddle<In, N>;
+
+  int64_t row;
+  int64_t shift;
+
+  WS_DEVICE StaggeredColumns(const Problem& problem, const ColumnLayout& layout, int64_t thread)
+      : problem_(problem) {
+    const auto [run_start, place] = layout.warps[thread / kWarpSize];
+    row = run_start;
+    shift = place + from_place();
+    before_ = smaller<int64_t>(shift, 0);
+    left_ = smaller<int64_t>(layout.warps.run - shift, 2 * N);
+  }
+
+  WS_DEVICE Read read(int input, const In* from) const {
+    const RowSource& source = problem_.inputs[input];
+    return Read::within({source.data, source.span}, from);
+  }
+
+  WS_DEVICE void write(Out* to, const Pack<Out, N>& pack) const {
+    const int skip = -past_boundary<N>(to) & (N - 1);
+    Straddle<Out, N> pair{pack, pack, skip * static_cast<int>(sizeof(Out))};
+#pragma unroll
+    for (uint32_t& word : pair.high.words) word = __shfl_down_sync(0xffffffffU, word, 1);
+    const Pack<Out, N> aligned = pair.get();
+    to += skip;
+
+    const int sector_start = from_place() + skip - past_boundary<kSector>(to);
+    if (sector_start <= -kSector || sector_start > kWarpSize * N - 2 * kSector) return;
+    if (before_ + skip >= 0 && skip + N <= left_) return store_pack(to, aligned);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (before_ + skip + i >= 0 && skip + i < left_) to[i] = aligned[i];
+    }
+  }
+
+ private:
+  static constexpr int kSector = kSectorBytes / sizeof(Out);
+
+  // Columns from the start of this warp's tile to this lane's first.
+  static WS_DEVICE int from_place() {
+    return static_cast<int>(threadIdx.x % kWarpSize) * N - kSector;
+  }
+
+  const Problem& problem_;
+  int before_;  // negative if this lane's columns begin before the run does
+  int left_;    // columns from this lane's first to the end of the run
+};
+
+// Any strides: an element at a time, from the four Quarters.
+template <class Program>
+class QuarterColumns {
+ public:
+  using In = typename Program::In;
+  using Out = typename Program::Out;
+  static constexpr int N = Quarters::kColumns;
+  using Read = Loaded<In, N>;
+
+  int64_t row;
+  static constexpr int shift = 0;
+
+  WS_DEVICE QuarterColumns(const Problem& problem, const ColumnLayout& layout, int64_t thread) {
+    const ColumnSet own = layout.quarters.of_thread(thread);
+    row = own.first;
+    output_gap_ = own.gap * problem.output_row_gap;
+#pragma unroll
+    for (int i = 0; i < Program::kInputs; ++i) gaps_[i] = own.gap * problem.inputs[i].row_gap;
+  }
+
+  WS_DEVICE Read read(int input, const In* from) const {
+    return {gather_pack<N>(from, gaps_[input])};
+  }
+  WS_DEVICE void write(Out* to, const Pack<Out, N>& pack) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i, to += output_gap_) *to = pack[i];
+  }
+
+ private:
+  int64_t gaps_[Program::kInputs];
+  int64_t output_gap_;
+};
+
+}  // namespace warpsmith::softmax
