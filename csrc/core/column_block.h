@@ -10,13 +10,21 @@ struct ColumnBlock {
   int across = 1;
   int down = 1;
   int groups = 1;
+  // Fixed-point reciprocals, exact for a block's thread numbers. A division is 20 instructions.
+  static constexpr int kFractionBits = 20;
+  int inverse_across = 1 << kFractionBits;
+  int inverse_down = 1 << kFractionBits;
 
   WS_HOST_DEVICE int threads() const { return across * down * groups; }
   WS_HOST_DEVICE int columns() const { return across * groups; }
   WS_HOST_DEVICE int column_of(int thread) const {
-    return thread / (across * down) * across + thread % across;
+    const int strip = thread * inverse_across >> kFractionBits;
+    return (strip * inverse_down >> kFractionBits) * across + thread - strip * across;
   }
-  WS_HOST_DEVICE int line_of(int thread) const { return thread / across % down; }
+  WS_HOST_DEVICE int line_of(int thread) const {
+    const int strip = thread * inverse_across >> kFractionBits;
+    return strip - (strip * inverse_down >> kFractionBits) * down;
+  }
 };
 
 // A block of at most `threads` threads for `rows` rows of `adjacent` neighbouring columns. It is at
@@ -29,6 +37,8 @@ constexpr ColumnBlock column_block(int threads, int64_t adjacent, int64_t rows, 
   block.across = static_cast<int>(larger<int64_t>(1, smaller(adjacent, widest)));
   block.down = static_cast<int>(smaller<int64_t>(wanted_down, threads / block.across));
   block.groups = threads / (block.across * block.down);
+  block.inverse_across = static_cast<int>(ceil_div(block.inverse_across, block.across));
+  block.inverse_down = static_cast<int>(ceil_div(block.inverse_down, block.down));
   return block;
 }
 

@@ -59,9 +59,10 @@ struct Straddle {
     shift = past * sizeof(T);
   }
 
-  static WS_DEVICE Straddle within(const Extent<T>& extent, const T* first) {
+  // A thread that knows that fits() holds says so, and skips the check.
+  static WS_DEVICE Straddle within(const Extent<T>& extent, const T* first, bool surely_fits) {
     Straddle read;
-    if (fits(first, extent)) {
+    if (surely_fits || fits(first, extent)) {
       read.load(first);
     } else {
       read.low = extent.template clipped<N>(first);
@@ -69,9 +70,11 @@ struct Straddle {
     return read;
   }
 
+  // The branch pays where whole warps are often aligned.
+  template <bool Branch = false>
   WS_DEVICE Pack<T, N> get() const {
     constexpr int kWords = Pack<T, N>::kWords;
-    if (shift == 0) return low;
+    if (Branch && shift == 0) return low;
     uint32_t words[2 * kWords];
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {

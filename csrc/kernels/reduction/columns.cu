@@ -16,6 +16,7 @@ namespace warpsmith::reduction {
 template <class T, int N>
 struct AlignedRead {
   static constexpr int kColumns = N;
+  static constexpr bool kShifts = false;
   static constexpr int kInFlight = N == 1 ? 16 : 4;
   Pack<T, N> low;
 
@@ -23,14 +24,15 @@ struct AlignedRead {
   WS_DEVICE Pack<T, N> get() const { return low; }
 };
 
-// The last thread of a run reads past its end, into columns whose results nobody writes.
+// Threads at the ends of a run read past them, into columns whose results nobody writes.
 template <class T>
 struct ShiftedRead : Straddle<T> {
   static constexpr int kColumns = kVectorWidth<T>;
+  static constexpr bool kShifts = true;
   static constexpr int kInFlight = 4;
 
   WS_DEVICE void read(const T* address, const Extent<T>& extent) {
-    Straddle<T>::operator=(Straddle<T>::within(extent, address));
+    Straddle<T>::operator=(Straddle<T>::within(extent, address, /*surely_fits=*/false));
   }
 };
 
@@ -63,14 +65,21 @@ WS_DEVICE void walk_down(typename Reducer::State (&states)[N], const Extent<T>& 
   if (first < end) batch([&](int position) { return position < end; });
 }
 
+// Of a thread's columns, which start at `row`, those from `begin` to `end` are its own to write.
+struct Columns {
+  int64_t row;
+  int begin;
+  int end;
+};
+
 // Short columns make the output a large share of the traffic, so it too goes out as a vector where
 // it has the input's type and order.
 template <class T, class Local, class State, int N>
-WS_DEVICE void write_pieces(const Problem& problem, void* partials, int64_t row, int count,
-                            int64_t piece, State (&states)[N]) {
+WS_DEVICE void write_pieces(const Problem& problem, void* partials, Columns own, int64_t piece,
+                            State (&states)[N]) {
   if constexpr (std::is_same_v<State, float> && N > 1) {
-    T* output = static_cast<T*>(problem.output) + row;
-    if (count == N && problem.pieces.value() == 1 && problem.plain_output &&
+    T* output = static_cast<T*>(problem.output) + own.row;
+    if (own.end - own.begin == N && problem.pieces.value() == 1 && problem.plain_output &&
         is_aligned(output, kVectorBytes)) {
 #pragma unroll
       for (float& state : states) state = divided(problem, state);
@@ -80,8 +89,8 @@ WS_DEVICE void write_pieces(const Problem& problem, void* partials, int64_t row,
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (i < count)
-      write_piece(problem, partials, row + i, piece,
+    if (i >= own.begin && i < own.end)
+      write_piece(problem, partials, own.row + i, piece,
                   Local::counted_from(piece * problem.piece_length, states[i]));
   }
 }
@@ -94,13 +103,21 @@ __global__ void __launch_bounds__(kMaxThreads)
   constexpr int N = Read::kColumns;
   // Blocks that run together take neighbouring tiles, and so read whole lines of the input.
   const auto [piece, tile] = tiles.divide(blockIdx.x);
-  const auto [run_start, place] = packs[tile * block.columns() + block.column_of(threadIdx.x)];
+  auto [run_start, place] = packs[tile * block.columns() + block.column_of(threadIdx.x)];
+  // Shifted threads are aligned with the output, so a run's first may begin before the run does.
+  if constexpr (Read::kShifts) place -= run_start % N;
   const int64_t row = run_start + place;
-  const int count = smaller<int64_t>(N, packs.run - place);
+  Columns own{row, 0, N};
+  if constexpr (Read::kShifts) {
+    own.begin = larger<int64_t>(0, -place);
+    own.end = smaller<int64_t>(N, packs.run - place);
+  }
+  const bool live = run_start < problem.rows && own.end > 0;
   const int line = block.line_of(threadIdx.x);
   const int64_t start = piece * problem.piece_length;
-  const int length = row < problem.rows ? smaller(problem.piece_length, problem.length - start) : 0;
-  const T* top = static_cast<const T*>(problem.input.data) + problem.row_start(row);
+  const int length = live ? smaller(problem.piece_length, problem.length - start) : 0;
+  const T* top =
+      static_cast<const T*>(problem.input.data) + problem.row_start(row + own.begin) - own.begin;
   const RunIndexer& index = problem.input.index;
   const Extent<T> extent(problem.input.data, problem.input.span);
   ptx::await_previous_grid();
@@ -119,8 +136,7 @@ __global__ void __launch_bounds__(kMaxThreads)
                               [&] { return top + index(position += block.down); });
   }
   column_reduce<Local>(states, block, dynamic_shared<typename Local::State>());
-  if (row < problem.rows && line == 0)
-    write_pieces<T, Local>(problem, partials, row, count, piece, states);
+  if (live && line == 0) write_pieces<T, Local>(problem, partials, own, piece, states);
 }
 
 Status launch_columns(const Pass& pass, void* partials, Stream stream) {

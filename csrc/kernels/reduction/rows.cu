@@ -3,6 +3,7 @@
 // A team of 4 to 512 threads takes a row, or a piece of one if rows are few. Each thread reduces
 // its vectors in registers, the team merges by shuffles, and pieces are merged by a second kernel.
 // Every order is fixed, so the bits repeat. Memory bandwidth bounds it.
+#include "core/knob.h"
 #include "core/peel.h"
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
@@ -13,22 +14,32 @@
 
 namespace warpsmith::reduction {
 
-constexpr int kInFlight = 4;
+template <int Mode, class T>
+WS_DEVICE Pack<T> load_mode(const T* p) {
+  Pack<T> k;
+  if (Mode == 0) return load_pack<kVectorWidth<T>>(p);
+  if (Mode == 2) return stream_pack(p);
+  if (Mode == 3)
+    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(k.words[0]), "=r"(k.words[1]), "=r"(k.words[2]), "=r"(k.words[3])
+                 : "l"(p));
+  return k;
+}
 
 // One thread's vectors from position `first` to `end`. load(position) gives each.
-template <class T, class Reducer, class Load>
+template <class T, class Reducer, int InFlight, class Load>
 WS_DEVICE auto reduce_packs(int first, int end, RowTeam team, Load load) {
   const int spacing = team.size * kVectorWidth<T>;
   auto state = Reducer::identity();
-  for (; first < end; first += kInFlight * spacing) {
-    Pack<T> packs[kInFlight];
+  for (; first < end; first += InFlight * spacing) {
+    Pack<T> packs[InFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
+    for (int i = 0; i < InFlight; ++i) {
       packs[i] = padding<Reducer, T>();
       if (first + i * spacing < end) packs[i] = load(first + i * spacing);
     }
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
+    for (int i = 0; i < InFlight; ++i) {
       state = push_pack<Reducer>(state, packs[i], first + i * spacing);
     }
   }
@@ -36,6 +47,7 @@ WS_DEVICE auto reduce_packs(int first, int end, RowTeam team, Load load) {
 }
 
 // Each kind of row reduces one thread's share of a piece, with positions counted from its start.
+template <int Fly, int Mode>
 struct Contiguous {
   template <class T, class Reducer>
   static WS_DEVICE auto reduce(const Problem& problem, int64_t origin, int64_t start, int length,
@@ -48,9 +60,9 @@ struct Contiguous {
     const bool has_edge = team.member() < peel.edges;
     const T edge = has_edge ? data[peel.edge_position(team.member())] : T();
 
-    const auto state =
-        reduce_packs<T, Reducer>(peel.pack_position(team.member()), peel.pack_position(peel.packs),
-                                 team, [&](int position) { return stream_pack(data + position); });
+    const auto state = reduce_packs<T, Reducer, Fly>(
+        peel.pack_position(team.member()), peel.pack_position(peel.packs), team,
+        [&](int position) { return load_mode<Mode>(data + position); });
     if (!has_edge) return state;
     const int position = peel.edge_position(team.member());
     return Reducer::merge(state, Reducer::push(Reducer::identity(), to_float(edge), position));
@@ -64,9 +76,12 @@ struct AlignedRuns {
                                RowTeam team) {
     constexpr int N = kVectorWidth<T>;
     const T* data = static_cast<const T*>(problem.input.data) + origin;
-    return reduce_packs<T, Reducer>(team.member() * N, length, team, [&](int position) {
-      return stream_pack(data + problem.input.index.at(static_cast<uint32_t>(start + position)));
-    });
+    // Four in flight would leave too few registers for an SM's full count of threads.
+    return reduce_packs<T, Reducer, /*InFlight=*/2>(
+        team.member() * N, length, team, [&](int position) {
+          return load_pack<N>(data +
+                              problem.input.index.at(static_cast<uint32_t>(start + position)));
+        });
   }
 };
 
@@ -110,7 +125,13 @@ Status launch_rows(const Pass& pass, void* partials, Stream stream) {
       return launch_kernel(name, rows<T, Reducer, decltype(row)>, shape.starting_early(), stream,
                            pass.problem, RowTeam{pass.team}, partials);
     };
-    if (pass.kernel == Kernel::kRows) return run("reduction::rows", Contiguous{});
+    if constexpr (std::is_same_v<Reducer, Sum>) {
+      if (knob("mode", 0) == 2) return run("", Contiguous<4, 2>{});
+      if (knob("mode", 0) == 3) return run("", Contiguous<4, 3>{});
+      if (knob("mode", 0) == 5) return run("", Contiguous<5, 0>{});
+      if (knob("mode", 0) == 6) return run("", Contiguous<6, 0>{});
+    }
+    if (pass.kernel == Kernel::kRows) return run("reduction::rows", Contiguous<4, 0>{});
     if (pass.kernel == Kernel::kAlignedRuns) return run("reduction::rows (runs)", AlignedRuns{});
     return run("reduction::rows (strided)", Strided{});
   });

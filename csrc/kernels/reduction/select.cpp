@@ -13,7 +13,7 @@ constexpr int kColumnThreads = 256;
 constexpr int kColumnBytes = 256;
 constexpr int kStagedThreads = 128;
 // 32 KiB for 256 threads measured up to 4% slower, and 8 KiB for as many 15%.
-#define kStagedBytes knob("s_bytes", 12 * 1024)
+#define kStagedBytes knob("s_bytes", 16 * 1024)
 constexpr int kStagedLength = 256;
 constexpr int64_t kFewestForTwoPasses = 1 << 18;
 constexpr int64_t kLeastShrinkage = 32;
@@ -137,7 +137,7 @@ void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
         runs_are_aligned(problem.input, walks, width) ? Kernel::kAlignedRuns : Kernel::kStridedRows;
   }
   // A warp reads its row in one batch of loads if it can: 88 us against 108 at width 256.
-  const int64_t by_length = ceil_div(packs, packs <= 4 * kWarpSize ? 4 : 8);
+  const int64_t by_length = ceil_div(packs, knob("ppt", packs <= 4 * kWarpSize ? 4 : 8));
   // Few rows get more threads each, down to one pack a thread.
   const int64_t filling = smaller(packs, facts.resident_threads() / problem.rows);
   // Four lanes read 64 bytes together, and each edge of a row needs a thread of its own.
@@ -145,7 +145,7 @@ void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
       rows_are_aligned(pass, walks) || pass.kernel != Kernel::kRows ? 4 : max_edges(width);
   const int most =
       knob("r_team",
-           filling >= kMaxThreads && problem.rows >= facts.sm_count ? kMaxThreads : kRowThreads);
+           filling >= kMaxThreads && filling < kMaxThreads * 5 / 4 ? kMaxThreads : kRowThreads);
   pass.team = static_cast<int>(
       smaller<int64_t>(ceil_power_of_two(std::max({by_length, filling, int64_t{fewest}})), most));
   // A block that reads less than 8 KiB is done sooner than an SM can start the next.
@@ -161,12 +161,14 @@ void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const bool packed = walks.row_starts.splits_into_packs(vector) &&
                       walks.along_row.strides_are_multiples_of(vector) &&
                       is_aligned(problem.input.data, kVectorBytes);
-  const bool shifted = run.stride == 1 && run.size >= int64_t{2} * vector;
+  const bool shifted =
+      run.stride == 1 && run.size >= int64_t{2} * vector && knob("shifted", vector == 8);
   pass.kernel = packed    ? Kernel::kColumns
                 : shifted ? Kernel::kShiftedColumns
                           : Kernel::kScalarColumns;
   const int width = packed || shifted ? vector : 1;
-  pass.column_packs = {run.size, Divisor(ceil_div(run.size, width)), width};
+  const int lead = width > 1 && run.size % width != 0 && run.size < problem.rows ? width - 1 : 0;
+  pass.column_packs = {run.size, Divisor(ceil_div(run.size + lead, width)), width};
 
   // As many threads as each kernel's registers allow.
   const int64_t resident =
@@ -176,7 +178,7 @@ void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const int line = kColumnBytes / (width * size_of(pass.dtype));
   // Longer walks leave less to merge: 55 us against 60 for 512 x 197 x 768 along 1.
   const auto per_thread =
-      static_cast<int>(std::clamp<int64_t>(across * problem.length / resident, 16, 64));
+      knob("c_rpt", std::clamp<int64_t>(across * problem.length / resident, 16, 64));
   pass.columns = column_block(kColumnThreads, in_run, problem.length,
                               in_run <= int64_t{2} * line ? 2 * line : line, per_thread);
   pass.threads = pass.columns.threads();

@@ -2,6 +2,7 @@
 //
 //   Access(problem, layout, thread)    `thread` counts across the whole tensor
 //   row, shift                         its first column is `shift` elements past that row's
+//   expect(input, first, last)         the addresses between which it will read
 //   read(input, address).get()         starts the loads, and waits for them
 //   write(address, pack)
 #pragma once
@@ -21,6 +22,7 @@ struct Loaded {
 template <class Program>
 struct PackedColumns {
   static constexpr int N = Program::kPackWidth;
+  static constexpr bool kIsBuilt = true;
   using Read = Loaded<typename Program::In, N>;
 
   int64_t row;
@@ -28,6 +30,7 @@ struct PackedColumns {
 
   WS_DEVICE PackedColumns(const Problem&, const ColumnLayout&, int64_t thread) : row(thread * N) {}
 
+  WS_DEVICE void expect(int, const void*, const void*) {}
   WS_DEVICE Read read(int, const typename Program::In* from) const { return {load_pack<N>(from)}; }
   WS_DEVICE void write(typename Program::Out* to,
                        const Pack<typename Program::Out, N>& pack) const {
@@ -45,6 +48,8 @@ class StaggeredColumns {
   using In = typename Program::In;
   using Out = typename Program::Out;
   static constexpr int N = Program::kPackWidth;
+  // Quarters of float32 are mostly whole sectors already, and measured 10% faster on an H200.
+  static constexpr bool kIsBuilt = sizeof(Out) == 2;
   using Read = Straddle<In, N>;
 
   int64_t row;
@@ -59,9 +64,11 @@ class StaggeredColumns {
     left_ = smaller<int64_t>(layout.warps.run - shift, 2 * N);
   }
 
+  WS_DEVICE void expect(int input, const In* first, const In* last) {
+    inside_ = inside_ && Read::fits(first, extent(input)) && Read::fits(last, extent(input));
+  }
   WS_DEVICE Read read(int input, const In* from) const {
-    const RowSource& source = problem_.inputs[input];
-    return Read::within({source.data, source.span}, from);
+    return Read::within(extent(input), from, inside_);
   }
 
   WS_DEVICE void write(Out* to, const Pack<Out, N>& pack) const {
@@ -89,7 +96,12 @@ class StaggeredColumns {
     return static_cast<int>(threadIdx.x % kWarpSize) * N - kSector;
   }
 
+  WS_DEVICE Extent<In> extent(int input) const {
+    return {problem_.inputs[input].data, problem_.inputs[input].span};
+  }
+
   const Problem& problem_;
+  bool inside_ = true;
   int before_;  // negative if this lane's columns begin before the run does
   int left_;    // columns from this lane's first to the end of the run
 };
@@ -101,6 +113,7 @@ class QuarterColumns {
   using In = typename Program::In;
   using Out = typename Program::Out;
   static constexpr int N = Quarters::kColumns;
+  static constexpr bool kIsBuilt = true;
   using Read = Loaded<In, N>;
 
   int64_t row;
@@ -114,6 +127,7 @@ class QuarterColumns {
     for (int i = 0; i < Program::kInputs; ++i) gaps_[i] = own.gap * problem.inputs[i].row_gap;
   }
 
+  WS_DEVICE void expect(int, const void*, const void*) {}
   WS_DEVICE Read read(int input, const In* from) const {
     return {gather_pack<N>(from, gaps_[input])};
   }

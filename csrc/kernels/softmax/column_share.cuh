@@ -18,7 +18,7 @@ class ColumnShare {
   static constexpr bool kPacked = std::is_same_v<Access, PackedColumns<Program>>;
   static constexpr int kInputs = Program::kInputs;
   static constexpr int kBatch = 4 / kInputs;
-  static constexpr int kKeepBatch = sizeof(typename Access::Read) > 16 ? kBatch : 2 * kBatch;
+  static constexpr int kKeepBatch = sizeof(typename Access::Read) > 16 ? kBatch : kBatch * 3 / 2;
   using Stored = Pack<In, N>;
 
   WS_DEVICE ColumnShare(const Problem& problem, const Access& access, int64_t first, int spacing,
@@ -28,6 +28,7 @@ class ColumnShare {
     for (int i = 0; i < kInputs; ++i) {
       column_.inputs[i] += first * column_.steps[i] + access.shift;
       column_.steps[i] *= spacing;
+      access_.expect(i, column_.inputs[i], column_.inputs[i] + (count - 1) * column_.steps[i]);
     }
     column_.output += first * column_.output_step + access.shift;
     column_.output_step *= spacing;
@@ -146,7 +147,7 @@ class ColumnShare {
     return held;
   }
 
-  const Access& access_;
+  Access access_;
   ScalarRow<Program> column_;
   int count_;
   Stored* kept_ = nullptr;

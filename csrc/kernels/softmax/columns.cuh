@@ -73,15 +73,19 @@ Status launch_columns(const char* name, const Plan& plan, void* partials, Stream
   const LaunchShape shape{plan.columns.tiles.value() * pieces, plan.threads, plan.shared_bytes};
   return dispatch(plan, [&](auto program) {
     using Program = decltype(program);
-    const auto kernel = plan.keep_columns ? columns<Program, Access<Program>, true>
-                                          : columns<Program, Access<Program>, false>;
-    const auto run = [&](Passes passes) {
-      return launch_kernel(name, kernel, shape.starting_early(), stream, plan.problem, plan.columns,
-                           passes, partials);
-    };
-    if (pieces == 1) return run(Passes::kBoth);
-    WS_RETURN_IF_FAILED(run(Passes::kReducePieces));
-    return run(Passes::kMapPieces);
+    if constexpr (Access<Program>::kIsBuilt) {
+      const auto kernel = plan.keep_columns ? columns<Program, Access<Program>, true>
+                                            : columns<Program, Access<Program>, false>;
+      const auto run = [&](Passes passes) {
+        return launch_kernel(name, kernel, shape.starting_early(), stream, plan.problem,
+                             plan.columns, passes, partials);
+      };
+      if (pieces == 1) return run(Passes::kBoth);
+      WS_RETURN_IF_FAILED(run(Passes::kReducePieces));
+      return run(Passes::kMapPieces);
+    } else {
+      return Status::failure(std::string(name) + ": not built for this dtype");
+    }
   });
 }
 

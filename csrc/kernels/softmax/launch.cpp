@@ -14,7 +14,7 @@ Status launch(const Plan& plan, void* workspace, Stream stream) {
     case Variant::kOnline:
       return launch_online(plan, stream);
     case Variant::kRegisters:
-      return launch_registers(plan, stream);
+      return (plan.short_rows ? launch_short_rows : launch_registers)(plan, stream);
     case Variant::kShared:
       return launch_shared(plan, stream);
     case Variant::kCluster:

@@ -25,6 +25,7 @@ WS_HOST_DEVICE int column_scratch_bytes(const ColumnBlock& block, int pack_width
 Status launch_three_pass(const Plan& plan, Stream stream);
 Status launch_online(const Plan& plan, Stream stream);
 Status launch_registers(const Plan& plan, Stream stream);
+Status launch_short_rows(const Plan& plan, Stream stream);
 Status launch_shared(const Plan& plan, Stream stream);
 Status launch_cluster(const Plan& plan, Stream stream);
 Status launch_split(const Plan& plan, void* partials, Stream stream);

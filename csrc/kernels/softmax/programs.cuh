@@ -41,10 +41,15 @@ struct Forward : ProgramTypes<In, Out, 1> {
 
     Map() = default;
     WS_DEVICE explicit Map(State row)
-        : max(row.max), scale(Log ? logf(row.sum) : Math::divide(1.0F, row.sum)) {}
+        : max(row.max),
+          scale(Log           ? logf(row.sum)
+                : Math::kFull ? 1.0F / row.sum
+                              : __log2f(row.sum)) {}
     // The maximum goes first and alone: beside a large one, the rest would be rounded away.
     WS_DEVICE float operator()(float x, float) const {
-      return Log ? (x - max) - scale : Math::exp(x - max) * scale;
+      if (Log) return (x - max) - scale;
+      // For 16 bits, dividing in the exponent saves an instruction.
+      return Math::kFull ? expf(x - max) * scale : ptx::exp2_approx(fmaf(x - max, kLog2E, -scale));
     }
   };
 };

@@ -34,6 +34,7 @@ struct Situation {
   const DeviceFacts& facts;
   bool contiguous_inputs = true;
   bool in_place = false;
+  bool even_vectors = false;      // in every tensor, the rows are whole packs and evenly spaced
   bool aligned_rows = false;      // every row of the output is whole packs
   bool aligned_columns = false;   // in every tensor, neighbouring rows make whole packs
   bool adjacent_columns = false;  // in every tensor, neighbouring rows are one element apart
@@ -101,6 +102,14 @@ Selection<Plan> plan_registers(const Situation& situation) {
     return Refusal{"the row does not fit in a block's registers"};
   Plan plan = situation.plan;
   plan.variant = Variant::kRegisters;
+  // Teams that took several vectors each would split the sectors of a row with an odd number.
+  if (situation.even_vectors && packs <= kWarpSize && knob("short", packs <= 2 || packs % 2 != 0)) {
+    plan.short_rows = true;
+    plan.team = static_cast<int>(ceil_power_of_two(packs));
+    plan.threads = knob("s_threads", kTeamBlockThreads);
+    plan.packs_per_thread = 1;
+    return plan;
+  }
   // Few rows get more threads each, down to one pack a thread.
   const int64_t filling =
       smaller(packs, situation.facts.resident_threads() / 2 / plan.problem.rows);
@@ -202,7 +211,8 @@ ColumnThreads choose_access(const Situation& situation, Plan& plan) {
   const int sector = kSectorBytes / size_of(plan.output_dtype);
   const int per_warp = kWarpSize * width - sector;
   // Its warps read each other's columns, and in place would find them overwritten.
-  if (situation.adjacent_columns && !situation.in_place && run >= knob("stag", per_warp * 2 / 3)) {
+  if (situation.adjacent_columns && !situation.in_place && run >= knob("stag", 2 * per_warp) &&
+      size_of(plan.output_dtype) == 2) {
     plan.access = ColumnAccess::kStaggered;
     const ColumnTiles warps{run, Divisor(ceil_div(run + sector - 1, per_warp)), per_warp};
     plan.columns.warps = warps;
@@ -223,9 +233,7 @@ Selection<Plan> plan_columns(const Situation& situation) {
   const ColumnThreads threads = choose_access(situation, plan);
   const bool is_staggered = plan.access == ColumnAccess::kStaggered;
   const auto arrange = [&](int across) {
-    const int positions = knob("c_rpt", plan.access == ColumnAccess::kQuarters ? 32
-                                        : is_staggered                         ? 12
-                                                                               : 8);
+    const int positions = knob("c_rpt", plan.access == ColumnAccess::kQuarters ? 32 : 12);
     block = column_block(kColumnThreads, threads.in_run, problem.width, across, positions);
     plan.threads = block.threads();
     plan.shared_bytes = column_scratch_bytes(block, threads.columns);
@@ -326,6 +334,7 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   const int width = pack_width(plan);
   const bool aligned_output = is_aligned(output.data, width * size_of(output.dtype));
   situation.aligned_rows = aligned_output && problem.width % width == 0;
+  situation.even_vectors = situation.aligned_rows;
   situation.aligned_columns = aligned_output && inner % width == 0;
   const Axis output_rows = walk_of_rows(output, args.dim).axis(0);
   problem.output_row_gap = output_rows.stride;
@@ -339,6 +348,9 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
     problem.inputs[i] = {input.data, rows.indexer(), input.span(), step, rows.axis(0).stride};
     situation.even_rows = smaller(situation.even_rows, rows.axis(0).size);
     situation.adjacent_columns = situation.adjacent_columns && rows.axis(0).stride == 1;
+    situation.even_vectors = situation.even_vectors && step == 1 && rows.rank() <= 1 &&
+                             rows.strides_are_multiples_of(width) &&
+                             is_aligned(input.data, width * size_of(input.dtype));
     situation.in_place = situation.in_place || input.data == output.data;
     situation.contiguous_inputs = situation.contiguous_inputs && input.is_contiguous();
     situation.aligned_columns = situation.aligned_columns && rows.splits_into_packs(width) &&

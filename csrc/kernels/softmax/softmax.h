@@ -102,6 +102,7 @@ struct Plan {
   int shared_bytes = 0;
   int team = 0;              // threads that share a row: kRegisters and kStaged
   int packs_per_thread = 0;  // kRegisters
+  bool short_rows = false;   // kRegisters: a lane for each pack
   Slabs slabs;               // kStaged
   // The rest are kColumns'.
   ColumnAccess access = ColumnAccess::kPacked;

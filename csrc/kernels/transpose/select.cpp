@@ -11,8 +11,10 @@ constexpr int kLargestTileBytes = 40 * 1024;
 constexpr int kStaggeredRowBytes = 256;
 constexpr int kStaggeredBytes = 32 * 1024;
 // 16 KiB measured up to 4% slower, and 32 KiB up to 14%.
-constexpr int kNarrowBytes = 8 * 1024;
+#define kNarrowBytes knob("n_bytes", 8192)
 constexpr int kNarrowSide = 56;
+// 8 KiB measured up to 16% slower on an H200, and 32 KiB up to 7%.
+constexpr int kBatchedBytes = 16 * 1024;
 // A matrix is one block's work, so a few are better spread over tiles.
 constexpr int kFewestBatched = 64;
 
@@ -86,8 +88,8 @@ Variant fastest(const Plan& plan, bool reorders, bool vectors_fit) {
   // Columns of whole sectors would conflict in the batched kernel's banks, and suit the tiles.
   const bool ragged = problem.rows * size_of(plan.dtype) % kSectorBytes != 0;
   const int64_t elements = problem.rows * problem.columns;
-  if (!vectors_fit && ragged && elements >= knob("b_min", 64) &&
-      problem.batches >= kFewestBatched && batched_fits(plan))
+  if ((!vectors_fit || elements < 64) && ragged && problem.batches >= kFewestBatched &&
+      batched_fits(plan))
     return Variant::kBatched;
   // A small matrix lies within a few cache lines, in whatever order it is read.
   if (elements < 1024) return Variant::kGather;
@@ -181,7 +183,7 @@ Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
   if (plan.variant == Variant::kBatched) {
     if (!batched_fits(plan)) return Refusal{"the matrices must be small and contiguous"};
     const int64_t bytes = problem.rows * problem.columns * size_of(plan.dtype);
-    plan.matrices_per_block = static_cast<int>(larger<int64_t>(1, knob("b_bytes", 16384) / bytes));
+    plan.matrices_per_block = static_cast<int>(larger<int64_t>(1, kBatchedBytes / bytes));
     return plan;
   }
   if (plan.variant == Variant::kSwizzled && !vectors_fit) {
