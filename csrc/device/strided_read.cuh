@@ -18,20 +18,17 @@ class FittedRead {
   WS_DEVICE FittedRead(const StridedSource& source, Position first, Position /*count*/) {
     const T* data = static_cast<const T*>(source.data);
     data += source.fit == VectorFit::kDense ? first : source.index.at(first);
-    repeats_ = source.fit == VectorFit::kRepeated;
-    if (repeats_) {
-      element_ = *data;
+    if (source.fit == VectorFit::kRepeated) {
+      pack_ = Pack<T>::filled(*data);
     } else {
       pack_ = load_pack<kVectorWidth<T>>(data);
     }
   }
 
-  WS_DEVICE Pack<T> get() const { return repeats_ ? Pack<T>::filled(element_) : pack_; }
+  WS_DEVICE Pack<T> get() const { return pack_; }
 
  private:
   Pack<T> pack_;
-  T element_;
-  bool repeats_;
 };
 
 // For any source. From the best case to the worst:

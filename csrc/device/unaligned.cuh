@@ -59,10 +59,9 @@ struct Straddle {
     shift = past * sizeof(T);
   }
 
-  // A thread that knows that fits() holds says so, and skips the check.
-  static WS_DEVICE Straddle within(const Extent<T>& extent, const T* first, bool surely_fits) {
+  static WS_DEVICE Straddle within(const Extent<T>& extent, const T* first) {
     Straddle read;
-    if (surely_fits || fits(first, extent)) {
+    if (fits(first, extent)) {
       read.load(first);
     } else {
       read.low = extent.template clipped<N>(first);
@@ -97,5 +96,15 @@ struct Straddle {
     return pack;
   }
 };
+
+// Where lanes hold neighbouring packs: the pack that starts `shift` elements into this lane's. All
+// 32 lanes must call it, and the last one's result means nothing.
+template <class T, int N>
+WS_DEVICE Pack<T, N> shift_across_lanes(const Pack<T, N>& own, int shift) {
+  Straddle<T, N> pair{own, own, shift * static_cast<int>(sizeof(T))};
+#pragma unroll
+  for (uint32_t& word : pair.high.words) word = __shfl_down_sync(0xffffffffU, word, 1);
+  return pair.get();
+}
 
 }  // namespace warpsmith

@@ -13,36 +13,49 @@
 
 namespace warpsmith::elementwise {
 
-template <class T, class F, template <class> class Read, class Position>
-__global__ void __launch_bounds__(kThreads)
+template <class T, class F, template <class> class Read, class Position, int Packs>
+__global__ void __launch_bounds__(kThreads / Packs)
     vectorized_in_place(const __grid_constant__ Problem problem) {
-  const auto first = static_cast<Position>(thread_in_grid() * kVectorWidth<T>);
+  constexpr int N = kVectorWidth<T>;
+  constexpr int kSpacing = kThreads / Packs * N;
+  const Position start = Position{blockIdx.x} * (kThreads * N) + threadIdx.x * N;
   const auto count = static_cast<Position>(problem.count);
   ptx::await_previous_grid();
-  if (first >= count) return;
+  if (start >= count) return;
+  // A pack past the end repeats the first, so that no branch parts the loads.
+  const auto first_of = [&](int pack) -> Position {
+    return start + pack * kSpacing < count ? start + pack * kSpacing : start;
+  };
 
-  Read<T> reads[F::kInputs];
+  Read<T> reads[F::kInputs][Packs];
 #pragma unroll
-  for (int i = 0; i < F::kInputs; ++i) reads[i] = {problem.inputs[i], first, count};
-  Pack<T> inputs[F::kInputs];
-  Pack<T> outputs[F::kOutputs];
+  for (int i = 0; i < F::kInputs; ++i) {
 #pragma unroll
-  for (int i = 0; i < F::kInputs; ++i) inputs[i] = reads[i].get();
-  apply_to_packs<F>(problem.formula, inputs, outputs);
+    for (int pack = 0; pack < Packs; ++pack)
+      reads[i][pack] = {problem.inputs[i], first_of(pack), count};
+  }
 #pragma unroll
-  for (int i = 0; i < F::kOutputs; ++i) {
-    store_clipped(static_cast<T*>(problem.outputs[i]), first, count, outputs[i]);
+  for (int pack = 0; pack < Packs; ++pack) {
+    Pack<T> inputs[F::kInputs];
+    Pack<T> outputs[F::kOutputs];
+#pragma unroll
+    for (int i = 0; i < F::kInputs; ++i) inputs[i] = reads[i][pack].get();
+    apply_to_packs<F>(problem.formula, inputs, outputs);
+#pragma unroll
+    for (int i = 0; i < F::kOutputs; ++i) {
+      store_clipped(static_cast<T*>(problem.outputs[i]), first_of(pack), count, outputs[i]);
+    }
   }
 }
 
-template <template <class> class Read, class Position = uint32_t>
+template <template <class> class Read, class Position, int Packs>
 Status launch_in_place(const char* name, const Plan& plan, Stream stream) {
   return dispatch(plan, [&](auto element, auto function) {
     using T = decltype(element);
-    using F = decltype(function);
-    const int64_t blocks = ceil_div(plan.problem.count, kThreads * kVectorWidth<T>);
-    return launch_kernel(name, vectorized_in_place<T, F, Read, Position>,
-                         LaunchShape{blocks, kThreads}.starting_early(), stream, plan.problem);
+    const LaunchShape shape{ceil_div(plan.problem.count, kThreads * kVectorWidth<T>),
+                            kThreads / Packs};
+    return launch_kernel(name, vectorized_in_place<T, decltype(function), Read, Position, Packs>,
+                         shape.starting_early(), stream, plan.problem);
   });
 }
 

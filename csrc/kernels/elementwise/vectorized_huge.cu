@@ -4,8 +4,8 @@
 namespace warpsmith::elementwise {
 
 Status launch_vectorized_huge(const Plan& plan, Stream stream) {
-  return launch_in_place<StridedRead, int64_t>("elementwise::vectorized_in_place (huge)", plan,
-                                               stream);
+  return launch_in_place<StridedRead, int64_t, /*Packs=*/1>(
+      "elementwise::vectorized_in_place (huge)", plan, stream);
 }
 
 }  // namespace warpsmith::elementwise

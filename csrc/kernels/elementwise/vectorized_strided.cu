@@ -4,7 +4,8 @@
 namespace warpsmith::elementwise {
 
 Status launch_vectorized_strided(const Plan& plan, Stream stream) {
-  return launch_in_place<StridedRead>("elementwise::vectorized_in_place (strided)", plan, stream);
+  return launch_in_place<StridedRead, uint32_t, /*Packs=*/1>(
+      "elementwise::vectorized_in_place (strided)", plan, stream);
 }
 
 }  // namespace warpsmith::elementwise

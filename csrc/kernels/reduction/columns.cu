@@ -20,7 +20,13 @@ struct AlignedRead {
   static constexpr int kInFlight = N == 1 ? 16 : 4;
   Pack<T, N> low;
 
-  WS_DEVICE void read(const T* address, const Extent<T>&) { low = load_pack<N>(address); }
+  WS_DEVICE void read(const T* address, const Extent<T>&) {
+    if constexpr (N == 1) {
+      low = load_pack<N>(address);
+    } else {
+      low = stream_pack(address);
+    }
+  }
   WS_DEVICE Pack<T, N> get() const { return low; }
 };
 
@@ -32,7 +38,7 @@ struct ShiftedRead : Straddle<T> {
   static constexpr int kInFlight = 4;
 
   WS_DEVICE void read(const T* address, const Extent<T>& extent) {
-    Straddle<T>::operator=(Straddle<T>::within(extent, address, /*surely_fits=*/false));
+    Straddle<T>::operator=(Straddle<T>::within(extent, address));
   }
 };
 

@@ -3,7 +3,6 @@
 // A team of 4 to 512 threads takes a row, or a piece of one if rows are few. Each thread reduces
 // its vectors in registers, the team merges by shuffles, and pieces are merged by a second kernel.
 // Every order is fixed, so the bits repeat. Memory bandwidth bounds it.
-#include "core/knob.h"
 #include "core/peel.h"
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
@@ -14,32 +13,26 @@
 
 namespace warpsmith::reduction {
 
-template <int Mode, class T>
-WS_DEVICE Pack<T> load_mode(const T* p) {
-  Pack<T> k;
-  if (Mode == 0) return load_pack<kVectorWidth<T>>(p);
-  if (Mode == 2) return stream_pack(p);
-  if (Mode == 3)
-    asm volatile("ld.global.L1::no_allocate.v4.b32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(k.words[0]), "=r"(k.words[1]), "=r"(k.words[2]), "=r"(k.words[3])
-                 : "l"(p));
-  return k;
-}
+// Two vectors from each of an SM's threads keep memory busy. Four measured up to 5% slower on an
+// H200, and cost registers.
+constexpr int kInFlight = 2;
 
-// One thread's vectors from position `first` to `end`. load(position) gives each.
-template <class T, class Reducer, int InFlight, class Load>
-WS_DEVICE auto reduce_packs(int first, int end, RowTeam team, Load load) {
+// One thread's vectors from position `first` to `end`. address_of(position) finds each.
+template <class T, class Reducer, class AddressOf>
+WS_DEVICE auto reduce_packs(int first, int end, RowTeam team, AddressOf address_of) {
   const int spacing = team.size * kVectorWidth<T>;
   auto state = Reducer::identity();
-  for (; first < end; first += InFlight * spacing) {
-    Pack<T> packs[InFlight];
+#pragma unroll 1
+  for (; first < end; first += kInFlight * spacing) {
+    Pack<T> packs[kInFlight];
 #pragma unroll
-    for (int i = 0; i < InFlight; ++i) {
+    for (int i = 0; i < kInFlight; ++i) {
       packs[i] = padding<Reducer, T>();
-      if (first + i * spacing < end) packs[i] = load(first + i * spacing);
+      if (i == 0 || first + i * spacing < end)
+        packs[i] = stream_pack(address_of(first + i * spacing));
     }
 #pragma unroll
-    for (int i = 0; i < InFlight; ++i) {
+    for (int i = 0; i < kInFlight; ++i) {
       state = push_pack<Reducer>(state, packs[i], first + i * spacing);
     }
   }
@@ -47,8 +40,9 @@ WS_DEVICE auto reduce_packs(int first, int end, RowTeam team, Load load) {
 }
 
 // Each kind of row reduces one thread's share of a piece, with positions counted from its start.
-template <int Fly, int Mode>
 struct Contiguous {
+  static constexpr int kRegisters = 32;  // the most at which an SM still holds all its threads
+
   template <class T, class Reducer>
   static WS_DEVICE auto reduce(const Problem& problem, int64_t origin, int64_t start, int length,
                                RowTeam team) {
@@ -60,32 +54,35 @@ struct Contiguous {
     const bool has_edge = team.member() < peel.edges;
     const T edge = has_edge ? data[peel.edge_position(team.member())] : T();
 
-    const auto state = reduce_packs<T, Reducer, Fly>(
-        peel.pack_position(team.member()), peel.pack_position(peel.packs), team,
-        [&](int position) { return load_mode<Mode>(data + position); });
+    const auto state =
+        reduce_packs<T, Reducer>(peel.pack_position(team.member()), peel.pack_position(peel.packs),
+                                 team, [&](int position) { return data + position; });
     if (!has_edge) return state;
     const int position = peel.edge_position(team.member());
     return Reducer::merge(state, Reducer::push(Reducer::identity(), to_float(edge), position));
   }
 };
 
-// For rows shorter than kShortPositions.
+// For evenly spaced runs, in rows shorter than kShortPositions.
 struct AlignedRuns {
+  static constexpr int kRegisters = 32;
+
   template <class T, class Reducer>
   static WS_DEVICE auto reduce(const Problem& problem, int64_t origin, int64_t start, int length,
                                RowTeam team) {
     constexpr int N = kVectorWidth<T>;
     const T* data = static_cast<const T*>(problem.input.data) + origin;
-    // Four in flight would leave too few registers for an SM's full count of threads.
-    return reduce_packs<T, Reducer, /*InFlight=*/2>(
-        team.member() * N, length, team, [&](int position) {
-          return load_pack<N>(data +
-                              problem.input.index.at(static_cast<uint32_t>(start + position)));
-        });
+    const RunIndexer& index = problem.input.index;
+    return reduce_packs<T, Reducer>(team.member() * N, length, team, [&](int position) {
+      const auto [run, place] = index.run.divide_as(static_cast<uint32_t>(start + position));
+      return data + (run * index.runs.outer_stride + place);
+    });
   }
 };
 
 struct Strided {
+  static constexpr int kRegisters = 64;
+
   template <class T, class Reducer>
   static WS_DEVICE auto reduce(const Problem& problem, int64_t origin, int64_t start, int length,
                                RowTeam team) {
@@ -100,16 +97,19 @@ struct Strided {
 };
 
 template <class T, class Reducer, class Row>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __maxnreg__(Row::kRegisters)
     rows(const __grid_constant__ Problem problem, RowTeam team, void* partials) {
-  ptx::await_previous_grid();
-  const auto [row, piece] = problem.pieces.divide(team.in_grid());
+  const auto [row, piece] = problem.pieces.value() == 1 ? QuotientRemainder{team.in_grid(), 0}
+                                                        : problem.pieces.divide(team.in_grid());
   const bool live = row < problem.rows;
   const int64_t start = piece * problem.piece_length;
   const int length = live ? smaller(problem.piece_length, problem.length - start) : 0;
+  const int64_t origin = problem.row_start(row);
+  ptx::await_previous_grid();
+
   using Local = Nearby<Reducer>;
-  const auto state = team.reduce<Local>(
-      Row::template reduce<T, Local>(problem, problem.row_start(row), start, length, team));
+  const auto state =
+      team.reduce<Local>(Row::template reduce<T, Local>(problem, origin, start, length, team));
   if (live && team.member() == 0) {
     write_piece(problem, partials, row, piece, Local::counted_from(start, state));
   }
@@ -125,13 +125,7 @@ Status launch_rows(const Pass& pass, void* partials, Stream stream) {
       return launch_kernel(name, rows<T, Reducer, decltype(row)>, shape.starting_early(), stream,
                            pass.problem, RowTeam{pass.team}, partials);
     };
-    if constexpr (std::is_same_v<Reducer, Sum>) {
-      if (knob("mode", 0) == 2) return run("", Contiguous<4, 2>{});
-      if (knob("mode", 0) == 3) return run("", Contiguous<4, 3>{});
-      if (knob("mode", 0) == 5) return run("", Contiguous<5, 0>{});
-      if (knob("mode", 0) == 6) return run("", Contiguous<6, 0>{});
-    }
-    if (pass.kernel == Kernel::kRows) return run("reduction::rows", Contiguous<4, 0>{});
+    if (pass.kernel == Kernel::kRows) return run("reduction::rows", Contiguous{});
     if (pass.kernel == Kernel::kAlignedRuns) return run("reduction::rows (runs)", AlignedRuns{});
     return run("reduction::rows (strided)", Strided{});
   });

@@ -12,11 +12,14 @@ constexpr int kColumnThreads = 256;
 // Of a line of threads. 128 measured 1% slower, and 1024 6%.
 constexpr int kColumnBytes = 256;
 constexpr int kStagedThreads = 128;
-// 32 KiB for 256 threads measured up to 4% slower, and 8 KiB for as many 15%.
-#define kStagedBytes knob("s_bytes", 16 * 1024)
+// 8 KiB measured up to 10% slower on an H200, and 24 KiB 1%.
+constexpr int kStagedBytes = 16 * 1024;
 constexpr int kStagedLength = 256;
+constexpr int kManyWaves = 16;
 constexpr int64_t kFewestForTwoPasses = 1 << 18;
 constexpr int64_t kLeastShrinkage = 32;
+// Aligned runs of this length are read well enough in one pass: 62 us against 68 on an H200.
+constexpr int kLongRunBytes = 512;
 // Positions within a piece are 32-bit.
 constexpr int64_t kLongestPiece = int64_t{1} << 30;
 
@@ -101,7 +104,8 @@ bool rows_are_aligned(const Pass& pass, const Walks& walks) {
 }
 
 bool runs_are_aligned(const StridedSource& input, const Walks& walks, int width) {
-  return input.fit == VectorFit::kAligned && walks.along_row.count() < kShortPositions &&
+  return input.fit == VectorFit::kAligned && walks.along_row.rank() == 2 &&
+         walks.along_row.count() < kShortPositions &&
          walks.row_starts.strides_are_multiples_of(width);
 }
 
@@ -121,10 +125,10 @@ int64_t pieces_for(const Pass& pass, int64_t packs, const DeviceFacts& facts) {
   const int64_t rows = pass.problem.rows;
   const int64_t one_wave = facts.resident_threads() / pass.team / rows;
   const int64_t per_thread = packs / pass.team;
-  if (per_thread <= knob("r_deep", 32) * one_wave ||
-      (one_wave == 1 && per_thread <= knob("r_one", 64)))
-    return smaller(one_wave, per_thread / 4);
-  return smaller(per_thread / 16, knob("r_waves", 8) * facts.resident_threads() / pass.team / rows);
+  const bool fills = 5 * one_wave * rows * pass.team >= 4 * facts.resident_threads();
+  if (per_thread <= (fills ? 64 : 16) * one_wave) return smaller(one_wave, per_thread / 4);
+  return smaller(per_thread / knob("r_piece", 16),
+                 kManyWaves * facts.resident_threads() / pass.team / rows);
 }
 
 void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
@@ -136,16 +140,16 @@ void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
     pass.kernel =
         runs_are_aligned(problem.input, walks, width) ? Kernel::kAlignedRuns : Kernel::kStridedRows;
   }
-  // A warp reads its row in one batch of loads if it can: 88 us against 108 at width 256.
-  const int64_t by_length = ceil_div(packs, knob("ppt", packs <= 4 * kWarpSize ? 4 : 8));
+  // Four vectors a thread, or eight where the team must also deal with the row's edges.
+  const int64_t by_length = ceil_div(packs, knob("ppt", rows_are_aligned(pass, walks) ? 4 : 8));
   // Few rows get more threads each, down to one pack a thread.
   const int64_t filling = smaller(packs, facts.resident_threads() / problem.rows);
   // Four lanes read 64 bytes together, and each edge of a row needs a thread of its own.
   const int fewest =
       rows_are_aligned(pass, walks) || pass.kernel != Kernel::kRows ? 4 : max_edges(width);
+  // The largest team only if it fills the GPU in one wave, and so spares the second kernel.
   const int most =
-      knob("r_team",
-           filling >= kMaxThreads && filling < kMaxThreads * 5 / 4 ? kMaxThreads : kRowThreads);
+      filling >= kMaxThreads && filling < kMaxThreads * 5 / 4 ? kMaxThreads : kRowThreads;
   pass.team = static_cast<int>(
       smaller<int64_t>(ceil_power_of_two(std::max({by_length, filling, int64_t{fewest}})), most));
   // A block that reads less than 8 KiB is done sooner than an SM can start the next.
@@ -161,8 +165,9 @@ void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const bool packed = walks.row_starts.splits_into_packs(vector) &&
                       walks.along_row.strides_are_multiples_of(vector) &&
                       is_aligned(problem.input.data, kVectorBytes);
+  // Single float32 elements are as fast as memory, and shifted ones measured 45% slower.
   const bool shifted =
-      run.stride == 1 && run.size >= int64_t{2} * vector && knob("shifted", vector == 8);
+      run.stride == 1 && run.size >= int64_t{2} * vector && size_of(pass.dtype) == 2;
   pass.kernel = packed    ? Kernel::kColumns
                 : shifted ? Kernel::kShiftedColumns
                           : Kernel::kScalarColumns;
@@ -178,14 +183,14 @@ void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const int line = kColumnBytes / (width * size_of(pass.dtype));
   // Longer walks leave less to merge: 55 us against 60 for 512 x 197 x 768 along 1.
   const auto per_thread =
-      knob("c_rpt", std::clamp<int64_t>(across * problem.length / resident, 16, 64));
+      static_cast<int>(std::clamp<int64_t>(across * problem.length / resident, 16, 64));
   pass.columns = column_block(kColumnThreads, in_run, problem.length,
                               in_run <= int64_t{2} * line ? 2 * line : line, per_thread);
   pass.threads = pass.columns.threads();
 
   const int64_t tiles = ceil_div(across, pass.columns.columns());
   // One wave measured fastest for vectors, and four for single elements (102 us against 107).
-  const int64_t blocks = knob("c_waves", width == 1 ? 4 : 1) * resident / kColumnThreads;
+  const int64_t blocks = (width == 1 ? 4 : 1) * resident / kColumnThreads;
   // Long pieces keep the partial results a small share of the traffic.
   const int64_t shortest = larger<int64_t>(int64_t{pass.columns.down} * 16, 256);
   cut_rows(pass, smaller(problem.length / shortest, blocks / tiles),
@@ -272,7 +277,7 @@ std::optional<TensorView> intermediate_of(const Args& args) {
   const int64_t run = along_row.axis(0).size;
   const int64_t runs = along_row.count() / run;
   if (runs == 1 || larger(run, runs) < kLeastShrinkage) return std::nullopt;
-  if (run * size_of(input.dtype) >= knob("long_run", 512) &&
+  if (run * size_of(input.dtype) >= kLongRunBytes &&
       runs_are_aligned(strided_source(input, along_row), walks, vector_width(input.dtype))) {
     return std::nullopt;
   }

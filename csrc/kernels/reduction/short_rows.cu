@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kRowThreads)
 #pragma unroll
   for (int i = 0; i < kShortRowsPerTeam; ++i, data += spacing * pitch) {
     packs[i] = padding<Local, T>();
-    if (i * spacing < left && position < problem.length) packs[i] = load_pack<N>(data);
+    if (i * spacing < left && position < problem.length) packs[i] = stream_pack(data);
   }
   typename Local::State states[kShortRowsPerTeam];
 #pragma unroll

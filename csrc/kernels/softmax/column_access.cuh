@@ -2,46 +2,44 @@
 //
 //   Access(problem, layout, thread)    `thread` counts across the whole tensor
 //   row, shift                         its first column is `shift` elements past that row's
-//   expect(input, first, last)         the addresses between which it will read
-//   read(input, address).get()         starts the loads, and waits for them
+//   read(input, address)               starts the loads
+//   copy(input, address, slot)         the same, to shared memory, if kCopies
+//   settle(address, pack)              turns what either of them gave into the columns
 //   write(address, pack)
 #pragma once
 
+#include "device/ptx/async_copy.cuh"
 #include "device/unaligned.cuh"
 #include "kernels/softmax/programs.cuh"
 
 namespace warpsmith::softmax {
 
-template <class T, int N>
-struct Loaded {
-  Pack<T, N> low;
-  WS_DEVICE Pack<T, N> get() const { return low; }
-};
-
 // Adjacent and aligned: one vector.
 template <class Program>
 struct PackedColumns {
+  using In = typename Program::In;
+  using Out = typename Program::Out;
   static constexpr int N = Program::kPackWidth;
   static constexpr bool kIsBuilt = true;
-  using Read = Loaded<typename Program::In, N>;
+  static constexpr bool kCopies = true;
 
   int64_t row;
   static constexpr int shift = 0;
 
   WS_DEVICE PackedColumns(const Problem&, const ColumnLayout&, int64_t thread) : row(thread * N) {}
 
-  WS_DEVICE void expect(int, const void*, const void*) {}
-  WS_DEVICE Read read(int, const typename Program::In* from) const { return {load_pack<N>(from)}; }
-  WS_DEVICE void write(typename Program::Out* to,
-                       const Pack<typename Program::Out, N>& pack) const {
-    store_pack(to, pack);
+  WS_DEVICE Pack<In, N> read(int, const In* from) const { return load_pack<N>(from); }
+  WS_DEVICE void copy(int, const In* from, Pack<In, N>* slot) const {
+    ptx::copy_async(slot, reinterpret_cast<const Pack<In, N>*>(from));
   }
+  WS_DEVICE void settle(const In*, Pack<In, N>&) const {}
+  WS_DEVICE void write(Out* to, const Pack<Out, N>& pack) const { store_pack(to, pack); }
 };
 
 // Adjacent, with a different alignment at each position. Writing part of a 32-byte sector costs far
 // more than writing all of it, so neighbouring warps overlap by a sector's worth of columns, and at
-// each position a warp writes only whole sectors. A lane makes an aligned vector from its own
-// results and the next lane's.
+// each position a warp writes only whole sectors. Lanes load and store aligned vectors, and shift
+// them through their neighbours; the last lane is there only to be a neighbour.
 template <class Program>
 class StaggeredColumns {
  public:
@@ -50,7 +48,7 @@ class StaggeredColumns {
   static constexpr int N = Program::kPackWidth;
   // Quarters of float32 are mostly whole sectors already, and measured 10% faster on an H200.
   static constexpr bool kIsBuilt = sizeof(Out) == 2;
-  using Read = Straddle<In, N>;
+  static constexpr bool kCopies = true;
 
   int64_t row;
   int64_t shift;
@@ -64,23 +62,30 @@ class StaggeredColumns {
     left_ = smaller<int64_t>(layout.warps.run - shift, 2 * N);
   }
 
-  WS_DEVICE void expect(int input, const In* first, const In* last) {
-    inside_ = inside_ && Read::fits(first, extent(input)) && Read::fits(last, extent(input));
+  WS_DEVICE Pack<In, N> read(int input, const In* from) const {
+    from -= past_boundary<N>(from);
+    const Extent<In> memory = extent(input);
+    return memory.holds(from, N) ? load_pack<N>(from) : memory.template clipped<N>(from);
   }
-  WS_DEVICE Read read(int input, const In* from) const {
-    return Read::within(extent(input), from, inside_);
+  WS_DEVICE void copy(int input, const In* from, Pack<In, N>* slot) const {
+    from -= past_boundary<N>(from);
+    if (extent(input).holds(from, N)) {
+      ptx::copy_async(slot, reinterpret_cast<const Pack<In, N>*>(from));
+    } else {
+      *slot = extent(input).template clipped<N>(from);
+    }
+  }
+  WS_DEVICE void settle(const In* from, Pack<In, N>& pack) const {
+    pack = shift_across_lanes(pack, past_boundary<N>(from));
   }
 
   WS_DEVICE void write(Out* to, const Pack<Out, N>& pack) const {
     const int skip = -past_boundary<N>(to) & (N - 1);
-    Straddle<Out, N> pair{pack, pack, skip * static_cast<int>(sizeof(Out))};
-#pragma unroll
-    for (uint32_t& word : pair.high.words) word = __shfl_down_sync(0xffffffffU, word, 1);
-    const Pack<Out, N> aligned = pair.get();
+    const Pack<Out, N> aligned = shift_across_lanes(pack, skip);
     to += skip;
 
     const int sector_start = from_place() + skip - past_boundary<kSector>(to);
-    if (sector_start <= -kSector || sector_start > kWarpSize * N - 2 * kSector) return;
+    if (sector_start <= -kSector || sector_start > staggered_columns(N, kSector) - kSector) return;
     if (before_ + skip >= 0 && skip + N <= left_) return store_pack(to, aligned);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -101,7 +106,6 @@ class StaggeredColumns {
   }
 
   const Problem& problem_;
-  bool inside_ = true;
   int before_;  // negative if this lane's columns begin before the run does
   int left_;    // columns from this lane's first to the end of the run
 };
@@ -114,7 +118,7 @@ class QuarterColumns {
   using Out = typename Program::Out;
   static constexpr int N = Quarters::kColumns;
   static constexpr bool kIsBuilt = true;
-  using Read = Loaded<In, N>;
+  static constexpr bool kCopies = false;
 
   int64_t row;
   static constexpr int shift = 0;
@@ -127,10 +131,10 @@ class QuarterColumns {
     for (int i = 0; i < Program::kInputs; ++i) gaps_[i] = own.gap * problem.inputs[i].row_gap;
   }
 
-  WS_DEVICE void expect(int, const void*, const void*) {}
-  WS_DEVICE Read read(int input, const In* from) const {
-    return {gather_pack<N>(from, gaps_[input])};
+  WS_DEVICE Pack<In, N> read(int input, const In* from) const {
+    return gather_pack<N>(from, gaps_[input]);
   }
+  WS_DEVICE void settle(const In*, Pack<In, N>&) const {}
   WS_DEVICE void write(Out* to, const Pack<Out, N>& pack) const {
 #pragma unroll
     for (int i = 0; i < N; ++i, to += output_gap_) *to = pack[i];

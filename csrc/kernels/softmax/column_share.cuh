@@ -1,7 +1,6 @@
 // One thread's share of several columns: some of their positions, evenly spaced.
 #pragma once
 
-#include "device/ptx/async_copy.cuh"
 #include "kernels/softmax/column_access.cuh"
 #include "kernels/softmax/packed_row.cuh"
 #include "kernels/softmax/scalar_row.cuh"
@@ -15,10 +14,9 @@ class ColumnShare {
   using Out = typename Program::Out;
   using State = typename Program::State;
   static constexpr int N = Access::N;
-  static constexpr bool kPacked = std::is_same_v<Access, PackedColumns<Program>>;
   static constexpr int kInputs = Program::kInputs;
   static constexpr int kBatch = 4 / kInputs;
-  static constexpr int kKeepBatch = sizeof(typename Access::Read) > 16 ? kBatch : kBatch * 3 / 2;
+  static constexpr int kKeepBatch = kBatch * 3 / 2;
   using Stored = Pack<In, N>;
 
   WS_DEVICE ColumnShare(const Problem& problem, const Access& access, int64_t first, int spacing,
@@ -28,7 +26,6 @@ class ColumnShare {
     for (int i = 0; i < kInputs; ++i) {
       column_.inputs[i] += first * column_.steps[i] + access.shift;
       column_.steps[i] *= spacing;
-      access_.expect(i, column_.inputs[i], column_.inputs[i] + (count - 1) * column_.steps[i]);
     }
     column_.output += first * column_.output_step + access.shift;
     column_.output_step *= spacing;
@@ -37,15 +34,10 @@ class ColumnShare {
   // Copies the share to this thread's own slots in `tile`, for the `Kept` passes to read.
   WS_DEVICE void keep_in(Stored* tile) {
     kept_ = tile + threadIdx.x;
-    if constexpr (kPacked) {
-#pragma unroll
-      for (int input = 0; input < kInputs; ++input) {
-        const In* from = column_.inputs[input];
-        for (int i = 0; i < count_; ++i, from += column_.steps[input]) {
-          ptx::copy_async(slot(input, i), reinterpret_cast<const Stored*>(from));
-        }
-      }
+    if constexpr (Access::kCopies) {
+      for_each_slot([&](int input, const In* from, Stored* to) { access_.copy(input, from, to); });
       ptx::wait_for_copies();
+      for_each_slot([&](int, const In* from, Stored* pack) { access_.settle(from, *pack); });
     } else {
 #pragma unroll 1
       for (int first = 0; first < count_; first += kKeepBatch) {
@@ -114,36 +106,49 @@ class ColumnShare {
     return kept_ + (position * kInputs + input) * blockDim.x;
   }
 
-  template <bool Kept, int Count>
-  WS_DEVICE auto load(int first) const {
-    typename Access::Read reads[kInputs][Count];
-    if constexpr (!Kept) {
-#pragma unroll
-      for (int input = 0; input < kInputs; ++input) {
-        const In* from = column_.inputs[input] + first * column_.steps[input];
-        // Past the end it reads the last position again, so that no branch parts the loads.
-#pragma unroll
-        for (int i = 0; i < Count; ++i) {
-          reads[input][i] = access_.read(input, from);
-          if (first + i + 1 < count_) from += column_.steps[input];
-        }
-      }
-    }
-    Held<Program, Count, N> held;
+  template <class Visit>
+  WS_DEVICE void for_each_slot(Visit visit) const {
 #pragma unroll
     for (int input = 0; input < kInputs; ++input) {
+      const In* from = column_.inputs[input];
+      for (int i = 0; i < count_; ++i, from += column_.steps[input])
+        visit(input, from, slot(input, i));
+    }
+  }
+
+  // Past the end it visits the last position again, so that no branch parts the loads.
+  template <int Count, class Visit>
+  WS_DEVICE void for_each_in_batch(int first, Visit visit) const {
+#pragma unroll
+    for (int input = 0; input < kInputs; ++input) {
+      const In* from = column_.inputs[input] + first * column_.steps[input];
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
-        Stored& pack = held.packs[input][i];
-        if constexpr (Kept) {
-          pack = held.padding();
-          if (i == 0 || first + i < count_) pack = *slot(input, first + i);
-        } else {
-          pack = reads[input][i].get();
-          if (i > 0 && first + i >= count_) pack = held.padding();
-        }
+        visit(input, i, from);
+        if (first + i + 1 < count_) from += column_.steps[input];
       }
     }
+  }
+
+  template <bool Kept, int Count>
+  WS_DEVICE auto load(int first) const {
+    Held<Program, Count, N> held;
+    if constexpr (!Kept) {
+      for_each_in_batch<Count>(first, [&](int input, int i, const In* from) {
+        held.packs[input][i] = access_.read(input, from);
+      });
+    }
+    for_each_in_batch<Count>(first, [&](int input, int i, const In* from) {
+      Stored& pack = held.packs[input][i];
+      const bool exists = i == 0 || first + i < count_;
+      if constexpr (Kept) {
+        pack = held.padding();
+        if (exists) pack = *slot(input, first + i);
+      } else {
+        access_.settle(from, pack);
+        if (!exists) pack = held.padding();
+      }
+    });
     return held;
   }
 

@@ -22,6 +22,11 @@ WS_HOST_DEVICE int column_scratch_bytes(const ColumnBlock& block, int pack_width
   return static_cast<int>(round_up(int64_t{block.threads()} * pack_width * kStateBytes, 16));
 }
 
+// The columns that a warp of StaggeredColumns writes.
+WS_HOST_DEVICE constexpr int staggered_columns(int pack_width, int sector) {
+  return (kWarpSize - 1) * pack_width - sector;
+}
+
 Status launch_three_pass(const Plan& plan, Stream stream);
 Status launch_online(const Plan& plan, Stream stream);
 Status launch_registers(const Plan& plan, Stream stream);

@@ -1,4 +1,3 @@
-#include "core/knob.h"
 #include "core/peel.h"
 #include "core/walk.h"
 #include "kernels/runtime/launch.h"
@@ -102,11 +101,12 @@ Selection<Plan> plan_registers(const Situation& situation) {
     return Refusal{"the row does not fit in a block's registers"};
   Plan plan = situation.plan;
   plan.variant = Variant::kRegisters;
-  // Teams that took several vectors each would split the sectors of a row with an odd number.
-  if (situation.even_vectors && packs <= kWarpSize && knob("short", packs <= 2 || packs % 2 != 0)) {
+  // A lane for each pack wins if few lanes are left idle: 127 us against 162 at width 8 on an H200.
+  const bool fills_team = packs == 3 || 8 * packs >= 7 * ceil_power_of_two(packs);
+  if (situation.even_vectors && packs <= kWarpSize && fills_team) {
     plan.short_rows = true;
     plan.team = static_cast<int>(ceil_power_of_two(packs));
-    plan.threads = knob("s_threads", kTeamBlockThreads);
+    plan.threads = kTeamBlockThreads;
     plan.packs_per_thread = 1;
     return plan;
   }
@@ -209,9 +209,9 @@ ColumnThreads choose_access(const Situation& situation, Plan& plan) {
             kLineBytes / (width * element_bytes)};
   }
   const int sector = kSectorBytes / size_of(plan.output_dtype);
-  const int per_warp = kWarpSize * width - sector;
+  const int per_warp = staggered_columns(width, sector);
   // Its warps read each other's columns, and in place would find them overwritten.
-  if (situation.adjacent_columns && !situation.in_place && run >= knob("stag", 2 * per_warp) &&
+  if (situation.adjacent_columns && !situation.in_place && run >= int64_t{2} * per_warp &&
       size_of(plan.output_dtype) == 2) {
     plan.access = ColumnAccess::kStaggered;
     const ColumnTiles warps{run, Divisor(ceil_div(run + sector - 1, per_warp)), per_warp};
@@ -233,7 +233,8 @@ Selection<Plan> plan_columns(const Situation& situation) {
   const ColumnThreads threads = choose_access(situation, plan);
   const bool is_staggered = plan.access == ColumnAccess::kStaggered;
   const auto arrange = [&](int across) {
-    const int positions = knob("c_rpt", plan.access == ColumnAccess::kQuarters ? 32 : 12);
+    // A thread's share. A third of this measured 40% slower: merging is then most of the work.
+    const int positions = plan.access == ColumnAccess::kQuarters ? 32 : 12;
     block = column_block(kColumnThreads, threads.in_run, problem.width, across, positions);
     plan.threads = block.threads();
     plan.shared_bytes = column_scratch_bytes(block, threads.columns);
@@ -241,7 +242,7 @@ Selection<Plan> plan_columns(const Situation& situation) {
   };
 
   // The widest tile, down to half a line, that leaves room for a second block on the SM.
-  const int64_t room = knob("c_tile", situation.facts.shared_bytes_per_sm / 2 - 2 * kSharedMargin);
+  const int64_t room = situation.facts.shared_bytes_per_sm / 2 - 2 * kSharedMargin;
   for (const int across : {threads.a_line, is_staggered ? threads.a_line : threads.a_line / 2}) {
     arrange(across);
     const int64_t tile_bytes = ceil_div(problem.width, block.down) * plan.threads *
@@ -254,10 +255,10 @@ Selection<Plan> plan_columns(const Situation& situation) {
     }
   }
 
-  arrange(knob("c_lines", is_staggered ? 1 : 2) * threads.a_line);
+  arrange((is_staggered ? 1 : 2) * threads.a_line);
   const int64_t tiles = plan.columns.tiles.value();
   const int64_t filling =
-      knob("c_waves", 2) * situation.facts.resident_threads() / 2 / kColumnThreads / tiles;
+      situation.facts.resident_threads() * (is_staggered ? 3 : 2) / 2 / kColumnThreads / tiles;
   // Every block merges all its columns' pieces, so a piece stays several times longer than that.
   int64_t pieces = larger<int64_t>(1, smaller(filling, problem.width / block.down / 8));
   while (pieces > 1 && problem.width / pieces < 16 * pieces) pieces /= 2;

@@ -1,4 +1,3 @@
-#include "core/knob.h"
 #include "core/walk.h"
 #include "kernels/runtime/launch.h"
 #include "kernels/transpose/launchers.h"
@@ -10,8 +9,8 @@ constexpr int kLargestTileBytes = 40 * 1024;
 // Rows of 128 bytes measured 3% slower on an H100, and tiles of 16 KiB 1% (5% for single bytes).
 constexpr int kStaggeredRowBytes = 256;
 constexpr int kStaggeredBytes = 32 * 1024;
-// 16 KiB measured up to 4% slower, and 32 KiB up to 14%.
-#define kNarrowBytes knob("n_bytes", 8192)
+// 8 KiB measured up to 8% slower on an H200, and 32 KiB up to 4%.
+constexpr int kNarrowBytes = 16 * 1024;
 constexpr int kNarrowSide = 56;
 // 8 KiB measured up to 16% slower on an H200, and 32 KiB up to 7%.
 constexpr int kBatchedBytes = 16 * 1024;

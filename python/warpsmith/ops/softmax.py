@@ -122,7 +122,7 @@ _SAMPLES = [
 _spec = partial(Spec, samples=_SAMPLES, flops_per_element=5, row_dim=lambda o: o.get("dim", -1))
 _other = partial(Case, bar=ANY_SHAPE_BAR)
 _BARS = {128: 0.98, 1024: 0.98, 8192: 1.5, 50257: 1.3, 131072: 1.5}
-_WIDTHS = (3, 8, 10, 32, 47, 64, 77, 197, 520, 768, 3001, 32000, 2**19, 2**24)
+_WIDTHS = (3, 8, 10, 24, 32, 47, 64, 77, 197, 520, 768, 3001, 32000, 2**19, 2**24)
 
 FAMILY = Family(
     "softmax",
