@@ -86,8 +86,7 @@ StridedSource strided_source(const TensorView& view, const Walk& walk) {
   } else if (is_aligned(view.data, kVectorBytes) && walk.splits_into_packs(width)) {
     fit = VectorFit::kAligned;
   }
-  const bool short_runs = fit == VectorFit::kNone && walk.axis(0).stride != 0 &&
-                          walk.axis(0).size < int64_t{kWarpSize} * width;
+  const bool short_runs = fit == VectorFit::kNone && walk.axis(0).size < int64_t{kWarpSize} * width;
   return {view.data, fit, short_runs, view.span(), walk.run_indexer()};
 }
 

@@ -34,7 +34,7 @@ class FittedRead {
 // For any source. From the best case to the worst:
 //   adjacent and aligned      one vector load
 //   adjacent, not aligned     the two aligned vectors that it straddles, shifted into place
-//   one repeated element      one load
+//   one repeated element      one load, or two at the end of a run
 //   within a plane            a load an element, stepping from each to the next
 //   anything else             a load and a full index calculation an element
 template <class T>
@@ -58,12 +58,19 @@ class StridedRead {
     const auto [run, column] = index.run.divide_as(first);
     const T* start = data + (origin + index.runs.at(run) + column * index.step);
     const Position left_in_run = static_cast<Position>(index.run.value()) - column;
-    const bool within_run = !source.short_runs && left_in_run >= N;
 
-    if (within_run && index.step == 1 && Straddle<T>::fits(start, {data, source.span})) {
+    if (!source.short_runs && left_in_run >= N && index.step == 1 &&
+        Straddle<T>::fits(start, {data, source.span})) {
       read_.load(start);
-    } else if (within_run && index.step == 0) {
-      read_.low = Pack<T>::filled(*start);
+    } else if (index.step == 0 && index.run.value() >= N) {
+      const T own = *start;
+      const Position next = first + left_in_run;
+      const T other =
+          left_in_run < N && next < count ? data[origin + index.runs.at(Position{run + 1})] : own;
+      T elements[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) elements[i] = i < left_in_run ? own : other;
+      read_.low = Pack<T>::of(elements);
     } else if (index.plane.divide_as(first).remainder + N <=
                static_cast<Position>(index.plane.value())) {
       read_.low = step_through(start, index, smaller<Position>(left_in_run, N));

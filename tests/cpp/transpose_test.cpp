@@ -64,7 +64,7 @@ void expect_no_conflicts(int down_bits, int across_bits) {
 
 TEST(Swizzle, IsAPermutationWithoutBankConflicts) {
   for (int down_bits = 0; down_bits <= 8; ++down_bits) {
-    for (int across_bits = larger(0, 5 - down_bits); down_bits + across_bits <= 8; ++across_bits) {
+    for (int across_bits = larger(0, 3 - down_bits); down_bits + across_bits <= 8; ++across_bits) {
       expect_no_conflicts<2>(down_bits, across_bits);
       expect_no_conflicts<4>(down_bits, across_bits);
       expect_no_conflicts<8>(down_bits, across_bits);

@@ -15,6 +15,7 @@ Status launch_through_cells(Variant variant, const Pass& pass, void* cells, Stre
 Status launch_pass(const Pass& pass, void* partials, Stream stream) {
   if (pass.kernel == Kernel::kStaged) return launch_staged(pass, stream);
   if (pass.kernel == Kernel::kShortRows) return launch_short_rows(pass, stream);
+  if (pass.kernel == Kernel::kShortColumns) return launch_short_columns(pass, stream);
   const bool by_rows = pass.kernel == Kernel::kRows || pass.kernel == Kernel::kAlignedRuns ||
                        pass.kernel == Kernel::kStridedRows;
   WS_RETURN_IF_FAILED((by_rows ? launch_rows : launch_columns)(pass, partials, stream));

@@ -9,6 +9,8 @@ inline constexpr int kShuffleElementsPerThread = 8;
 inline constexpr int kMaxThreads = 512;
 inline constexpr int kRowThreads = 256;
 inline constexpr int kShortRowsPerTeam = 4;
+inline constexpr int kShortColumnThreads = 128;
+inline constexpr int kShortColumnsPerThread = 8;
 
 // The size of one partial result.
 constexpr int state_bytes(Function function) {
@@ -25,6 +27,7 @@ Status launch_shuffle(const Pass& pass, void* cells, Stream stream);
 Status launch_rows(const Pass& pass, void* partials, Stream stream);
 Status launch_short_rows(const Pass& pass, Stream stream);
 Status launch_columns(const Pass& pass, void* partials, Stream stream);
+Status launch_short_columns(const Pass& pass, Stream stream);
 Status launch_staged(const Pass& pass, Stream stream);
 Status launch_merge_pieces(const Pass& pass, void* partials, Stream stream);
 

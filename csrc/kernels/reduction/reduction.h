@@ -58,6 +58,7 @@ enum class Kernel : uint8_t {
   kStridedRows,     // or of any runs
   kColumns,         // neighbouring rows are adjacent and aligned
   kShiftedColumns,  // or only adjacent
+  kShortColumns,    // and short
   kScalarColumns,   // neighbouring rows are nearer than a row's own elements
   kStaged,          // rows are short, and the tensor is contiguous
 };

@@ -1,4 +1,3 @@
-#include "core/knob.h"
 #include "core/peel.h"
 #include "core/walk.h"
 #include "kernels/reduction/launchers.h"
@@ -15,6 +14,8 @@ constexpr int kStagedThreads = 128;
 // 8 KiB measured up to 10% slower on an H200, and 24 KiB 1%.
 constexpr int kStagedBytes = 16 * 1024;
 constexpr int kStagedLength = 256;
+constexpr int kShortColumnLength = 16;
+constexpr int kSmallestTeam = 16;
 constexpr int kManyWaves = 16;
 constexpr int64_t kFewestForTwoPasses = 1 << 18;
 constexpr int64_t kLeastShrinkage = 32;
@@ -127,8 +128,7 @@ int64_t pieces_for(const Pass& pass, int64_t packs, const DeviceFacts& facts) {
   const int64_t per_thread = packs / pass.team;
   const bool fills = 5 * one_wave * rows * pass.team >= 4 * facts.resident_threads();
   if (per_thread <= (fills ? 64 : 16) * one_wave) return smaller(one_wave, per_thread / 4);
-  return smaller(per_thread / knob("r_piece", 16),
-                 kManyWaves * facts.resident_threads() / pass.team / rows);
+  return smaller(per_thread / 16, kManyWaves * facts.resident_threads() / pass.team / rows);
 }
 
 void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
@@ -140,18 +140,18 @@ void plan_rows(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
     pass.kernel =
         runs_are_aligned(problem.input, walks, width) ? Kernel::kAlignedRuns : Kernel::kStridedRows;
   }
-  // Four vectors a thread, or eight where the team must also deal with the row's edges.
-  const int64_t by_length = ceil_div(packs, knob("ppt", rows_are_aligned(pass, walks) ? 4 : 8));
+  // Up to six vectors a thread, or eight where the team must also deal with the row's edges.
+  const int64_t by_length = ceil_div(packs, rows_are_aligned(pass, walks) ? 6 : 8);
   // Few rows get more threads each, down to one pack a thread.
   const int64_t filling = smaller(packs, facts.resident_threads() / problem.rows);
-  // Four lanes read 64 bytes together, and each edge of a row needs a thread of its own.
-  const int fewest =
-      rows_are_aligned(pass, walks) || pass.kernel != Kernel::kRows ? 4 : max_edges(width);
+  // A smaller team reads too little together, and each edge of a row needs a thread of its own.
+  static_assert(kSmallestTeam >= max_edges(vector_width(DType::kFloat16)));
+  const int64_t fewest = pass.kernel == Kernel::kRows ? kSmallestTeam : 4;
   // The largest team only if it fills the GPU in one wave, and so spares the second kernel.
   const int most =
       filling >= kMaxThreads && filling < kMaxThreads * 5 / 4 ? kMaxThreads : kRowThreads;
   pass.team = static_cast<int>(
-      smaller<int64_t>(ceil_power_of_two(std::max({by_length, filling, int64_t{fewest}})), most));
+      smaller<int64_t>(ceil_power_of_two(std::max({by_length, filling, fewest})), most));
   // A block that reads less than 8 KiB is done sooner than an SM can start the next.
   if (pass.team > kWarpSize && packs < 512 && filling <= kWarpSize) pass.team = kWarpSize;
   pass.threads = pass.team > kWarpSize ? pass.team : kRowThreads;
@@ -165,6 +165,14 @@ void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   const bool packed = walks.row_starts.splits_into_packs(vector) &&
                       walks.along_row.strides_are_multiples_of(vector) &&
                       is_aligned(problem.input.data, kVectorBytes);
+  constexpr int kTile = kShortColumnThreads * kShortColumnsPerThread;
+  if (!packed && run.stride == 1 && 2 * run.size >= kTile && walks.along_row.rank() == 1 &&
+      problem.length <= kShortColumnLength) {
+    pass.kernel = Kernel::kShortColumns;
+    pass.threads = kShortColumnThreads;
+    pass.column_packs = {run.size, Divisor(ceil_div(run.size, kTile)), kTile};
+    return cut_rows(pass, 1, 1);
+  }
   // Single float32 elements are as fast as memory, and shifted ones measured 45% slower.
   const bool shifted =
       run.stride == 1 && run.size >= int64_t{2} * vector && size_of(pass.dtype) == 2;
@@ -189,8 +197,8 @@ void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   pass.threads = pass.columns.threads();
 
   const int64_t tiles = ceil_div(across, pass.columns.columns());
-  // One wave measured fastest for vectors, and four for single elements (102 us against 107).
-  const int64_t blocks = (width == 1 ? 4 : 1) * resident / kColumnThreads;
+  // One wave measured fastest for vectors, two for single float32 and four for single 16 bits.
+  const int64_t blocks = (width > 1 ? 1 : 8 / size_of(pass.dtype)) * resident / kColumnThreads;
   // Long pieces keep the partial results a small share of the traffic.
   const int64_t shortest = larger<int64_t>(int64_t{pass.columns.down} * 16, 256);
   cut_rows(pass, smaller(problem.length / shortest, blocks / tiles),

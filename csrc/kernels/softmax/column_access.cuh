@@ -55,11 +55,11 @@ class StaggeredColumns {
 
   WS_DEVICE StaggeredColumns(const Problem& problem, const ColumnLayout& layout, int64_t thread)
       : problem_(problem) {
-    const auto [run_start, place] = layout.warps[thread / kWarpSize];
+    const auto [run_start, place] = layout.cut[thread / kWarpSize];
     row = run_start;
     shift = place + from_place();
     before_ = smaller<int64_t>(shift, 0);
-    left_ = smaller<int64_t>(layout.warps.run - shift, 2 * N);
+    left_ = smaller<int64_t>(layout.cut.run - shift, 2 * N);
   }
 
   WS_DEVICE Pack<In, N> read(int input, const In* from) const {

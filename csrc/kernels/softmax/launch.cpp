@@ -1,6 +1,22 @@
 #include "kernels/softmax/launchers.h"
 
 namespace warpsmith::softmax {
+namespace {
+
+Status launch_columns(const Plan& plan, void* partials, Stream stream) {
+  switch (plan.access) {
+    case ColumnAccess::kPacked:
+      return launch_columns_packed(plan, partials, stream);
+    case ColumnAccess::kShort:
+      return launch_short_columns(plan, stream);
+    case ColumnAccess::kStaggered:
+      return launch_columns_staggered(plan, partials, stream);
+    default:
+      return launch_columns_quarters(plan, partials, stream);
+  }
+}
+
+}  // namespace
 
 Status launch(const Plan& plan, void* workspace, Stream stream) {
   if (plan.problem.rows == 0) return {};
@@ -28,10 +44,7 @@ Status launch(const Plan& plan, void* workspace, Stream stream) {
     case Variant::kStaged:
       return launch_staged(plan, stream);
     default:
-      return (plan.access == ColumnAccess::kPacked ? launch_columns_packed
-              : plan.access == ColumnAccess::kStaggered
-                  ? launch_columns_staggered
-                  : launch_columns_quarters)(plan, workspace, stream);
+      return launch_columns(plan, workspace, stream);
   }
 }
 

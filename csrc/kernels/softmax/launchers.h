@@ -7,6 +7,8 @@ namespace warpsmith::softmax {
 inline constexpr int kLadderThreads = 256;
 inline constexpr int kMaxThreads = 512;
 inline constexpr int kColumnThreads = 256;
+inline constexpr int kShortColumnThreads = 128;
+inline constexpr int kLongestShortColumn = 32;
 inline constexpr int kPacksPerLine = 8;
 // The size of a row's statistics, at most.
 inline constexpr int kStateBytes = 8;
@@ -35,6 +37,7 @@ Status launch_shared(const Plan& plan, Stream stream);
 Status launch_cluster(const Plan& plan, Stream stream);
 Status launch_split(const Plan& plan, void* partials, Stream stream);
 Status launch_staged(const Plan& plan, Stream stream);
+Status launch_short_columns(const Plan& plan, Stream stream);
 Status launch_columns_packed(const Plan& plan, void* partials, Stream stream);
 Status launch_columns_staggered(const Plan& plan, void* partials, Stream stream);
 Status launch_columns_quarters(const Plan& plan, void* partials, Stream stream);

@@ -4,6 +4,8 @@
 //   Reducer, padding()      how states merge, and an input value that changes no state
 //   push(state, x)          adds N elements of each input
 //   Map(state)(x...)        one output element
+//   whole_row(x, at, each)  both steps for a row in one thread's registers, into x[0]. at(input, i)
+//                           is an element, and each(visit) calls visit(i) along the row
 #pragma once
 
 #include "device/reducers.cuh"
@@ -33,6 +35,20 @@ struct Forward : ProgramTypes<In, Out, 1> {
   template <int N>
   static WS_DEVICE State push(State state, const float (&x)[1][N]) {
     return Reducer::push_all(state, x[0]);
+  }
+
+  template <int N, class At, class Each>
+  static WS_DEVICE void whole_row(float (&x)[1][N], At at, Each each) {
+    float max = kLowestFloat;
+    each([&](int i) { max = fmaxf(max, x[0][i] = at(0, i)); });
+    float sum = 0.0F;
+    each([&](int i) {
+      const float exponential = Math::exp(x[0][i] - max);
+      sum += exponential;
+      x[0][i] = Log ? x[0][i] - max : exponential;
+    });
+    const float scale = Log ? logf(sum) : Math::divide(1.0F, sum);
+    each([&](int i) { x[0][i] = Log ? x[0][i] - scale : x[0][i] * scale; });
   }
 
   struct Map {
@@ -79,6 +95,13 @@ struct Backward : ProgramTypes<In, Out, 2> {
       return Log ? grad - Math::exp(y) * total : y * (grad - total);
     }
   };
+
+  template <int N, class At, class Each>
+  static WS_DEVICE void whole_row(float (&x)[2][N], At at, Each each) {
+    float total = 0.0F;
+    each([&](int i) { total += Log ? at(0, i) : at(0, i) * at(1, i); });
+    each([&](int i) { x[0][i] = Map(total)(at(0, i), at(1, i)); });
+  }
 };
 
 namespace detail {

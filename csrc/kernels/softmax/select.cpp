@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "core/peel.h"
 #include "core/walk.h"
 #include "kernels/runtime/launch.h"
@@ -215,7 +217,7 @@ ColumnThreads choose_access(const Situation& situation, Plan& plan) {
       size_of(plan.output_dtype) == 2) {
     plan.access = ColumnAccess::kStaggered;
     const ColumnTiles warps{run, Divisor(ceil_div(run + sector - 1, per_warp)), per_warp};
-    plan.columns.warps = warps;
+    plan.columns.cut = warps;
     return {width, warps.per_run.value() * kWarpSize, warps.count(rows) * kWarpSize, kWarpSize};
   }
   plan.access = ColumnAccess::kQuarters;
@@ -225,7 +227,25 @@ ColumnThreads choose_access(const Situation& situation, Plan& plan) {
           kLineBytes / element_bytes};
 }
 
+std::optional<Plan> plan_short_columns(const Situation& situation) {
+  Plan plan = situation.plan;
+  const int64_t length = plan.problem.width;
+  if (situation.aligned_columns || !situation.adjacent_columns || length > kLongestShortColumn) {
+    return std::nullopt;
+  }
+  const int64_t per_thread = kLongestShortColumn / ceil_power_of_two(larger<int64_t>(length, 8));
+  const int64_t width = per_thread * kShortColumnThreads;
+  const int64_t run = situation.even_rows;
+  if (2 * run < width) return std::nullopt;
+  plan.variant = Variant::kColumns;
+  plan.access = ColumnAccess::kShort;
+  plan.threads = kShortColumnThreads;
+  plan.columns.cut = {run, Divisor(ceil_div(run, width)), static_cast<int>(width)};
+  return plan;
+}
+
 Selection<Plan> plan_columns(const Situation& situation) {
+  if (const auto plan = plan_short_columns(situation)) return *plan;
   Plan plan = situation.plan;
   Problem& problem = plan.problem;
   ColumnBlock& block = plan.columns.block;
@@ -260,8 +280,9 @@ Selection<Plan> plan_columns(const Situation& situation) {
   const int64_t filling =
       situation.facts.resident_threads() * (is_staggered ? 3 : 2) / 2 / kColumnThreads / tiles;
   // Every block merges all its columns' pieces, so a piece stays several times longer than that.
-  int64_t pieces = larger<int64_t>(1, smaller(filling, problem.width / block.down / 8));
-  while (pieces > 1 && problem.width / pieces < 16 * pieces) pieces /= 2;
+  const auto most = static_cast<int64_t>(std::sqrt(static_cast<double>(problem.width)) / 2);
+  const int64_t pieces =
+      larger<int64_t>(1, std::min({filling, most, problem.width / block.down / 8}));
   cut_rows(problem, pieces, int64_t{block.down} * 4);
   if (problem.pieces.value() > 1) {
     plan.workspace_bytes =

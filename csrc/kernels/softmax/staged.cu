@@ -7,11 +7,13 @@
 #include "device/ptx/dependent_launch.cuh"
 #include "device/stage.cuh"
 #include "kernels/runtime/launch.h"
-#include "kernels/softmax/programs.cuh"
+#include "kernels/softmax/own_row.cuh"
 
 namespace warpsmith::softmax {
 
-template <class Program>
+constexpr int kLongestOwnRow = 16;
+
+template <class Program, bool Short>
 __global__ void __launch_bounds__(kMaxThreads)
     staged(const __grid_constant__ Problem problem, Slabs slabs, RowTeam team) {
   using In = typename Program::In;
@@ -37,7 +39,13 @@ __global__ void __launch_bounds__(kMaxThreads)
 
   const int rows = count * slabs.inner;
   const int spacing = team.size * slabs.inner;
-  for (int round = 0; round < rows; round += team.per_block()) {
+  for (int row = threadIdx.x; Short && row < rows; row += blockDim.x) {
+    const int begin = row * slabs.length;
+    OwnRow<Program, kLongestOwnRow> own;
+    own.load(slabs.length, [&](int input, int i) { return inputs[input][begin + i]; });
+    own.store([&](int i, Out result) { results[begin + i] = result; });
+  }
+  for (int round = 0; !Short && round < rows; round += team.per_block()) {
     const int row = round + team.in_block();
     const int begin = slabs.row_start(row) + team.member() * slabs.inner;
     const int end = row < rows ? slabs.row_start(row) + slabs.elements() : 0;
@@ -77,8 +85,11 @@ __global__ void __launch_bounds__(kMaxThreads)
 Status launch_staged(const Plan& plan, Stream stream) {
   const LaunchShape shape{plan.slabs.blocks(), plan.threads, plan.shared_bytes};
   return dispatch(plan, [&](auto program) {
-    return launch_kernel("softmax::staged", staged<decltype(program)>, shape.starting_early(),
-                         stream, plan.problem, plan.slabs, RowTeam{plan.team});
+    using Program = decltype(program);
+    const bool is_short = plan.slabs.inner == 1 && plan.slabs.length <= kLongestOwnRow;
+    return launch_kernel(
+        "softmax::staged", is_short ? staged<Program, true> : staged<Program, false>,
+        shape.starting_early(), stream, plan.problem, plan.slabs, RowTeam{plan.team});
   });
 }
 

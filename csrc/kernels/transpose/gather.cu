@@ -13,11 +13,13 @@ namespace warpsmith::transpose {
 constexpr int kInFlight = 2;
 constexpr int kGatherThreads = 128;
 
-template <class T, template <class> class Read>
+template <class T, template <class> class Read, class Position>
 __global__ void __launch_bounds__(kGatherThreads)
-    gather(const __grid_constant__ StridedSource source, T* output, int64_t count) {
+    gather(const __grid_constant__ StridedSource source, T* output, int64_t total) {
+  const auto count = static_cast<Position>(total);
   constexpr int kSpacing = kGatherThreads * kVectorWidth<T>;
-  const int64_t start = int64_t{blockIdx.x} * kSpacing * kInFlight + threadIdx.x * kVectorWidth<T>;
+  const Position start =
+      Position{blockIdx.x} * kSpacing * kInFlight + threadIdx.x * kVectorWidth<T>;
   ptx::await_previous_grid();
 
   Read<T> reads[kInFlight];
@@ -39,9 +41,11 @@ Status launch_gather(const Plan& plan, Stream stream) {
   const bool fitted = plan.source.fit != VectorFit::kNone && plan.count % width == 0;
   return dispatch_bits(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
+    const auto kernel = plan.count >= kShortPositions ? gather<T, StridedRead, int64_t>
+                        : fitted                      ? gather<T, FittedRead, uint32_t>
+                                                      : gather<T, StridedRead, uint32_t>;
     return launch_kernel(fitted ? "transpose::gather (fitted)" : "transpose::gather (strided)",
-                         fitted ? gather<T, FittedRead> : gather<T, StridedRead>,
-                         shape.starting_early(), stream, plan.source,
+                         kernel, shape.starting_early(), stream, plan.source,
                          static_cast<T*>(plan.problem.output), plan.count);
   });
 }

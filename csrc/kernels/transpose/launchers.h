@@ -10,6 +10,10 @@ inline constexpr int kLadderTile = 32;
 inline constexpr int kPaddedTile = 64;
 // The elements of one plane that a warp of the narrow kernels moves at a time.
 inline constexpr int kNarrowStretch = 256;
+// With many planes, it takes a shorter stretch of this many.
+inline constexpr int kPlanesTogether = 4;
+// Of a narrow tile. 8 KiB measured up to 8% slower on an H200, and 32 KiB up to 4%.
+inline constexpr int kNarrowBytes = 16 * 1024;
 
 Status launch_naive(const Plan& plan, Stream stream);
 Status launch_shared(const Plan& plan, Stream stream);

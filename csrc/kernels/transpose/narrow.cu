@@ -13,12 +13,38 @@ namespace warpsmith::transpose {
 
 constexpr int kPerLane = kNarrowStretch / kWarpSize;
 
-// Calls visit(plane, this lane's first position in the stretch).
-template <class Visit>
+// Calls visit(first plane, this lane's first position) for each stretch of `Together` planes.
+template <int Together, class Visit>
 WS_DEVICE void for_each_stretch(int planes, int length, Visit visit) {
-  const int stretches = planes * ((length + kNarrowStretch - 1) / kNarrowStretch);
+  constexpr int kLength = kNarrowStretch / Together;
+  const int groups = (planes + Together - 1) / Together;
+  const int stretches = groups * ((length + kLength - 1) / kLength);
   for (unsigned i = threadIdx.x / kWarpSize; i < stretches; i += kThreads / kWarpSize) {
-    visit(i % planes, i / planes * kNarrowStretch + threadIdx.x % kWarpSize);
+    visit(i % groups * Together, i / groups * kLength + threadIdx.x % kWarpSize);
+  }
+}
+
+// A pixel that is one aligned vector needs no shared memory.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    vectors_to_planes(const __grid_constant__ Problem problem) {
+  constexpr int N = kVectorWidth<T>;
+  constexpr int kInFlight = kNarrowBytes / kVectorBytes / kThreads;
+  const Tile<T> tile(problem);
+  ptx::await_previous_grid();
+  Pack<T> pixels[kInFlight];
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) {
+    pixels[i] =
+        load_pack<N>(&tile.input(smaller<int>(threadIdx.x + i * kThreads, tile.rows - 1), 0));
+  }
+#pragma unroll
+  for (int plane = 0; plane < N; ++plane) {
+    T* to = &tile.output(threadIdx.x, plane);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (threadIdx.x + i * kThreads < tile.rows) to[i * kThreads] = pixels[i][plane];
+    }
   }
 }
 
@@ -28,7 +54,7 @@ __global__ void __launch_bounds__(kThreads) to_planes(const __grid_constant__ Pr
   ptx::await_previous_grid();
   const T* staged = stage_in(dynamic_shared<char>(), &tile.input(0, 0), tile.rows * tile.columns);
   finish_staging();
-  for_each_stretch(tile.columns, tile.rows, [&](int plane, int first) {
+  for_each_stretch<1>(tile.columns, tile.rows, [&](int plane, int first) {
     const T* from = staged + first * tile.columns + plane;
     T* to = &tile.output(first, plane);
 #pragma unroll
@@ -38,22 +64,29 @@ __global__ void __launch_bounds__(kThreads) to_planes(const __grid_constant__ Pr
   });
 }
 
-template <class T>
+template <class T, int Together>
 __global__ void __launch_bounds__(kThreads) from_planes(const __grid_constant__ Problem problem) {
   const Tile<T> tile(problem);
   T* staged = staged_like(dynamic_shared<char>(), &tile.output(0, 0));
   ptx::await_previous_grid();
-  for_each_stretch(tile.rows, tile.columns, [&](int plane, int first) {
-    const T* from = &tile.input(plane, first);
+  for_each_stretch<Together>(tile.rows, tile.columns, [&](int first_plane, int first) {
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        const int plane = first_plane + i % Together;
+        const int position = first + i / Together * kWarpSize;
+        if (i % Together == 0 || plane < tile.rows) visit(i, plane, position);
+      }
+    };
+    const T* from = &tile.input(first_plane, first);
     T loaded[kPerLane] = {};
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (first + i * kWarpSize < tile.columns) loaded[i] = from[i * kWarpSize];
-    }
+    for_each([&](int i, int plane, int position) {
+      if (position >= tile.columns) return;
+      loaded[i] = from[(plane - first_plane) * problem.input_row_stride + (position - first)];
+    });
     // The buffer has room for a whole tile, so the end needs no check.
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i)
-      staged[(first + i * kWarpSize) * tile.rows + plane] = loaded[i];
+    for_each(
+        [&](int i, int plane, int position) { staged[position * tile.rows + plane] = loaded[i]; });
   });
   __syncthreads();
   stage_out(&tile.output(0, 0), staged, tile.rows * tile.columns);
@@ -65,10 +98,17 @@ Status launch_narrow(const Plan& plan, Stream stream) {
   const LaunchShape shape{problem.tiles(), kThreads, tile_bytes + kVectorBytes};
   return dispatch_bits(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    const bool interleaves = problem.tile_rows < problem.tile_columns;
-    return launch_kernel(interleaves ? "transpose::from_planes" : "transpose::to_planes",
-                         interleaves ? from_planes<T> : to_planes<T>, shape.starting_early(),
-                         stream, problem);
+    const auto run = [&](const char* name, auto kernel) {
+      return launch_kernel(name, kernel, shape.starting_early(), stream, problem);
+    };
+    if (problem.rows < problem.columns) {
+      return run("transpose::from_planes", problem.tile_columns % kNarrowStretch == 0
+                                               ? from_planes<T, 1>
+                                               : from_planes<T, kPlanesTogether>);
+    }
+    return plan.vectors_fit && problem.columns == kVectorWidth<T>
+               ? run("transpose::vectors_to_planes", vectors_to_planes<T>)
+               : run("transpose::to_planes", to_planes<T>);
   });
 }
 

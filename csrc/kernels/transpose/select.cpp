@@ -1,3 +1,4 @@
+#include "core/swizzle.h"
 #include "core/walk.h"
 #include "kernels/runtime/launch.h"
 #include "kernels/transpose/launchers.h"
@@ -9,8 +10,6 @@ constexpr int kLargestTileBytes = 40 * 1024;
 // Rows of 128 bytes measured 3% slower on an H100, and tiles of 16 KiB 1% (5% for single bytes).
 constexpr int kStaggeredRowBytes = 256;
 constexpr int kStaggeredBytes = 32 * 1024;
-// 8 KiB measured up to 8% slower on an H200, and 32 KiB up to 4%.
-constexpr int kNarrowBytes = 16 * 1024;
 constexpr int kNarrowSide = 56;
 // 8 KiB measured up to 16% slower on an H200, and 32 KiB up to 7%.
 constexpr int kBatchedBytes = 16 * 1024;
@@ -59,6 +58,12 @@ int64_t short_side(const Problem& problem) {
   return smaller(problem.rows, problem.columns);
 }
 
+// A narrow tile's long side is a multiple of this.
+int narrow_stretch(const Problem& problem) {
+  const bool many_planes = problem.rows < problem.columns && problem.rows >= kNarrowSide;
+  return many_planes ? kNarrowStretch / kPlanesTogether : kNarrowStretch;
+}
+
 // Whether the side with the short rows is one contiguous range, and a tile of it fits.
 bool narrow_fits(const Plan& plan) {
   const Problem& problem = plan.problem;
@@ -66,7 +71,7 @@ bool narrow_fits(const Plan& plan) {
                                ? problem.output_column_stride == problem.rows
                                : problem.input_row_stride == problem.columns;
   return interleaved && problem.input_column_stride == 1 &&
-         short_side(problem) * kNarrowStretch * size_of(plan.dtype) <= kLargestTileBytes;
+         short_side(problem) * narrow_stretch(problem) * size_of(plan.dtype) <= kLargestTileBytes;
 }
 
 // Whether the input is contiguous matrices that keep their order, and one of them fits.
@@ -81,8 +86,9 @@ bool batched_fits(const Plan& plan) {
          elements * size_of(plan.dtype) <= kLargestTileBytes;
 }
 
-Variant fastest(const Plan& plan, bool reorders, bool vectors_fit) {
+Variant fastest(const Plan& plan, bool reorders) {
   const Problem& problem = plan.problem;
+  const bool vectors_fit = plan.vectors_fit;
   if (!reorders) return Variant::kGather;
   // Columns of whole sectors would conflict in the batched kernel's banks, and suit the tiles.
   const bool ragged = problem.rows * size_of(plan.dtype) % kSectorBytes != 0;
@@ -92,13 +98,39 @@ Variant fastest(const Plan& plan, bool reorders, bool vectors_fit) {
     return Variant::kBatched;
   // A small matrix lies within a few cache lines, in whatever order it is read.
   if (elements < 1024) return Variant::kGather;
-  const bool narrow = narrow_fits(plan) && short_side(problem) < kNarrowSide &&
-                      larger(problem.rows, problem.columns) >= kNarrowStretch / 2;
+  const bool narrow =
+      narrow_fits(plan) &&
+      (short_side(problem) < kNarrowSide || (ragged && problem.rows < problem.columns)) &&
+      larger(problem.rows, problem.columns) >= kNarrowStretch / 2;
   // Rows of one vector leave the swizzled kernel's loads scattered: 51 us against 47 on an H100.
-  if (narrow && (!vectors_fit || problem.columns <= 8)) return Variant::kNarrow;
+  if (narrow && (!vectors_fit ||
+                 (problem.columns == vector_width(plan.dtype) && problem.columns < problem.rows)))
+    return Variant::kNarrow;
   if (vectors_fit) return Variant::kSwizzled;
   if (short_side(problem) < 16) return Variant::kGather;
   return problem.input_column_stride == 1 ? Variant::kStaggered : Variant::kPadded;
+}
+
+// Where whole runs move, neighbouring elements travel as the widest one that divides everything.
+Plan plan_gather(Plan plan, const TensorView& input, const Walk& walk) {
+  const int element_bytes = size_of(input.dtype);
+  plan.source = strided_source(input, walk);
+  if (plan.source.fit != VectorFit::kNone) return plan;
+  for (const DType wide : {DType::kBits64, DType::kBits32, DType::kBits16}) {
+    const int together = size_of(wide) / element_bytes;
+    if (together < 2 || !walk.splits_into_packs(together) || !is_aligned(input.data, size_of(wide)))
+      continue;
+    TensorView widened{input.data, wide};
+    for (int i = walk.rank() - 1; i >= 0; --i) {
+      widened.sizes.push_back(walk.axis(i).size / (i == 0 ? together : 1));
+      widened.strides.push_back(walk.axis(i).stride / (i == 0 ? 1 : together));
+    }
+    plan.dtype = wide;
+    plan.count /= together;
+    plan.source = strided_source(widened, walk_of(widened, logical_order(widened.rank())));
+    break;
+  }
+  return plan;
 }
 
 // Columns start up to a sector early, so the tiles reach that much further down.
@@ -125,8 +157,8 @@ void choose_tile(Plan& plan) {
   int64_t longer = shorter;
   if (plan.variant == Variant::kNarrow) {
     shorter = short_side(problem);
-    longer = larger<int64_t>(1, kNarrowBytes / (shorter * element_bytes * kNarrowStretch)) *
-             kNarrowStretch;
+    const int stretch = narrow_stretch(problem);
+    longer = larger<int64_t>(1, kNarrowBytes / (shorter * element_bytes * stretch)) * stretch;
   } else if (plan.variant == Variant::kSwizzled) {
     // 16 x 16 squares make runs of 256 bytes on both sides; 8 x 8 measured 5% slower on an H200. A
     // short side gives its threads to the long one.
@@ -135,7 +167,7 @@ void choose_tile(Plan& plan) {
     const int64_t squares = smaller<int64_t>(ceil_power_of_two(short_side(problem) / vector), 16);
     const int64_t long_side = ceil_power_of_two(larger(problem.rows, problem.columns) / vector);
     shorter = squares * vector;
-    longer = std::clamp(long_side, ceil_div(kWarpSize, squares), threads / squares) * vector;
+    longer = std::clamp(long_side, ceil_div(kBankGroups, squares), threads / squares) * vector;
   }
   problem.tile_rows = static_cast<int>(wide ? shorter : longer);
   problem.tile_columns = static_cast<int>(wide ? longer : shorter);
@@ -163,7 +195,6 @@ Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
   }
   const Walk walk = walk_of(input, order);
   if (!walk.fits_indexer()) return kTooManyAxes;
-  plan.source = strided_source(input, walk);
 
   Problem& problem = plan.problem;
   problem.input = input.data;
@@ -177,8 +208,9 @@ Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
                            problem.input_row_stride % vector == 0 &&
                            is_aligned(input.data, kVectorBytes);
 
-  plan.variant = variant.value_or(fastest(plan, closest != 0, vectors_fit));
-  if (plan.variant == Variant::kGather) return plan;
+  plan.vectors_fit = vectors_fit;
+  plan.variant = variant.value_or(fastest(plan, closest != 0));
+  if (plan.variant == Variant::kGather) return plan_gather(plan, input, walk);
   if (plan.variant == Variant::kBatched) {
     if (!batched_fits(plan)) return Refusal{"the matrices must be small and contiguous"};
     const int64_t bytes = problem.rows * problem.columns * size_of(plan.dtype);

@@ -5,6 +5,7 @@
 // stores as long as the loads. Padding would break the vectors' alignment; XOR-ing each vector's
 // column with a key from its row avoids every conflict instead. Memory bandwidth bounds it.
 #include "device/block.cuh"
+#include "device/grid.cuh"
 #include "device/pack.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "kernels/runtime/launch.h"
@@ -16,12 +17,15 @@ namespace warpsmith::transpose {
 template <class T, int N = kVectorWidth<T>>
 __global__ void __launch_bounds__(kThreads)
     swizzled(const __grid_constant__ Problem problem, Squares<N> squares) {
-  Pack<T>* turned = dynamic_shared<Pack<T>>();
-  const Tile<T> tile(problem);
+  // Small tiles share a block.
+  const int bits = squares.down_bits + squares.across_bits;
+  const int thread = threadIdx.x & ((1 << bits) - 1);
+  Pack<T>* turned = dynamic_shared<Pack<T>>() + (threadIdx.x - thread) * N;
+  const Tile<T> tile(problem, thread_in_grid() >> bits);
   ptx::await_previous_grid();
 
-  const int across = squares.across_of(threadIdx.x);
-  const int down = squares.down_of(threadIdx.x);
+  const int across = squares.across_of(thread);
+  const int down = squares.down_of(thread);
   if (tile.contains(down * N, across * N)) {
     Pack<T> square[N];
 #pragma unroll
@@ -38,7 +42,7 @@ __global__ void __launch_bounds__(kThreads)
 
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const int index = threadIdx.x + i * blockDim.x;
+    const int index = thread + (i << bits);
     const int column = index >> squares.down_bits;
     const int row = (index - squares.vector_index(column, 0)) * N;
     if (tile.contains(row, column))
@@ -53,7 +57,9 @@ Status launch_swizzled(const Plan& plan, Stream stream) {
     constexpr int N = kVectorWidth<T>;
     const int down = problem.tile_rows / N;
     const int across = problem.tile_columns / N;
-    const LaunchShape shape{problem.tiles(), down * across, down * across * N * kVectorBytes};
+    const int threads = larger(down * across, kThreads / 2);
+    const LaunchShape shape{ceil_div(problem.tiles() * down * across, threads), threads,
+                            threads * N * kVectorBytes};
     return launch_kernel("transpose::swizzled", swizzled<T>, shape.starting_early(), stream,
                          problem, Squares<N>{__builtin_ctz(down), __builtin_ctz(across)});
   });

@@ -5,7 +5,7 @@
 
 namespace warpsmith::transpose {
 
-// This block's tile, clipped to its matrix. Rows and columns count from the tile's corner.
+// A block's tile, clipped to its matrix. Rows and columns count from the tile's corner.
 template <class T>
 class Tile {
  public:
@@ -13,15 +13,15 @@ class Tile {
   int columns;
   bool is_first_down;
 
-  WS_DEVICE explicit Tile(const Problem& problem) : problem_(problem) {
+  WS_DEVICE explicit Tile(const Problem& problem, int64_t index = blockIdx.x) : problem_(problem) {
     // Down first: blocks that run together then write long runs, which matters more than reading
     // them (131 us against 133 on an H200, and 98 against 132 at odd sizes).
-    const auto [strip, down] = problem.tiles_down.divide(blockIdx.x);
+    const auto [strip, down] = problem.tiles_down.divide(index);
     const auto [batch, across] = problem.tiles_across.divide(strip);
     const int64_t row = down * problem.tile_rows;
     const int64_t column = across * problem.tile_columns;
     is_first_down = down == 0;
-    rows = smaller<int64_t>(problem.tile_rows, problem.rows - row);
+    rows = batch < problem.batches ? smaller<int64_t>(problem.tile_rows, problem.rows - row) : 0;
     columns = smaller<int64_t>(problem.tile_columns, problem.columns - column);
     input_ = static_cast<const T*>(problem.input) + problem.input_batch(batch) +
              row * problem.input_row_stride + column * problem.input_column_stride;

@@ -60,6 +60,7 @@ struct Plan {
   DType dtype = DType::kBits32;
   int64_t count = 0;
   Problem problem;
+  bool vectors_fit = false;    // both sides are whole, aligned vectors
   int matrices_per_block = 0;  // kBatched
   StridedSource source;        // kGather: the input in the output's order
   size_t workspace_bytes = 0;

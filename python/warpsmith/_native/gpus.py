@@ -18,7 +18,7 @@ _FLOPS_PER_CLOCK = {
 
 def describe_gpu(index: int) -> dict[str, Any]:
     """Sizes are bytes, and the bandwidth is the peak in bytes a second."""
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)
     capability = f"{gpu.major}.{gpu.minor}"
     bandwidth = 2 * gpu.memory_clock_rate * 1000 * gpu.memory_bus_width // 8
     sm_clocks_per_byte = gpu.multi_processor_count * gpu.clock_rate * 1000 / max(bandwidth, 1)

@@ -16,7 +16,7 @@ class Output(NamedTuple):
     def empty(self, device: torch.device) -> Tensor:
         if self.order is None:
             return torch.empty(self.shape, dtype=self.dtype, device=device)
-        return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
+        return torch.empty_permuted(self.shape, [*self.order], dtype=self.dtype, device=device)
 
     def laid_out(self, result: Tensor) -> Tensor:
         """`result` with this layout: itself if it has it already."""

@@ -110,9 +110,9 @@ def _describe_amax_with_ties(input: Tensor, dim: Dims, keepdim: bool) -> list[Ou
 
 
 def _amax_with_ties(input: Tensor, dim: Dims, keepdim: bool) -> tuple[Tensor, Tensor]:
-    dim = () if dim is None else dim
-    ties = (input == torch.amax(input, dim, True)).sum(dim, keepdim)
-    return torch.amax(input, dim, keepdim), ties.float()
+    dims = tuple(_checks.dims(dim, input))
+    ties = (input == torch.amax(input, dims, True)).sum(dims, keepdim)
+    return torch.amax(input, dims, keepdim), ties.float()
 
 
 def _amax_backward(grad: Tensor, input: Tensor, maximum: Tensor, ties: Tensor) -> Tensor:
@@ -182,6 +182,7 @@ _ONE_DIM = [
     Sample((3000, 48), dim=0),
     Sample((1100, 47), dim=0),
     Sample((40, 13, 5), dim=1),
+    Sample((2, 3, 4099), dim=1),
     Sample((33, 47), keepdim=True),
 ]
 _SEVERAL_DIMS = [

@@ -114,7 +114,8 @@ _SAMPLES = [
     Sample((2, 50257)),
     Sample((40, 13, 5), dim=1),
     Sample((2, 100, 72), dim=-2),
-    Sample((2, 21, 533), dim=1),
+    Sample((2, 21, 333), dim=1),
+    Sample((2, 41, 533), dim=1),
     Sample((9000, 16), dim=0),
     Sample((1203, 67), dim=0),
 ]
