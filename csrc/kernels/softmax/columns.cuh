@@ -2,8 +2,8 @@
 //
 // A thread owns several columns, with one state for each, and lines of threads share the length.
 // Where the block's tile fits in shared memory it waits there and is read once. Longer columns are
-// read twice; if they are also few, they are cut into pieces, with one launch to reduce the pieces
-// and one to map them.
+// read twice; if they are also few, they are cut into pieces, with launches to reduce the pieces,
+// to merge their states and to map them.
 #pragma once
 
 #include "device/block.cuh"
@@ -49,22 +49,44 @@ __global__ void __launch_bounds__(kColumnThreads)
   }
   if (passes != Passes::kMapPieces) {
     share.template push<Kept>(states);
-  } else {
-    for (int other = line; live && other < problem.pieces.value(); other += block.down) {
+    column_reduce<Reducer>(states, block, dynamic_shared<State>());
+  } else if (live) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        states[i] = Reducer::merge(states[i], partials[other * piece_stride + i]);
-      }
-    }
+    for (int i = 0; i < N; ++i) states[i] = partials[i];
   }
-  column_reduce<Reducer>(states, block, dynamic_shared<State>());
 
   if (passes != Passes::kReducePieces) {
     share.template write<Kept>(states);
-  } else if (live && line == 0) {
+  } else if (line == 0) {
 #pragma unroll
     for (int i = 0; i < N; ++i) partials[piece * piece_stride + i] = states[i];
   }
+}
+
+// Between the two launches: a few lanes merge each column's pieces, into the place of the first.
+template <class Reducer>
+__global__ void __launch_bounds__(kColumnThreads)
+    merge_column_pieces(void* workspace, int64_t columns, int pieces, RowTeam team) {
+  const int64_t column = team.in_grid();
+  auto* partials = static_cast<typename Reducer::State*>(workspace) + column;
+  ptx::await_previous_grid();
+  auto state = Reducer::identity();
+#pragma unroll 4
+  for (int piece = team.member(); piece < (column < columns ? pieces : 0); piece += team.size) {
+    state = Reducer::merge(state, partials[piece * columns]);
+  }
+  state = team.reduce<Reducer>(state);
+  if (column < columns && team.member() == 0) *partials = state;
+}
+
+template <class Reducer>
+Status launch_merge_column_pieces(int64_t columns, int64_t pieces, void* partials, Stream stream) {
+  const int64_t lanes = ceil_power_of_two(ceil_div(pieces, 4));
+  const int team = lanes > kWarpSize ? kColumnThreads : static_cast<int>(lanes);
+  const LaunchShape shape{ceil_div(columns, kColumnThreads / team), kColumnThreads};
+  return launch_kernel("softmax::merge_column_pieces", merge_column_pieces<Reducer>,
+                       shape.starting_early(), stream, partials, columns, static_cast<int>(pieces),
+                       RowTeam{team});
 }
 
 template <template <class> class Access>
@@ -82,6 +104,10 @@ Status launch_columns(const char* name, const Plan& plan, void* partials, Stream
       };
       if (pieces == 1) return run(Passes::kBoth);
       WS_RETURN_IF_FAILED(run(Passes::kReducePieces));
+      const int64_t slots =
+          plan.columns.tiles.value() * plan.columns.block.columns() * Access<Program>::N;
+      WS_RETURN_IF_FAILED(
+          launch_merge_column_pieces<typename Program::Reducer>(slots, pieces, partials, stream));
       return run(Passes::kMapPieces);
     } else {
       return Status::failure(std::string(name) + ": not built for this dtype");

@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "core/peel.h"
 #include "core/walk.h"
 #include "kernels/runtime/launch.h"
@@ -279,10 +277,9 @@ Selection<Plan> plan_columns(const Situation& situation) {
   const int64_t tiles = plan.columns.tiles.value();
   const int64_t filling =
       situation.facts.resident_threads() * (is_staggered ? 3 : 2) / 2 / kColumnThreads / tiles;
-  // Every block merges all its columns' pieces, so a piece stays several times longer than that.
-  const auto most = static_cast<int64_t>(std::sqrt(static_cast<double>(problem.width)) / 2);
+  // Long pieces keep their states a small share of the traffic.
   const int64_t pieces =
-      larger<int64_t>(1, std::min({filling, most, problem.width / block.down / 8}));
+      larger<int64_t>(1, smaller(filling, problem.width / larger(64, block.down * 8)));
   cut_rows(problem, pieces, int64_t{block.down} * 4);
   if (problem.pieces.value() > 1) {
     plan.workspace_bytes =
