@@ -1,5 +1,5 @@
-// Block scope: a tile with rows of any alignment, brought to shared memory in whole vectors.
-// core/skew.h has the layout. The block has a thread for each vector of a row, or more.
+// Block scope: a tile in shared memory whose rows keep their alignment in global memory, as
+// core/skew.h lays it out.
 #pragma once
 
 #include "core/skew.h"
@@ -24,7 +24,8 @@ class SkewedTile {
   WS_DEVICE T& at(int row, int column) const { return corner_[row * pitch_ + column]; }
 
   // Starts the copy; finish_staging() completes it. A row's first and last vectors bring a few of
-  // its neighbours along, which is far cheaper than loading its edges one by one.
+  // its neighbours along, which is far cheaper than loading its edges one by one. The block has
+  // a thread for each vector of a row, or more.
   WS_DEVICE void read(const T* global, int64_t stride, const Extent<T>& extent) const {
     const unsigned slots = (width_ + 2 * N - 2) / N;
     const int rows_a_round = blockDim.x / slots;

@@ -88,7 +88,7 @@ WS_DEVICE void write_pieces(const Problem& problem, void* partials, Columns own,
     if (own.end - own.begin == N && problem.pieces.value() == 1 && problem.plain_output &&
         is_aligned(output, kVectorBytes)) {
 #pragma unroll
-      for (float& state : states) state = divided(problem, state);
+      for (float& state : states) state = divided<T>(problem, state);
       store_pack(output, narrow<T>(states));
       return;
     }

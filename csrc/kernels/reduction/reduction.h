@@ -44,10 +44,16 @@ struct Problem {
   Indexer destination;
   bool plain_output = false;  // of the input's dtype, and in the rows' order
   float divisor = 1.0F;
+  float reciprocal = 1.0F;
 
   // With few rows, each is cut into pieces, whose results go to the workspace as [piece][row].
   Divisor pieces;
   int64_t piece_length = 0;
+
+  void divide_by(float length) {
+    divisor = length;
+    reciprocal = 1.0F / length;
+  }
 };
 
 // kVectorized has a kernel for each way in which rows can lie in memory.

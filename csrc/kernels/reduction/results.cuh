@@ -10,7 +10,10 @@ namespace warpsmith::reduction {
 static_assert(sizeof(ArgMax::State) == state_bytes(Function::kArgMax));
 static_assert(sizeof(MaxAndTies::State) == state_bytes(Function::kMaxAndTies));
 
+// For a result of type T. Rounding to 16 bits hides a reciprocal's error.
+template <class T = float>
 WS_DEVICE float divided(const Problem& problem, float value) {
+  if constexpr (sizeof(T) == 2) return value * problem.reciprocal;
   return problem.divisor == 1.0F ? value : value / problem.divisor;
 }
 
@@ -33,7 +36,7 @@ template <class T, class State>
 WS_DEVICE void write_result_of(const Problem& problem, int64_t row, State state) {
   if constexpr (std::is_same_v<State, float>) {
     if (problem.plain_output) {
-      static_cast<T*>(problem.output)[row] = from_float<T>(divided(problem, state));
+      static_cast<T*>(problem.output)[row] = from_float<T>(divided<T>(problem, state));
       return;
     }
   }

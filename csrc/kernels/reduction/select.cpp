@@ -166,7 +166,7 @@ void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
                       walks.along_row.strides_are_multiples_of(vector) &&
                       is_aligned(problem.input.data, kVectorBytes);
   constexpr int kTile = kShortColumnThreads * kShortColumnsPerThread;
-  if (!packed && run.stride == 1 && 2 * run.size >= kTile && walks.along_row.rank() == 1 &&
+  if (!packed && run.stride == 1 && run.size >= int64_t{2} * kTile && walks.along_row.rank() == 1 &&
       problem.length <= kShortColumnLength) {
     pass.kernel = Kernel::kShortColumns;
     pass.threads = kShortColumnThreads;
@@ -260,7 +260,7 @@ Selection<Pass> plan_pass(const Args& args, const DeviceFacts& facts, Variant va
   problem.output_dtype = args.output.dtype;
   problem.destination = walks.destinations.indexer();
   problem.plain_output = args.output.dtype == pass.dtype && walks.destinations.is_dense();
-  if (args.function == Function::kMean) problem.divisor = static_cast<float>(problem.length);
+  if (args.function == Function::kMean) problem.divide_by(static_cast<float>(problem.length));
 
   if (variant != Variant::kVectorized) return ladder_step(pass, variant);
   if (problem.length > 0 && (plan_short_rows(pass, walks) || plan_staged(pass, walks))) return pass;
@@ -327,7 +327,8 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   if (!second) return Refusal{second.reason()};
   plan.second = second.plan();
   // A mean divides once, at the end.
-  plan.second->problem.divisor *= std::exchange(plan.first.problem.divisor, 1.0F);
+  plan.second->problem.divide_by(plan.second->problem.divisor * plan.first.problem.divisor);
+  plan.first.problem.divide_by(1.0F);
   plan.intermediate_bytes =
       round_up(intermediate->count() * size_of(DType::kFloat32), kVectorBytes);
   plan.workspace_bytes =

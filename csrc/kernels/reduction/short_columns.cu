@@ -1,12 +1,14 @@
 // Step 4, down short columns that vectors do not fit: the channels of an image of odd size.
 //
-// A thread takes eight columns, a block's width apart, so every load coalesces and eight are in
-// flight. It needs no other thread.
+// A thread takes eight columns, a block's width apart, so every load coalesces, and needs no other
+// thread. With 16-bit elements, the instructions for each one come close to being the limit.
 #include "device/ptx/dependent_launch.cuh"
 #include "kernels/reduction/results.cuh"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::reduction {
+
+constexpr int kInFlight = 4;
 
 template <class T, class Reducer>
 __global__ void __launch_bounds__(kShortColumnThreads)
@@ -14,43 +16,45 @@ __global__ void __launch_bounds__(kShortColumnThreads)
   using Local = Nearby<Reducer>;
   constexpr int N = kShortColumnsPerThread;
   const auto [run_start, place] = tiles[blockIdx.x];
-  const int left = smaller<int64_t>(tiles.run - place, tiles.width) - threadIdx.x;
-  const int64_t row = run_start + place + threadIdx.x;
+  // A run's last tile moves back until it is whole, which spares every access a check. It then
+  // writes some results a second time, with the same bits.
+  const int64_t row = run_start + smaller(place, tiles.run - tiles.width) + threadIdx.x;
   const T* data = static_cast<const T*>(problem.input.data) + problem.row_start(row);
+  const int length = problem.length;
   ptx::await_previous_grid();
 
   typename Local::State states[N];
 #pragma unroll
   for (auto& state : states) state = Local::identity();
 #pragma unroll 1
-  for (int first = 0; first < problem.length; first += 2, data += 2 * problem.input.index.step) {
-    T loaded[2][N];
+  for (int first = 0; first < length; first += kInFlight) {
+    T loaded[kInFlight][N];
 #pragma unroll
-    for (int i = 0; i < 2 * N; ++i) {
-      loaded[i / N][i % N] = from_float<T>(Local::padding());
-      if (i % N * kShortColumnThreads < left && first + i / N < problem.length) {
-        loaded[i / N][i % N] = data[i / N * problem.input.index.step + i % N * kShortColumnThreads];
-      }
+    for (int line = 0; line < kInFlight; ++line, data += problem.input.index.step) {
+      if (line > 0 && first + line >= length) break;
+#pragma unroll
+      for (int i = 0; i < N; ++i) loaded[line][i] = data[i * kShortColumnThreads];
     }
 #pragma unroll
-    for (int i = 0; i < 2 * N; ++i) {
-      states[i % N] = Local::push(states[i % N], to_float(loaded[i / N][i % N]), first + i / N);
+    for (int line = 0; line < kInFlight; ++line) {
+      if (line > 0 && first + line >= length) break;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        states[i] = Local::push(states[i], to_float(loaded[line][i]), first + line);
+      }
     }
   }
   if constexpr (std::is_same_v<typename Local::State, float>) {
     if (problem.plain_output) {
       T* output = static_cast<T*>(problem.output) + row;
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const T result = from_float<T>(divided(problem, states[i]));
-        if (i * kShortColumnThreads < left) output[i * kShortColumnThreads] = result;
-      }
+      for (int i = 0; i < N; ++i)
+        output[i * kShortColumnThreads] = from_float<T>(divided<T>(problem, states[i]));
       return;
     }
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (i * kShortColumnThreads >= left) break;
     write_result(problem, row + i * kShortColumnThreads, Local::counted_from(0, states[i]));
   }
 }

@@ -7,7 +7,6 @@ namespace warpsmith::softmax {
 inline constexpr int kLadderThreads = 256;
 inline constexpr int kMaxThreads = 512;
 inline constexpr int kColumnThreads = 256;
-inline constexpr int kShortColumnThreads = 128;
 inline constexpr int kLongestShortColumn = 32;
 inline constexpr int kPacksPerLine = 8;
 // The size of a row's statistics, at most.

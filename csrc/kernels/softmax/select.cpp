@@ -1,4 +1,5 @@
 #include "core/peel.h"
+#include "core/skew.h"
 #include "core/walk.h"
 #include "kernels/runtime/launch.h"
 #include "kernels/softmax/launchers.h"
@@ -40,6 +41,8 @@ struct Situation {
   int64_t even_rows = 1;          // how many rows in turn are evenly spaced in every tensor
 
   bool along_last_dim() const { return plan.problem.inner.value() == 1; }
+  // Threads that read each other's columns would, in place, find them overwritten.
+  bool can_overlap() const { return adjacent_columns && !in_place; }
   int64_t packs() const { return larger<int64_t>(1, plan.problem.width / pack_width(plan)); }
   // Of one position of every input together.
   int input_bytes() const { return input_count(plan.function) * size_of(plan.input_dtype); }
@@ -210,9 +213,7 @@ ColumnThreads choose_access(const Situation& situation, Plan& plan) {
   }
   const int sector = kSectorBytes / size_of(plan.output_dtype);
   const int per_warp = staggered_columns(width, sector);
-  // Its warps read each other's columns, and in place would find them overwritten.
-  if (situation.adjacent_columns && !situation.in_place && run >= int64_t{2} * per_warp &&
-      size_of(plan.output_dtype) == 2) {
+  if (situation.can_overlap() && run >= int64_t{2} * per_warp && size_of(plan.output_dtype) == 2) {
     plan.access = ColumnAccess::kStaggered;
     const ColumnTiles warps{run, Divisor(ceil_div(run + sector - 1, per_warp)), per_warp};
     plan.columns.cut = warps;
@@ -228,17 +229,19 @@ ColumnThreads choose_access(const Situation& situation, Plan& plan) {
 std::optional<Plan> plan_short_columns(const Situation& situation) {
   Plan plan = situation.plan;
   const int64_t length = plan.problem.width;
-  if (situation.aligned_columns || !situation.adjacent_columns || length > kLongestShortColumn) {
+  if (situation.aligned_columns || !situation.can_overlap() || length > kLongestShortColumn) {
     return std::nullopt;
   }
-  const int64_t per_thread = kLongestShortColumn / ceil_power_of_two(larger<int64_t>(length, 8));
-  const int64_t width = per_thread * kShortColumnThreads;
+  const int per_thread = length <= 8 ? 4 : length <= 16 ? 2 : 1;
+  const int span = per_thread * kColumnThreads;
+  const int sector = kSectorBytes / size_of(plan.output_dtype);
   const int64_t run = situation.even_rows;
-  if (2 * run < width) return std::nullopt;
+  if (2 * run < span) return std::nullopt;
   plan.variant = Variant::kColumns;
   plan.access = ColumnAccess::kShort;
-  plan.threads = kShortColumnThreads;
-  plan.columns.cut = {run, Divisor(ceil_div(run, width)), static_cast<int>(width)};
+  plan.threads = kColumnThreads;
+  plan.shared_bytes = skewed_bytes(static_cast<int>(length), span, size_of(plan.output_dtype));
+  plan.columns.cut = {run, Divisor(ceil_div(run + sector - 1, span - sector)), span - sector};
   return plan;
 }
 

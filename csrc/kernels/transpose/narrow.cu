@@ -24,27 +24,25 @@ WS_DEVICE void for_each_stretch(int planes, int length, Visit visit) {
   }
 }
 
-// A pixel that is one aligned vector needs no shared memory.
+// Pixels that are one aligned vector each need no shared memory: a thread turns four of them.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     vectors_to_planes(const __grid_constant__ Problem problem) {
   constexpr int N = kVectorWidth<T>;
-  constexpr int kInFlight = kNarrowBytes / kVectorBytes / kThreads;
+  constexpr int kPixels = kNarrowBytes / kVectorBytes / kThreads;
   const Tile<T> tile(problem);
+  const int first = threadIdx.x * kPixels;
   ptx::await_previous_grid();
-  Pack<T> pixels[kInFlight];
+  if (first >= tile.rows) return;
+  Pack<T> pixels[kPixels];
 #pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
-    pixels[i] =
-        load_pack<N>(&tile.input(smaller<int>(threadIdx.x + i * kThreads, tile.rows - 1), 0));
-  }
+  for (int i = 0; i < kPixels; ++i) pixels[i] = load_pack<N>(&tile.input(first, 0) + i * N);
 #pragma unroll
   for (int plane = 0; plane < N; ++plane) {
-    T* to = &tile.output(threadIdx.x, plane);
+    T elements[kPixels];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (threadIdx.x + i * kThreads < tile.rows) to[i * kThreads] = pixels[i][plane];
-    }
+    for (int i = 0; i < kPixels; ++i) elements[i] = pixels[i][plane];
+    store_pack(&tile.output(first, plane), Pack<T, kPixels>::of(elements));
   }
 }
 
@@ -106,9 +104,12 @@ Status launch_narrow(const Plan& plan, Stream stream) {
                                                ? from_planes<T, 1>
                                                : from_planes<T, kPlanesTogether>);
     }
-    return plan.vectors_fit && problem.columns == kVectorWidth<T>
-               ? run("transpose::vectors_to_planes", vectors_to_planes<T>)
-               : run("transpose::to_planes", to_planes<T>);
+    if constexpr (sizeof(T) <= 2) {
+      if (plan.vectors_fit && problem.columns == kVectorWidth<T>) {
+        return run("transpose::vectors_to_planes", vectors_to_planes<T>);
+      }
+    }
+    return run("transpose::to_planes", to_planes<T>);
   });
 }
 

@@ -102,10 +102,10 @@ Variant fastest(const Plan& plan, bool reorders) {
       narrow_fits(plan) &&
       (short_side(problem) < kNarrowSide || (ragged && problem.rows < problem.columns)) &&
       larger(problem.rows, problem.columns) >= kNarrowStretch / 2;
-  // Rows of one vector leave the swizzled kernel's loads scattered: 51 us against 47 on an H100.
-  if (narrow && (!vectors_fit ||
-                 (problem.columns == vector_width(plan.dtype) && problem.columns < problem.rows)))
-    return Variant::kNarrow;
+  // Rows of one vector scatter the swizzled kernel's loads: 39 us against 35 for 16 bits on an
+  // H200.
+  const bool scatters = size_of(plan.dtype) <= 2 && problem.columns == vector_width(plan.dtype);
+  if (narrow && (!vectors_fit || scatters)) return Variant::kNarrow;
   if (vectors_fit) return Variant::kSwizzled;
   if (short_side(problem) < 16) return Variant::kGather;
   return problem.input_column_stride == 1 ? Variant::kStaggered : Variant::kPadded;

@@ -223,6 +223,7 @@ FAMILY = Family(
         _other("sum", Sample((8192, 8191), dim=0), torch.float32),
         _other("mean", Sample((256, 512, 32, 32), dim=(0, 2, 3))),
         _other("mean", Sample((2048, 1024, 7, 7), dim=(0, 2, 3))),
+        _other("mean", Sample((64, 3, 701, 701), dim=1)),
         _other("mean", Sample((512, 197, 768), dim=1)),
         *(_other(op, Sample(_LARGE, dim=dim)) for op in ("amax", "argmax") for dim in (0, 1)),
         _other("amax", Sample(_LARGE, dim=1), backward=True),

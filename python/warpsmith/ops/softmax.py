@@ -140,7 +140,7 @@ FAMILY = Family(
     sweep=[
         *(_other("softmax", Sample(rows_of(width))) for width in _WIDTHS),
         _other("softmax", Sample((16384, 1024))),
-        *(_other("softmax", Sample(rows_of(n)), torch.float32) for n in (10, 1000, 50257)),
+        *(_other("softmax", Sample(rows_of(n)), torch.float32) for n in (2, 10, 1000, 50257)),
         _other("softmax", Sample(rows_of(2048), dtype=torch.float32)),
         _other("softmax", Sample(rows_of(1024)), backward=True),
         _other("log_softmax", Sample(rows_of(128256))),
@@ -150,6 +150,8 @@ FAMILY = Family(
         _other("softmax", Sample((128, 128, 8192), dim=1)),
         _other("softmax", Sample((64, 21, 256, 256), dim=1)),
         _other("softmax", Sample((16, 21, 513, 513), dim=1)),
+        _other("softmax", Sample((16, 21, 513, 513), dim=1), torch.float32),
+        _other("softmax", Sample((2**20, 128), dim=0)),
         _other("softmax", Sample((256, 4, 256, 256), dim=1)),
     ],
     ladder=[Case("softmax", Sample(rows_of(width))) for width in (8192, 131072)],

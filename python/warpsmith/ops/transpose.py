@@ -52,6 +52,7 @@ _SHAPES = [
     (3, 2**24),
     (2**24, 3),
     (2**22, 8),
+    (100, 2**19 + 1),
 ]
 
 FAMILY = Family(
@@ -95,7 +96,7 @@ FAMILY = Family(
         _other("transpose", Sample((4096, 197, 64))),
         _other("transpose", Sample((30000, 47, 47))),
         _other("transpose", Sample((1024, 2048, 49))),
-        _other("transpose", Sample((16, 2048, 32, 128), dim0=1, dim1=2)),
+        *(_other("transpose", Sample((16, 2048, 32, n), dim0=1, dim1=2)) for n in (100, 128)),
     ],
     ladder=[Case("transpose", Sample((8192, 8192)), torch.float32)],
     size_option=SizeOption(
