@@ -8,6 +8,7 @@ inline constexpr int kLadderThreads = 256;
 inline constexpr int kMaxThreads = 512;
 inline constexpr int kColumnThreads = 256;
 inline constexpr int kLongestShortColumn = 32;
+inline constexpr int kMostShortColumns = 4;  // of one thread
 inline constexpr int kPacksPerLine = 8;
 // The size of a row's statistics, at most.
 inline constexpr int kStateBytes = 8;

@@ -232,7 +232,7 @@ std::optional<Plan> plan_short_columns(const Situation& situation) {
   if (situation.aligned_columns || !situation.can_overlap() || length > kLongestShortColumn) {
     return std::nullopt;
   }
-  const int per_thread = length <= 8 ? 4 : length <= 16 ? 2 : 1;
+  const int per_thread = length <= 8 ? kMostShortColumns : length <= 16 ? 2 : 1;
   const int span = per_thread * kColumnThreads;
   const int sector = kSectorBytes / size_of(plan.output_dtype);
   const int64_t run = situation.even_rows;
@@ -240,7 +240,9 @@ std::optional<Plan> plan_short_columns(const Situation& situation) {
   plan.variant = Variant::kColumns;
   plan.access = ColumnAccess::kShort;
   plan.threads = kColumnThreads;
-  plan.shared_bytes = skewed_bytes(static_cast<int>(length), span, size_of(plan.output_dtype));
+  if (per_thread < kMostShortColumns) {
+    plan.shared_bytes = skewed_bytes(static_cast<int>(length), span, size_of(plan.output_dtype));
+  }
   plan.columns.cut = {run, Divisor(ceil_div(run + sector - 1, span - sector)), span - sector};
   return plan;
 }
