@@ -19,6 +19,7 @@ METRICS = {
     "store_requests": "l1tex__t_requests_pipe_lsu_mem_global_op_st.sum",
     "store_sectors": "l1tex__t_sectors_pipe_lsu_mem_global_op_st.sum",
     "atomic_sectors": "l1tex__t_sectors_pipe_lsu_mem_global_op_red.sum",
+    "atomic_instructions": "smsp__inst_executed_op_global_red.sum",
     "shared_loads": "smsp__inst_executed_op_shared_ld.sum",
     "shared_load_wavefronts": "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_ld.sum",
     "shared_load_conflicts": "l1tex__data_bank_conflicts_pipe_lsu_mem_shared_op_ld.sum",

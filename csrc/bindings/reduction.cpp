@@ -222,7 +222,7 @@ struct Argmax : Op<Argmax, Tensor(const Tensor&, std::optional<int64_t>, bool)> 
   static constexpr bool kDifferentiable = false;
 
   static DimList as_list(const std::optional<int64_t>& dim) {
-    return dim ? DimList(at::IntArrayRef(*dim)) : DimList();
+    return dim ? DimList(*dim) : DimList();
   }
   static const char* refusal(const Tensor& input, std::optional<int64_t> dim, bool /*keepdim*/) {
     return maximum_refusal(input, as_list(dim));
