@@ -11,6 +11,8 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/architectures.cmake)
+# This nvcc's own runtime, ahead of another toolkit's in a system folder.
+list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
 find_package(CUDAToolkit 12.8 REQUIRED)
 
 # A new file joins the build by being there. Those named *_sm90a.cu are for Hopper alone.

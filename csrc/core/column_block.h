@@ -29,8 +29,8 @@ struct ColumnBlock {
 
 // A block of at most `threads` threads for `rows` rows of `adjacent` neighbouring columns. It is at
 // least `min_across` wide where there are that many, and aims for `rows_per_thread` rows a thread.
-constexpr ColumnBlock column_block(int threads, int64_t adjacent, int64_t rows, int min_across,
-                                   int rows_per_thread) {
+WS_HOST_DEVICE constexpr ColumnBlock column_block(int threads, int64_t adjacent, int64_t rows,
+                                                  int min_across, int rows_per_thread) {
   ColumnBlock block;
   const int64_t wanted_down = ceil_power_of_two(ceil_div(rows, rows_per_thread));
   const int64_t widest = larger<int64_t>(min_across, threads / wanted_down);

@@ -32,12 +32,12 @@ WS_HOST_DEVICE constexpr int size_of(DType dtype) {
   }
 }
 
-constexpr bool is_floating(DType dtype) {
+WS_HOST_DEVICE constexpr bool is_floating(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
 // Elements in one 16-byte vector.
-constexpr int vector_width(DType dtype) {
+WS_HOST_DEVICE constexpr int vector_width(DType dtype) {
   return kVectorBytes / size_of(dtype);
 }
 

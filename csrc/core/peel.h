@@ -28,7 +28,7 @@ struct Peel {
 };
 
 // The most edges that a row can have.
-constexpr int max_edges(int width) {
+WS_HOST_DEVICE constexpr int max_edges(int width) {
   return 2 * (width - 1);
 }
 

@@ -56,6 +56,7 @@ def test_device_headers_compile_under_nvrtc():
     options = [b"-std=c++17", b"-arch=sm_90a", *(f"-I{folder}".encode() for folder in folders)]
     headers = sorted((ROOT / "csrc/device").rglob("*.cuh"))
     assert headers
+    failures = []
     for header in headers:
         _, program = nvrtc.nvrtcCreateProgram(
             f'#include "{header}"'.encode(), b"test.cu", 0, [], []
@@ -63,4 +64,6 @@ def test_device_headers_compile_under_nvrtc():
         (result,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
         nvrtc.nvrtcGetProgramLog(program, log)
-        assert result == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+        if result != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            failures.append(log.decode())
+    assert not failures, "".join(failures)
