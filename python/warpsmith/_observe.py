@@ -48,7 +48,8 @@ def _tell_binding() -> None:
 def record() -> Iterator[list[Call]]:
     """Lists the ops that run within the block, on every thread, and what each ran as.
 
-    Gradient ops have names that begin with an underscore. A CUDA graph's replay runs no ops.
+    Internal ops, such as gradients, begin with an underscore.
+    A CUDA graph's replay runs no ops.
     """
     calls: list[Call] = []
     _recordings[id(calls)] = calls

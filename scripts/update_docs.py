@@ -1,0 +1,190 @@
+#!/usr/bin/env python3
+"""Fills the docs' tables and draws their plots, from benchmarks/results and the ops' specs.
+
+A table stands between `<!-- table: NAME [ARGUMENT] -->` and `<!-- end -->`.
+"""
+
+import argparse
+import inspect
+import json
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from environment import ROOT
+
+sys.path.insert(0, str(ROOT / "python"))
+
+from warpsmith.bench import report
+from warpsmith.bench.runner import OURS, Row
+from warpsmith.bench.suite import Results
+from warpsmith.ops import FAMILIES
+
+Counters = dict[str, Any]
+
+_BLOCK = re.compile(r"(<!-- table: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def _ratio(numerator: str, denominator: str) -> Callable[[Counters, Row], str]:
+    return lambda c, _: f"{c[numerator] / c[denominator]:.1f}" if c[denominator] else ""
+
+
+def _conflicts(counters: Counters, _: Row) -> str:
+    wavefronts = counters["shared_load_wavefronts"]
+    if not counters["shared_loads"]:
+        return ""
+    ways = int(wavefronts / (wavefronts - counters["shared_load_conflicts"]))
+    return f"{ways}-way" if ways > 1 else "none"
+
+
+def _times_the_input(size: float, row: Row) -> str:
+    """For an op whose input is half its traffic."""
+    return f"{size / (row['bytes'] / 2):.0f}"
+
+
+# The columns that a ladder's table may ask for.
+_FIGURES: dict[str, tuple[str, Callable[[Counters, Row], str]]] = {
+    "grid": ("Blocks × threads", lambda c, _: f"{c['grid']:,} × {c['block']}"),
+    "occupancy": ("Achieved occupancy", lambda c, _: f"{c['occupancy_percent']:.0f}%"),
+    "instructions": ("Warp instructions", lambda c, _: f"{c['warp_instructions'] / 1e6:,.0f} M"),
+    "loads": ("Sectors a load", _ratio("load_sectors", "load_requests")),
+    "stores": ("Sectors written", lambda c, _: f"{c['store_sectors'] / 1e6:,.1f} M"),
+    "atomics": ("Atomics", lambda c, _: f"{c['atomic_sectors']:,.0f}"),
+    "reads": ("Reads of a row", lambda c, row: _times_the_input(32 * c["load_sectors"], row)),
+    "dram": ("From DRAM", lambda c, row: _times_the_input(c["dram_bytes_read"], row)),
+    "conflicts": ("Bank conflicts", _conflicts),
+}
+
+
+def _results(family: str) -> Results:
+    return json.loads((ROOT / "benchmarks" / "results" / f"{family}.json").read_text())
+
+
+def _rows(family: str, section: str) -> list[Row]:
+    return [row for row in _results(family)["rows"] if row["section"] == section]
+
+
+def _markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    cells = [header, ["---"] * len(header), *lines]
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)
+
+
+def machines() -> str:
+    keys = ("gpu", "ceiling_gb_per_s", "driver", "torch", "csrc_hash", "date")
+    header = ["Family", "GPU", "Ceiling, GB/s", "Driver", "PyTorch", "Hash of `csrc/`", "Date"]
+    return _markdown(header, [[name, *(str(_results(name)[k]) for k in keys)] for name in FAMILIES])
+
+
+def peers(section: str, *families: str) -> str:
+    tables = [
+        report.peer_table("", _rows(name, section), _results(name)["ceiling_gb_per_s"])
+        for name in families or FAMILIES
+    ]
+    return _markdown(tables[0].header, [line for table in tables for line in table.lines])
+
+
+def headline(*cases: str) -> str:
+    """Each of `cases` is the start of a case's name, with commas for its spaces."""
+    rows = [row for name in FAMILIES for row in _rows(name, "cases")]
+    lines = []
+    for case in cases:
+        row = next(row for row in rows if row["case"].startswith(case.replace(",", " ")))
+        times = [row["microseconds"][name] for name in (OURS, "eager", "compile")]
+        lines.append([row["case"], *map(report.format_time, times), f"{row['ratio']:.2f}×"])
+    gpu = _results(rows[0]["family"])["gpu"]
+    return _markdown(
+        [f"µs on an {gpu}", "warpsmith", "Eager", "`torch.compile`", "Speed-up"], lines
+    )
+
+
+def _counters_of(launches: Sequence[Counters]) -> Counters:
+    """The longest kernel's, with the traffic of all."""
+    longest = max(launches, key=lambda launch: launch["nanoseconds"])
+    traffic = ("dram_bytes_read", "load_requests", "load_sectors")
+    return longest | {key: sum(launch[key] for launch in launches) for key in traffic}
+
+
+def ladder(family: str, index: str, steps: str, *figures: str) -> str:
+    row = _rows(family, "ladder")[int(index)]
+    table = report.ladder_table(row, _results(family)["ceiling_gb_per_s"])
+    timed = {step: cells for step, *cells in table.lines}
+    lines = []
+    for step in steps.split(","):
+        counters = _counters_of(row["launched"][step])
+        lines.append([f"`{step}`", *timed[step], *(_FIGURES[f][1](counters, row) for f in figures)])
+    lines.append(["PyTorch eager", *timed["eager"], *[""] * len(figures)])
+    header = [*table.header, *(_FIGURES[figure][0] for figure in figures)]
+    return f"{row['case']}:\n\n{_markdown(header, lines)}"
+
+
+def ops() -> str:
+    lines = []
+    for spec in (spec for family in FAMILIES.values() for spec in family.specs):
+        signature = inspect.signature(spec.function)
+        shown = [
+            parameter.replace(annotation=inspect.Parameter.empty)
+            for parameter in signature.parameters.values()
+            if parameter.name != "variant"
+        ]
+        summary = " ".join((inspect.getdoc(spec.function) or "").split())
+        lines.append([f"`{spec.name}{inspect.Signature(shown)}`", summary])
+    return _markdown(["Op", "Meaning"], lines)
+
+
+def variants(family: str) -> str:
+    described = FAMILIES[family].specs[0].op.variants
+    return _markdown(["Variant", "What it adds"], [[f"`{k}`", v] for k, v in described.items()])
+
+
+_TABLES: dict[str, Callable[..., str]] = {
+    table.__name__: table for table in (machines, peers, headline, ladder, ops, variants)
+}
+
+
+def filled(text: str) -> str:
+    def fill(block: re.Match[str]) -> str:
+        name, *arguments = block[2].split()
+        return block[1] + _TABLES[name](*arguments) + block[3]
+
+    return _BLOCK.sub(fill, text)
+
+
+def pages() -> list[Path]:
+    return [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def _steps_shown(family: str, index: int) -> list[str]:
+    """A plot has the steps of its table, without the variants that are meant for other shapes."""
+    text = (ROOT / "docs" / "ladders" / f"{family}.md").read_text("utf-8")
+    return re.findall(rf"<!-- table: ladder {family} {index} (\S+)", text)[0].split(",")
+
+
+def draw_plots() -> None:
+    from warpsmith.bench.plot import save_plot
+
+    for family in FAMILIES:
+        rows = _rows(family, "ladder")
+        for index, row in enumerate(rows):
+            shown = [*_steps_shown(family, index), "eager"]
+            row["microseconds"] = {step: row["microseconds"][step] for step in shown}
+        save_plot({**_results(family), "rows": rows}, ROOT / "docs" / "images" / f"{family}.png")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="only fail if a table is out of date")
+    check = parser.parse_args().check
+    stale = [page for page in pages() if filled(page.read_text("utf-8")) != page.read_text("utf-8")]
+    for page in stale:
+        print(f"{page.relative_to(ROOT)} {'is out of date' if check else 'updated'}")
+        if not check:
+            page.write_text(filled(page.read_text("utf-8")), "utf-8")
+    if not check:
+        draw_plots()
+    return int(check and bool(stale))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

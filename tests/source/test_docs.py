@@ -1,0 +1,32 @@
+"""The docs agree with the code and the recorded results."""
+
+import re
+import sys
+
+import pytest
+
+from support import ROOT, run, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def test_the_tables_are_current():
+    assert run(sys.executable, ROOT / "scripts/update_docs.py", "--check").stdout == ""
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_readme_example_runs(any_device):
+    example = re.search(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)[1]
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if any_device == "cpu" else {}
+    printed = run_python(example, **hidden).stdout
+    assert ("fallback" if any_device == "cpu" else "the kernel 'shared'") in printed
