@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch import Tensor
 from . import _checks
 from ._op import Op
 from ._outputs import Output, layout_like
-from .spec import ANY_SHAPE_BAR, EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, rows_of
+from .spec import EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, any_shape, rows_of
 
 _VARIANTS = {
     "naive": "one thread an element",
@@ -241,7 +240,6 @@ def _activation_spec(op: Op, function: Callable[..., Tensor], flops: int) -> Spe
 
 
 _LARGE = (16384, 8192)
-_other = partial(Case, bar=ANY_SHAPE_BAR)
 
 FAMILY = Family(
     "elementwise",
@@ -266,21 +264,21 @@ FAMILY = Family(
         Case("gelu", Sample(_LARGE), bar=1.03),
     ],
     sweep=[
-        _other("silu", Sample((2**24,))),
-        _other("silu", Sample((4097, 4099)), torch.float16),
-        _other("silu", Sample(_LARGE), layout="offset"),
-        _other("silu", Sample(rows_of(46)), layout="sliced"),
-        _other("gelu", Sample(_LARGE), torch.float32),
-        _other("gelu", Sample(_LARGE, approximate="tanh")),
-        _other("gelu", Sample(_LARGE), backward=True),
-        _other("gelu_mul", Sample((8192, 11008), (8192, 11008))),
-        _other("silu_mul", Sample(_LARGE, _LARGE), layout="half"),
-        _other("silu_mul", Sample(_LARGE, _LARGE), backward=True),
-        _other("add", Sample(_LARGE, (8192,))),
-        _other("add", Sample(_LARGE, (16384, 1))),
-        _other("add", Sample(rows_of(50257), (50257,))),
-        _other("add", Sample(rows_of(3), (3,))),
-        _other("add", Sample((1024, 512, 14, 14), (512, 1, 1))),
+        any_shape("silu", Sample((2**24,))),
+        any_shape("silu", Sample((4097, 4099)), torch.float16),
+        any_shape("silu", Sample(_LARGE), layout="offset"),
+        any_shape("silu", Sample(rows_of(46)), layout="sliced"),
+        any_shape("gelu", Sample(_LARGE), torch.float32),
+        any_shape("gelu", Sample(_LARGE, approximate="tanh")),
+        any_shape("gelu", Sample(_LARGE), backward=True),
+        any_shape("gelu_mul", Sample((8192, 11008), (8192, 11008))),
+        any_shape("silu_mul", Sample(_LARGE, _LARGE), layout="half"),
+        any_shape("silu_mul", Sample(_LARGE, _LARGE), backward=True),
+        any_shape("add", Sample(_LARGE, (8192,))),
+        any_shape("add", Sample(_LARGE, (16384, 1))),
+        any_shape("add", Sample(rows_of(50257), (50257,))),
+        any_shape("add", Sample(rows_of(3), (3,))),
+        any_shape("add", Sample((1024, 512, 14, 14), (512, 1, 1))),
     ],
     ladder=[Case("silu", Sample(_LARGE))],
     size_option=SizeOption(

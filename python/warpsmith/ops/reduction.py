@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _checks
 from ._op import Op
 from ._outputs import Output, layout_like
-from .spec import ANY_SHAPE_BAR, EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, rows_of
+from .spec import EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, any_shape, rows_of
 
 Dims = int | Sequence[int] | None
 
@@ -197,7 +197,6 @@ _TOTALS = [*_SEVERAL_DIMS, Sample((3, 0), dim=1), Sample((37, 128), dim=1, dtype
 _spec = partial(Spec, flops_per_element=1, row_dim=lambda _: None)
 _ATOMIC_SUMS = frozenset({"atomic", "tree", "shuffle"})
 _LARGE = (16384, 8192)
-_other = partial(Case, bar=ANY_SHAPE_BAR)
 
 FAMILY = Family(
     "reduction",
@@ -213,21 +212,21 @@ FAMILY = Family(
         Case("sum", Sample((2**28,)), torch.float32, bar=0.99),
     ],
     sweep=[
-        _other("sum", Sample((2**24,))),
-        *(_other("sum", Sample((4096, 4096), dim=dim)) for dim in (0, 1)),
+        any_shape("sum", Sample((2**24,))),
+        *(any_shape("sum", Sample((4096, 4096), dim=dim)) for dim in (0, 1)),
         *(
-            _other("sum", Sample(rows_of(n), dim=1))
+            any_shape("sum", Sample(rows_of(n), dim=1))
             for n in (3, 16, 47, 128, 197, 768, 4099, 50257)
         ),
-        *(_other("sum", Sample(rows_of(n), dim=0)) for n in (3, 128, 197, 50257, 2**24)),
-        _other("sum", Sample((8192, 8191), dim=0), torch.float32),
-        _other("mean", Sample((256, 512, 32, 32), dim=(0, 2, 3))),
-        _other("mean", Sample((2048, 1024, 7, 7), dim=(0, 2, 3))),
-        _other("mean", Sample((64, 3, 701, 701), dim=1)),
-        _other("mean", Sample((512, 197, 768), dim=1)),
-        *(_other(op, Sample(_LARGE, dim=dim)) for op in ("amax", "argmax") for dim in (0, 1)),
-        _other("amax", Sample(_LARGE, dim=1), backward=True),
-        _other("argmax", Sample(rows_of(64), dim=1)),
+        *(any_shape("sum", Sample(rows_of(n), dim=0)) for n in (3, 128, 197, 50257, 2**24)),
+        any_shape("sum", Sample((8192, 8191), dim=0), torch.float32),
+        any_shape("mean", Sample((256, 512, 32, 32), dim=(0, 2, 3))),
+        any_shape("mean", Sample((2048, 1024, 7, 7), dim=(0, 2, 3))),
+        any_shape("mean", Sample((64, 3, 701, 701), dim=1)),
+        any_shape("mean", Sample((512, 197, 768), dim=1)),
+        *(any_shape(op, Sample(_LARGE, dim=dim)) for op in ("amax", "argmax") for dim in (0, 1)),
+        any_shape("amax", Sample(_LARGE, dim=1), backward=True),
+        any_shape("argmax", Sample(rows_of(64), dim=1)),
     ],
     ladder=[Case("sum", Sample((2**26,)), torch.float32)],
     size_option=SizeOption(

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _checks
 from ._op import Op
 from ._outputs import Output
-from .spec import ANY_SHAPE_BAR, EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, rows_of
+from .spec import EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, any_shape, rows_of
 
 _VARIANTS = {
     "three_pass": "a block a row: the maximum, the sum, then the result",
@@ -121,7 +121,6 @@ _SAMPLES = [
 ]
 
 _spec = partial(Spec, samples=_SAMPLES, flops_per_element=5, row_dim=lambda o: o.get("dim", -1))
-_other = partial(Case, bar=ANY_SHAPE_BAR)
 _BARS = {128: 0.98, 1024: 0.98, 8192: 1.5, 50257: 1.3, 131072: 1.5}
 _WIDTHS = (3, 8, 10, 24, 32, 47, 64, 77, 197, 520, 768, 3001, 32000, 2**19, 2**24)
 
@@ -138,21 +137,21 @@ FAMILY = Family(
     ],
     cases=[Case("softmax", Sample(rows_of(width)), bar=bar) for width, bar in _BARS.items()],
     sweep=[
-        *(_other("softmax", Sample(rows_of(width))) for width in _WIDTHS),
-        _other("softmax", Sample((16384, 1024))),
-        *(_other("softmax", Sample(rows_of(n)), torch.float32) for n in (2, 10, 1000, 50257)),
-        _other("softmax", Sample(rows_of(2048), dtype=torch.float32)),
-        _other("softmax", Sample(rows_of(1024)), backward=True),
-        _other("log_softmax", Sample(rows_of(128256))),
-        _other("log_softmax", Sample(rows_of(50257)), backward=True),
-        _other("softmax", Sample((16384, 8192), dim=0)),
-        _other("softmax", Sample((16, 1024, 8191), dim=1)),
-        _other("softmax", Sample((128, 128, 8192), dim=1)),
-        _other("softmax", Sample((64, 21, 256, 256), dim=1)),
-        _other("softmax", Sample((16, 21, 513, 513), dim=1)),
-        _other("softmax", Sample((16, 21, 513, 513), dim=1), torch.float32),
-        _other("softmax", Sample((2**20, 128), dim=0)),
-        _other("softmax", Sample((256, 4, 256, 256), dim=1)),
+        *(any_shape("softmax", Sample(rows_of(width))) for width in _WIDTHS),
+        any_shape("softmax", Sample((16384, 1024))),
+        *(any_shape("softmax", Sample(rows_of(n)), torch.float32) for n in (2, 10, 1000, 50257)),
+        any_shape("softmax", Sample(rows_of(2048), dtype=torch.float32)),
+        any_shape("softmax", Sample(rows_of(1024)), backward=True),
+        any_shape("log_softmax", Sample(rows_of(128256))),
+        any_shape("log_softmax", Sample(rows_of(50257)), backward=True),
+        any_shape("softmax", Sample((16384, 8192), dim=0)),
+        any_shape("softmax", Sample((16, 1024, 8191), dim=1)),
+        any_shape("softmax", Sample((128, 128, 8192), dim=1)),
+        any_shape("softmax", Sample((64, 21, 256, 256), dim=1)),
+        any_shape("softmax", Sample((16, 21, 513, 513), dim=1)),
+        any_shape("softmax", Sample((16, 21, 513, 513), dim=1), torch.float32),
+        any_shape("softmax", Sample((2**20, 128), dim=0)),
+        any_shape("softmax", Sample((256, 4, 256, 256), dim=1)),
     ],
     ladder=[Case("softmax", Sample(rows_of(width))) for width in (8192, 131072)],
     size_option=SizeOption(

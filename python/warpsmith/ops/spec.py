@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -133,8 +134,8 @@ class Family:
     host_cases: Sequence[Case] = field(default=())
 
 
-# The bar for a shape that has none of its own.
-ANY_SHAPE_BAR = 0.97
+# A case with the bar of every shape that has none of its own.
+any_shape = partial(Case, bar=0.97)
 
 
 def rows_of(width: int, elements: int = 2**27) -> Shape:

@@ -1,14 +1,12 @@
 """Transposition as a copy."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from . import _checks
 from ._op import Op
 from ._outputs import Output
-from .spec import ANY_SHAPE_BAR, FLOAT_DTYPES, Case, Family, Sample, SizeOption, Spec
+from .spec import FLOAT_DTYPES, Case, Family, Sample, SizeOption, Spec, any_shape
 
 _VARIANTS = {
     "naive": "coalesced reads, scattered writes",
@@ -43,7 +41,6 @@ _TRANSPOSE = Op(
     _VARIANTS,
 )
 
-_other = partial(Case, bar=ANY_SHAPE_BAR)
 _SHAPES = [
     (4096, 4096),
     (8191, 8193),
@@ -88,15 +85,15 @@ FAMILY = Family(
         Case("transpose", Sample((8192, 8192)), torch.float32, bar=1.0),
     ],
     sweep=[
-        *(_other("transpose", Sample(shape)) for shape in _SHAPES),
-        _other("transpose", Sample((8191, 8193)), torch.float32),
-        _other("transpose", Sample((16384, 16384)), torch.uint8),
-        _other("transpose", Sample((2**20, 47))),
-        _other("transpose", Sample((65536, 32, 32))),
-        _other("transpose", Sample((4096, 197, 64))),
-        _other("transpose", Sample((30000, 47, 47))),
-        _other("transpose", Sample((1024, 2048, 49))),
-        *(_other("transpose", Sample((16, 2048, 32, n), dim0=1, dim1=2)) for n in (100, 128)),
+        *(any_shape("transpose", Sample(shape)) for shape in _SHAPES),
+        any_shape("transpose", Sample((8191, 8193)), torch.float32),
+        any_shape("transpose", Sample((16384, 16384)), torch.uint8),
+        any_shape("transpose", Sample((2**20, 47))),
+        any_shape("transpose", Sample((65536, 32, 32))),
+        any_shape("transpose", Sample((4096, 197, 64))),
+        any_shape("transpose", Sample((30000, 47, 47))),
+        any_shape("transpose", Sample((1024, 2048, 49))),
+        *(any_shape("transpose", Sample((16, 2048, 32, n), dim0=1, dim1=2)) for n in (100, 128)),
     ],
     ladder=[Case("transpose", Sample((8192, 8192)), torch.float32)],
     size_option=SizeOption(
