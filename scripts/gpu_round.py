@@ -17,8 +17,8 @@ from typing import Any
 
 import counters
 from environment import ROOT, checkout_variables, say
+from verify_cuda_kernels import FAMILIES
 
-FAMILIES = sorted(path.parent.name for path in ROOT.glob("csrc/kernels/*/select.cpp"))
 STEPS = ("build", "tests", "sanitizer", "bench", "ladder", "profile")
 # Each process holds a CUDA context, and they take turns on the GPU.
 JOBS = max(1, min(12, (os.cpu_count() or 1) - 2))

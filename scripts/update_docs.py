@@ -10,6 +10,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Counters, Row], str]]] = {
 }
 
 
+@cache
 def _results(family: str) -> Results:
     return json.loads((ROOT / "benchmarks" / "results" / f"{family}.json").read_text())
 
@@ -165,10 +167,10 @@ def draw_plots() -> None:
     from warpsmith.bench.plot import save_plot
 
     for family in FAMILIES:
-        rows = _rows(family, "ladder")
-        for index, row in enumerate(rows):
+        rows = []
+        for index, row in enumerate(_rows(family, "ladder")):
             shown = [*_steps_shown(family, index), "eager"]
-            row["microseconds"] = {step: row["microseconds"][step] for step in shown}
+            rows.append(row | {"microseconds": {step: row["microseconds"][step] for step in shown}})
         save_plot({**_results(family), "rows": rows}, ROOT / "docs" / "images" / f"{family}.png")
 
 
@@ -176,14 +178,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="only fail if a table is out of date")
     check = parser.parse_args().check
-    stale = [page for page in pages() if filled(page.read_text("utf-8")) != page.read_text("utf-8")]
-    for page in stale:
+    stale = False
+    for page in pages():
+        text = page.read_text("utf-8")
+        if (current := filled(text)) == text:
+            continue
+        stale = True
         print(f"{page.relative_to(ROOT)} {'is out of date' if check else 'updated'}")
         if not check:
-            page.write_text(filled(page.read_text("utf-8")), "utf-8")
+            page.write_text(current, "utf-8")
     if not check:
         draw_plots()
-    return int(check and bool(stale))
+    return int(check and stale)
 
 
 if __name__ == "__main__":
