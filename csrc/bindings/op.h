@@ -132,7 +132,10 @@ struct Op<Self, Result(Arguments...)> {
       reason = Self::slower(arguments...);
     if (reason != nullptr) return decline({reason}, arguments..., variant);
     try {
-      const bool is_gradient = Self::kName[0] == '_';
+      constexpr std::string_view kSuffix = "_backward";
+      constexpr std::string_view kName = Self::kName;
+      constexpr bool is_gradient =
+          kName.size() > kSuffix.size() && kName.substr(kName.size() - kSuffix.size()) == kSuffix;
       Call call(Self::kName, std::get<0>(std::tie(arguments...)), variant,
                 is_gradient ? Call::Insist::kNo : Call::Insist::kOnVariant);
       return Self::run(call, arguments...);

@@ -4,11 +4,16 @@
 
 namespace warpsmith {
 
-// Runs of `run` adjacent columns, each cut into tiles of `width`.
+// Runs of `run` adjacent columns, each cut into tiles of `width`. There are enough of them for a
+// kernel that moves a run's tiles back by up to `lead` columns, to align them.
 struct ColumnTiles {
   int64_t run = 1;
   Divisor per_run;
   int width = 0;
+
+  ColumnTiles() = default;
+  ColumnTiles(int64_t run, int width, int lead)
+      : run(run), per_run(ceil_div(run + lead, width)), width(width) {}
 
   struct Tile {
     int64_t run_start;

@@ -4,16 +4,15 @@
 #pragma once
 
 #include "core/peel.h"
-#include "device/pack.cuh"
 #include "device/ptx/async_copy.cuh"
+#include "device/unaligned.cuh"
 
 namespace warpsmith {
 
 // Where the first element of the range at `global` stands in `buffer`.
 template <class T>
 WS_DEVICE T* staged_like(void* buffer, const T* global) {
-  return reinterpret_cast<T*>(static_cast<char*>(buffer) +
-                              reinterpret_cast<uintptr_t>(global) % kVectorBytes);
+  return static_cast<T*>(buffer) + past_boundary<kVectorWidth<T>>(global);
 }
 
 // Starts the copy. finish_staging() completes it.

@@ -25,16 +25,16 @@ struct Extent {
     return first >= begin && first + count <= end;
   }
 
-  // The vector at `first`, with zeros for what lies outside. Rolled, to keep this rare path short:
-  // each element is shifted in from the top.
+  // The vector at `first`, with `filler` for what lies outside. Rolled, to keep this rare path
+  // short: each element is shifted in from the top.
   template <int N>
-  WS_DEVICE Pack<T, N> clipped(const T* first) const {
+  WS_DEVICE Pack<T, N> clipped(const T* first, T filler = T()) const {
     T elements[N] = {};
 #pragma unroll 1
     for (int i = 0; i < N; ++i) {
 #pragma unroll
       for (int j = 0; j + 1 < N; ++j) elements[j] = elements[j + 1];
-      elements[N - 1] = holds(first + i, 1) ? first[i] : T();
+      elements[N - 1] = holds(first + i, 1) ? first[i] : filler;
     }
     return Pack<T, N>::of(elements);
   }

@@ -11,6 +11,7 @@ inline constexpr int kRowThreads = 256;
 inline constexpr int kShortRowsPerTeam = 4;
 inline constexpr int kShortColumnThreads = 128;
 inline constexpr int kShortColumnsPerThread = 8;
+inline constexpr int kShortColumnAlignment = 64;  // of a tile in the output, in elements
 
 // The size of one partial result.
 constexpr int state_bytes(Function function) {

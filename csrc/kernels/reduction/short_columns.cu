@@ -16,9 +16,11 @@ __global__ void __launch_bounds__(kShortColumnThreads)
   using Local = Nearby<Reducer>;
   constexpr int N = kShortColumnsPerThread;
   const auto [run_start, place] = tiles[blockIdx.x];
-  // A run's last tile moves back until it is whole, which spares every access a check. It then
-  // writes some results a second time, with the same bits.
-  const int64_t row = run_start + smaller(place, tiles.run - tiles.width) + threadIdx.x;
+  // Tiles are aligned with the output, so that warps write whole sectors. A run's first and last
+  // move inwards until they are whole, which spares every access a check. They then write some
+  // results a second time, with the same bits.
+  const int64_t aligned = larger<int64_t>(0, place - (run_start & (kShortColumnAlignment - 1)));
+  const int64_t row = run_start + smaller(aligned, tiles.run - tiles.width) + threadIdx.x;
   const T* data = static_cast<const T*>(problem.input.data) + problem.row_start(row);
   const int length = problem.length;
   ptx::await_previous_grid();

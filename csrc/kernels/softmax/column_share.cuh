@@ -56,22 +56,7 @@ class ColumnShare {
   WS_DEVICE void push(State (&states)[N]) const {
 #pragma unroll 1
     for (int first = 0; first < count_; first += kBatch) {
-      const auto held = load<Kept, kBatch>(first);
-      float values[N][kInputs][kBatch];
-#pragma unroll
-      for (int input = 0; input < kInputs; ++input) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          float across[N];
-          widen(held.packs[input][i], across);
-#pragma unroll
-          for (int column = 0; column < N; ++column) values[column][input][i] = across[column];
-        }
-      }
-#pragma unroll
-      for (int column = 0; column < N; ++column) {
-        states[column] = Program::push(states[column], values[column]);
-      }
+      load<Kept, kBatch>(first).push_each(states);
     }
   }
 
@@ -88,14 +73,9 @@ class ColumnShare {
       const auto held = load<Kept, kCount>(first);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        float x[N];
-        float y[N];
-        widen(held.packs[0][i], x);
-        widen(held.packs[kInputs - 1][i], y);
-#pragma unroll
-        for (int column = 0; column < N; ++column) x[column] = maps[column](x[column], y[column]);
+        const auto results = held.mapped_each(i, maps);
         if (first + i < count_) {
-          access_.write(column_.output + (first + i) * column_.output_step, narrow<Out>(x));
+          access_.write(column_.output + (first + i) * column_.output_step, results);
         }
       }
     }

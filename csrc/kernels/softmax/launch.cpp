@@ -11,6 +11,8 @@ Status launch_columns(const Plan& plan, void* partials, Stream stream) {
       return launch_short_columns(plan, stream);
     case ColumnAccess::kStaggered:
       return launch_columns_staggered(plan, partials, stream);
+    case ColumnAccess::kInterleaved:
+      return launch_interleaved(plan, partials, stream);
     default:
       return launch_columns_quarters(plan, partials, stream);
   }

@@ -40,6 +40,7 @@ Status launch_staged(const Plan& plan, Stream stream);
 Status launch_short_columns(const Plan& plan, Stream stream);
 Status launch_columns_packed(const Plan& plan, void* partials, Stream stream);
 Status launch_columns_staggered(const Plan& plan, void* partials, Stream stream);
+Status launch_interleaved(const Plan& plan, void* partials, Stream stream);
 Status launch_columns_quarters(const Plan& plan, void* partials, Stream stream);
 
 }  // namespace warpsmith::softmax

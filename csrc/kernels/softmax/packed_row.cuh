@@ -45,6 +45,34 @@ struct Held {
       first[element] = map(first[element], last[element]);
     return narrow<Out>(first);
   }
+
+  // The same two, where each place in a pack belongs to a row of its own.
+  WS_DEVICE void push_each(typename Program::State (&states)[N]) const {
+    float values[N][kInputs][Count];
+#pragma unroll
+    for (int input = 0; input < kInputs; ++input) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        float across[N];
+        widen(packs[input][i], across);
+#pragma unroll
+        for (int place = 0; place < N; ++place) values[place][input][i] = across[place];
+      }
+    }
+#pragma unroll
+    for (int place = 0; place < N; ++place)
+      states[place] = Program::push(states[place], values[place]);
+  }
+
+  WS_DEVICE Pack<Out, N> mapped_each(int i, const typename Program::Map (&maps)[N]) const {
+    float first[N];
+    float last[N];
+    widen(packs[0][i], first);
+    widen(packs[kInputs - 1][i], last);
+#pragma unroll
+    for (int place = 0; place < N; ++place) first[place] = maps[place](first[place], last[place]);
+    return narrow<Out>(first);
+  }
 };
 
 // One piece of a row. The first piece has the row's edges too, one for each of its first threads.

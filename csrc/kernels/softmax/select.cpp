@@ -1,8 +1,7 @@
 #include "core/peel.h"
-#include "core/skew.h"
 #include "core/walk.h"
 #include "kernels/runtime/launch.h"
-#include "kernels/softmax/launchers.h"
+#include "kernels/softmax/situation.h"
 
 namespace warpsmith::softmax {
 namespace {
@@ -22,32 +21,6 @@ constexpr int kMostPieces = 2048;
 // Half of this measured up to 5% slower, and twice this 16 to 50%.
 constexpr int kStagedBytes = 12 * 1024;
 constexpr int kStagedWidth = 160;
-constexpr int kLineBytes = kPacksPerLine * kVectorBytes;
-// For the kernels' own static shared memory.
-constexpr int kSharedMargin = 1024;
-// Positions within a piece are 32-bit.
-constexpr int64_t kLongestPiece = int64_t{1} << 30;
-
-// The plan so far, and what the choice depends on beyond it.
-struct Situation {
-  Plan plan;
-  const DeviceFacts& facts;
-  bool contiguous_inputs = true;
-  bool in_place = false;
-  bool even_vectors = false;      // in every tensor, the rows are whole packs and evenly spaced
-  bool aligned_rows = false;      // every row of the output is whole packs
-  bool aligned_columns = false;   // in every tensor, neighbouring rows make whole packs
-  bool adjacent_columns = false;  // in every tensor, neighbouring rows are one element apart
-  int64_t even_rows = 1;          // how many rows in turn are evenly spaced in every tensor
-
-  bool along_last_dim() const { return plan.problem.inner.value() == 1; }
-  // Threads that read each other's columns would, in place, find them overwritten.
-  bool can_overlap() const { return adjacent_columns && !in_place; }
-  int64_t packs() const { return larger<int64_t>(1, plan.problem.width / pack_width(plan)); }
-  // Of one position of every input together.
-  int input_bytes() const { return input_count(plan.function) * size_of(plan.input_dtype); }
-  int64_t row_bytes() const { return packs() * pack_width(plan) * input_bytes(); }
-};
 
 constexpr Refusal kNotLastDim{"this kernel works along the last dimension only"};
 constexpr Refusal kTooManyRows{"a block for every row is more than a grid holds"};
@@ -81,12 +54,6 @@ Walk walk_of_rows(const TensorView& view, int along) {
     if (dim != along) rows.append(view.sizes[dim], view.strides[dim]);
   }
   return rows;
-}
-
-void cut_rows(Problem& problem, int64_t pieces, int64_t granule) {
-  pieces = larger(pieces, ceil_div(problem.width, kLongestPiece));
-  problem.piece_length = round_up(ceil_div(problem.width, pieces), granule);
-  problem.pieces = Divisor(ceil_div(problem.width, problem.piece_length));
 }
 
 Selection<Plan> plan_ladder_step(const Situation& situation, Variant variant) {
@@ -193,106 +160,6 @@ Selection<Plan> plan_staged(const Situation& situation) {
   return plan;
 }
 
-// What the threads of the columns kernel hold, before they are arranged in blocks.
-struct ColumnThreads {
-  int columns;     // of each thread
-  int64_t in_run;  // threads whose columns lie side by side
-  int64_t in_all;
-  int a_line;  // threads whose accesses together make 128 bytes, or the least that can be a line
-};
-
-ColumnThreads choose_access(const Situation& situation, Plan& plan) {
-  const int64_t rows = plan.problem.rows;
-  const int64_t run = situation.even_rows;
-  const int width = pack_width(plan);
-  const int element_bytes = size_of(plan.input_dtype);
-  if (situation.aligned_columns) {
-    plan.access = ColumnAccess::kPacked;
-    return {width, plan.problem.inner.value() / width, rows / width,
-            kLineBytes / (width * element_bytes)};
-  }
-  const int sector = kSectorBytes / size_of(plan.output_dtype);
-  const int per_warp = staggered_columns(width, sector);
-  if (situation.can_overlap() && run >= int64_t{2} * per_warp && size_of(plan.output_dtype) == 2) {
-    plan.access = ColumnAccess::kStaggered;
-    const ColumnTiles warps{run, Divisor(ceil_div(run + sector - 1, per_warp)), per_warp};
-    plan.columns.cut = warps;
-    return {width, warps.per_run.value() * kWarpSize, warps.count(rows) * kWarpSize, kWarpSize};
-  }
-  plan.access = ColumnAccess::kQuarters;
-  const Quarters quarters(run);
-  plan.columns.quarters = quarters;
-  return {Quarters::kColumns, quarters.threads_per_run(), quarters.threads_for(rows),
-          kLineBytes / element_bytes};
-}
-
-std::optional<Plan> plan_short_columns(const Situation& situation) {
-  Plan plan = situation.plan;
-  const int64_t length = plan.problem.width;
-  if (situation.aligned_columns || !situation.can_overlap() || length > kLongestShortColumn) {
-    return std::nullopt;
-  }
-  const int per_thread = length <= 8 ? kMostShortColumns : length <= 16 ? 2 : 1;
-  const int span = per_thread * kColumnThreads;
-  const int sector = kSectorBytes / size_of(plan.output_dtype);
-  const int64_t run = situation.even_rows;
-  if (2 * run < span) return std::nullopt;
-  plan.variant = Variant::kColumns;
-  plan.access = ColumnAccess::kShort;
-  plan.threads = kColumnThreads;
-  if (per_thread < kMostShortColumns) {
-    plan.shared_bytes = skewed_bytes(static_cast<int>(length), span, size_of(plan.output_dtype));
-  }
-  plan.columns.cut = {run, Divisor(ceil_div(run + sector - 1, span - sector)), span - sector};
-  return plan;
-}
-
-Selection<Plan> plan_columns(const Situation& situation) {
-  if (const auto plan = plan_short_columns(situation)) return *plan;
-  Plan plan = situation.plan;
-  Problem& problem = plan.problem;
-  ColumnBlock& block = plan.columns.block;
-  plan.variant = Variant::kColumns;
-  const ColumnThreads threads = choose_access(situation, plan);
-  const bool is_staggered = plan.access == ColumnAccess::kStaggered;
-  const auto arrange = [&](int across) {
-    // A thread's share. A third of this measured 40% slower: merging is then most of the work.
-    const int positions = plan.access == ColumnAccess::kQuarters ? 32 : 12;
-    block = column_block(kColumnThreads, threads.in_run, problem.width, across, positions);
-    plan.threads = block.threads();
-    plan.shared_bytes = column_scratch_bytes(block, threads.columns);
-    plan.columns.tiles = Divisor(ceil_div(threads.in_all, block.columns()));
-  };
-
-  // The widest tile, down to half a line, that leaves room for a second block on the SM.
-  const int64_t room = situation.facts.shared_bytes_per_sm / 2 - 2 * kSharedMargin;
-  for (const int across : {threads.a_line, is_staggered ? threads.a_line : threads.a_line / 2}) {
-    arrange(across);
-    const int64_t tile_bytes = ceil_div(problem.width, block.down) * plan.threads *
-                               threads.columns * situation.input_bytes();
-    if (plan.shared_bytes + tile_bytes <= room) {
-      plan.keep_columns = true;
-      plan.shared_bytes += static_cast<int>(tile_bytes);
-      cut_rows(problem, 1, 1);
-      return plan;
-    }
-  }
-
-  arrange((is_staggered ? 1 : 2) * threads.a_line);
-  const int64_t tiles = plan.columns.tiles.value();
-  const int64_t filling =
-      situation.facts.resident_threads() * (is_staggered ? 3 : 2) / 2 / kColumnThreads / tiles;
-  // Long pieces keep their states a small share of the traffic.
-  const int64_t pieces =
-      larger<int64_t>(1, smaller(filling, problem.width / larger(64, block.down * 8)));
-  cut_rows(problem, pieces, int64_t{block.down} * 4);
-  if (problem.pieces.value() > 1) {
-    plan.workspace_bytes =
-        problem.pieces.value() * tiles * block.columns() * threads.columns * kStateBytes;
-  }
-  return plan;
-}
-
 Selection<Plan> plan_variant(const Situation& situation, Variant variant) {
   switch (variant) {
     case Variant::kRegisters:
@@ -357,6 +224,7 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
 
   const int width = pack_width(plan);
   const bool aligned_output = is_aligned(output.data, width * size_of(output.dtype));
+  situation.aligned_starts = aligned_output;
   situation.aligned_rows = aligned_output && problem.width % width == 0;
   situation.even_vectors = situation.aligned_rows;
   situation.aligned_columns = aligned_output && inner % width == 0;
@@ -370,16 +238,16 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
     if (!rows.fits_indexer()) return kTooManyAxes;
     const int64_t step = input.strides[args.dim];
     problem.inputs[i] = {input.data, rows.indexer(), input.span(), step, rows.axis(0).stride};
+    const bool aligned = is_aligned(input.data, width * size_of(input.dtype));
+    situation.aligned_starts = situation.aligned_starts && aligned;
     situation.even_rows = smaller(situation.even_rows, rows.axis(0).size);
     situation.adjacent_columns = situation.adjacent_columns && rows.axis(0).stride == 1;
     situation.even_vectors = situation.even_vectors && step == 1 && rows.rank() <= 1 &&
-                             rows.strides_are_multiples_of(width) &&
-                             is_aligned(input.data, width * size_of(input.dtype));
+                             rows.strides_are_multiples_of(width) && aligned;
     situation.in_place = situation.in_place || input.data == output.data;
     situation.contiguous_inputs = situation.contiguous_inputs && input.is_contiguous();
-    situation.aligned_columns = situation.aligned_columns && rows.splits_into_packs(width) &&
-                                step % width == 0 &&
-                                is_aligned(input.data, width * size_of(input.dtype));
+    situation.aligned_columns =
+        situation.aligned_columns && rows.splits_into_packs(width) && step % width == 0 && aligned;
   }
   return variant ? plan_variant(situation, *variant) : plan_fastest(situation);
 }

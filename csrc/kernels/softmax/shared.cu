@@ -2,7 +2,7 @@
 //
 // A block takes a row. Asynchronous copies put all of it in flight at once at no cost in registers.
 // An SM needs several such blocks, so that some load while others compute and store: the kernel
-// slows once a row takes more than about a third of an SM's shared memory.
+// slows once a row takes more than half of an SM's shared memory.
 #include "device/ptx/dependent_launch.cuh"
 #include "kernels/runtime/launch.h"
 #include "kernels/softmax/shared_row.cuh"

@@ -80,10 +80,11 @@ struct Problem {
 
 // How kColumns moves neighbouring columns, from the best case to the worst.
 enum class ColumnAccess : uint8_t {
-  kPacked,     // as one vector
-  kShort,      // an element at a time, and a whole column to a thread
-  kStaggered,  // as shifted vectors, where they are adjacent but not aligned
-  kQuarters,   // an element at a time
+  kPacked,       // as one vector
+  kShort,        // an element at a time, and a whole column to a thread
+  kStaggered,    // as shifted vectors, where they are adjacent but not aligned
+  kInterleaved,  // a few long ones, as flat vectors
+  kQuarters,     // an element at a time
 };
 
 struct ColumnLayout {

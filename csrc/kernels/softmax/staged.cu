@@ -1,8 +1,9 @@
 // For short rows: those of a few elements, or of a width that vectors do not divide.
 //
 // The block copies many whole rows to shared memory as vectors, without regard to where each
-// begins. A thread, or a few lanes, works on each row there, and the results leave as vectors too.
-// With 16-bit elements, the instructions for each one come close to being the limit.
+// begins. A thread, or a few lanes, works on each row, the shortest in registers, and the results
+// leave as vectors too. With 16-bit elements, the instructions for each one come close to being the
+// limit.
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "device/stage.cuh"

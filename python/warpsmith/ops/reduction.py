@@ -223,6 +223,7 @@ FAMILY = Family(
         any_shape("mean", Sample((256, 512, 32, 32), dim=(0, 2, 3))),
         any_shape("mean", Sample((2048, 1024, 7, 7), dim=(0, 2, 3))),
         any_shape("mean", Sample((64, 3, 701, 701), dim=1)),
+        any_shape("sum", Sample((16, 16, 513, 513), dim=1)),
         any_shape("mean", Sample((512, 197, 768), dim=1)),
         *(any_shape(op, Sample(_LARGE, dim=dim)) for op in ("amax", "argmax") for dim in (0, 1)),
         any_shape("amax", Sample(_LARGE, dim=1), backward=True),

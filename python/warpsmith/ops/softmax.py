@@ -118,6 +118,7 @@ _SAMPLES = [
     Sample((2, 41, 533), dim=1),
     Sample((9000, 16), dim=0),
     Sample((1203, 67), dim=0),
+    Sample((3, 20011, 3), dim=1),
 ]
 
 _spec = partial(Spec, samples=_SAMPLES, flops_per_element=5, row_dim=lambda o: o.get("dim", -1))
@@ -151,6 +152,8 @@ FAMILY = Family(
         any_shape("softmax", Sample((16, 21, 513, 513), dim=1)),
         any_shape("softmax", Sample((16, 21, 513, 513), dim=1), torch.float32),
         any_shape("softmax", Sample((2**20, 128), dim=0)),
+        any_shape("softmax", Sample((2**24, 3), dim=0)),
+        any_shape("softmax", Sample((64, 3, 701, 701), dim=1), torch.float32),
         any_shape("softmax", Sample((256, 4, 256, 256), dim=1)),
     ],
     ladder=[Case("softmax", Sample(rows_of(width))) for width in (8192, 131072)],
