@@ -68,6 +68,10 @@ def _rows(family: str, section: str) -> list[Row]:
     return [row for row in _results(family)["rows"] if row["section"] == section]
 
 
+def _ceilings(family: str) -> tuple[float, report.Ceilings]:
+    return _results(family)["ceiling_gb_per_s"], _results(family).get("ceiling_teraflops")
+
+
 def _markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
     cells = [header, ["---"] * len(header), *lines]
     return "".join(f"| {' | '.join(line)} |\n" for line in cells)
@@ -80,10 +84,7 @@ def machines() -> str:
 
 
 def peers(section: str, *families: str) -> str:
-    tables = [
-        report.peer_table("", _rows(name, section), _results(name)["ceiling_gb_per_s"])
-        for name in families or FAMILIES
-    ]
+    tables = [report.peer_table("", _rows(name, section), *_ceilings(name)) for name in families]
     return _markdown(tables[0].header, [line for table in tables for line in table.lines])
 
 
@@ -110,7 +111,7 @@ def _counters_of(launches: Sequence[Counters]) -> Counters:
 
 def ladder(family: str, index: str, steps: str, *figures: str) -> str:
     row = _rows(family, "ladder")[int(index)]
-    table = report.ladder_table(row, _results(family)["ceiling_gb_per_s"])
+    table = report.ladder_table(row, *_ceilings(family))
     timed = {step: cells for step, *cells in table.lines}
     lines = []
     for step in steps.split(","):

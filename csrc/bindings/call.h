@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bindings/backend.h"
 #include "bindings/declined.h"
 #include "core/device_facts.h"
 #include "core/selection.h"
@@ -48,15 +49,22 @@ class Call {
   Call(const char* op, const Tensor& tensor, VariantName variant, Insist insist);
 
   // Runs the op's main kernel. Returns false, having done nothing, only if the tensors have too
-  // many axes, which a contiguous copy cures.
-  template <class Args, class Variant, size_t Count>
-  [[nodiscard]] bool try_run(const Args& args, const VariantNames<Variant, Count>& names) {
+  // many axes, which a contiguous copy cures. slower(plan, facts) is as Op::slower, for a rule that
+  // needs the plan.
+  template <class Args, class Variant, size_t Count, class Slower = std::nullptr_t>
+  [[nodiscard]] bool try_run(const Args& args, const VariantNames<Variant, Count>& names,
+                             Slower slower = nullptr) {
     const auto forced = variant_ ? names.find(*variant_) : std::nullopt;
     const bool insists = variant_ && insist_ == Insist::kOnVariant;
     if (insists && !forced) throw Declined{"unknown variant", Declined::Kind::kVariantDoesNotFit};
     auto selection = select(args, facts_, forced);
     if (!selection && forced && !insists) selection = select(args, facts_);
     if (!selection) return refused(selection.reason());
+    if constexpr (!std::is_null_pointer_v<Slower>) {
+      const bool may_choose = !variant_ && current_backend() == Backend::kAuto;
+      if (const char* reason = may_choose ? slower(selection.plan(), facts_) : nullptr)
+        throw Declined{reason};
+    }
     run_plan(selection.plan());
     ran(names[selection.plan().variant]);
     return true;

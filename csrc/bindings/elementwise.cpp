@@ -9,9 +9,16 @@
 
 namespace warpsmith::binding {
 
-using elementwise::Activation;
 using elementwise::Formula;
 using elementwise::Function;
+
+std::optional<Activation> find_activation(std::string_view name) {
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "relu") return Activation::kRelu;
+  return std::nullopt;
+}
 
 void run_elementwise(Call& call, const Formula& formula, Tensors inputs, Tensors outputs) {
   const Tensor& first = *outputs.begin();
@@ -23,7 +30,7 @@ void run_elementwise(Call& call, const Formula& formula, Tensors inputs, Tensors
   c10::SmallVector<Tensor, elementwise::kMaxInputs> ready;
   for (const Tensor& input : inputs) {
     ready.push_back(reorder(input.dtype() == first.dtype() ? input : input.to(first.dtype())));
-    args.inputs.push_back(broadcast_view(ready.back(), sizes));
+    args.inputs.push_back(broadcast_view(view_of(ready.back()), sizes));
   }
   if (call.try_run(args, elementwise::kVariants)) return;
   for (int i = 0; i < args.inputs.size(); ++i) {
@@ -37,32 +44,12 @@ namespace {
 
 using Name = std::string_view;
 
-constexpr const char* kUnknownActivation = "the activation is not known";
-
-std::optional<Activation> find_activation(Name name) {
-  if (name == "silu") return Activation::kSilu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "gelu_tanh") return Activation::kGeluTanh;
-  return std::nullopt;
-}
-
 Formula formula_of(Function function, Name activation) {
   return {function, find_activation(activation).value_or(Activation::kSilu)};
 }
 
 Name gelu_named(Name approximate) {
   return approximate == "none" ? "gelu" : approximate == "tanh" ? "gelu_tanh" : "";
-}
-
-bool can_broadcast(const Tensor& a, const Tensor& b) {
-  for (int64_t back = 1; back <= std::min(a.dim(), b.dim()); ++back) {
-    const c10::SymInt left = a.sym_size(-back);
-    const c10::SymInt right = b.sym_size(-back);
-    if (!TORCH_GUARD_OR_TRUE(left.sym_eq(right).sym_or(left.sym_eq(1)).sym_or(right.sym_eq(1)))) {
-      return false;
-    }
-  }
-  return true;
 }
 
 const char* unary_refusal(const Tensor& input, Name activation = "silu") {
@@ -73,7 +60,7 @@ const char* unary_refusal(const Tensor& input, Name activation = "silu") {
 const char* binary_refusal(const Tensor& a, const Tensor& b, Name activation = "silu") {
   if (a.device() != b.device()) return "the tensors are on different devices";
   if (!is_kernel_float(b.scalar_type())) return kNotKernelFloat;
-  if (!can_broadcast(a, b)) return "the shapes do not broadcast";
+  if (!can_broadcast(a.sym_sizes(), b.sym_sizes())) return "the shapes do not broadcast";
   return unary_refusal(a, activation);
 }
 
@@ -255,6 +242,19 @@ struct GeluMul : Gate<GeluMul, Name> {
 };
 
 }  // namespace
+
+Tensor activation_gradient(const Tensor& grad, const Tensor& input, Name activation) {
+  return ActivationBackward::call(grad, input, activation, std::nullopt);
+}
+
+TensorPair gate_gradients(const Tensor& grad, const Tensor& gate, const Tensor& up,
+                          Name activation) {
+  return GateBackward::call(grad, gate, up, activation, std::nullopt);
+}
+
+Tensor add_tensors(const Tensor& input, const Tensor& other) {
+  return Add::call(input, other, 1, std::nullopt);
+}
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
   register_ops<Add, Silu, Gelu, SiluMul, GeluMul, Scale, ActivationBackward, GateBackward>(library);

@@ -18,8 +18,17 @@ bool repeats_elements(const Tensor& tensor) {
 
 }  // namespace
 
-TensorView broadcast_view(const Tensor& tensor, const Dims& sizes) {
-  TensorView view = view_of(tensor);
+bool can_broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
+  for (size_t back = 1; back <= std::min(a.size(), b.size()); ++back) {
+    const c10::SymInt& left = a[a.size() - back];
+    const c10::SymInt& right = b[b.size() - back];
+    if (!TORCH_GUARD_OR_TRUE(left.sym_eq(right).sym_or(left.sym_eq(1)).sym_or(right.sym_eq(1))))
+      return false;
+  }
+  return true;
+}
+
+TensorView broadcast_view(const TensorView& view, const Dims& sizes) {
   if (view.sizes == sizes) return view;
   Dims strides = sizes;
   const int added = sizes.size() - view.rank();

@@ -7,8 +7,11 @@ namespace warpsmith::binding {
 
 using Tensors = std::initializer_list<std::reference_wrapper<const Tensor>>;
 
-// `tensor` seen with `sizes`, through strides of 0.
-TensorView broadcast_view(const Tensor& tensor, const Dims& sizes);
+// Symbolic sizes count as fitting unless they are known not to.
+bool can_broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
+
+// `view` seen with `sizes`, through strides of 0.
+TensorView broadcast_view(const TensorView& view, const Dims& sizes);
 
 // Dense, with its dimensions in the order of the first of `models` that has all of `sizes` and
 // repeats nothing; contiguous if none does. Python's `layout_like` must give the same strides.

@@ -5,7 +5,8 @@
 //     static const char* refusal(const Tensor&);      why the kernels cannot take it, or null
 //     static Tensor run(Call&, const Tensor&);        allocates and launches
 //     static void save(Context&, const Tensor& output, const Tensor&);
-//     static Gradients backward(Context&, const Tensor& grad);    one for each tensor argument
+//     static Gradients backward(Context&, const Tensor& grad);    one for each argument, to the
+//     last tensor
 //   };
 //
 // The signature is the schema's, less its last argument, `variant`. All but run() see traced
@@ -39,6 +40,8 @@ template <class T, class Test>
 bool is_tensor_and(const T& argument, Test test) {
   if constexpr (std::is_same_v<T, Tensor>) {
     return argument.defined() && test(argument);
+  } else if constexpr (std::is_same_v<T, std::optional<Tensor>>) {
+    return argument && is_tensor_and(*argument, test);
   } else {
     return false;
   }
@@ -53,7 +56,7 @@ struct Hidden {
 
 template <class T>
 decltype(auto) hidden(const T& argument) {
-  if constexpr (std::is_same_v<T, Tensor>) {
+  if constexpr (std::is_same_v<T, Tensor> || std::is_same_v<T, std::optional<Tensor>>) {
     return (argument);
   } else {
     return Hidden<T>{&argument};
@@ -90,6 +93,8 @@ struct Op<Self, Result(Arguments...)> {
   // Why `auto` should leave a call that the kernels can take to PyTorch, or null.
   static const char* slower(Arguments...) { return nullptr; }
   static constexpr bool kDifferentiable = true;
+  // An op that stands in for another in its forward pass goes by that one's name in reports.
+  static const char* shown_as() { return Self::kName; }
 
   // In place of save(), an op whose gradient needs more than its output defines this.
   static Result forward(Context& context, Arguments... arguments, VariantName variant) {
@@ -136,7 +141,7 @@ struct Op<Self, Result(Arguments...)> {
       constexpr std::string_view kName = Self::kName;
       constexpr bool is_gradient =
           kName.size() > kSuffix.size() && kName.substr(kName.size() - kSuffix.size()) == kSuffix;
-      Call call(Self::kName, std::get<0>(std::tie(arguments...)), variant,
+      Call call(Self::shown_as(), std::get<0>(std::tie(arguments...)), variant,
                 is_gradient ? Call::Insist::kNo : Call::Insist::kOnVariant);
       return Self::run(call, arguments...);
     } catch (Declined& declined) {

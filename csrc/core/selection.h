@@ -14,7 +14,7 @@ struct Refusal {
   const char* reason;
 };
 
-inline constexpr Refusal kTooManyAxes{"the strides leave more than 8 axes that cannot be merged"};
+inline constexpr Refusal kTooManyAxes{"the strides leave too many axes that cannot be merged"};
 
 // A plan for a launch, or the reason why there is none.
 template <class Plan>

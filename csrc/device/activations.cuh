@@ -2,6 +2,7 @@
 // Each has the form x * gate(x), with a gate that rises from 0 to 1.
 #pragma once
 
+#include "core/activation.h"
 #include "device/numeric.cuh"
 
 namespace warpsmith {
@@ -77,5 +78,25 @@ struct Gelu {
     return {x * below, fmaf(x, density, below)};
   }
 };
+
+struct Relu {
+  static WS_DEVICE float value(float x) { return ptx::max_or_nan(x, 0.0F); }
+  static WS_DEVICE ValueAndSlope with_slope(float x) { return {value(x), x <= 0.0F ? 0.0F : 1.0F}; }
+};
+
+// Calls body with the activation of this name, as an empty object.
+template <class T, class Body>
+WS_DEVICE void with_activation(Activation activation, Body&& body) {
+  switch (activation) {
+    case Activation::kSilu:
+      return body(Silu<T>{});
+    case Activation::kGelu:
+      return body(Gelu<T>{});
+    case Activation::kGeluTanh:
+      return body(GeluTanh<T>{});
+    default:
+      return body(Relu{});
+  }
+}
 
 }  // namespace warpsmith

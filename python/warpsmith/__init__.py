@@ -12,6 +12,7 @@ from ._observe import record
 from .errors import FallbackWarning, UnsupportedError
 from .introspection import explain, variants
 from .ops.elementwise import add, gelu, gelu_mul, silu, silu_mul
+from .ops.matmul import gated_linear, linear, matmul
 from .ops.reduction import amax, argmax, mean, sum
 from .ops.softmax import log_softmax, softmax
 from .ops.transpose import transpose
@@ -26,9 +27,12 @@ __all__ = [
     "argmax",
     "backend",
     "explain",
+    "gated_linear",
     "gelu",
     "gelu_mul",
+    "linear",
     "log_softmax",
+    "matmul",
     "mean",
     "record",
     "silu",

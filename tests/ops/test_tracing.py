@@ -108,7 +108,7 @@ def test_meta_tensors_get_the_real_layout(spec):
             meta = [
                 torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in real
             ]
-            found, expected = (spec.function(*x, **sample.options) for x in (meta, real))
+            found, expected = (spec.ours(sample)(*x) for x in (meta, real))
             assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
             assert found.is_contiguous() == expected.is_contiguous()
 

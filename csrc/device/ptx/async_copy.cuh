@@ -22,6 +22,37 @@ WS_DEVICE void copy_async(T* shared, const T* global) {
 #endif
 }
 
+// Reads only the first `bytes` of an aligned vector, perhaps none, and fills the rest with zeros.
+WS_DEVICE void copy_async_zero_filled(void* shared, const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes)
+               : "memory");
+#else
+  *static_cast<uint4*>(shared) =
+      bytes == kVectorBytes ? *static_cast<const uint4*>(global) : uint4{};
+#pragma unroll 1
+  for (int i = 0; i < bytes % kVectorBytes; ++i) {
+    static_cast<char*>(shared)[i] = static_cast<const char*>(global)[i];
+  }
+#endif
+}
+
+// Makes a group of this thread's copies since the last group.
+WS_DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all but this thread's latest `Pending` groups.
+template <int Pending>
+WS_DEVICE void wait_for_copy_groups() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
 // Waits for this thread's copies. Another thread may read them only after a barrier.
 WS_DEVICE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800

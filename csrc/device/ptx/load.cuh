@@ -12,4 +12,10 @@ WS_DEVICE void load_streaming(uint32_t (&words)[4], const void* global) {
                : "l"(global));
 }
 
+// Asks L2 for the line at this address. L2 is coherent, so this is safe even while another kernel
+// may still write there.
+WS_DEVICE void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 }  // namespace warpsmith::ptx

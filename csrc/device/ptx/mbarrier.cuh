@@ -20,6 +20,16 @@ WS_DEVICE void mbarrier_arrive_expecting(uint64_t* barrier, int bytes) {
       : "memory");
 }
 
+// Arrives at a barrier of any block of the cluster, given by ptx::in_block().
+WS_DEVICE void mbarrier_arrive_at(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+WS_DEVICE void mbarrier_arrive(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
 // Waits for the end of the phase with this parity: 0 for the barrier's first use.
 WS_DEVICE void mbarrier_wait(uint64_t* barrier, int parity) {
   uint32_t done = 0;

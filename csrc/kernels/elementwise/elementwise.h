@@ -6,6 +6,7 @@
 // Arithmetic is float32, rounded once.
 #pragma once
 
+#include "core/activation.h"
 #include "core/device_facts.h"
 #include "core/indexer.h"
 #include "core/selection.h"
@@ -25,7 +26,7 @@ enum class Function : uint8_t {
   kShareAmongMaxima,  // (x, maximum, share) -> share where x is the maximum, else 0
 };
 
-enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh };
+using warpsmith::Activation;
 
 enum class Variant : uint8_t { kNaive, kGridStride, kVectorized };
 inline constexpr VariantNames<Variant, 3> kVariants{{"naive", "grid_stride", "vectorized"}};

@@ -126,6 +126,7 @@ Status dispatch(const Plan& plan, Body&& body) {
     if (formula.function == Function::kShareAmongMaxima) return body(T{}, ShareAmongMaxima{});
     if (formula.activation == Activation::kSilu) return with_activation(Silu<T>{});
     if (formula.activation == Activation::kGelu) return with_activation(Gelu<T>{});
+    if (formula.activation == Activation::kRelu) return with_activation(Relu{});
     return with_activation(GeluTanh<T>{});
   });
 }

@@ -29,15 +29,19 @@ def _bars(axes: Axes, bars: Sequence[tuple[str, float, str, str]], title: str, u
 
 
 def _ladder(axes: Axes, row: Row, ceiling: float) -> None:
+    work = row["flops"] / 1e6 if "flops" in row else row["bytes"] / 1e3
     bars = [
         (
             name,
-            row["bytes"] / time / 1e3,
+            work / time,
             f"{format_time(time)} µs",
             _PEER if name == "eager" else _OURS,
         )
         for name, time in row["microseconds"].items()
     ]
+    if "flops" in row:
+        _bars(axes, bars, row["case"], "TFLOP/s (eager: cuBLAS)")
+        return
     axes.axvline(ceiling, color="black", linewidth=0.8, linestyle=":")
     _bars(axes, bars, row["case"], "GB/s (dotted: a plain copy)")
 

@@ -1,10 +1,12 @@
 """Results as tables of text, for the terminal and for the docs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .runner import OURS, Row
 from .suite import Results
+
+Ceilings = Mapping[str, float] | None
 
 
 class Table(NamedTuple):
@@ -19,28 +21,41 @@ def format_time(microseconds: float | None) -> str:
     return f"{microseconds:,.0f}" if microseconds >= 1000 else f"{microseconds:.1f}"
 
 
-def _rate(row: Row, microseconds: float, ceiling: float | None) -> list[str]:
-    """GB/s, and its share of the ceiling."""
+def _figure(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}"
+
+
+def _rate_header(row: Row) -> list[str]:
+    return ["TFLOP/s"] * ("flops" in row) + ["GB/s", "Of ceiling"]
+
+
+def _rate(
+    row: Row, microseconds: float, ceiling: float | None, teraflops: Ceilings = None
+) -> list[str]:
+    """The share is of whichever ceiling is nearer: memory's or, for a product, arithmetic's."""
     if not row["bytes"]:
-        return ["", ""]
-    rate = row["bytes"] / microseconds / 1e3
-    return [
-        f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}",
-        f"{rate / ceiling:.0%}" if ceiling else "",
-    ]
+        return [""] * len(_rate_header(row))
+    rates = [row["bytes"] / microseconds / 1e3]
+    shares = [rates[0] / ceiling] if ceiling else []
+    if "flops" in row:
+        rates.insert(0, row["flops"] / microseconds / 1e6)
+        shares += [rates[0] / teraflops[str(row["bits"])]] if teraflops else []
+    return [*map(_figure, rates), f"{max(shares):.0%}" if shares else ""]
 
 
 def misses_bar(row: Row) -> bool:
     return row.get("bar") is not None and row["ratio"] < row["bar"]
 
 
-def peer_table(title: str, rows: Sequence[Row], ceiling: float | None) -> Table:
+def peer_table(
+    title: str, rows: Sequence[Row], ceiling: float | None, teraflops: Ceilings = None
+) -> Table:
+    """The rows are all of products, or none is."""
     header = [
         "Case",
         "Kernel",
         "µs",
-        "GB/s",
-        "Of ceiling",
+        *_rate_header(rows[0]),
         "Eager µs",
         "Compiled µs",
         "Ratio",
@@ -57,7 +72,7 @@ def peer_table(title: str, rows: Sequence[Row], ceiling: float | None) -> Table:
                 row["case"],
                 row["variant"],
                 format_time(times[OURS]),
-                *_rate(row, times[OURS], ceiling),
+                *_rate(row, times[OURS], ceiling, teraflops),
                 format_time(times["eager"]),
                 format_time(times.get("compile")),
                 f"{row['ratio']:.2f}",
@@ -67,17 +82,17 @@ def peer_table(title: str, rows: Sequence[Row], ceiling: float | None) -> Table:
     return Table(title, header, lines)
 
 
-def ladder_table(row: Row, ceiling: float | None) -> Table:
+def ladder_table(row: Row, ceiling: float | None, teraflops: Ceilings = None) -> Table:
     lines = [
-        [name, format_time(time), *_rate(row, time, ceiling)]
+        [name, format_time(time), *_rate(row, time, ceiling, teraflops)]
         for name, time in row["microseconds"].items()
     ]
-    return Table(row["case"], ["Step", "µs", "GB/s", "Of ceiling"], lines)
+    return Table(row["case"], ["Step", "µs", *_rate_header(row)], lines)
 
 
 def _reference_table(rows: Sequence[Row]) -> Table:
     times = [(row, row["microseconds"]["reference"]) for row in rows]
-    lines = [[row["case"], format_time(time), _rate(row, time, None)[0]] for row, time in times]
+    lines = [[row["case"], format_time(time), _rate(row, time, None)[-2]] for row, time in times]
     return Table("PyTorch's reference, on the CPU", ["Case", "µs", "GB/s"], lines)
 
 
@@ -88,8 +103,10 @@ def tables(results: Results) -> list[Table]:
     if any("launched" in row for row in rows):
         lines = [[row["case"], ", ".join(row["launched"])] for row in rows]
         return [Table("Launched once each", ["Case", "Kernels"], lines)]
-    found = [ladder_table(row, ceiling) for row in rows if row["section"] == "ladder"]
-    if compared := [row for row in rows if row["section"] != "ladder"]:
-        title = f"{results['gpu']}, ceiling {ceiling:,} GB/s. Ratio: the best peer's time over ours"
-        found.append(peer_table(title, compared, ceiling))
+    teraflops = results.get("ceiling_teraflops")
+    found = [ladder_table(row, ceiling, teraflops) for row in rows if row["section"] == "ladder"]
+    title = f"{results['gpu']}, ceiling {ceiling:,} GB/s. Ratio: the best peer's time over ours"
+    for products in (False, True):
+        compared = [r for r in rows if r["section"] != "ladder" and ("flops" in r) == products]
+        found += [peer_table(title, compared, ceiling, teraflops)] if compared else []
     return found

@@ -36,24 +36,26 @@ class Workload:
         self.spec = SPECS[case.op]
         self.device = device
         self.inputs = [self._draw()]
-        arguments = self.spec.arguments(*self.inputs[0], **case.sample.options)
+        self.keywords = self.spec.keywords(case.sample, self.inputs[0])
+        arguments = self.spec.arguments(**self.keywords)
         self.bytes, self.flops = self.spec.cost(arguments)
         if device == "cuda":
             wanted = _CACHE_FLUSHES * torch.cuda.get_device_properties().L2_cache_size
             copies = min(_MOST_ROTATIONS, math.ceil(wanted / max(self.bytes, 1)))
-            self.inputs += [self._draw() for _ in range(copies - 1)]
+            self.inputs += [self._draw() for _ in range(max(copies, case.calls) - 1)]
         output = self.spec.op.outputs(arguments)[0]
         self.grad = random_tensor(output.shape, output.dtype, device) if case.backward else None
 
     def _draw(self) -> list[Tensor]:
         case = self.case
+        layouts = itertools.cycle(case.layout.split(","))
         return [
-            random_tensor(shape, case.dtype, self.device, case.layout)
-            for shape in case.sample.shapes
+            random_tensor(shape, case.dtype, self.device, layout)
+            for shape, layout in zip(case.sample.shapes, layouts, strict=False)
         ]
 
     def ours(self, variant: str | None = None) -> Callable[..., Tensor]:
-        return partial(self.spec.function, **self.case.sample.options, variant=variant)
+        return self.spec.ours(self.case.sample, variant)
 
     def eager(self) -> Callable[..., Tensor]:
         return self.spec.reference(self.case.sample)
@@ -69,7 +71,7 @@ class Workload:
         # Holding the latest outputs makes the allocator rotate those too.
         outputs: collections.deque[object] = collections.deque(maxlen=len(self.inputs) - 1)
         if self.grad is None:
-            return lambda: outputs.append(function(*next(turns)))
+            return lambda: outputs.extend(function(*next(turns)) for _ in range(self.case.calls))
 
         def forward_and_backward() -> None:
             leaves = [tensor.detach().requires_grad_() for tensor in next(turns)]
@@ -84,7 +86,7 @@ class Workload:
         )
 
     def explain(self, variant: str | None = None) -> Explanation:
-        return explain(self.spec.name, *self.inputs[0], **self.case.sample.options, variant=variant)
+        return explain(self.spec.name, **self.keywords, variant=variant)
 
     def chosen_variant(self) -> str | None:
         return self.explain().variant
@@ -98,8 +100,12 @@ def _row(workload: Workload, contenders: dict[str, Contender], **options: Any) -
     timings = measure(contenders, **options)
     times = {name: round(timing.microseconds, 2) for name, timing in timings.items()}
     # A spec counts the forward pass's traffic only.
-    size = None if case.backward else workload.bytes
-    return {"case": str(case), "op": case.op, "bytes": size, "microseconds": times}
+    size = None if case.backward else workload.bytes * case.calls
+    row: Row = {"case": str(case), "op": case.op, "bytes": size, "microseconds": times}
+    if workload.spec.count_flops:
+        flops = None if case.backward else workload.flops * case.calls
+        row |= {"flops": flops, "bits": 8 * case.dtype.itemsize}
+    return row
 
 
 def _against_peers(workload: Workload, contenders: dict[str, Contender], **options: Any) -> Row:
@@ -195,9 +201,26 @@ def memory_ceiling() -> float:
     return round(2 * source.nbytes / fastest / 1e3)
 
 
+def product_ceilings() -> dict[str, float]:
+    """cuBLAS's TFLOP/s on a large product, by the bits of its operands."""
+    size = 4096
+    factors = {"32": torch.randn(size, size, device="cuda")}
+    factors["16"] = factors["32"].bfloat16()
+    products: dict[str, Contender] = {
+        bits: partial(torch.mm, x, x.T) for bits, x in factors.items()
+    }
+    timings = measure(products, flops=2 * size**3, rounds=5)
+    return {bits: round(timing.teraflops or 0, 1) for bits, timing in timings.items()}
+
+
 def shrunk(case: Case, elements: int) -> Case:
     """The case with fewer leading rows, so that it has about `elements`."""
     first = case.sample.shapes[0]
+    if SPECS[case.op].count_flops:
+        # A product's work grows with every size, so all are cut.
+        most = round(elements ** (1 / 3))
+        shapes = [tuple(min(size, most) for size in shape) for shape in case.sample.shapes]
+        return dataclasses.replace(case, sample=Sample(*shapes, **case.sample.options), bar=None)
     rows = max(1, min(first[0], first[0] * elements // math.prod(first)))
     shapes = [
         (rows, *s[1:]) if len(s) == len(first) and s[0] == first[0] else s

@@ -51,7 +51,8 @@ def plan(
     tasks = []
     for request in requests:
         family = request.family
-        sections = {"ladder": family.ladder} if ladder else {"cases": family.cases}
+        every_variant = ladder or bool(request.sized and family.size_option.ladder)
+        sections = {"ladder": family.ladder} if every_variant else {"cases": family.cases}
         if request.sized:
             sections = dict.fromkeys(sections, request.sized)
         if sweep:
@@ -110,6 +111,7 @@ def machine(*, native: bool, measure_ceiling: bool) -> Results:
         "native": native,
         "gpu": torch.cuda.get_device_name() if native else None,
         "ceiling_gb_per_s": runner.memory_ceiling() if native and measure_ceiling else None,
+        "ceiling_teraflops": runner.product_ceilings() if native and measure_ceiling else None,
         **{key: report[key] for key in ("driver", "torch", "python", "architectures")},
         "csrc_hash": sources.csrc_hash(),
         "date": datetime.datetime.now(datetime.timezone.utc).date().isoformat(),

@@ -62,16 +62,14 @@ def broadcast(first_name: str, first: Tensor, name: str, other: Tensor) -> Seque
         wanted = f"the same device as `{first_name}`, {first.device}"
         raise BadArgument(RuntimeError, name, f"is on {other.device}", wanted)
     try:
-        return (
-            tuple(torch._C._infer_size(first.shape, other.shape))
-            if _is_concrete(first, other)
-            else torch.broadcast_shapes(first.shape, other.shape)
-        )  # type: ignore[no-untyped-call]
+        return broadcast_shapes(first.shape, other.shape)
     except RuntimeError:
         wanted = f"one that broadcasts with `{first_name}`, {tuple(first.shape)}"
         raise BadArgument(RuntimeError, name, f"has shape {tuple(other.shape)}", wanted) from None
 
 
-def _is_concrete(*tensors: Tensor) -> bool:
-    """torch.broadcast_shapes imports sympy, which an eager call should not wait for."""
-    return all(type(size) is int for tensor in tensors for size in tensor.shape)
+def broadcast_shapes(first: torch.Size, other: torch.Size) -> Sequence[int]:
+    # torch.broadcast_shapes imports sympy, which an eager call should not wait for.
+    is_concrete = all(type(size) is int for size in (*first, *other))
+    infer = torch._C._infer_size if is_concrete else torch.broadcast_shapes
+    return tuple(infer(first, other))  # type: ignore[no-untyped-call]

@@ -77,7 +77,8 @@ class Op:
     """Registers `schema`, whose last argument is `variant`, and routes calls to it.
 
     `describe` checks the other arguments and gives the outputs; `reference` computes them. Both
-    take every argument by position, as does a call of this object.
+    take every argument by position, as does a call of this object. An op that stands in for another
+    is `shown_as` that one in errors and records.
     """
 
     def __init__(
@@ -86,8 +87,10 @@ class Op:
         describe: Callable[..., Output | list[Output]],
         reference: Callable[..., Any],
         variants: Mapping[str, str],
+        shown_as: str | None = None,
     ) -> None:
         self.name = schema.partition("(")[0]
+        self._shown_as = shown_as or self.name
         self.describe = describe
         self.reference = reference
         self.variants = variants
@@ -99,9 +102,12 @@ class Op:
         parameters = self.torch_op._schema.arguments
         self._defaults = {parameter.name: parameter.default_value for parameter in parameters}
         self._keywords = [parameter.name for parameter in parameters if parameter.kwarg_only]
-        self._tensor_count = sum(
-            parameter.type == torch.TensorType.get() for parameter in parameters
-        )
+        self._tensor_places = [
+            (index, parameter.type == torch.TensorType.get())
+            for index, parameter in enumerate(parameters)
+            if str(parameter.type) in ("Tensor", "Optional[Tensor]")
+        ]
+        self.tensor_names = [parameters[index].name for index, _ in self._tensor_places]
 
         for library, key, kernel in (
             (_LIBRARY, "Autograd", self._without_kernel),
@@ -129,8 +135,13 @@ class Op:
             self._check_variant(variant)
             described = self.describe(*operands)
         except BadArgument as bad:
-            raise bad.kind(f"warpsmith.{self.name}: {bad}") from None
+            raise bad.kind(f"warpsmith.{self._shown_as}: {bad}") from None
         return described if isinstance(described, list) else [described]
+
+    def _tensors(self, arguments: Sequence[Any]) -> list[Any]:
+        """Whatever was given where the schema has a tensor."""
+        places = self._tensor_places
+        return [arguments[i] for i, required in places if required or arguments[i] is not None]
 
     def _check_variant(self, variant: object) -> None:
         if variant is not None and not (isinstance(variant, str) and variant in self.variants):
@@ -153,20 +164,20 @@ class Op:
         return self.torch_op(*arguments[:positional], **keywords)
 
     def _traced(self, arguments: Sequence[Any]) -> Any:
-        tensors = arguments[: self._tensor_count]
+        tensors = self._tensors(arguments)
         if all(map(_is_plain, tensors)) and (not tensors[0].is_cuda or _cuda_op_is_worth_tracing()):
             return self._dispatch(arguments)
         return self.reference(*arguments[:-1])
 
     def _fake(self, arguments: Sequence[Any]) -> Any:
-        devices = [tensor.device for tensor in arguments[: self._tensor_count]]
+        devices = [tensor.device for tensor in self._tensors(arguments)]
         device = max(devices, key=lambda device: device.type != "cpu")
         results = tuple(output.empty(device) for output in self.outputs(arguments))
         return results if len(results) > 1 else results[0]
 
     def _without_kernel(self, arguments: Sequence[Any]) -> Any:
         """A call that has not reached the C++ kernels, perhaps because they are not loaded yet."""
-        tensors = arguments[: self._tensor_count]
+        tensors = self._tensors(arguments)
         if any(isinstance(tensor, torch.fx.Proxy) for tensor in tensors):
             return self._dispatch(arguments)
         if _backend.current() == "reference":
@@ -202,10 +213,10 @@ class Op:
         if not is_gradient and (
             kind is _Kind.VARIANT_DOES_NOT_FIT or _backend.current() == "native"
         ):
-            raise UnsupportedError(f"warpsmith.{self.name} cannot run this natively: {reason}")
+            raise UnsupportedError(f"warpsmith.{self._shown_as} cannot run this natively: {reason}")
         if kind is _Kind.UNUSABLE_BUILD:
             _warn_once(reason)
-        _observe.note(self.name, None, reason)
+        _observe.note(self._shown_as, None, reason)
 
         result = self.reference(*arguments[:-1])
         if outputs is None:

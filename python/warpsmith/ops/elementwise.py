@@ -133,19 +133,19 @@ _GELU_MUL = Op(
 # Gradients. Their references are differentiable, and so give the second derivatives.
 
 _APPROXIMATE = {"gelu": "none", "gelu_tanh": "tanh"}
-
-
-def _activate(input: Tensor, activation: str) -> Tensor:
-    return (
-        F.silu(input)
-        if activation == "silu"
-        else F.gelu(input, approximate=_APPROXIMATE[activation])
-    )
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda input: F.gelu(input, approximate="tanh"),
+}
 
 
 def _activation_backward(grad: Tensor, input: Tensor, activation: str) -> Tensor:
     result: Tensor
-    if activation != "silu":
+    if activation == "relu":
+        result = torch.ops.aten.threshold_backward(grad, input, 0)
+    elif activation != "silu":
         result = torch.ops.aten.gelu_backward(grad, input, approximate=_APPROXIMATE[activation])
     else:
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
@@ -158,7 +158,7 @@ def _gate_backward(
     grad: Tensor, gate: Tensor, up: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
     gate, up = gate.to(grad.dtype), up.to(grad.dtype)
-    return _activation_backward(grad * up, gate, activation), grad * _activate(gate, activation)
+    return _activation_backward(grad * up, gate, activation), grad * ACTIVATIONS[activation](gate)
 
 
 Op(

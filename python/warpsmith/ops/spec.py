@@ -26,7 +26,8 @@ class Sample:
         self.options = options
 
     def __repr__(self) -> str:
-        shapes = dict.fromkeys("x".join(map(str, shape)) or "scalar" for shape in self.shapes)
+        shapes = ["x".join(map(str, shape)) or "scalar" for shape in self.shapes]
+        shapes = shapes[:1] if len(set(shapes)) == 1 else shapes
         options = (f"{key}={value}".replace("torch.", "") for key, value in self.options.items())
         return " ".join([", ".join(shapes), *options])
 
@@ -44,6 +45,13 @@ class Evidence(NamedTuple):
 class Cost(NamedTuple):
     bytes: int
     flops: int
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Stands for a sample's tensor among an op's arguments."""
+
+    place: int
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
@@ -70,6 +78,11 @@ class Spec:
     dtypes: Sequence[torch.dtype] = FLOAT_DTYPES
     # Variants whose bits may differ from run to run. `auto` never picks them.
     unrepeatable: frozenset[str] = frozenset()
+    # For an op that arithmetic bounds, in place of flops_per_element: from the arguments and the
+    # output's shape. Its speed is then given in TFLOP/s.
+    count_flops: Callable[[Sequence[Any], Sequence[int]], int] | None = None
+    # Of the samples' random values: wide enough to reach an op's tails, but not float16's end.
+    input_scale: float = 3.0
 
     @property
     def name(self) -> str:
@@ -81,18 +94,31 @@ class Spec:
         bound.apply_defaults()
         return list(bound.arguments.values())
 
+    def keywords(self, sample: Sample, tensors: Sequence[Any]) -> dict[str, Any]:
+        """The sample's call, with `tensors` for the op's tensor arguments in turn."""
+        return dict(zip(self.op.tensor_names, tensors, strict=False)) | sample.options
+
+    def ours(self, sample: Sample, variant: str | None = None) -> Callable[..., Tensor]:
+        """The op, as a function of the sample's tensors."""
+        return lambda *tensors: self.function(**self.keywords(sample, tensors), variant=variant)
+
     def reference(self, sample: Sample) -> Callable[..., Tensor]:
         """Plain PyTorch, as a function of the sample's tensors."""
-        rest = self.arguments(*sample.shapes, **sample.options)[len(sample.shapes) : -1]
+        slots = [_Slot(index) for index in range(len(sample.shapes))]
+        arguments = self.arguments(**self.keywords(sample, slots))[:-1]
         reference = self.op.reference
-        return lambda *tensors: reference(*tensors, *rest)
+        return lambda *tensors: reference(
+            *(tensors[value.place] if isinstance(value, _Slot) else value for value in arguments)
+        )
 
     def cost(self, arguments: Sequence[Any]) -> Cost:
         outputs = self.op.outputs(arguments)
         inputs = [value for value in arguments if isinstance(value, Tensor)]
         written = sum(math.prod(output.shape) * output.dtype.itemsize for output in outputs)
         elements = max(math.prod(part.shape) for part in (*inputs, *outputs))  # type: ignore[attr-defined]
-        return Cost(written + sum(map(_distinct_bytes, inputs)), elements * self.flops_per_element)
+        count = self.count_flops
+        flops = count(arguments, outputs[0].shape) if count else elements * self.flops_per_element
+        return Cost(written + sum(map(_distinct_bytes, inputs)), flops)
 
 
 @dataclass(frozen=True)
@@ -103,12 +129,16 @@ class Case:
     sample: Sample
     dtype: torch.dtype = torch.bfloat16
     bar: float | None = None
-    layout: str = "contiguous"  # one of testing.layouts.LAYOUTS, for every input
+    # One of testing.layouts.LAYOUTS for every input, or one for each, with commas between.
+    layout: str = "contiguous"
     backward: bool = False
+    # Timed together, each on tensors of its own, as a model's layers are.
+    calls: int = 1
 
     def __str__(self) -> str:
         words = [self.op, str(self.sample), str(self.dtype).removeprefix("torch.")]
         words += [self.layout] if self.layout != "contiguous" else []
+        words += [f"{self.calls} in a row"] if self.calls > 1 else []
         return " ".join([*words, "with backward"] if self.backward else words)
 
 
@@ -119,6 +149,7 @@ class SizeOption:
     flag: str
     sizes: Sequence[str]
     cases: Callable[..., Sequence[Case]]
+    ladder: bool = False  # it times every variant, with or without --ladder
 
 
 @dataclass(frozen=True)

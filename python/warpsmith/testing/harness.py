@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -70,7 +69,7 @@ def check_tensors(
     It runs under the caller's backend. With `grad_layout=None` gradients are left out. Returns the
     largest share of a tolerance that was used.
     """
-    described = spec.op.outputs(spec.arguments(*inputs, **sample.options))[0]
+    described = spec.op.outputs(spec.arguments(**spec.keywords(sample, inputs)))[0]
     device = inputs[0].device
     grad = None
     if grad_layout is not None and spec.differentiable and described.dtype.is_floating_point:
@@ -80,7 +79,7 @@ def check_tensors(
     given = [*inputs] if grad is None else [*inputs, grad]
     bits_before = [_bits(tensor) for tensor in given]
 
-    ours = partial(spec.function, **sample.options, variant=variant)
+    ours = spec.ours(sample, variant)
     with poisoned_allocations():
         results = _results(ours, inputs, grad)
     _require(all(map(torch.equal, map(_bits, given), bits_before)), "an input was overwritten")
@@ -135,7 +134,7 @@ def check_sample(
     """`check_tensors` on seeded random tensors. The output's gradient has the same layout."""
     generator = torch.Generator(device).manual_seed(0)
     inputs = [
-        random_tensor(shape, dtype, device, layout, scale=3, generator=generator)
+        random_tensor(shape, dtype, device, layout, scale=spec.input_scale, generator=generator)
         for shape in sample.shapes
     ]
     try:

@@ -1,0 +1,68 @@
+// Block scope: a tile of a matrix, copied to shared memory by cp.async as it lies in global memory.
+//
+// The tile has `Rows` of M or N by `Depth` of K. Its lines run along K or, if it is transposed,
+// along the rows, and are padded so that eight of them start in different banks.
+#pragma once
+
+#include "device/pack.cuh"
+#include "device/ptx/async_copy.cuh"
+
+namespace warpsmith {
+
+template <class T, int Rows, int Depth, bool Transposed>
+struct PaddedTile {
+  static constexpr bool kTransposed = Transposed;
+  static constexpr int kPitch = Transposed ? Rows + 8 : Depth + kVectorWidth<T>;
+
+  alignas(kVectorBytes) T elements[(Transposed ? Depth : Rows) * kPitch];
+
+  WS_DEVICE T* at(int row, int k) {
+    return elements + (Transposed ? k * kPitch + row : row * kPitch + k);
+  }
+  WS_DEVICE const T* at(int row, int k) const { return const_cast<PaddedTile*>(this)->at(row, k); }
+};
+
+// One thread's share in copying `Rows` rows of a matrix, `Depth` of K at a time. The matrix's lines
+// are 16-byte aligned. Whatever lies outside it arrives as zeros.
+template <class T, int Rows, int Depth, bool Transposed, int Threads>
+class TileCopier {
+ public:
+  // `corner` has `rows` rows and `depth` of K from it on. Lines are `pitch` apart.
+  WS_DEVICE TileCopier(const T* corner, int64_t pitch, int rows, int depth)
+      : source_(corner + line() * pitch + along()),
+        pitch_(pitch),
+        lines_left_((Transposed ? depth : rows) - line()),
+        left_in_line_((Transposed ? rows : depth) - along()) {}
+
+  // Starts copying the next `Depth` to `tile`, from its row `first_row` on.
+  template <class Tile>
+  WS_DEVICE void copy_next(Tile& tile, int first_row) {
+    T* target =
+        Transposed ? tile.at(first_row + along(), line()) : tile.at(first_row + line(), along());
+    const int bytes = smaller(larger(left_in_line_, 0), N) * sizeof(T);
+#pragma unroll
+    for (int i = 0; i < kLines; i += kLinesAtOnce) {
+      ptx::copy_async_zero_filled(target + i * Tile::kPitch, source_ + i * pitch_,
+                                  i < lines_left_ ? bytes : 0);
+    }
+    source_ += Transposed ? Depth * pitch_ : Depth;
+    (Transposed ? lines_left_ : left_in_line_) -= Depth;
+  }
+
+ private:
+  static constexpr int N = kVectorWidth<T>;
+  static constexpr int kLines = Transposed ? Depth : Rows;
+  static constexpr int kVectorsInLine = (Transposed ? Rows : Depth) / N;
+  static constexpr int kLinesAtOnce = Threads / kVectorsInLine;
+  static_assert(kLines % kLinesAtOnce == 0);
+
+  static WS_DEVICE int line() { return threadIdx.x / kVectorsInLine; }
+  static WS_DEVICE int along() { return threadIdx.x % kVectorsInLine * N; }
+
+  const T* source_;
+  int64_t pitch_;
+  int lines_left_;
+  int left_in_line_;
+};
+
+}  // namespace warpsmith

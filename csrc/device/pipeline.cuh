@@ -1,0 +1,83 @@
+// Cluster scope: a ring of shared-memory stages that a producer fills by TMA and consumers drain.
+//
+// Each stage has two barriers. `full` opens when its bytes have landed, and `empty` when every warp
+// that reads it is done, in all blocks of the cluster, since a multicast overwrites it in each.
+#pragma once
+
+#include "device/ptx/cluster.cuh"
+#include "device/ptx/mbarrier.cuh"
+
+namespace warpsmith {
+
+inline constexpr int kMostStages = 16;
+
+struct PipelineBarriers {
+  uint64_t full[kMostStages];
+  uint64_t empty[kMostStages];
+};
+
+// One thread's place in the ring.
+class Pipeline {
+ public:
+  // Every thread of the cluster constructs one, together.
+  WS_DEVICE Pipeline(PipelineBarriers& barriers, int stages, int reading_warps, int cluster)
+      : barriers_(barriers), stages_(stages), cluster_(cluster) {
+    if (threadIdx.x < stages) {
+      ptx::mbarrier_init(&barriers.full[threadIdx.x], 1);
+      ptx::mbarrier_init(&barriers.empty[threadIdx.x], reading_warps * cluster);
+    }
+    __syncthreads();
+    if (cluster > 1) {
+      ptx::cluster_arrive_relaxed();
+      ptx::cluster_wait();
+    }
+  }
+
+  WS_DEVICE int stage() const { return stage_; }
+
+  WS_DEVICE void advance() {
+    if (++stage_ == stages_) {
+      stage_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+  // Past stages that another consumer takes.
+  WS_DEVICE void skip(int count) {
+    const int laps = (stage_ + count) / stages_;
+    stage_ += count - laps * stages_;
+    lap_ ^= laps & 1;
+  }
+
+  // A producer: waits for the stage to be free, and gives the barrier for its copies. One producer
+  // of the block must then tell that barrier how many bytes to expect.
+  WS_DEVICE uint64_t* acquire() {
+    // A new barrier counts as having finished an odd phase, so the first lap does not wait.
+    ptx::mbarrier_wait(&barriers_.empty[stage_], lap_ ^ 1);
+    return &barriers_.full[stage_];
+  }
+
+  // That producer, at the end: a block must outlive the other blocks' arrivals at its barriers.
+  WS_DEVICE void outlast_readers() {
+    for (int i = 0; cluster_ > 1 && i < stages_; ++i, advance()) acquire();
+  }
+
+  WS_DEVICE void wait_until_full() { ptx::mbarrier_wait(&barriers_.full[stage_], lap_); }
+
+  // A whole warp of a consumer calls it.
+  WS_DEVICE void release(int stage) {
+    const int lane = threadIdx.x % kWarpSize;
+    if (lane >= cluster_) return;
+    if (cluster_ == 1) return ptx::mbarrier_arrive(&barriers_.empty[stage]);
+    ptx::mbarrier_arrive_at(ptx::in_block(&barriers_.empty[stage], lane));
+  }
+
+ private:
+  PipelineBarriers& barriers_;
+  int stages_;
+  int cluster_;
+  int stage_ = 0;
+  int lap_ = 0;
+};
+
+}  // namespace warpsmith

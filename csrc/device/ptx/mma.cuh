@@ -1,0 +1,38 @@
+// A warp's product on the tensor cores (Ampere and later): 16 x 8 sums, over 32 bytes of K.
+#pragma once
+
+#include "device/numeric.cuh"
+
+namespace warpsmith::ptx {
+
+// Rounds to nearest. The tensor cores would otherwise cut the low bits off.
+WS_DEVICE uint32_t round_to_tf32(uint32_t bits) {
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+  return bits;
+}
+
+// sums += a b, where T = float means TF32. With g = lane / 4 and t = lane % 4, and K counted in
+// words:
+//   a      rows g, g + 8, g, g + 8    at K = t, t, t + 4, t + 4
+//   b0 b1  column g                   at K = t, t + 4
+//   sums   rows g, g, g + 8, g + 8    of columns 2 t, 2 t + 1, 2 t, 2 t + 1
+template <class T>
+WS_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+#define WS_MMA(SHAPE, TYPES)                                                 \
+  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPES                        \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kDTypeOf<T> == DType::kFloat32) WS_MMA("m16n8k8", "tf32.tf32");
+  if constexpr (kDTypeOf<T> == DType::kFloat16) WS_MMA("m16n8k16", "f16.f16");
+  if constexpr (kDTypeOf<T> == DType::kBFloat16) WS_MMA("m16n8k16", "bf16.bf16");
+#undef WS_MMA
+#else
+  __trap();
+#endif
+}
+
+}  // namespace warpsmith::ptx

@@ -1,0 +1,132 @@
+// From a thread's float32 sums to results in memory. Every kernel ends here.
+#pragma once
+
+#include "device/activations.cuh"
+#include "device/block.cuh"
+#include "device/pack.cuh"
+#include "kernels/matmul/launchers.h"
+
+namespace warpsmith::matmul {
+
+// The kept sums are those that the activation sees.
+enum class Target { kKept, kOutput };
+
+// `place` knows where the sums belong, and has add_bias(sums), add_residual(sums) and store(sums).
+// If the product is gated, read_ups(array) gives the sums at the same place in the second half.
+template <class T, class Place, int Count, class ReadUps>
+WS_DEVICE void run_epilogue(const Epilogue& epilogue, Target target, const Place& place,
+                            float (&sums)[Count], ReadUps read_ups) {
+  if (epilogue.bias != nullptr) place.add_bias(sums);
+  if (target == Target::kOutput) {
+    if (epilogue.activates) {
+      with_activation<T>(epilogue.activation, [&](auto activation) {
+#pragma unroll
+        for (float& sum : sums) sum = activation.value(sum);
+      });
+    }
+    if (epilogue.gated) {
+      float ups[Count];
+      read_ups(ups);
+#pragma unroll
+      for (int i = 0; i < Count; ++i) sums[i] *= ups[i];
+    }
+    if (epilogue.residual != nullptr) place.add_residual(sums);
+  }
+  place.store(sums);
+}
+
+// The place of `Width` adjacent sums of one row.
+template <class T, int Width>
+struct Strip {
+  const Epilogue& epilogue;
+  T* results;  // of all rows
+  int64_t offset;
+  int column;
+  int count;  // up to the end of the row
+
+  WS_DEVICE void add_bias(float (&sums)[Width]) const { add(sums, epilogue.bias, column); }
+  WS_DEVICE void add_residual(float (&sums)[Width]) const { add(sums, epilogue.residual, offset); }
+
+  WS_DEVICE void add(float (&sums)[Width], const void* data, int64_t first) const {
+#pragma unroll
+    for (int i = 0; i < Width; ++i) {
+      if (i < count) sums[i] += to_float(static_cast<const T*>(data)[first + i]);
+    }
+  }
+
+  WS_DEVICE void store(const float (&sums)[Width]) const {
+    T* to = results + offset;
+    if (count >= Width && is_aligned(to, Width * sizeof(T))) return store_pack(to, narrow<T>(sums));
+#pragma unroll
+    for (int i = 0; i < Width; ++i) {
+      if (i < count) to[i] = from_float<T>(sums[i]);
+    }
+  }
+};
+
+// Finished sums from (row, column) of the output on, and their ups if the product is gated.
+template <class T, int Width>
+WS_DEVICE void finish_strip(const Problem& problem, int batch, int row, int column,
+                            const Pack<float, Width>& strip, const Pack<float, Width>& ups) {
+  const Epilogue& epilogue = problem.epilogue;
+  const int64_t offset = (int64_t{batch} * problem.m + row) * problem.n + column;
+  const auto run = [&](Target target, T* results, const Pack<float, Width>& pack) {
+    float sums[Width];
+    widen(pack, sums);
+    const Strip<T, Width> place{epilogue, results, offset, column, problem.n - column};
+    run_epilogue<T>(epilogue, target, place, sums, [&](auto& values) { widen(ups, values); });
+  };
+  if (T* kept = static_cast<T*>(epilogue.kept)) {
+    run(Target::kKept, kept, strip);
+    if (epilogue.gated) run(Target::kKept, kept + problem.batches * problem.m * problem.n, ups);
+  }
+  run(Target::kOutput, static_cast<T*>(epilogue.output), strip);
+}
+
+// Where a job that has a slice of K leaves the sums of one row of its tile.
+WS_DEVICE float* partial_row(const Problem& problem, int partial, int row) {
+  return problem.partials +
+         (int64_t{partial} * problem.tiling.tile_rows + row) * 2 * problem.half_width();
+}
+
+// The sums at (row, column) of a job's tile, and at the same place in its second half.
+template <class T, int Width>
+WS_DEVICE void finish_strips(const Problem& problem, const Job& job, int row, int column,
+                             const Pack<float, Width>& first, const Pack<float, Width>& second) {
+  if (job.row + row >= problem.m || job.column + column >= problem.n) return;
+  if (job.partial >= 0) {
+    float* partials = partial_row(problem, job.partial, row) + column;
+    store_pack(partials, first);
+    return store_pack(partials + problem.half_width(), second);
+  }
+  column += job.column;
+  finish_strip<T>(problem, job.batch, job.row + row, column, first, second);
+  if (problem.epilogue.gated) return;
+  finish_strip<T>(problem, job.batch, job.row + row, column + problem.half_width(), second, second);
+}
+
+// A block's sums, gathered in dynamic shared memory. However its threads held them, results then
+// leave in whole rows, from one short loop.
+template <int Rows, int Columns>
+struct SumsTile {
+  static constexpr int kBytes = Rows * Columns * sizeof(float);
+
+  // Swizzled, so that eight columns of four rows lie in different banks.
+  static WS_DEVICE float& at(int row, int column) {
+    return dynamic_shared<float>()[row * Columns + (column ^ row % 4 * 8)];
+  }
+
+  template <class T>
+  static WS_DEVICE void finish(const Problem& problem, const Job& job) {
+    constexpr int kStrips = Columns / 2 / 4;
+    __syncthreads();
+    const int column = threadIdx.x % kStrips * 4;
+#pragma unroll 1
+    for (int row = threadIdx.x / kStrips; row < Rows; row += blockDim.x / kStrips) {
+      finish_strips<T>(problem, job, row, column, load_pack<4>(&at(row, column)),
+                       load_pack<4>(&at(row, Columns / 2 + column)));
+    }
+  }
+};
+
+}  // namespace warpsmith::matmul

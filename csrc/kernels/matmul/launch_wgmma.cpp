@@ -1,0 +1,79 @@
+// Describes the tensors to TMA, and starts the Hopper kernel of the plan's shape.
+#include <utility>
+
+#include "kernels/matmul/wgmma_shapes.h"
+#include "kernels/runtime/tensor_map.h"
+
+namespace warpsmith::matmul {
+
+#if WS_HOPPER_KERNELS
+namespace {
+
+BoxedTensor boxed_operand(const Problem& problem, const Operand& operand, int rows, Boxes boxes) {
+  const int64_t inner = problem.inner_batches.value();
+  const int64_t batches[] = {inner, problem.batches / inner};
+  BoxedTensor tensor{operand.data};
+  tensor.sizes = {operand.transposed ? rows : problem.k, operand.transposed ? problem.k : rows};
+  tensor.strides[0] = operand.pitch();
+  for (int axis = 0; axis < 2; ++axis) {
+    // Along an axis that it is broadcast over, the kernel asks only for the first matrix.
+    const bool repeats = operand.batch_strides[axis] == 0;
+    tensor.sizes[2 + axis] = repeats ? 1 : batches[axis];
+    tensor.strides[1 + axis] = repeats ? operand.pitch() : operand.batch_strides[axis];
+  }
+  tensor.box_width = kSwizzledLineBytes / 2;
+  tensor.box_lines = operand.transposed ? kWgmmaDepth : boxes.rows;
+  return tensor;
+}
+
+BoxedTensor boxed_results(const Plan& plan, const void* data, int copies) {
+  const Problem& problem = plan.problem;
+  const int64_t matrix = int64_t{problem.m} * problem.n;
+  return {data,
+          {problem.n, problem.m, problem.batches, copies},
+          {problem.n, matrix, matrix * problem.batches},
+          kWgmmaShapes[plan.shape].store_columns(),
+          kWarpRows};
+}
+
+Status encode_maps(const Plan& plan, TensorMaps& maps) {
+  const Problem& problem = plan.problem;
+  const Epilogue& epilogue = problem.epilogue;
+  const int weights = epilogue.gated ? 2 : 1;
+  WS_RETURN_IF_FAILED(
+      encode_tensor_map(boxed_operand(problem, problem.a, problem.m, plan.shared.a), maps.a));
+  for (int i = 0; i < weights; ++i) {
+    WS_RETURN_IF_FAILED(encode_tensor_map(
+        boxed_operand(problem, problem.b[i], problem.n, plan.shared.b), maps.b[i]));
+  }
+  if (plan.shared.ragged) return {};
+  WS_RETURN_IF_FAILED(encode_tensor_map(boxed_results(plan, epilogue.output, 1), maps.output));
+  if (epilogue.kept == nullptr) return {};
+  return encode_tensor_map(boxed_results(plan, epilogue.kept, weights), maps.kept);
+}
+
+template <int... Index>
+constexpr auto launchers_of(std::integer_sequence<int, Index...> /*shapes*/) {
+  return std::array{launch_wgmma_shape<Index>...};
+}
+
+}  // namespace
+
+Status launch_wgmma(const Plan& plan, Stream stream) {
+  constexpr auto kLaunchers = launchers_of(std::make_integer_sequence<int, kWgmmaShapeCount>());
+  TensorMaps maps{};
+  if (const Status encoded = encode_maps(plan, maps); !encoded.ok()) {
+    return Status::failure("matmul::wgmma: " + encoded.message());
+  }
+  return kLaunchers[plan.shape](plan, maps, stream);
+}
+
+#else
+
+Status launch_wgmma(const Plan& /*plan*/, Stream /*stream*/) {
+  return Status::failure("matmul::wgmma: the library was built without 9.0a");
+}
+
+#endif
+
+}  // namespace warpsmith::matmul

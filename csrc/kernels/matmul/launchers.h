@@ -1,0 +1,43 @@
+#pragma once
+
+#include "kernels/matmul/matmul.h"
+
+namespace warpsmith::matmul {
+
+// A block's tile: its rows, its columns in both halves together, and the K of one step.
+struct TileSize {
+  int rows;
+  int columns;
+  int depth;
+};
+
+inline constexpr int kElementThreads = 256;
+inline constexpr TileSize kSharedTile{32, 32, 32};
+inline constexpr TileSize kRegisters4x4Tile{64, 64, 32};
+inline constexpr TileSize kRegisters8x8Tile{128, 64, 32};
+inline constexpr int kStreamingRows = 16;
+inline constexpr int kMostStreamingWarps = 16;
+
+// Both cp.async kernels take 64 bytes of K a step.
+constexpr TileSize staged_tile(int element_bytes) {
+  return {128, 128, 64 / element_bytes};
+}
+
+// A warp's step is 256 bytes of each row of b.
+constexpr TileSize streaming_tile(int element_bytes) {
+  return {kStreamingRows, 16, 256 / element_bytes};
+}
+
+Status launch_naive(const Plan& plan, Stream stream);
+Status launch_coalesced(const Plan& plan, Stream stream);
+Status launch_shared(const Plan& plan, Stream stream);
+Status launch_registers(const Plan& plan, Stream stream);
+Status launch_vectorized(const Plan& plan, Stream stream);
+Status launch_pipelined(const Plan& plan, Stream stream);
+Status launch_mma(const Plan& plan, Stream stream);
+Status launch_wgmma(const Plan& plan, Stream stream);
+Status launch_streaming(const Plan& plan, Stream stream);
+Status launch_repack(const Repack& repack, DType dtype, void* target, Stream stream);
+Status launch_merge_slices(const Plan& plan, Stream stream);
+
+}  // namespace warpsmith::matmul

@@ -1,0 +1,151 @@
+#include "kernels/matmul/operands.h"
+#include "kernels/matmul/wgmma_shapes.h"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::matmul {
+namespace {
+
+// A product of no more multiply-adds than this would leave nearly all of a tile empty.
+constexpr int64_t kTinyProduct = 4096;
+constexpr int kBandTiles = 16;
+constexpr int kFewestStepsInSlice = 8;
+
+constexpr Refusal kTooManyBlocks{"a block for every tile is more than a grid holds"};
+
+// A block for each tile. Where `resident` blocks fit the GPU at once and the last wave would be at
+// most half full, its tiles are split along K, into slices of at least `fewest_steps`.
+Selection<Plan> plan_tiles(Plan plan, TileSize tile, int resident = 0, int fewest_steps = 1) {
+  Problem& problem = plan.problem;
+  Tiling& tiling = problem.tiling;
+  tiling.tile_rows = tile.rows;
+  tiling.tile_columns = problem.epilogue.gated ? tile.columns / 2 : tile.columns;
+  tiling.steps = static_cast<int>(ceil_div(problem.k, tile.depth));
+  if (tiling.count_patches(problem.batches, problem.m, problem.n) > kMaxBlocks - resident)
+    return kTooManyBlocks;
+  tiling.cover(problem.batches, problem.m, problem.n, kBandTiles);
+  if (const int tail = resident == 0 ? 0 : tiling.patches % resident; tail > 0) {
+    tiling.split_last(tail, smaller(resident / tail, tiling.steps / fewest_steps));
+  }
+  plan.blocks = tiling.jobs();
+  return plan;
+}
+
+Selection<Plan> plan_elements(Plan plan) {
+  const Problem& problem = plan.problem;
+  plan.blocks = ceil_div(problem.batches * problem.m * problem.n, kElementThreads);
+  if (plan.blocks > kMaxBlocks)
+    return Refusal{"a thread for every result is more than a grid holds"};
+  return plan;
+}
+
+Selection<Plan> plan_staged(Plan plan, const DeviceFacts& facts) {
+  align_operands(plan, /*along_k=*/false);
+  return plan_tiles(plan, staged_tile(size_of(plan.dtype)), 2 * facts.sm_count,
+                    kFewestStepsInSlice);
+}
+
+Selection<Plan> plan_streaming(Plan plan, const DeviceFacts& facts) {
+  const Problem& problem = plan.problem;
+  if (problem.m > kStreamingRows) return Refusal{"it is for at most 16 rows"};
+  if (problem.k % vector_width(plan.dtype) != 0) return Refusal{"K is not whole 16-byte vectors"};
+  align_operands(plan, /*along_k=*/true);
+  const TileSize tile = streaming_tile(size_of(plan.dtype));
+  const int64_t tiles =
+      problem.batches * ceil_div(problem.n, tile.columns / (problem.epilogue.gated ? 2 : 1));
+  const int64_t steps = ceil_div(problem.k, tile.depth);
+  plan.warps = static_cast<int>(
+      std::clamp<int64_t>(smaller(int64_t{8} * facts.sm_count / tiles, steps), 1, 8));
+  plan.prefetch_bytes =
+      static_cast<int>(smaller<int64_t>((16 << 20) / (tiles * tile.columns), INT32_MAX));
+  if (getenv("SW")) plan.warps = atoi(getenv("SW"));
+  if (getenv("SP"))
+    plan.prefetch_bytes = (int64_t{atoi(getenv("SP"))} << 20) / (tiles * tile.columns);
+  return plan_tiles(plan, tile, tiles < facts.sm_count ? facts.sm_count : 0,
+                    2 * kMostStreamingWarps);
+}
+
+Selection<Plan> plan_hopper(Plan plan, const DeviceFacts& facts) {
+  const Problem& problem = plan.problem;
+  if (!facts.has_hopper_kernels)
+    return Refusal{"wgmma needs a Hopper GPU and a library built for 9.0a"};
+  if (size_of(plan.dtype) != 2) return Refusal{"it is for float16 and bfloat16"};
+  plan.shared.ragged = problem.n % vector_width(plan.dtype) != 0;
+  if (plan.shared.ragged && problem.epilogue.gated)
+    return Refusal{"gated rows must be whole 16-byte vectors"};
+  if (problem.batches * ceil_div(problem.m, 32) * ceil_div(problem.n, 16) > kMaxBlocks / 2)
+    return kTooManyBlocks;
+  align_operands(plan, /*along_k=*/false);
+  plan_wgmma(plan, facts);
+  return plan;
+}
+
+Selection<Plan> plan_variant(Plan plan, Variant variant, const Args& args,
+                             const DeviceFacts& facts) {
+  plan.variant = variant;
+  if (plan.problem.batches == 0) return plan;
+  if (plan.problem.k == 0) return plan_elements(plan);
+  switch (variant) {
+    case Variant::kShared:
+      return plan_tiles(plan, kSharedTile);
+    case Variant::kRegisters4x4:
+      return plan_tiles(plan, kRegisters4x4Tile);
+    case Variant::kRegisters8x8:
+      return plan_tiles(plan, kRegisters8x8Tile);
+    case Variant::kVectorized:
+      align_operands(plan, /*along_k=*/false);
+      return plan_tiles(plan, kRegisters8x8Tile);
+    case Variant::kPipelined:
+      if (plan.dtype != DType::kFloat32) return Refusal{"it is for float32"};
+      return plan_staged(plan, facts);
+    case Variant::kMma:
+      if (facts.code_capability < 80) return Refusal{"mma.sync needs compute capability 8.0"};
+      if (plan.dtype == DType::kFloat32 && !args.allow_tf32) return Refusal{"TF32 is not allowed"};
+      return plan_staged(plan, facts);
+    case Variant::kWgmma:
+      return plan_hopper(plan, facts);
+    case Variant::kStreaming:
+      return plan_streaming(plan, facts);
+    default:
+      return plan_elements(plan);
+  }
+}
+
+Selection<Plan> plan_fastest(const Plan& plan, const Args& args, const DeviceFacts& facts) {
+  const Problem& problem = plan.problem;
+  const int64_t results = int64_t{problem.m} * problem.n;
+  if (problem.k == 0 || results <= kTinyProduct / problem.k)
+    return plan_variant(plan, Variant::kCoalesced, args, facts);
+  // Copying b would triple the traffic that streaming is there to save.
+  if (!problem.b[0].transposed && has_aligned_lines(plan, problem.b[0], problem.n)) {
+    if (auto streaming = plan_variant(plan, Variant::kStreaming, args, facts)) return streaming;
+  }
+  for (const Variant variant : {Variant::kWgmma, Variant::kMma, Variant::kPipelined}) {
+    if (auto tiled = plan_variant(plan, variant, args, facts)) return tiled;
+  }
+  return plan_variant(plan, Variant::kVectorized, args, facts);
+}
+
+}  // namespace
+
+Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional<Variant> variant) {
+  const auto described = describe(args);
+  if (!described) return described;
+  const auto chosen = variant ? plan_variant(described.plan(), *variant, args, facts)
+                              : plan_fastest(described.plan(), args, facts);
+  if (!chosen) return chosen;
+
+  Plan plan = chosen.plan();
+  const Tiling& tiling = plan.problem.tiling;
+  plan.partials_offset = plan.workspace_bytes;
+  plan.workspace_bytes += sizeof(float) * tiling.split_tiles() * tiling.slices * tiling.tile_rows *
+                          2 * plan.problem.half_width();
+  return plan;
+}
+
+const char* slower_than_cublas(const Plan& plan, const DeviceFacts& facts) {
+  if (!facts.has_hopper_kernels) return "the matrix kernels were measured only on Hopper GPUs";
+  if (plan.variant == Variant::kMma) return "cuBLAS uses wgmma for this, and our kernel mma.sync";
+  return nullptr;
+}
+
+}  // namespace warpsmith::matmul

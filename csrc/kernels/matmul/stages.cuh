@@ -1,0 +1,78 @@
+// The main loop of steps 5 and 6: a ring of tiles in shared memory, filled by cp.async several
+// steps ahead of the one that is being multiplied.
+#pragma once
+
+#include "device/padded_tile.cuh"
+#include "device/ptx/dependent_launch.cuh"
+#include "kernels/matmul/epilogue.cuh"
+#include "kernels/matmul/matrix.cuh"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::matmul {
+
+template <class Element, bool TransposedA, bool TransposedB, int Threads, int Count>
+struct Stages {
+  using T = Element;
+  static constexpr TileSize kTile = staged_tile(sizeof(T));
+  static constexpr int kRows = kTile.rows;
+  static constexpr int kColumns = kTile.columns;
+  static constexpr int kDepth = kTile.depth;
+  static constexpr int kThreads = Threads;
+  using A = PaddedTile<T, kRows, kDepth, TransposedA>;
+  using B = PaddedTile<T, kColumns, kDepth, TransposedB>;
+  using Sums = SumsTile<kRows, kColumns>;  // takes the ring's place at the end
+
+  struct Stage {
+    A a;
+    B b;
+  };
+
+  static LaunchShape shape(const Plan& plan) {
+    return LaunchShape{plan.blocks, Threads, larger<int>(Count * sizeof(Stage), Sums::kBytes)}
+        .starting_early();
+  }
+
+  // Calls multiply(a, b) with the tiles of each step of the job.
+  template <class Multiply>
+  static WS_DEVICE void run(const Problem& problem, const Job& job, Multiply multiply) {
+    const Panels<T> panels(problem, job, job.first_step * kDepth);
+    auto a = copier<kRows, TransposedA>(panels.a);
+    auto first_half = copier<kColumns / 2, TransposedB>(panels.b[0]);
+    auto second_half = copier<kColumns / 2, TransposedB>(panels.b[1]);
+    Stage* ring = dynamic_shared<Stage>();
+    // Past the last step the group is empty, which keeps the count of pending groups the same.
+    const auto fetch = [&](int step, Stage& stage) {
+      if (step < job.steps) {
+        a.copy_next(stage.a, 0);
+        first_half.copy_next(stage.b, 0);
+        second_half.copy_next(stage.b, kColumns / 2);
+      }
+      ptx::commit_copies();
+    };
+    ptx::await_previous_grid();
+
+#pragma unroll 1
+    for (int step = 0; step < Count - 1; ++step) fetch(step, ring[step]);
+#pragma unroll 1
+    for (int step = 0, current = 0, last = Count - 1; step < job.steps; ++step) {
+      ptx::wait_for_copy_groups<Count - 2>();
+      // One barrier says both that this stage has landed and that all have left the last.
+      __syncthreads();
+      fetch(step + Count - 1, ring[last]);
+      multiply(ring[current].a, ring[current].b);
+      last = current;
+      current = current + 1 == Count ? 0 : current + 1;
+    }
+    __syncthreads();
+  }
+
+ private:
+  template <int Rows, bool Transposed>
+  static WS_DEVICE auto copier(const Matrix<T>& matrix) {
+    return TileCopier<T, Rows, kDepth, Transposed, Threads>(
+        matrix.corner, Transposed ? matrix.depth_stride : matrix.row_stride, matrix.rows,
+        matrix.depth);
+  }
+};
+
+}  // namespace warpsmith::matmul

@@ -1,0 +1,181 @@
+// Step 7, for Hopper: TMA feeds wgmma, and warps specialise.
+//
+// One block stays on each SM and takes tile after tile. Two producer threads, one an operand, keep
+// a ring of stages full; consumer warpgroups multiply straight from it, and hold nothing but their
+// sums. Blocks of a cluster take neighbouring tiles, and each loads a part of the operand that they
+// share and multicasts it. The tensor cores bound it, and with them the GPU's power.
+#pragma once
+
+#include "device/pipeline.cuh"
+#include "device/ptx/dependent_launch.cuh"
+#include "device/ptx/wgmma.cuh"
+#include "device/swizzled_tile.cuh"
+#include "kernels/matmul/layouts.cuh"
+#include "kernels/matmul/wgmma_results.cuh"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::matmul {
+
+static_assert(sizeof(PipelineBarriers) == kBarrierBytes && kMostStages == kMostWgmmaStages);
+
+// The jobs of this block's cluster.
+struct OwnJobs {
+  int first = ptx::cluster_index();
+  int stride = ptx::cluster_count();
+  int rank = ptx::cluster_rank();
+};
+
+// One thread loads this block's part of a's tiles, or of b's.
+template <class S>
+WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const SharedLayout& layout,
+                       Pipeline& pipeline, char* ring, bool is_b) {
+  const Tiling& tiling = problem.tiling;
+  const OwnJobs jobs;
+  const Boxes boxes = is_b ? layout.b : layout.a;
+  const Operand& operand = is_b ? problem.b[0] : problem.a;
+  // Blocks in a row of the cluster share a, and blocks in a column share b.
+  const int sharers = is_b ? tiling.cluster_rows : tiling.cluster_columns;
+  const int own = is_b ? tiling.rank_row(jobs.rank) : tiling.rank_column(jobs.rank);
+  const uint16_t receivers = 1 << jobs.rank | 1 << (jobs.rank ^ (is_b ? 1 : tiling.cluster_rows));
+  const int up_from = is_b && problem.epilogue.gated ? S::kColumns / 2 : INT32_MAX;
+  if (is_b && own >= boxes.count) return;
+  ring += is_b ? S::kRows * kSwizzledLineBytes : 0;
+  const TensorMap* map = is_b ? maps.b : &maps.a;
+  ptx::tma_prefetch_map(*map);
+  ptx::await_previous_grid();
+
+  for (int index = jobs.first; index < tiling.jobs(); index += jobs.stride) {
+    const Job job = tiling.job(index, jobs.rank);
+    const auto [outer, inner] = problem.inner_batches.divide_as<uint32_t>(job.batch);
+    const int z = operand.batch_strides[0] == 0 ? 0 : inner;
+    const int w = operand.batch_strides[1] == 0 ? 0 : outer;
+    for (int step = job.first_step; step < job.first_step + job.steps; ++step, pipeline.advance()) {
+      uint64_t* full = pipeline.acquire();
+      if (!is_b) ptx::mbarrier_arrive_expecting(full, layout.stage_bytes);
+#pragma unroll 1
+      for (int first = own * boxes.rows; first < boxes.count * boxes.rows;
+           first += sharers * boxes.rows) {
+        const bool is_up = first >= up_from;
+        const int row = (is_b ? job.column : job.row) + (is_up ? first - up_from : first);
+        const int k = step * kWgmmaDepth;
+        const auto corner =
+            operand.transposed ? ptx::Corner{row, k, z, w} : ptx::Corner{k, row, z, w};
+        char* box = ring + pipeline.stage() * layout.stage_bytes + first * kSwizzledLineBytes;
+        if (sharers == 1) {
+          ptx::tma_load(box, map[is_up], corner, full);
+        } else {
+          ptx::tma_multicast(box, map[is_up], corner, full, receivers);
+        }
+      }
+    }
+  }
+  if (!is_b) pipeline.outlast_readers();
+}
+
+// The main loop. One step's products are still running while the next one's are issued.
+template <class T, class S, bool TransposedA, bool TransposedB, class Issued>
+WS_DEVICE void multiply(typename S::Sums& sums, Pipeline& pipeline, const char* ring,
+                        int stage_bytes, int group_row, int steps, Issued all_issued) {
+  int last = 0;
+  int step = 0;
+  // ptxas serialises the products if any path to the last wait could skip the loop.
+#pragma unroll 1
+  do {
+    const char* stage = ring + pipeline.stage() * stage_bytes;
+    const TileDescriptor<TransposedA> a(stage + group_row * kSwizzledLineBytes);
+    const TileDescriptor<TransposedB> b(stage + S::kRows * kSwizzledLineBytes);
+    pipeline.wait_until_full();
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < kWgmmaDepth; k += 16) {
+#pragma unroll
+      for (int block = 0; block < S::kBlocks; ++block) {
+        ptx::wgmma<T, TransposedA, TransposedB>(sums[block], a.at(block * kWgmmaRows, k),
+                                                b.at(0, k), step > 0 || k > 0);
+      }
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
+    if (step > 0) pipeline.release(last);
+    last = pipeline.stage();
+    pipeline.advance();
+  } while (++step < steps);
+  all_issued();
+  ptx::wgmma_wait<0>();
+  pipeline.release(last);
+}
+
+template <class T, class S>
+WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const SharedLayout& layout,
+                       Pipeline& pipeline, char* ring, int warp) {
+  const Tiling& tiling = problem.tiling;
+  const OwnJobs jobs;
+  const int group = warp / 4;
+  const int group_row = S::kAlternating ? 0 : group * S::kGroupRows;
+  char* staging = ring + layout.stages * layout.stage_bytes + warp * layout.staging_bytes;
+  if (!layout.ragged && threadIdx.x == 0) ptx::tma_prefetch_map(maps.output);
+  ptx::await_previous_grid();
+
+  for (int index = jobs.first, turn = 0; index < tiling.jobs(); index += jobs.stride, turn ^= 1) {
+    const Job job = tiling.job(index, jobs.rank);
+    if (S::kAlternating && turn != group) {
+      pipeline.skip(job.steps);
+      continue;
+    }
+    WarpResults<T, S> results(problem, maps, layout, staging, job,
+                              group_row + warp % 4 * kWarpRows);
+    // Alternating groups hand the tensor cores to each other through a named barrier each.
+    if (S::kAlternating && index != jobs.first) ptx::barrier_wait(1 + group, 2 * kWarpgroupSize);
+    const auto hand_over = [&] {
+      if (S::kAlternating && index + jobs.stride < tiling.jobs())
+        ptx::barrier_arrive(2 - group, 2 * kWarpgroupSize);
+    };
+
+    typename S::Sums sums;
+    with_layouts(problem, [&](auto a, auto b) {
+      multiply<T, S, decltype(a)::value, decltype(b)::value>(
+          sums, pipeline, ring, layout.stage_bytes, group_row, job.steps, hand_over);
+    });
+    results.finish(sums);
+  }
+  wait_for_staging();
+}
+
+template <class T, class S>
+__global__ void __launch_bounds__((S::kGroups + 1) * kWarpgroupSize, 1)
+    wgmma(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps,
+          const __grid_constant__ SharedLayout layout) {
+  extern __shared__ __align__(1024) char ring[];
+  constexpr int kConsumerWarps = 4 * S::kGroups;
+  // An SM's 65,536 registers, shared out unevenly.
+  constexpr bool kMovesRegisters = S::kGroups > 1 && sizeof(typename S::Sums) > 64 * sizeof(float);
+  constexpr int kProducerRegisters = S::kGroups == 2 ? 40 : 32;
+  constexpr int kConsumerRegisters = S::kGroups == 2 ? 232 : 160;
+  char* barriers =
+      ring + layout.stages * layout.stage_bytes + kConsumerWarps * layout.staging_bytes;
+  Pipeline pipeline(*reinterpret_cast<PipelineBarriers*>(barriers), layout.stages,
+                    S::kAlternating ? 4 : kConsumerWarps, problem.tiling.cluster());
+
+  // The shuffle shows the compiler that a warp's lanes agree.
+  const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);
+  if (warp >= kConsumerWarps) {
+    if constexpr (kMovesRegisters) ptx::give_up_registers<kProducerRegisters>();
+    if (warp < kConsumerWarps + 2 && ptx::is_elected())
+      produce<S>(problem, maps, layout, pipeline, ring, warp > kConsumerWarps);
+  } else {
+    if constexpr (kMovesRegisters) ptx::claim_registers<kConsumerRegisters>();
+    consume<T, S>(problem, maps, layout, pipeline, ring, warp);
+  }
+}
+
+template <int Index>
+Status launch_wgmma_shape(const Plan& plan, const TensorMaps& maps, Stream stream) {
+  using S = Shape<Index>;
+  const LaunchShape shape{plan.blocks, (S::kGroups + 1) * kWarpgroupSize,
+                          shared_bytes_of(plan.shared, S::kShape), plan.problem.tiling.cluster()};
+  const auto kernel = plan.dtype == DType::kFloat16 ? wgmma<BFloat16, S> : wgmma<BFloat16, S>;
+  return launch_kernel("matmul::wgmma", kernel, shape.starting_early(), stream, plan.problem, maps,
+                       plan.shared);
+}
+
+}  // namespace warpsmith::matmul

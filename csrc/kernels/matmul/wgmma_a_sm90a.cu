@@ -1,0 +1,11 @@
+#include "kernels/matmul/wgmma.cuh"
+
+namespace warpsmith::matmul {
+
+template Status launch_wgmma_shape<0>(const Plan&, const TensorMaps&, Stream);
+template Status launch_wgmma_shape<1>(const Plan&, const TensorMaps&, Stream);
+template Status launch_wgmma_shape<8>(const Plan&, const TensorMaps&, Stream);
+template Status launch_wgmma_shape<9>(const Plan&, const TensorMaps&, Stream);
+template Status launch_wgmma_shape<10>(const Plan&, const TensorMaps&, Stream);
+
+}  // namespace warpsmith::matmul

@@ -1,0 +1,12 @@
+#include "kernels/matmul/wgmma.cuh"
+
+namespace warpsmith::matmul {
+
+template Status launch_wgmma_shape<2>(const Plan&, const TensorMaps&, Stream);
+template Status launch_wgmma_shape<3>(const Plan&, const TensorMaps&, Stream);
+template Status launch_wgmma_shape<4>(const Plan&, const TensorMaps&, Stream);
+template Status launch_wgmma_shape<5>(const Plan&, const TensorMaps&, Stream);
+template Status launch_wgmma_shape<6>(const Plan&, const TensorMaps&, Stream);
+template Status launch_wgmma_shape<7>(const Plan&, const TensorMaps&, Stream);
+
+}  // namespace warpsmith::matmul

@@ -1,0 +1,8 @@
+#include "kernels/matmul/wgmma.cuh"
+
+namespace warpsmith::matmul {
+
+template Status launch_wgmma_shape<13>(const Plan&, const TensorMaps&, Stream);
+template Status launch_wgmma_shape<14>(const Plan&, const TensorMaps&, Stream);
+
+}  // namespace warpsmith::matmul

@@ -1,0 +1,64 @@
+// The tiles that the Hopper kernel is built for.
+#pragma once
+
+#include <iterator>
+
+#include "core/swizzle.h"
+#include "core/tensor_map.h"
+#include "kernels/matmul/launchers.h"
+
+namespace warpsmith::matmul {
+
+inline constexpr int kWgmmaDepth = 64;
+inline constexpr int kWgmmaRows = 64;      // of one instruction
+inline constexpr int kWarpRows = 16;       // of those, in each warp
+inline constexpr int kBarrierBytes = 256;  // of a Pipeline
+inline constexpr int kMostWgmmaStages = 16;
+
+// Each consumer warpgroup holds `group_rows` x `columns` sums. They share one tile or, alternating,
+// take a tile each, so that one's epilogue runs under the other's products.
+struct WgmmaShape {
+  int groups;
+  int group_rows;
+  int columns;
+  bool alternating;
+
+  constexpr int groups_a_tile() const { return alternating ? 1 : groups; }
+  constexpr int rows() const { return groups_a_tile() * group_rows; }
+  constexpr int consumer_warps() const { return 4 * groups; }
+  // Each half of the tile is then whole boxes, in any layout.
+  constexpr bool can_gate() const { return columns % 128 == 0; }
+  // Of the box in which a warp stores its results.
+  constexpr int store_columns() const { return columns % 64 == 0 ? 64 : 32; }
+  constexpr int store_bytes() const { return kWarpRows * store_columns() * 2; }
+  // A ragged row is staged with room to shift it.
+  constexpr int ragged_pitch() const { return columns + 8; }
+};
+
+inline constexpr WgmmaShape kWgmmaShapes[] = {
+    {2, 64, 256, false}, {2, 64, 224, false}, {2, 64, 192, false},  {2, 64, 160, false},
+    {2, 64, 128, false}, {2, 64, 96, false},  {2, 64, 64, false},   {2, 64, 32, false},
+    {1, 64, 128, false}, {1, 64, 64, false},  {1, 64, 32, false},   {3, 64, 192, false},
+    {2, 128, 128, true}, {2, 128, 160, true}, {2, 128, 160, false}, {2, 64, 128, true}};
+inline constexpr int kWgmmaShapeCount = std::size(kWgmmaShapes);
+
+constexpr int shared_bytes_of(const SharedLayout& layout, const WgmmaShape& shape) {
+  return layout.stages * layout.stage_bytes + shape.consumer_warps() * layout.staging_bytes +
+         kBarrierBytes;
+}
+
+struct TensorMaps {
+  TensorMap a;
+  TensorMap b[2];
+  TensorMap output;
+  TensorMap kept;
+};
+
+// Each wgmma_*_sm90a.cu builds some of the shapes, so that none takes long.
+template <int Index>
+Status launch_wgmma_shape(const Plan& plan, const TensorMaps& maps, Stream stream);
+
+// Sets the plan's shape, layout, tiling and blocks, by an estimate of each choice's time.
+void plan_wgmma(Plan& plan, const DeviceFacts& facts);
+
+}  // namespace warpsmith::matmul

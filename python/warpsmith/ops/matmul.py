@@ -1,0 +1,229 @@
+"""Matrix products, with a bias, an activation, a residual or a gate fused into them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _checks
+from ._checks import BadArgument
+from ._op import Op
+from ._outputs import Output
+from .elementwise import ACTIVATIONS
+
+_VARIANTS = {
+    "naive": "one thread a result",
+    "coalesced": "neighbouring threads take neighbouring columns",
+    "shared": "tiles of both operands in shared memory",
+    "registers_4x4": "4 x 4 results a thread, in registers",
+    "registers_8x8": "8 x 8 results a thread",
+    "vectorized": "four elements a load",
+    "pipelined": "cp.async fetches several steps ahead (float32)",
+    "mma": "tensor cores, through ldmatrix and mma.sync (16 bits and TF32; Ampere and later)",
+    "wgmma": "TMA and wgmma: specialised warps, a persistent grid and clusters (16 bits; Hopper)",
+    "streaming": "1 to 16 rows, at the speed at which the weights are read",
+}
+
+
+def matmul(input: Tensor, other: Tensor, *, variant: str | None = None) -> Tensor:
+    """As `torch.matmul`: batched and broadcast. Transposed views are read in place."""
+    return MATMUL(input, other, variant)
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    variant: str | None = None,
+) -> Tensor:
+    """`activation(input @ weight.T + bias) + residual` in one kernel, rounded once.
+
+    The activation is None, "relu", "silu", "gelu" or "gelu_tanh".
+    """
+    return LINEAR(input, weight, bias, activation, residual, variant)
+
+
+def gated_linear(
+    input: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    *,
+    activation: str = "silu",
+    variant: str | None = None,
+) -> Tensor:
+    """`activation(input @ gate_weight.T) * (input @ up_weight.T)` in one kernel, rounded once."""
+    return GATED_LINEAR(input, gate_weight, up_weight, activation, variant)
+
+
+def _is_autocast(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def _product_dtype(tensor: Tensor) -> torch.dtype:
+    is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64 and _is_autocast(tensor)
+    return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype
+
+
+def _check_beside(input: Tensor, name: str, other: Tensor, *, promotes: bool = False) -> None:
+    _checks.tensor(name, other)
+    if other.device != input.device:
+        wanted = f"the same device as `input`, {input.device}"
+        raise BadArgument(RuntimeError, name, f"is on {other.device}", wanted)
+    if not promotes and _product_dtype(other) != _product_dtype(input):
+        wanted = f"the same dtype as `input`, {input.dtype}"
+        raise BadArgument(RuntimeError, name, f"has dtype {other.dtype}", wanted)
+
+
+def _bad_shape(name: str, tensor: Tensor, wanted: str) -> BadArgument:
+    return BadArgument(RuntimeError, name, f"has shape {tuple(tensor.shape)}", wanted)
+
+
+def _check_factors(input: Tensor, name: str, other: Tensor, depth_dim: int) -> None:
+    _checks.tensor("input", input)
+    _check_beside(input, name, other)
+    if input.dim() == 0:
+        wanted = f"at least one dimension, to multiply `{name}`, {tuple(other.shape)}"
+        raise _bad_shape("input", input, wanted)
+    if other.dim() == 0 or other.shape[max(depth_dim, -other.dim())] != input.shape[-1]:
+        lines = "columns" if depth_dim == -1 else "rows"
+        wanted = f"{input.shape[-1]} {lines}, to multiply `input`, {tuple(input.shape)}"
+        raise _bad_shape(name, other, wanted)
+
+
+def _check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or not all(size in (wanted, 1) for size, wanted in pairs):
+        raise _bad_shape(name, tensor, f"one that broadcasts to the output's, {tuple(shape)}")
+
+
+def _check_activation(activation: object, *, optional: bool) -> None:
+    if optional and activation is None:
+        return
+    wanted = "None or " * optional + "one of " + ", ".join(map(repr, ACTIVATIONS))
+    _checks.instance("activation", activation, str, wanted)
+    if activation not in ACTIVATIONS:
+        raise BadArgument(ValueError, "activation", f"is {activation!r}", wanted)
+
+
+def _describe_matmul(input: Tensor, other: Tensor) -> Output:
+    _check_factors(input, "other", other, -2)
+    try:
+        batch = _checks.broadcast_shapes(input.shape[:-2], other.shape[:-2])
+    except RuntimeError:
+        wanted = f"leading dimensions that broadcast with those of `input`, {tuple(input.shape)}"
+        raise _bad_shape("other", other, wanted) from None
+    columns = other.shape[-1:] if other.dim() > 1 else ()
+    return Output((*batch, *input.shape[-2:-1], *columns), _product_dtype(input))
+
+
+def _describe_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+) -> Output:
+    _check_factors(input, "weight", weight, -1)
+    if weight.dim() > 2:
+        raise _bad_shape("weight", weight, f"a matrix, to multiply `input`, {tuple(input.shape)}")
+    _check_activation(activation, optional=True)
+    shape, dtype = (*input.shape[:-1], *weight.shape[:-1]), _product_dtype(input)
+    if bias is not None:
+        _check_beside(input, "bias", bias)
+        _check_broadcasts("bias", bias, shape)
+    if residual is not None:
+        _check_beside(input, "residual", residual, promotes=_is_autocast(input))
+        _check_broadcasts("residual", residual, shape)
+        dtype = torch.promote_types(dtype, residual.dtype) if residual.dim() else dtype
+    return Output(shape, dtype)
+
+
+def _describe_gated(input: Tensor, gate: Tensor, up: Tensor, activation: str) -> Output:
+    _check_factors(input, "gate_weight", gate, -1)
+    _check_beside(input, "up_weight", up)
+    if gate.dim() != 2:
+        wanted = f"a matrix, to multiply `input`, {tuple(input.shape)}"
+        raise _bad_shape("gate_weight", gate, wanted)
+    if up.shape != gate.shape:
+        raise _bad_shape("up_weight", up, f"that of `gate_weight`, {tuple(gate.shape)}")
+    _check_activation(activation, optional=False)
+    return Output((*input.shape[:-1], gate.shape[0]), _product_dtype(input))
+
+
+def _describe_gated_keeping(*arguments: Any) -> list[Output]:
+    output = _describe_gated(*arguments)
+    return [output, Output((2, *output.shape), output.dtype)]
+
+
+def _linear_keeping(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    sums = F.linear(input, weight, bias)
+    activated = sums if activation is None else ACTIVATIONS[activation](sums)
+    return activated if residual is None else activated + residual, sums
+
+
+def _gated(input: Tensor, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return ACTIVATIONS[activation](F.linear(input, gate)) * F.linear(input, up)
+
+
+def _gated_keeping(
+    input: Tensor, gate: Tensor, up: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    sums = torch.stack([F.linear(input, gate), F.linear(input, up)])
+    return ACTIVATIONS[activation](sums[0]) * sums[1], sums
+
+
+_LINEAR = (
+    "(Tensor input, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? residual=None,"
+    " *, str? variant=None)"
+)
+_GATED = (
+    "(Tensor input, Tensor gate_weight, Tensor up_weight, str activation='silu', *,"
+    " str? variant=None)"
+)
+MATMUL = Op(
+    "matmul(Tensor input, Tensor other, *, str? variant=None) -> Tensor",
+    _describe_matmul,
+    torch.matmul,
+    _VARIANTS,
+)
+LINEAR = Op(
+    f"linear{_LINEAR} -> Tensor",
+    _describe_linear,
+    lambda *arguments: _linear_keeping(*arguments)[0],
+    _VARIANTS,
+)
+GATED_LINEAR = Op(f"gated_linear{_GATED} -> Tensor", _describe_gated, _gated, _VARIANTS)
+
+# A forward pass that will be differentiated also keeps the activation's input.
+Op(
+    f"_linear_keeping{_LINEAR} -> (Tensor, Tensor)",
+    lambda *arguments: [_describe_linear(*arguments)] * 2,
+    _linear_keeping,
+    _VARIANTS,
+    shown_as="linear",
+)
+Op(
+    f"_gated_linear_keeping{_GATED} -> (Tensor, Tensor)",
+    _describe_gated_keeping,
+    _gated_keeping,
+    _VARIANTS,
+    shown_as="gated_linear",
+)
+Op(
+    "_matmul_backward(Tensor left, Tensor right, Tensor? addend, *, str? variant=None) -> Tensor",
+    lambda left, right, _: _describe_matmul(left, right),
+    lambda left, right, addend: left @ right if addend is None else left @ right + addend,
+    _VARIANTS,
+)
