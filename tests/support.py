@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
 
 from warpsmith.ops import SPECS
 from warpsmith.testing import random_tensor
@@ -19,6 +21,9 @@ ROOT = Path(__file__).resolve().parent.parent
 each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 each_differentiable_op = pytest.mark.parametrize(
     "spec", [spec for spec in SPECS.values() if spec.differentiable], ids=lambda spec: spec.name
+)
+each_memory_bound_op = pytest.mark.parametrize(
+    "spec", [spec for spec in SPECS.values() if not spec.count_flops], ids=lambda spec: spec.name
 )
 each_float = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["f32", "f16", "bf16"]
@@ -44,7 +49,7 @@ class Example:
         self.ours = partial(spec.function, **self.sample.options)
         self.reference = spec.reference(self.sample)
         self.inputs = [
-            random_tensor(shape, dtype, device).requires_grad_(
+            random_tensor(shape, dtype, device, scale=spec.input_scale / 3).requires_grad_(
                 requires_grad and spec.differentiable
             )
             for shape in self.sample.shapes
@@ -53,6 +58,33 @@ class Example:
     def assert_matches(self, transform):
         """`transform(function)` gives the same with our op as with PyTorch's."""
         assert_close(transform(self.ours), transform(self.reference))
+
+
+@st.composite
+def strided(draw, shape, dtype, device, scale=3):
+    """Dimensions in any order, each padded, stepped or repeated, from any offset."""
+    strides, stride = [0] * len(shape), 1
+    for dim in draw(
+        st.one_of(st.just(range(len(shape))[::-1]), st.permutations(range(len(shape))))
+    ):
+        step, padding = draw(st.sampled_from([(1, 0)] * 5 + [(1, 1), (1, 8), (2, 0), (0, 0)]))
+        strides[dim] = stride * step
+        stride *= max(shape[dim] * step + padding, 1)
+    offset = draw(st.sampled_from([0, 0, 1, 4, 8]))
+    storage = (scale * torch.randn(offset + stride, device=device)).to(dtype)
+    return storage.as_strided(shape, strides, offset)
+
+
+def drawing(device):
+    """Hypothesis' settings: seeded and quick."""
+    return settings(
+        max_examples=120 if device == "cuda" else 15,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
 
 
 def assert_close(actual, expected):

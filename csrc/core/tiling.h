@@ -12,7 +12,8 @@ struct Job {
   int column;
   int first_step;
   int steps;
-  int partial;  // which tile of partial sums it fills, or -1 if it covers all of K
+  int partial = -1;  // which tile of partial sums it fills, or -1 if it finishes its tile
+  int helpers = 0;   // clusters just before this one that have its earlier steps (core/schedule.h)
 };
 
 // A cluster of blocks takes a patch of neighbouring tiles. Patches go down a band of rows, then
@@ -39,35 +40,39 @@ struct Tiling {
   int slice_steps = 0;
 
   WS_HOST_DEVICE int cluster() const { return cluster_rows * cluster_columns; }
-  WS_HOST_DEVICE int split_tiles() const { return (patches - whole_patches) * cluster(); }
-  // Of clusters.
-  WS_HOST_DEVICE int jobs() const { return whole_patches + (patches - whole_patches) * slices; }
+  // The next three are for a grid with a block for each job, and no clusters.
+  WS_HOST_DEVICE int split_tiles() const { return patches - whole_patches; }
+  WS_HOST_DEVICE int jobs() const { return whole_patches + split_tiles() * slices; }
 
   // Partial sums are numbered slice * split_tiles() + the tile's place among the split ones.
-  WS_HOST_DEVICE Job job(int index, int rank = 0) const {
-    Job job{0, 0, 0, 0, steps, -1};
+  WS_HOST_DEVICE Job job(int index) const {
+    Job job{0, 0, 0, 0, steps};
     uint32_t patch = index;
     if (index >= whole_patches) {
       const auto slice = split_patches.divide_as<uint32_t>(index - whole_patches);
       patch = whole_patches + slice.remainder;
       job.first_step = static_cast<int>(slice.quotient) * slice_steps;
       job.steps = smaller(slice_steps, steps - job.first_step);
-      job.partial = (index - whole_patches) * cluster() + rank;
+      job.partial = index - whole_patches;
     }
+    place(job, patch, 0);
+    return job;
+  }
+
+  WS_HOST_DEVICE void place(Job& job, uint32_t patch, int rank) const {
     const auto batch = per_batch.divide_as(patch);
     const auto band = per_band.divide_as(batch.remainder);
     const auto top = static_cast<int>(band.quotient * static_cast<uint32_t>(band_rows.value()));
-    const auto place = top + band_rows.value() <= patches_down
-                           ? band_rows.divide_as(band.remainder)
-                           : last_band_rows.divide_as(band.remainder);
+    const auto in_band = top + band_rows.value() <= patches_down
+                             ? band_rows.divide_as(band.remainder)
+                             : last_band_rows.divide_as(band.remainder);
     // Odd bands run backwards, and so begin with the columns that L2 still holds.
-    const auto forwards = static_cast<int>(place.quotient);
+    const auto forwards = static_cast<int>(in_band.quotient);
     const int across = band.quotient % 2 == 0 ? forwards : patches_across - 1 - forwards;
-    const int down = top + static_cast<int>(place.remainder);
+    const int down = top + static_cast<int>(in_band.remainder);
     job.batch = static_cast<int>(batch.quotient);
     job.row = (down * cluster_rows + rank_row(rank)) * tile_rows;
     job.column = (across * cluster_columns + rank_column(rank)) * tile_columns;
-    return job;
   }
 
   WS_HOST_DEVICE int rank_row(int rank) const { return rank & (cluster_rows - 1); }

@@ -1,4 +1,4 @@
-// Block scope: a tile of a matrix, copied to shared memory by cp.async as it lies in global memory.
+// Block scope: a tile of a matrix, copied to shared memory by cp.async.
 //
 // The tile has `Rows` of M or N by `Depth` of K. Its lines run along K or, if it is transposed,
 // along the rows, and are padded so that eight of them start in different banks.
@@ -9,10 +9,12 @@
 
 namespace warpsmith {
 
-template <class T, int Rows, int Depth, bool Transposed>
+template <class T, int Rows, int Depth, bool Transposed,
+          int Padding = Transposed ? 8 : kVectorWidth<T>>
 struct PaddedTile {
+  using Element = T;
   static constexpr bool kTransposed = Transposed;
-  static constexpr int kPitch = Transposed ? Rows + 8 : Depth + kVectorWidth<T>;
+  static constexpr int kPitch = (Transposed ? Rows : Depth) + Padding;
 
   alignas(kVectorBytes) T elements[(Transposed ? Depth : Rows) * kPitch];
 
@@ -63,6 +65,42 @@ class TileCopier {
   int64_t pitch_;
   int lines_left_;
   int left_in_line_;
+};
+
+// As TileCopier, from a float32 matrix whose K is contiguous to a transposed tile. It moves single
+// elements, and a warp takes 4 rows by 8 of K.
+template <int Rows, int Depth, int Threads>
+class TurningCopier {
+ public:
+  WS_DEVICE TurningCopier(const float* corner, int64_t pitch, int rows, int depth)
+      : source_(corner + row() * pitch + along()),
+        pitch_(pitch),
+        rows_left_(rows - row()),
+        depth_left_(depth - along()) {}
+
+  template <class Tile>
+  WS_DEVICE void copy_next(Tile& tile, int first_row) {
+    float* target = tile.at(first_row + row(), along());
+#pragma unroll
+    for (int i = 0; i < Rows; i += Threads / 8) {
+#pragma unroll
+      for (int k = 0; k < Depth; k += 8) {
+        ptx::copy_async_or_zero(target + k * Tile::kPitch + i, source_ + i * pitch_ + k,
+                                i < rows_left_ && k < depth_left_);
+      }
+    }
+    source_ += Depth;
+    depth_left_ -= Depth;
+  }
+
+ private:
+  static WS_DEVICE int row() { return threadIdx.x / 8; }
+  static WS_DEVICE int along() { return threadIdx.x % 8; }
+
+  const float* source_;
+  int64_t pitch_;
+  int rows_left_;
+  int depth_left_;
 };
 
 }  // namespace warpsmith

@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support import each_op
+from support import drawing, each_memory_bound_op, each_op, strided
 from warpsmith.ops import SPECS
 from warpsmith.ops.spec import Sample
 from warpsmith.testing import LAYOUTS, check_sample
@@ -29,7 +29,7 @@ def test_samples(spec, layout, device):
 )
 def test_variants(name, variant):
     spec = SPECS[name]
-    if variant == "cluster" and torch.cuda.get_device_capability() != (9, 0):
+    if variant in ("cluster", "wgmma") and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     checked = 0
     for sample, dtype, layout in itertools.product(
@@ -57,21 +57,6 @@ def shapes(draw):
         shape.append(min(size, room))
         room //= max(shape[-1], 1)
     return tuple(draw(st.permutations(shape)))
-
-
-@st.composite
-def strided(draw, shape, dtype, device):
-    """Dimensions in any order, each padded, stepped or repeated, from any offset."""
-    strides, stride = [0] * len(shape), 1
-    for dim in draw(
-        st.one_of(st.just(range(len(shape))[::-1]), st.permutations(range(len(shape))))
-    ):
-        step, padding = draw(st.sampled_from([(1, 0)] * 5 + [(1, 1), (1, 8), (2, 0), (0, 0)]))
-        strides[dim] = stride * step
-        stride *= max(shape[dim] * step + padding, 1)
-    offset = draw(st.sampled_from([0, 0, 1, 4, 8]))
-    storage = (3 * torch.randn(offset + stride, device=device)).to(dtype)
-    return storage.as_strided(shape, strides, offset)
 
 
 def options_for(draw, spec, shape):
@@ -102,16 +87,9 @@ def check_drawn_call(spec, device, data):
     check_tensors(spec, sample, inputs, grad_layout=data.draw(st.sampled_from(list(LAYOUTS))))
 
 
-@each_op
+@each_memory_bound_op
 def test_drawn_shapes_and_strides(spec, device):
-    @settings(
-        max_examples=120 if device == "cuda" else 15,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate],
-    )
+    @drawing(device)
     @given(st.data())
     def check(data):
         check_drawn_call(spec, device, data)

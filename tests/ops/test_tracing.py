@@ -133,6 +133,5 @@ def test_traced_gradients_use_symbolic_sizes(spec):
         return lambda *inputs: torch.autograd.grad(function(*inputs).square().sum(), inputs)
 
     graph = make_fx(backward(example.ours), tracing_mode="symbolic")(*example.inputs)
-    larger = [x.detach().repeat(2, 3).requires_grad_() for x in example.inputs if x.dim() == 2]
-    larger = larger or [x.detach().repeat(2, 1, 3).requires_grad_() for x in example.inputs]
+    larger = [x.detach().repeat(*[2] * x.dim()).requires_grad_() for x in example.inputs]
     assert_close(graph(*larger), backward(example.reference)(*larger))

@@ -38,6 +38,18 @@ WS_DEVICE void copy_async_zero_filled(void* shared, const void* global, int byte
 #endif
 }
 
+WS_DEVICE void copy_async_or_zero(float* shared, const float* global, bool exists) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p; }" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(int{exists})
+      : "memory");
+#else
+  *shared = exists ? *global : 0.0F;
+#endif
+}
+
 // Makes a group of this thread's copies since the last group.
 WS_DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800

@@ -24,12 +24,6 @@ WS_DEVICE uint32_t cluster_index() {
   return index;
 }
 
-WS_DEVICE uint32_t cluster_count() {
-  uint32_t count;
-  asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
-  return count;
-}
-
 // The two halves of the cluster's barrier. Every thread of every block takes part. The arrival
 // publishes no writes, and so does not wait for any.
 WS_DEVICE void cluster_arrive_relaxed() {

@@ -29,6 +29,11 @@ WS_DEVICE float finished(float sum) {
   return sum;
 }
 
+// Adds to a finished sum in its own register, which the next product needs it to stay in.
+WS_DEVICE void add_in_place(float& sum, float value) {
+  asm volatile("add.f32 %0, %0, %1;" : "+f"(sum) : "f"(value));
+}
+
 // The instruction names each register, so each N needs a statement of its own.
 // clang-format off
 #define WS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])

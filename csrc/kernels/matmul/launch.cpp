@@ -45,11 +45,9 @@ Status launch(const Plan& plan, void* workspace, Stream stream) {
     operands[i]->data = copy;
   }
   if (!problem.epilogue.gated) problem.b[1] = problem.b[0];
-  if (problem.tiling.split_tiles() == 0) return launch_product(ready, stream);
-
   problem.partials = reinterpret_cast<float*>(static_cast<char*>(workspace) + plan.partials_offset);
   WS_RETURN_IF_FAILED(launch_product(ready, stream));
-  return launch_merge_slices(ready, stream);
+  return problem.tiling.split_tiles() == 0 ? Status() : launch_merge_slices(ready, stream);
 }
 
 }  // namespace warpsmith::matmul

@@ -1,4 +1,5 @@
 // Describes the tensors to TMA, and starts the Hopper kernel of the plan's shape.
+#include <random>
 #include <utility>
 
 #include "kernels/matmul/wgmma_shapes.h"
@@ -52,6 +53,15 @@ Status encode_maps(const Plan& plan, TensorMaps& maps) {
   return encode_tensor_map(boxed_results(plan, epilogue.kept, weights), maps.kept);
 }
 
+// Never 0, and never repeated by this thread.
+uint64_t new_token() {
+  thread_local uint64_t token = [] {
+    std::random_device entropy;
+    return uint64_t{entropy()} << 32 | entropy() | 1;
+  }();
+  return token += 2;
+}
+
 template <int... Index>
 constexpr auto launchers_of(std::integer_sequence<int, Index...> /*shapes*/) {
   return std::array{launch_wgmma_shape<Index>...};
@@ -65,7 +75,7 @@ Status launch_wgmma(const Plan& plan, Stream stream) {
   if (const Status encoded = encode_maps(plan, maps); !encoded.ok()) {
     return Status::failure("matmul::wgmma: " + encoded.message());
   }
-  return kLaunchers[plan.shape](plan, maps, stream);
+  return kLaunchers[plan.shape](plan, maps, new_token(), stream);
 }
 
 #else

@@ -8,10 +8,10 @@
 
 #include "core/activation.h"
 #include "core/device_facts.h"
+#include "core/schedule.h"
 #include "core/selection.h"
 #include "core/status.h"
 #include "core/tensor_view.h"
-#include "core/tiling.h"
 #include "kernels/runtime/stream.h"
 
 namespace warpsmith::matmul {
@@ -113,7 +113,18 @@ struct SharedLayout {
   int stages = 0;
   int stage_bytes = 0;
   int staging_bytes = 0;
+  int prefetch_steps = 0;
   bool ragged = false;  // the output's rows do not all start on a 16-byte boundary
+};
+
+// Each step of kStreaming takes a run of K from every row, which `parts` warps divide.
+struct StreamingLayout {
+  int run_bytes = 0;
+  int parts = 0;
+  int prefetch_bytes = 0;  // of each row of b
+
+  // Padded, so that eight rows start in different banks.
+  WS_HOST_DEVICE int pitch() const { return run_bytes + kVectorBytes; }
 };
 
 struct Plan {
@@ -122,10 +133,10 @@ struct Plan {
   Problem problem;
   Repack repacks[3];  // of a, b[0] and b[1]
   int64_t blocks = 0;
-  int shape = 0;           // kWgmma: its place in kWgmmaShapes
-  SharedLayout shared;     // kWgmma
-  int warps = 0;           // kStreaming
-  int prefetch_bytes = 0;  // kStreaming: of each row of b
+  int shape = 0;        // kWgmma: its place in kWgmmaShapes
+  SharedLayout shared;  // kWgmma
+  Schedule schedule;    // kWgmma
+  StreamingLayout streaming;
   size_t partials_offset = 0;
   size_t workspace_bytes = 0;
 };

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   const Tiling& tiling = problem.tiling;
   const auto [line, strip] = strips.divide_as<uint32_t>(thread_in_grid());
   const auto [tile, row] = rows.divide_as(line);
-  Job job = tiling.job(tiling.whole_patches + tile / tiling.cluster(), tile % tiling.cluster());
+  Job job = tiling.job(tiling.whole_patches + tile);
   const int column = 4 * strip;
   ptx::await_previous_grid();
   if (tile >= tiling.split_tiles() || job.row + row >= problem.m ||

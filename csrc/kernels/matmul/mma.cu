@@ -75,11 +75,16 @@ __global__ void __launch_bounds__(Ring::kThreads, 2) mma(const __grid_constant__
 #endif
 }
 
+template <class T, bool Transposed>
+using MmaTile =
+    PaddedTile<T, staged_tile(sizeof(T)).rows, staged_tile(sizeof(T)).depth, Transposed>;
+
 Status launch_mma(const Plan& plan, Stream stream) {
   return dispatch_floating(plan.dtype, [&](auto tag) {
     return with_layouts(plan.problem, [&](auto a, auto b) {
-      using Ring =
-          Stages<typename decltype(tag)::Type, decltype(a)::value, decltype(b)::value, 128, 4>;
+      using T = typename decltype(tag)::Type;
+      using Ring = Stages<MmaTile<T, decltype(a)::value>, decltype(a)::value,
+                          MmaTile<T, decltype(b)::value>, decltype(b)::value, 128, 4>;
       return launch_kernel("matmul::mma", mma<Ring>, Ring::shape(plan), stream, plan.problem);
     });
   });

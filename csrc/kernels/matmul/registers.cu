@@ -16,8 +16,9 @@ __global__ void __launch_bounds__(Rows / Side * Columns / Side)
   constexpr int kDown = Rows / Side;
   constexpr int kAcross = Columns / Side;
   constexpr int kThreads = kDown * kAcross;
-  __shared__ float a[Depth][Rows + 1];
-  __shared__ float b[Depth][Columns + 1];
+  // The sums take this memory over at the end.
+  auto& a = *dynamic_shared<float[Depth][Rows + 1]>();
+  auto& b = *reinterpret_cast<float (*)[Depth][Columns + 1]>(&a + 1);
   const Job job = problem.tiling.job(blockIdx.x);
   const Panels<T> panels(problem, job);
   const int row = threadIdx.x / kAcross;
@@ -53,7 +54,8 @@ __global__ void __launch_bounds__(Rows / Side * Columns / Side)
 template <int Side, const TileSize& Tile>
 Status launch_with_side(const char* name, const Plan& plan, Stream stream) {
   const LaunchShape shape{plan.blocks, Tile.rows / Side * Tile.columns / Side,
-                          SumsTile<Tile.rows, Tile.columns>::kBytes};
+                          larger(SumsTile<Tile.rows, Tile.columns>::kBytes,
+                                 4 * Tile.depth * (Tile.rows + Tile.columns + 2))};
   return dispatch_floating(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
     return launch_kernel(name, registers<T, Side, Tile.rows, Tile.columns, Tile.depth>, shape,

@@ -35,8 +35,19 @@ void apply(const Choice& choice, Plan& plan, const DeviceFacts& facts, int max_s
   tiling.cover(problem.batches, problem.m, problem.n,
                band ? band : static_cast<int>(ceil_power_of_two(square * 0.75)));
   const int resident = facts.sm_count / tiling.cluster();
-  tiling.split_last(tiling.patches % resident, choice.slices);
-  plan.blocks = int64_t{smaller(tiling.jobs(), resident)} * tiling.cluster();
+  const int tail = tiling.patches % resident;
+  Schedule& schedule = plan.schedule;
+  schedule = {smaller(tiling.patches, resident), tiling.patches};
+  if (choice.slices != 1 && tail > 0) {
+    const int shared = choice.slices == -1 && tiling.patches > resident ? tail + resident : tail;
+    const int quota = choice.slices > 1 ? ceil_div(tiling.steps, choice.slices)
+                                        : ceil_div(shared * tiling.steps, resident);
+    const int span = choice.slices > 1 ? round_up(tiling.steps, quota) : tiling.steps;
+    schedule = {
+        tiling.patches > resident ? resident : static_cast<int>(ceil_div(shared * span, quota)),
+        tiling.patches - shared, shared * span, Divisor(span), Divisor(quota)};
+  }
+  plan.blocks = int64_t{schedule.clusters} * tiling.cluster();
   plan.shape = choice.shape;
 
   SharedLayout& layout = plan.shared;
@@ -49,6 +60,9 @@ void apply(const Choice& choice, Plan& plan, const DeviceFacts& facts, int max_s
     slots = (room - 4 * layout.stage_bytes) / shape.consumer_warps() / shape.store_bytes();
   layout.staging_bytes = layout.ragged ? kWarpRows * shape.ragged_pitch() * 2
                                        : std::clamp(slots, 1, all) * shape.store_bytes();
+  if (max_stages == 0)
+    max_stages = (113 * 1024 - kBarrierBytes - shape.consumer_warps() * layout.staging_bytes) /
+                 layout.stage_bytes;
   layout.stages = smaller(
       (room - shape.consumer_warps() * layout.staging_bytes) / layout.stage_bytes, max_stages);
 }
@@ -62,6 +76,7 @@ void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
     sscanf(getenv("WG"), "%d,%d,%d,%d,%d,%d,%d", &c.shape, &c.cluster_rows, &c.cluster_columns,
            &c.slices, &stages, &slots, &band);
   if (plan.problem.epilogue.gated && !kWgmmaShapes[c.shape].can_gate()) c.shape = 0;
+  plan.shared.prefetch_steps = getenv("X") ? atoi(getenv("X")) : 0;
   apply(c, plan, facts, stages, slots, band);
 }
 

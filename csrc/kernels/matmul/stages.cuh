@@ -10,16 +10,15 @@
 
 namespace warpsmith::matmul {
 
-template <class Element, bool TransposedA, bool TransposedB, int Threads, int Count>
+// Operand a is copied to tiles of type A. `TransposedA` says how it lies in global memory.
+template <class A, bool TransposedA, class B, bool TransposedB, int Threads, int Count>
 struct Stages {
-  using T = Element;
+  using T = typename A::Element;
   static constexpr TileSize kTile = staged_tile(sizeof(T));
   static constexpr int kRows = kTile.rows;
   static constexpr int kColumns = kTile.columns;
   static constexpr int kDepth = kTile.depth;
   static constexpr int kThreads = Threads;
-  using A = PaddedTile<T, kRows, kDepth, TransposedA>;
-  using B = PaddedTile<T, kColumns, kDepth, TransposedB>;
   using Sums = SumsTile<kRows, kColumns>;  // takes the ring's place at the end
 
   struct Stage {
@@ -36,9 +35,9 @@ struct Stages {
   template <class Multiply>
   static WS_DEVICE void run(const Problem& problem, const Job& job, Multiply multiply) {
     const Panels<T> panels(problem, job, job.first_step * kDepth);
-    auto a = copier<kRows, TransposedA>(panels.a);
-    auto first_half = copier<kColumns / 2, TransposedB>(panels.b[0]);
-    auto second_half = copier<kColumns / 2, TransposedB>(panels.b[1]);
+    auto a = copier<A, kRows, TransposedA>(panels.a);
+    auto first_half = copier<B, kColumns / 2, TransposedB>(panels.b[0]);
+    auto second_half = copier<B, kColumns / 2, TransposedB>(panels.b[1]);
     Stage* ring = dynamic_shared<Stage>();
     // Past the last step the group is empty, which keeps the count of pending groups the same.
     const auto fetch = [&](int step, Stage& stage) {
@@ -67,11 +66,13 @@ struct Stages {
   }
 
  private:
-  template <int Rows, bool Transposed>
+  template <class Tile, int Rows, bool Transposed>
   static WS_DEVICE auto copier(const Matrix<T>& matrix) {
-    return TileCopier<T, Rows, kDepth, Transposed, Threads>(
-        matrix.corner, Transposed ? matrix.depth_stride : matrix.row_stride, matrix.rows,
-        matrix.depth);
+    using Copier = std::conditional_t<Tile::kTransposed == Transposed,
+                                      TileCopier<T, Rows, kDepth, Transposed, Threads>,
+                                      TurningCopier<Rows, kDepth, Threads>>;
+    return Copier(matrix.corner, Transposed ? matrix.depth_stride : matrix.row_stride, matrix.rows,
+                  matrix.depth);
   }
 };
 

@@ -2,8 +2,8 @@
 //
 // As step 3 at 8 x 8, but a thread's rows and columns are two runs of four, so its 16 loads at each
 // K become 4. What is left is the wait for global memory at every step, when nothing is computed.
-#include "kernels/matmul/epilogue.cuh"
 #include "kernels/matmul/matrix.cuh"
+#include "kernels/matmul/outer_product.cuh"
 #include "kernels/runtime/dispatch.cuh"
 #include "kernels/runtime/launch.h"
 
@@ -13,7 +13,8 @@ namespace {
 constexpr int kRows = kRegisters8x8Tile.rows;
 constexpr int kColumns = kRegisters8x8Tile.columns;
 constexpr int kDepth = kRegisters8x8Tile.depth;
-constexpr int kThreads = kRows / 8 * kColumns / 8;
+using Products = OuterProducts<kRows, kColumns, 8>;
+constexpr int kThreads = Products::kThreads;
 
 }  // namespace
 
@@ -63,42 +64,24 @@ WS_DEVICE void load_vectors(float (&tile)[kDepth][Pitch], int first_row, const M
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) vectorized(const __grid_constant__ Problem problem) {
-  __shared__ alignas(kVectorBytes) float a[kDepth][kRows + 4];
-  __shared__ alignas(kVectorBytes) float b[kDepth][kColumns + 4];
+  // The sums take this memory over at the end.
+  auto& a = *dynamic_shared<float[kDepth][kRows + 4]>();
+  auto& b = *reinterpret_cast<float (*)[kDepth][kColumns + 4]>(&a + 1);
+  static_assert(sizeof(a) + sizeof(b) <= SumsTile<kRows, kColumns>::kBytes);
   const Job job = problem.tiling.job(blockIdx.x);
   const Panels<T> panels(problem, job);
-  const int row = threadIdx.x / (kColumns / 8) * 4;
-  const int column = threadIdx.x % (kColumns / 8) * 4;
 
-  float sums[8][8] = {};
+  Products products;
   for (int start = 0; start < problem.k; start += kDepth) {
     load_vectors<kRows>(a, 0, panels.a, start);
     load_vectors<kColumns / 2>(b, 0, panels.b[0], start);
     load_vectors<kColumns / 2>(b, kColumns / 2, panels.b[1], start);
     __syncthreads();
 #pragma unroll 8
-    for (int k = 0; k < kDepth; ++k) {
-      const Pack<float> left[2] = {load_pack<4>(&a[k][row]), load_pack<4>(&a[k][kRows / 2 + row])};
-      const Pack<float> right[2] = {load_pack<4>(&b[k][column]),
-                                    load_pack<4>(&b[k][kColumns / 2 + column])};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-#pragma unroll
-        for (int j = 0; j < 8; ++j) sums[i][j] += left[i / 4][i % 4] * right[j / 4][j % 4];
-      }
-    }
+    for (int k = 0; k < kDepth; ++k) products.add(a[k], b[k]);
     __syncthreads();
   }
-
-  using Sums = SumsTile<kRows, kColumns>;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-#pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      Sums::at(i / 4 * kRows / 2 + row + i % 4, j / 4 * kColumns / 2 + column + j % 4) = sums[i][j];
-    }
-  }
-  Sums::finish<T>(problem, job);
+  products.finish<T>(problem, job);
 }
 
 Status launch_vectorized(const Plan& plan, Stream stream) {

@@ -11,6 +11,7 @@
 #include "device/ptx/wgmma.cuh"
 #include "device/swizzled_tile.cuh"
 #include "kernels/matmul/layouts.cuh"
+#include "kernels/matmul/wgmma_relay.cuh"
 #include "kernels/matmul/wgmma_results.cuh"
 #include "kernels/runtime/launch.h"
 
@@ -18,55 +19,59 @@ namespace warpsmith::matmul {
 
 static_assert(sizeof(PipelineBarriers) == kBarrierBytes && kMostStages == kMostWgmmaStages);
 
-// The jobs of this block's cluster.
-struct OwnJobs {
-  int first = ptx::cluster_index();
-  int stride = ptx::cluster_count();
-  int rank = ptx::cluster_rank();
-};
-
 // One thread loads this block's part of a's tiles, or of b's.
 template <class S>
 WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const SharedLayout& layout,
-                       Pipeline& pipeline, char* ring, bool is_b) {
+                       JobQueue& jobs, Pipeline& pipeline, char* ring, bool is_b) {
   const Tiling& tiling = problem.tiling;
-  const OwnJobs jobs;
   const Boxes boxes = is_b ? layout.b : layout.a;
   const Operand& operand = is_b ? problem.b[0] : problem.a;
   // Blocks in a row of the cluster share a, and blocks in a column share b.
+  const int rank = ptx::cluster_rank();
   const int sharers = is_b ? tiling.cluster_rows : tiling.cluster_columns;
-  const int own = is_b ? tiling.rank_row(jobs.rank) : tiling.rank_column(jobs.rank);
-  const uint16_t receivers = 1 << jobs.rank | 1 << (jobs.rank ^ (is_b ? 1 : tiling.cluster_rows));
+  const int own = is_b ? tiling.rank_row(rank) : tiling.rank_column(rank);
+  const uint16_t receivers = 1 << rank | 1 << (rank ^ (is_b ? 1 : tiling.cluster_rows));
   const int up_from = is_b && problem.epilogue.gated ? S::kColumns / 2 : INT32_MAX;
   if (is_b && own >= boxes.count) return;
   ring += is_b ? S::kRows * kSwizzledLineBytes : 0;
   const TensorMap* map = is_b ? maps.b : &maps.a;
   ptx::tma_prefetch_map(*map);
-  ptx::await_previous_grid();
 
-  for (int index = jobs.first; index < tiling.jobs(); index += jobs.stride) {
-    const Job job = tiling.job(index, jobs.rank);
+  for (bool is_first = true; !jobs.empty(); is_first = false) {
+    const Job job = jobs.pop();
     const auto [outer, inner] = problem.inner_batches.divide_as<uint32_t>(job.batch);
     const int z = operand.batch_strides[0] == 0 ? 0 : inner;
     const int w = operand.batch_strides[1] == 0 ? 0 : outer;
-    for (int step = job.first_step; step < job.first_step + job.steps; ++step, pipeline.advance()) {
-      uint64_t* full = pipeline.acquire();
-      if (!is_b) ptx::mbarrier_arrive_expecting(full, layout.stage_bytes);
+    // Calls copy(map, corner, the box's first row in the tile).
+    const auto for_own_boxes = [&](int step, auto copy) {
+      const int k = (job.first_step + step) * kWgmmaDepth;
 #pragma unroll 1
       for (int first = own * boxes.rows; first < boxes.count * boxes.rows;
            first += sharers * boxes.rows) {
         const bool is_up = first >= up_from;
         const int row = (is_b ? job.column : job.row) + (is_up ? first - up_from : first);
-        const int k = step * kWgmmaDepth;
-        const auto corner =
-            operand.transposed ? ptx::Corner{row, k, z, w} : ptx::Corner{k, row, z, w};
-        char* box = ring + pipeline.stage() * layout.stage_bytes + first * kSwizzledLineBytes;
-        if (sharers == 1) {
-          ptx::tma_load(box, map[is_up], corner, full);
-        } else {
-          ptx::tma_multicast(box, map[is_up], corner, full, receivers);
-        }
+        copy(map[is_up], operand.transposed ? ptx::Corner{row, k, z, w} : ptx::Corner{k, row, z, w},
+             first);
       }
+    };
+    if (is_first) {
+#pragma unroll 1
+      for (int step = 0; step < smaller(job.steps, layout.prefetch_steps); ++step) {
+        for_own_boxes(step, [](const TensorMap& from, ptx::Corner at, int) {
+          ptx::tma_prefetch_to_l2(from, at);
+        });
+      }
+      ptx::await_previous_grid();
+    }
+#pragma unroll 1
+    for (int step = 0; step < job.steps; ++step, pipeline.advance()) {
+      uint64_t* full = pipeline.acquire();
+      if (!is_b) ptx::mbarrier_arrive_expecting(full, layout.stage_bytes);
+      for_own_boxes(step, [&](const TensorMap& from, ptx::Corner at, int first) {
+        char* box = ring + pipeline.stage() * layout.stage_bytes + first * kSwizzledLineBytes;
+        sharers == 1 ? ptx::tma_load(box, from, at, full)
+                     : ptx::tma_multicast(box, from, at, full, receivers);
+      });
     }
   }
   if (!is_b) pipeline.outlast_readers();
@@ -107,28 +112,26 @@ WS_DEVICE void multiply(typename S::Sums& sums, Pipeline& pipeline, const char* 
 
 template <class T, class S>
 WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const SharedLayout& layout,
-                       Pipeline& pipeline, char* ring, int warp) {
-  const Tiling& tiling = problem.tiling;
-  const OwnJobs jobs;
+                       uint64_t token, JobQueue& jobs, Pipeline& pipeline, char* ring, int warp) {
+  constexpr int kWarpsInTile = S::kRows / S::kGroupRows * 4;
   const int group = warp / 4;
   const int group_row = S::kAlternating ? 0 : group * S::kGroupRows;
+  const int warp_row = group_row + warp % 4 * kWarpRows;
   char* staging = ring + layout.stages * layout.stage_bytes + warp * layout.staging_bytes;
   if (!layout.ragged && threadIdx.x == 0) ptx::tma_prefetch_map(maps.output);
   ptx::await_previous_grid();
 
-  for (int index = jobs.first, turn = 0; index < tiling.jobs(); index += jobs.stride, turn ^= 1) {
-    const Job job = tiling.job(index, jobs.rank);
-    if (S::kAlternating && turn != group) {
+  for (int turn = 0; !jobs.empty(); ++turn) {
+    const Job job = jobs.pop();
+    if (S::kAlternating && turn % 2 != group) {
       pipeline.skip(job.steps);
       continue;
     }
-    WarpResults<T, S> results(problem, maps, layout, staging, job,
-                              group_row + warp % 4 * kWarpRows);
+    WarpResults<T, S> results(problem, maps, layout, staging, job, warp_row);
     // Alternating groups hand the tensor cores to each other through a named barrier each.
-    if (S::kAlternating && index != jobs.first) ptx::barrier_wait(1 + group, 2 * kWarpgroupSize);
+    if (S::kAlternating && turn > 0) ptx::barrier_wait(1 + group, 2 * kWarpgroupSize);
     const auto hand_over = [&] {
-      if (S::kAlternating && index + jobs.stride < tiling.jobs())
-        ptx::barrier_arrive(2 - group, 2 * kWarpgroupSize);
+      if (S::kAlternating && !jobs.empty()) ptx::barrier_arrive(2 - group, 2 * kWarpgroupSize);
     };
 
     typename S::Sums sums;
@@ -136,46 +139,57 @@ WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const Sha
       multiply<T, S, decltype(a)::value, decltype(b)::value>(
           sums, pipeline, ring, layout.stage_bytes, group_row, job.steps, hand_over);
     });
+    if (job.row + warp_row >= problem.m || job.column >= problem.n) continue;
+    const Relay<S::kBlocks, S::kColumns / 2> relay(problem, token, kWarpsInTile,
+                                                   warp % kWarpsInTile);
+    if (job.partial >= 0) {
+      relay.send(job.partial, sums);
+      continue;
+    }
+#pragma unroll 1
+    for (int back = job.helpers; back > 0; --back)
+      relay.add_from(blockIdx.x - back * problem.tiling.cluster(), sums);
     results.finish(sums);
   }
   wait_for_staging();
 }
 
 template <class T, class S>
-__global__ void __launch_bounds__((S::kGroups + 1) * kWarpgroupSize, 1)
-    wgmma(const __grid_constant__ Problem problem, const __grid_constant__ TensorMaps maps,
-          const __grid_constant__ SharedLayout layout) {
+__global__ void __launch_bounds__(S::kThreads, S::kGroups == 1 ? 2 : 1)
+    wgmma(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule,
+          const __grid_constant__ SharedLayout layout, uint64_t token,
+          const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char ring[];
   constexpr int kConsumerWarps = 4 * S::kGroups;
   // An SM's 65,536 registers, shared out unevenly.
-  constexpr bool kMovesRegisters = S::kGroups > 1 && sizeof(typename S::Sums) > 64 * sizeof(float);
   constexpr int kProducerRegisters = S::kGroups == 2 ? 40 : 32;
   constexpr int kConsumerRegisters = S::kGroups == 2 ? 232 : 160;
   char* barriers =
       ring + layout.stages * layout.stage_bytes + kConsumerWarps * layout.staging_bytes;
   Pipeline pipeline(*reinterpret_cast<PipelineBarriers*>(barriers), layout.stages,
                     S::kAlternating ? 4 : kConsumerWarps, problem.tiling.cluster());
+  JobQueue jobs(problem.tiling, schedule, ptx::cluster_index(), ptx::cluster_rank());
 
   // The shuffle shows the compiler that a warp's lanes agree.
   const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);
   if (warp >= kConsumerWarps) {
-    if constexpr (kMovesRegisters) ptx::give_up_registers<kProducerRegisters>();
+    if constexpr (S::kMovesRegisters) ptx::give_up_registers<kProducerRegisters>();
     if (warp < kConsumerWarps + 2 && ptx::is_elected())
-      produce<S>(problem, maps, layout, pipeline, ring, warp > kConsumerWarps);
+      produce<S>(problem, maps, layout, jobs, pipeline, ring, warp > kConsumerWarps);
   } else {
-    if constexpr (kMovesRegisters) ptx::claim_registers<kConsumerRegisters>();
-    consume<T, S>(problem, maps, layout, pipeline, ring, warp);
+    if constexpr (S::kMovesRegisters) ptx::claim_registers<kConsumerRegisters>();
+    consume<T, S>(problem, maps, layout, token, jobs, pipeline, ring, warp);
   }
 }
 
 template <int Index>
-Status launch_wgmma_shape(const Plan& plan, const TensorMaps& maps, Stream stream) {
+Status launch_wgmma_shape(const Plan& plan, const TensorMaps& maps, uint64_t token, Stream stream) {
   using S = Shape<Index>;
-  const LaunchShape shape{plan.blocks, (S::kGroups + 1) * kWarpgroupSize,
-                          shared_bytes_of(plan.shared, S::kShape), plan.problem.tiling.cluster()};
+  const LaunchShape shape{plan.blocks, S::kThreads, shared_bytes_of(plan.shared, S::kShape),
+                          plan.problem.tiling.cluster()};
   const auto kernel = plan.dtype == DType::kFloat16 ? wgmma<BFloat16, S> : wgmma<BFloat16, S>;
-  return launch_kernel("matmul::wgmma", kernel, shape.starting_early(), stream, plan.problem, maps,
-                       plan.shared);
+  return launch_kernel("matmul::wgmma", kernel, shape.starting_early(), stream, plan.problem,
+                       plan.schedule, plan.shared, token, maps);
 }
 
 }  // namespace warpsmith::matmul

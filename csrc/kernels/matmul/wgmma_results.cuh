@@ -23,6 +23,8 @@ struct Shape {
   static constexpr int kRows = kShape.rows();
   static constexpr int kColumns = kShape.columns;
   static constexpr bool kAlternating = kShape.alternating;
+  static constexpr int kThreads = kShape.threads();
+  static constexpr bool kMovesRegisters = kShape.moves_registers();
   static constexpr bool kCanGate = kShape.can_gate();
   static constexpr int kStoreColumns = kShape.store_columns();
   static constexpr int kStoreBytes = kShape.store_bytes();
@@ -72,25 +74,19 @@ class WarpResults {
 
   WS_DEVICE void finish(typename S::Sums& sums) {
     const Epilogue& epilogue = problem_.epilogue;
-    const bool is_partial = job_.partial >= 0;
-    const int passes = epilogue.kept != nullptr && !is_partial ? 2 : 1;
 #pragma unroll 1
-    for (int index = (2 - passes) * kBoxes; index < 2 * kBoxes; ++index) {
+    for (int index = epilogue.kept != nullptr ? 0 : kBoxes; index < 2 * kBoxes; ++index) {
       const int box = index % kBoxes;
       target_ = index < kBoxes ? Target::kKept : Target::kOutput;
       row_ = top_ + box / kBoxesAcross * kWgmmaRows;
       column_ = box % kBoxesAcross * S::kStoreColumns;
-      if (is_up() && target_ == Target::kOutput && !is_partial) continue;
+      if (is_up() && target_ == Target::kOutput) continue;
       Box values;
       read_box(sums, box, values);
-      if (is_partial) {
-        store_partials(values);
-      } else {
-        run_epilogue<T>(epilogue, target_, *this, values, [&](Box& ups) {
-          if constexpr (S::kCanGate) read_box(sums, box + kBoxesAcross / 2, ups);
-        });
-        slot_ = slot_ + S::kStoreBytes >= layout_.staging_bytes ? 0 : slot_ + S::kStoreBytes;
-      }
+      run_epilogue<T>(epilogue, target_, *this, values, [&](Box& ups) {
+        if constexpr (S::kCanGate) read_box(sums, box + kBoxesAcross / 2, ups);
+      });
+      slot_ = slot_ + S::kStoreBytes >= layout_.staging_bytes ? 0 : slot_ + S::kStoreBytes;
     }
   }
 
@@ -191,19 +187,6 @@ class WarpResults {
   // Of the tile's first column in a row of the output.
   WS_DEVICE int64_t offset_of(int row) const {
     return (int64_t{job_.batch} * problem_.m + row) * problem_.n + job_.column;
-  }
-
-  WS_DEVICE void store_partials(const Box& sums) const {
-#pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      if (own_row(lower) >= problem_.m) continue;
-      float* to = partial_row(problem_, job_.partial, own_row(lower) - job_.row) + own_column();
-#pragma unroll
-      for (int i = 0; i < kEights; ++i) {
-        const float* pair = sums + 4 * i + 2 * lower;
-        store_pack(to + 8 * i, Pack<float, 2>{__float_as_uint(pair[0]), __float_as_uint(pair[1])});
-      }
-    }
   }
 
   // No tensor map can describe these rows. Each is staged with the alignment that it has in the

@@ -13,6 +13,7 @@ inline constexpr int kWgmmaDepth = 64;
 inline constexpr int kWgmmaRows = 64;      // of one instruction
 inline constexpr int kWarpRows = 16;       // of those, in each warp
 inline constexpr int kBarrierBytes = 256;  // of a Pipeline
+inline constexpr int kFlagBytes = 128;     // of a Relay
 inline constexpr int kMostWgmmaStages = 16;
 
 // Each consumer warpgroup holds `group_rows` x `columns` sums. They share one tile or, alternating,
@@ -26,6 +27,16 @@ struct WgmmaShape {
   constexpr int groups_a_tile() const { return alternating ? 1 : groups; }
   constexpr int rows() const { return groups_a_tile() * group_rows; }
   constexpr int consumer_warps() const { return 4 * groups; }
+  // Large tiles need registers from a whole warpgroup of producers, of which two warps work.
+  constexpr bool moves_registers() const {
+    return groups > 2 || (groups == 2 && group_rows * columns > 64 * 128);
+  }
+  constexpr int threads() const {
+    return (consumer_warps() + (moves_registers() ? 4 : 2)) * kWarpSize;
+  }
+  constexpr int relay_bytes() const {
+    return 4 * groups_a_tile() * kFlagBytes + 4 * rows() * columns;
+  }
   // Each half of the tile is then whole boxes, in any layout.
   constexpr bool can_gate() const { return columns % 128 == 0; }
   // Of the box in which a warp stores its results.
@@ -36,10 +47,10 @@ struct WgmmaShape {
 };
 
 inline constexpr WgmmaShape kWgmmaShapes[] = {
-    {2, 64, 256, false}, {2, 64, 224, false}, {2, 64, 192, false},  {2, 64, 160, false},
-    {2, 64, 128, false}, {2, 64, 96, false},  {2, 64, 64, false},   {2, 64, 32, false},
-    {1, 64, 128, false}, {1, 64, 64, false},  {1, 64, 32, false},   {3, 64, 192, false},
-    {2, 128, 128, true}, {2, 128, 160, true}, {2, 128, 160, false}, {2, 64, 128, true}};
+    {2, 64, 256, false}, {2, 64, 224, false}, {2, 64, 192, false}, {2, 64, 160, false},
+    {2, 64, 128, false}, {2, 64, 96, false},  {2, 64, 64, false},  {1, 64, 96, false},
+    {1, 64, 128, false}, {1, 64, 64, false},  {1, 64, 32, false},  {3, 64, 96, false},
+    {2, 128, 128, true}, {2, 128, 160, true}, {3, 64, 128, false}, {2, 64, 192, true}};
 inline constexpr int kWgmmaShapeCount = std::size(kWgmmaShapes);
 
 constexpr int shared_bytes_of(const SharedLayout& layout, const WgmmaShape& shape) {
@@ -56,7 +67,7 @@ struct TensorMaps {
 
 // Each wgmma_*_sm90a.cu builds some of the shapes, so that none takes long.
 template <int Index>
-Status launch_wgmma_shape(const Plan& plan, const TensorMaps& maps, Stream stream);
+Status launch_wgmma_shape(const Plan& plan, const TensorMaps& maps, uint64_t token, Stream stream);
 
 // Sets the plan's shape, layout, tiling and blocks, by an estimate of each choice's time.
 void plan_wgmma(Plan& plan, const DeviceFacts& facts);

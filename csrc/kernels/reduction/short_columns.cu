@@ -1,8 +1,10 @@
 // Step 4, down short columns that vectors do not fit: the channels of an image of odd size.
 //
-// A thread takes eight columns, a block's width apart, so every load coalesces, and needs no other
-// thread. With 16-bit elements, the instructions for each one come close to being the limit.
+// A thread takes eight columns and needs no other thread. In 16 bits they are adjacent, and each is
+// cut from the two aligned vectors around them: single elements would be too many loads. In float32
+// they are a block's width apart, so that single loads coalesce.
 #include "device/ptx/dependent_launch.cuh"
+#include "device/unaligned.cuh"
 #include "kernels/reduction/results.cuh"
 #include "kernels/runtime/launch.h"
 
@@ -15,13 +17,17 @@ __global__ void __launch_bounds__(kShortColumnThreads)
     short_columns(const __grid_constant__ Problem problem, ColumnTiles tiles) {
   using Local = Nearby<Reducer>;
   constexpr int N = kShortColumnsPerThread;
+  constexpr bool kAdjacent = N == kVectorWidth<T>;
+  constexpr int kGap = kAdjacent ? 1 : kShortColumnThreads;
   const auto [run_start, place] = tiles[blockIdx.x];
   // Tiles are aligned with the output, so that warps write whole sectors. A run's first and last
   // move inwards until they are whole, which spares every access a check. They then write some
   // results a second time, with the same bits.
   const int64_t aligned = larger<int64_t>(0, place - (run_start & (kShortColumnAlignment - 1)));
-  const int64_t row = run_start + smaller(aligned, tiles.run - tiles.width) + threadIdx.x;
+  const int64_t row =
+      run_start + smaller(aligned, tiles.run - tiles.width) + threadIdx.x * (kAdjacent ? N : 1);
   const T* data = static_cast<const T*>(problem.input.data) + problem.row_start(row);
+  const Extent<T> extent(problem.input.data, problem.input.span);
   const int length = problem.length;
   ptx::await_previous_grid();
 
@@ -30,34 +36,46 @@ __global__ void __launch_bounds__(kShortColumnThreads)
   for (auto& state : states) state = Local::identity();
 #pragma unroll 1
   for (int first = 0; first < length; first += kInFlight) {
-    T loaded[kInFlight][N];
+    std::conditional_t<kAdjacent, Straddle<T>, Pack<T, N>> loaded[kInFlight];
 #pragma unroll
     for (int line = 0; line < kInFlight; ++line, data += problem.input.index.step) {
       if (line > 0 && first + line >= length) break;
-#pragma unroll
-      for (int i = 0; i < N; ++i) loaded[line][i] = data[i * kShortColumnThreads];
+      if constexpr (kAdjacent) {
+        loaded[line] = Straddle<T>::within(extent, data);
+      } else {
+        loaded[line] = gather_pack<N>(data, kGap);
+      }
     }
 #pragma unroll
     for (int line = 0; line < kInFlight; ++line) {
       if (line > 0 && first + line >= length) break;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        states[i] = Local::push(states[i], to_float(loaded[line][i]), first + line);
+      float values[N];
+      if constexpr (kAdjacent) {
+        widen(loaded[line].get(), values);
+      } else {
+        widen(loaded[line], values);
       }
+#pragma unroll
+      for (int i = 0; i < N; ++i) states[i] = Local::push(states[i], values[i], first + line);
     }
   }
   if constexpr (std::is_same_v<typename Local::State, float>) {
     if (problem.plain_output) {
       T* output = static_cast<T*>(problem.output) + row;
 #pragma unroll
-      for (int i = 0; i < N; ++i)
-        output[i * kShortColumnThreads] = from_float<T>(divided<T>(problem, states[i]));
+      for (float& state : states) state = divided<T>(problem, state);
+      if (kAdjacent && is_aligned(output, kVectorBytes)) {
+        if constexpr (kAdjacent) store_pack(output, narrow<T>(states));
+      } else {
+#pragma unroll
+        for (int i = 0; i < N; ++i) output[i * kGap] = from_float<T>(states[i]);
+      }
       return;
     }
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    write_result(problem, row + i * kShortColumnThreads, Local::counted_from(0, states[i]));
+    write_result(problem, row + i * kGap, Local::counted_from(0, states[i]));
   }
 }
 
