@@ -36,17 +36,20 @@ class TileCopier {
         lines_left_((Transposed ? depth : rows) - line()),
         left_in_line_((Transposed ? rows : depth) - along()) {}
 
-  // Starts copying the next `Depth` to `tile`, from its row `first_row` on.
+  // Starts one of `parts` of the copy to `tile`, from its row `first_row` on. After the last part
+  // it moves on to the next `Depth`.
   template <class Tile>
-  WS_DEVICE void copy_next(Tile& tile, int first_row) {
+  WS_DEVICE void copy(Tile& tile, int first_row, int part, int parts) {
     T* target =
         Transposed ? tile.at(first_row + along(), line()) : tile.at(first_row + line(), along());
     const int bytes = smaller(larger(left_in_line_, 0), N) * sizeof(T);
 #pragma unroll
     for (int i = 0; i < kLines; i += kLinesAtOnce) {
+      if (i * parts / kLines != part) continue;
       ptx::copy_async_zero_filled(target + i * Tile::kPitch, source_ + i * pitch_,
                                   i < lines_left_ ? bytes : 0);
     }
+    if (part + 1 < parts) return;
     source_ += Transposed ? Depth * pitch_ : Depth;
     (Transposed ? lines_left_ : left_in_line_) -= Depth;
   }
@@ -79,16 +82,18 @@ class TurningCopier {
         depth_left_(depth - along()) {}
 
   template <class Tile>
-  WS_DEVICE void copy_next(Tile& tile, int first_row) {
+  WS_DEVICE void copy(Tile& tile, int first_row, int part, int parts) {
     float* target = tile.at(first_row + row(), along());
 #pragma unroll
     for (int i = 0; i < Rows; i += Threads / 8) {
+      if (i * parts / Rows != part) continue;
 #pragma unroll
       for (int k = 0; k < Depth; k += 8) {
         ptx::copy_async_or_zero(target + k * Tile::kPitch + i, source_ + i * pitch_ + k,
                                 i < rows_left_ && k < depth_left_);
       }
     }
+    if (part + 1 < parts) return;
     source_ += Depth;
     depth_left_ -= Depth;
   }

@@ -42,22 +42,19 @@ __global__ void __launch_bounds__(Ring::kThreads, 2) mma(const __grid_constant__
   const int column = threadIdx.x / kWarpSize % 2 * 64;
 
   float sums[4][8][4] = {};
-  Ring::run(problem, job, [&](const auto& a, const auto& b) {
+  Ring::template run<2 * kVectorWidth<T>>(problem, job, [&](const auto& a, const auto& b, int k) {
+    uint32_t left[4][4];
+    uint32_t right[4][4];
 #pragma unroll
-    for (int k = 0; k < Ring::kDepth; k += 2 * kVectorWidth<T>) {
-      uint32_t left[4][4];
-      uint32_t right[4][4];
+    for (int i = 0; i < 4; ++i) {
+      load_fragment<T>(left[i], a, row + 16 * i, k);
+      load_fragment<T>(right[i], b, column + 16 * i, k);
+    }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        load_fragment<T>(left[i], a, row + 16 * i, k);
-        load_fragment<T>(right[i], b, column + 16 * i, k);
-      }
+    for (int i = 0; i < 4; ++i) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-#pragma unroll
-        for (int j = 0; j < 8; ++j)
-          ptx::mma<T>(sums[i][j], left[i], right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
-      }
+      for (int j = 0; j < 8; ++j)
+        ptx::mma<T>(sums[i][j], left[i], right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
     }
   });
 

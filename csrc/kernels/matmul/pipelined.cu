@@ -21,9 +21,8 @@ __global__ void __launch_bounds__(Products::kThreads, 2)
     pipelined(const __grid_constant__ Problem problem) {
   const Job job = problem.tiling.job(blockIdx.x);
   Products products;
-  Ring::run(problem, job, [&](const Tile& a, const Tile& b) {
-#pragma unroll
-    for (int k = 0; k < Ring::kDepth; ++k) products.add(a.at(0, k), b.at(0, k));
+  Ring::template run<1>(problem, job, [&](const Tile& a, const Tile& b, int k) {
+    products.add(a.at(0, k), b.at(0, k));
   });
   products.finish<float>(problem, job);
 }

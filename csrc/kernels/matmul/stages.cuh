@@ -31,37 +31,42 @@ struct Stages {
         .starting_early();
   }
 
-  // Calls multiply(a, b) with the tiles of each step of the job.
-  template <class Multiply>
+  // Calls multiply(a, b, k) for every `Stride` of K in each step's tiles. The copies for a later
+  // step are spread between those calls: all at once, they would fill the load queue and stall the
+  // warp.
+  template <int Stride, class Multiply>
   static WS_DEVICE void run(const Problem& problem, const Job& job, Multiply multiply) {
+    constexpr int kParts = kDepth / Stride;
     const Panels<T> panels(problem, job, job.first_step * kDepth);
     auto a = copier<A, kRows, TransposedA>(panels.a);
     auto first_half = copier<B, kColumns / 2, TransposedB>(panels.b[0]);
     auto second_half = copier<B, kColumns / 2, TransposedB>(panels.b[1]);
     Stage* ring = dynamic_shared<Stage>();
-    // Past the last step the group is empty, which keeps the count of pending groups the same.
-    const auto fetch = [&](int step, Stage& stage) {
-      if (step < job.steps) {
-        a.copy_next(stage.a, 0);
-        first_half.copy_next(stage.b, 0);
-        second_half.copy_next(stage.b, kColumns / 2);
-      }
-      ptx::commit_copies();
+    const auto fetch = [&](Stage& stage, int part, int parts) {
+      a.copy(stage.a, 0, part, parts);
+      first_half.copy(stage.b, 0, part, parts);
+      second_half.copy(stage.b, kColumns / 2, part, parts);
+      if (part + 1 == parts) ptx::commit_copies();
     };
     ptx::await_previous_grid();
 
 #pragma unroll 1
-    for (int step = 0; step < Count - 1; ++step) fetch(step, ring[step]);
+    for (int step = 0; step < Count - 1; ++step) fetch(ring[step], 0, 1);
 #pragma unroll 1
     for (int step = 0, current = 0, last = Count - 1; step < job.steps; ++step) {
       ptx::wait_for_copy_groups<Count - 2>();
       // One barrier says both that this stage has landed and that all have left the last.
       __syncthreads();
-      fetch(step + Count - 1, ring[last]);
-      multiply(ring[current].a, ring[current].b);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        multiply(ring[current].a, ring[current].b, part * Stride);
+        fetch(ring[last], part, kParts);
+      }
       last = current;
       current = current + 1 == Count ? 0 : current + 1;
     }
+    // The last steps fetched past the job's end, which spares the loop a branch.
+    ptx::wait_for_copies();
     __syncthreads();
   }
 
