@@ -36,20 +36,19 @@ class TileCopier {
         lines_left_((Transposed ? depth : rows) - line()),
         left_in_line_((Transposed ? rows : depth) - along()) {}
 
-  // Starts one of `parts` of the copy to `tile`, from its row `first_row` on. After the last part
-  // it moves on to the next `Depth`.
+  // Starts copying the next `Depth` to `tile`, from its row `first_row` on. A caller may spread a
+  // copy over `parts` calls; these few vectors all go with the first.
   template <class Tile>
-  WS_DEVICE void copy(Tile& tile, int first_row, int part, int parts) {
+  WS_DEVICE void copy(Tile& tile, int first_row, int part, int /*parts*/) {
+    if (part > 0) return;
     T* target =
         Transposed ? tile.at(first_row + along(), line()) : tile.at(first_row + line(), along());
     const int bytes = smaller(larger(left_in_line_, 0), N) * sizeof(T);
 #pragma unroll
     for (int i = 0; i < kLines; i += kLinesAtOnce) {
-      if (i * parts / kLines != part) continue;
       ptx::copy_async_zero_filled(target + i * Tile::kPitch, source_ + i * pitch_,
                                   i < lines_left_ ? bytes : 0);
     }
-    if (part + 1 < parts) return;
     source_ += Transposed ? Depth * pitch_ : Depth;
     (Transposed ? lines_left_ : left_in_line_) -= Depth;
   }

@@ -20,10 +20,11 @@ struct PipelineBarriers {
 class Pipeline {
  public:
   // Every thread of the cluster constructs one, together.
-  WS_DEVICE Pipeline(PipelineBarriers& barriers, int stages, int reading_warps, int cluster)
+  WS_DEVICE Pipeline(PipelineBarriers& barriers, int stages, int producers, int reading_warps,
+                     int cluster)
       : barriers_(barriers), stages_(stages), cluster_(cluster) {
     if (threadIdx.x < stages) {
-      ptx::mbarrier_init(&barriers.full[threadIdx.x], 1);
+      ptx::mbarrier_init(&barriers.full[threadIdx.x], producers);
       ptx::mbarrier_init(&barriers.empty[threadIdx.x], reading_warps * cluster);
     }
     __syncthreads();
@@ -49,15 +50,15 @@ class Pipeline {
     lap_ ^= laps & 1;
   }
 
-  // A producer: waits for the stage to be free, and gives the barrier for its copies. One producer
-  // of the block must then tell that barrier how many bytes to expect.
+  // A producer: waits for the stage to be free, and gives the barrier for its copies. It must then
+  // arrive there, with the number of bytes to expect.
   WS_DEVICE uint64_t* acquire() {
     // A new barrier counts as having finished an odd phase, so the first lap does not wait.
     ptx::mbarrier_wait(&barriers_.empty[stage_], lap_ ^ 1);
     return &barriers_.full[stage_];
   }
 
-  // That producer, at the end: a block must outlive the other blocks' arrivals at its barriers.
+  // One producer, at the end: a block must outlive the other blocks' arrivals at its barriers.
   WS_DEVICE void outlast_readers() {
     for (int i = 0; cluster_ > 1 && i < stages_; ++i, advance()) acquire();
   }

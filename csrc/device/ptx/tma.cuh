@@ -16,11 +16,6 @@ WS_DEVICE void tma_prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-WS_DEVICE void tma_prefetch_to_l2(const TensorMap& map, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
-}
-
 // The box's bytes are counted on `barrier` as they land.
 WS_DEVICE void tma_load(void* shared, const TensorMap& map, Corner at, uint64_t* barrier) {
   asm volatile(

@@ -14,7 +14,7 @@ enum class Target { kKept, kOutput };
 // `place` knows where the sums belong, and has add_bias(sums), add_residual(sums) and store(sums).
 // If the product is gated, read_ups(array) gives the sums at the same place in the second half.
 template <class T, class Place, int Count, class ReadUps>
-WS_DEVICE void run_epilogue(const Epilogue& epilogue, Target target, const Place& place,
+WS_DEVICE void run_epilogue(const Epilogue& epilogue, Target target, Place& place,
                             float (&sums)[Count], ReadUps read_ups) {
   if (epilogue.bias != nullptr) place.add_bias(sums);
   if (target == Target::kOutput) {

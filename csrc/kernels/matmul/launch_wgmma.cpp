@@ -10,7 +10,8 @@ namespace warpsmith::matmul {
 #if WS_HOPPER_KERNELS
 namespace {
 
-BoxedTensor boxed_operand(const Problem& problem, const Operand& operand, int rows, Boxes boxes) {
+Status encode_operand(const Problem& problem, const Operand& operand, int rows, Boxes boxes,
+                      OperandMaps& maps) {
   const int64_t inner = problem.inner_batches.value();
   const int64_t batches[] = {inner, problem.batches / inner};
   BoxedTensor tensor{operand.data};
@@ -24,7 +25,10 @@ BoxedTensor boxed_operand(const Problem& problem, const Operand& operand, int ro
   }
   tensor.box_width = kSwizzledLineBytes / 2;
   tensor.box_lines = operand.transposed ? kWgmmaDepth : boxes.rows;
-  return tensor;
+  WS_RETURN_IF_FAILED(encode_tensor_map(tensor, maps.whole));
+  tensor.box_lines = rows % boxes.rows;
+  return operand.transposed || tensor.box_lines == 0 ? Status()
+                                                     : encode_tensor_map(tensor, maps.last);
 }
 
 BoxedTensor boxed_results(const Plan& plan, const void* data, int copies) {
@@ -41,11 +45,9 @@ Status encode_maps(const Plan& plan, TensorMaps& maps) {
   const Problem& problem = plan.problem;
   const Epilogue& epilogue = problem.epilogue;
   const int weights = epilogue.gated ? 2 : 1;
-  WS_RETURN_IF_FAILED(
-      encode_tensor_map(boxed_operand(problem, problem.a, problem.m, plan.shared.a), maps.a));
+  WS_RETURN_IF_FAILED(encode_operand(problem, problem.a, problem.m, plan.shared.a, maps.a));
   for (int i = 0; i < weights; ++i) {
-    WS_RETURN_IF_FAILED(encode_tensor_map(
-        boxed_operand(problem, problem.b[i], problem.n, plan.shared.b), maps.b[i]));
+    WS_RETURN_IF_FAILED(encode_operand(problem, problem.b[i], problem.n, plan.shared.b, maps.b[i]));
   }
   if (plan.shared.ragged) return {};
   WS_RETURN_IF_FAILED(encode_tensor_map(boxed_results(plan, epilogue.output, 1), maps.output));

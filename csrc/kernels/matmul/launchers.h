@@ -16,18 +16,13 @@ inline constexpr TileSize kSharedTile{32, 32, 32};
 inline constexpr TileSize kRegisters4x4Tile{64, 64, 32};
 inline constexpr TileSize kRegisters8x8Tile{128, 64, 32};
 inline constexpr int kStreamingRows = 16;
-inline constexpr int kStreamingStages = 4;
+inline constexpr int kStreamingBytes = 256;  // of each row, in a warp's step
+// Half as many without tensor cores, whose sums take more registers.
 inline constexpr int kMostStreamingWarps = 16;
 
 // Both cp.async kernels take 64 bytes of K a step.
 constexpr TileSize staged_tile(int element_bytes) {
   return {128, 128, 64 / element_bytes};
-}
-
-// For `rows` of a and `columns` of b: the ring, or the parts' sums if those are more.
-inline int streaming_shared_bytes(const StreamingLayout& layout, int rows, int columns) {
-  return larger(kStreamingStages * (rows + columns) * layout.pitch(),
-                layout.parts * rows * columns * 4);
 }
 
 Status launch_naive(const Plan& plan, Stream stream);

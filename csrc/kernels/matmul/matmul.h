@@ -2,7 +2,7 @@
 //
 // All tensors have one dtype (float32, float16 or bfloat16) and the same leading dimensions; an
 // operand broadcasts through a stride of 0. Operands have any strides, and M, N and K are below
-// 2^31 - 1024. The output is contiguous and 16-byte aligned. Sums are float32, rounded once, and
+// 2^31 - 4096. The output is contiguous and 16-byte aligned. Sums are float32, rounded once, and
 // the same on every run.
 #pragma once
 
@@ -113,18 +113,7 @@ struct SharedLayout {
   int stages = 0;
   int stage_bytes = 0;
   int staging_bytes = 0;
-  int prefetch_steps = 0;
   bool ragged = false;  // the output's rows do not all start on a 16-byte boundary
-};
-
-// Each step of kStreaming takes a run of K from every row, which `parts` warps divide.
-struct StreamingLayout {
-  int run_bytes = 0;
-  int parts = 0;
-  int prefetch_bytes = 0;  // of each row of b
-
-  // Padded, so that eight rows start in different banks.
-  WS_HOST_DEVICE int pitch() const { return run_bytes + kVectorBytes; }
 };
 
 struct Plan {
@@ -133,10 +122,11 @@ struct Plan {
   Problem problem;
   Repack repacks[3];  // of a, b[0] and b[1]
   int64_t blocks = 0;
-  int shape = 0;        // kWgmma: its place in kWgmmaShapes
-  SharedLayout shared;  // kWgmma
-  Schedule schedule;    // kWgmma
-  StreamingLayout streaming;
+  int shape = 0;           // kWgmma: its place in kWgmmaShapes
+  SharedLayout shared;     // kWgmma
+  Schedule schedule;       // kWgmma
+  int warps = 0;           // kStreaming
+  int prefetch_bytes = 0;  // kStreaming: of each row of b
   size_t partials_offset = 0;
   size_t workspace_bytes = 0;
 };

@@ -6,7 +6,7 @@ namespace warpsmith::matmul {
 namespace {
 
 // Leaves room for a tile that hangs over the edge.
-constexpr int64_t kLargestSize = (int64_t{1} << 31) - 1024;
+constexpr int64_t kLargestSize = (int64_t{1} << 31) - 4096;
 constexpr int kWorkspaceAlignment = 256;
 
 // An axis of the batch, with its stride in a, b and up.
@@ -40,7 +40,7 @@ const char* complaint_about(const Args& args) {
     return "a gated product has an activation, and no bias or residual";
   }
   if (std::max({left[rank - 2], left[rank - 1], right[rank - 1]}) >= kLargestSize) {
-    return "M, N or K is 2^31 - 1024 or more";
+    return "M, N or K is 2^31 - 4096 or more";
   }
   return nullptr;
 }
@@ -165,7 +165,7 @@ Selection<Plan> describe(const Args& args) {
     problem.b[0].batch_strides[i - first] = in_b;
     problem.b[1].batch_strides[i - first] = in_up;
   }
-  if (problem.batches >= kLargestSize) return Refusal{"there are 2^31 - 1024 matrices or more"};
+  if (problem.batches >= kLargestSize) return Refusal{"there are 2^31 - 4096 matrices or more"};
   orient(problem.a, problem.m, problem.k);
   for (Operand& b : problem.b) orient(b, problem.n, problem.k);
   return plan;

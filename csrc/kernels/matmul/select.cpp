@@ -1,4 +1,3 @@
-#include <cstdio>
 #include "kernels/matmul/operands.h"
 #include "kernels/matmul/wgmma_shapes.h"
 #include "kernels/runtime/launch.h"
@@ -10,7 +9,6 @@ namespace {
 constexpr int64_t kTinyProduct = 4096;
 constexpr int kBandTiles = 16;
 constexpr int kFewestStepsInSlice = 8;
-constexpr int kMostStreamingGroups = 8;
 
 constexpr Refusal kTooManyBlocks{"a block for every tile is more than a grid holds"};
 
@@ -49,32 +47,20 @@ Selection<Plan> plan_staged(Plan plan, const DeviceFacts& facts) {
 Selection<Plan> plan_streaming(Plan plan, const DeviceFacts& facts) {
   const Problem& problem = plan.problem;
   if (problem.m > kStreamingRows) return Refusal{"it is for at most 16 rows"};
+  if (problem.k % vector_width(plan.dtype) != 0) return Refusal{"K is not whole 16-byte vectors"};
   align_operands(plan, /*along_k=*/true);
-  // Each warp has 16 rows of b. A block has as many such groups as leave one block for every SM.
-  const int64_t groups = problem.batches * ceil_div(problem.n, problem.epilogue.gated ? 8 : 16);
-  const int64_t waves = ceil_div(groups, int64_t{kMostStreamingGroups} * facts.sm_count);
-  int in_block = static_cast<int>(ceil_div(groups, waves * facts.sm_count));
-  int sw = 8, sk = 28, sp = 8;
-  if (getenv("SW")) sscanf(getenv("SW"), "%d,%d,%d,%d", &in_block, &sw, &sk, &sp);
-  const int columns = 16 * in_block;
-  StreamingLayout& layout = plan.streaming;
-  // Two blocks fit an SM, so that the next layer's can wait beside this one's.
-  const int stage_bytes =
-      smaller(facts.shared_bytes_per_sm / 2 - 1024, sk * 4096) / kStreamingStages;
-  layout.run_bytes = 2048;
-  while (layout.run_bytes > 64 &&
-         (columns + problem.m) * layout.pitch() > (getenv("SW") ? sk * 1024 : stage_bytes))
-    layout.run_bytes /= 2;
-  layout.parts = 1;
-  while (2 * layout.parts * in_block <= sw && layout.run_bytes / layout.parts > 32)
-    layout.parts *= 2;
-  // Every thread copies the same place of a run.
-  while (layout.parts * in_block * kWarpSize % (layout.run_bytes / kVectorBytes) != 0)
-    layout.run_bytes /= 2;
-  layout.prefetch_bytes = static_cast<int>(
-      (int64_t{sp} << 20) / (16 * smaller<int64_t>(groups, in_block * facts.sm_count)));
-  const TileSize tile{kStreamingRows, columns, layout.run_bytes / size_of(plan.dtype)};
-  return plan_tiles(plan, tile, groups < facts.sm_count ? facts.sm_count : 0, 2 * kStreamingStages);
+  const TileSize tile{kStreamingRows, 16, kStreamingBytes / size_of(plan.dtype)};
+  const int64_t tiles =
+      problem.batches * ceil_div(problem.n, tile.columns / (problem.epilogue.gated ? 2 : 1));
+  const bool on_tensor_cores = size_of(plan.dtype) == 2 && facts.code_capability >= 80;
+  plan.warps = static_cast<int>(smaller<int64_t>(ceil_div(problem.k, tile.depth),
+                                                 kMostStreamingWarps / (on_tensor_cores ? 1 : 2)));
+  int sp = 4;
+  if (getenv("SW")) plan.warps = atoi(getenv("SW"));
+  if (getenv("SP")) sp = atoi(getenv("SP"));
+  plan.prefetch_bytes = static_cast<int>((int64_t{sp} << 20) / (tiles * tile.columns) / 128 * 128);
+  return plan_tiles(plan, tile, tiles < facts.sm_count ? facts.sm_count : 0,
+                    2 * kMostStreamingWarps);
 }
 
 Selection<Plan> plan_hopper(Plan plan, const DeviceFacts& facts) {

@@ -76,7 +76,6 @@ void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
     sscanf(getenv("WG"), "%d,%d,%d,%d,%d,%d,%d", &c.shape, &c.cluster_rows, &c.cluster_columns,
            &c.slices, &stages, &slots, &band);
   if (plan.problem.epilogue.gated && !kWgmmaShapes[c.shape].can_gate()) c.shape = 0;
-  plan.shared.prefetch_steps = getenv("X") ? atoi(getenv("X")) : 0;
   apply(c, plan, facts, stages, slots, band);
 }
 

@@ -59,8 +59,8 @@ struct Stages {
       __syncthreads();
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        multiply(ring[current].a, ring[current].b, part * Stride);
         fetch(ring[last], part, kParts);
+        multiply(ring[current].a, ring[current].b, part * Stride);
       }
       last = current;
       current = current + 1 == Count ? 0 : current + 1;

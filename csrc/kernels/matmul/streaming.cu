@@ -1,13 +1,12 @@
 // For 1 to 16 rows, as in decoding: the work is reading b once, so memory bounds it.
 //
-// The blocks share out b's rows ([N, K]) so that every SM has one, and pass them through a ring of
-// stages in long runs of K. The operands swap places: a warp gives the tensor cores 16 rows of b,
-// and a's few rows are their columns. While the previous kernel still runs, the block asks L2 for
-// the start of its rows, so that memory does not rest between two layers.
-#include "device/ptx/async_copy.cuh"
+// A block takes 16 rows of b ([N, K]) and its warps share their length. Each load of a warp is a
+// whole 128-byte line from each of four rows; half lines from eight measured 15% slower. Nothing
+// passes through shared memory until the warps add up their sums. While the previous kernel still
+// runs, the block asks L2 for the start of its rows.
 #include "device/ptx/dependent_launch.cuh"
-#include "device/ptx/matrix_move.cuh"
 #include "device/ptx/mma.cuh"
+#include "device/reducers.cuh"
 #include "kernels/matmul/epilogue.cuh"
 #include "kernels/matmul/matrix.cuh"
 #include "kernels/runtime/dispatch.cuh"
@@ -15,168 +14,155 @@
 
 namespace warpsmith::matmul {
 
-// Both kinds of sums take 32 bytes of K at a time, from 16 rows of b and `rows` of a, which are
-// `pitch` bytes apart. write(visit) calls visit(row of a, row of b, sum).
-template <class T>
-struct TensorCoreSums {
-  float sums[2][4] = {};
-
-  WS_DEVICE void add(const char* b, const char* a, int pitch, int rows) {
-    const int lane = threadIdx.x % kWarpSize;
-    uint32_t weights[4];
-    uint32_t inputs[4];
-    ptx::load_matrices<false>(weights, b + lane % 16 * pitch + lane / 16 * kVectorBytes);
-    ptx::load_matrices<false>(inputs,
-                              a + smaller(lane % 16, rows - 1) * pitch + lane / 16 * kVectorBytes);
-    ptx::mma<T>(sums[0], weights, inputs[0], inputs[2]);
-    ptx::mma<T>(sums[1], weights, inputs[1], inputs[3]);
-  }
-
-  template <class Visit>
-  WS_DEVICE void write(Visit visit) const {
-    const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      visit(i / 4 * 8 + lane % 4 * 2 + i % 2, i / 2 % 2 * 8 + lane / 4, sums[i / 4][i % 4]);
-  }
-};
-
-// For float32, and for GPUs before Ampere. Two lanes share a row of b.
-template <class T>
-struct ScalarSums {
-  float sums[kStreamingRows] = {};
-
-  WS_DEVICE void add(const char* b, const char* a, int pitch, int rows) {
-    constexpr int N = kVectorWidth<T>;
-    const int lane = threadIdx.x % kWarpSize;
-    const auto weights =
-        load_pack<N>(reinterpret_cast<const T*>(b + lane % 16 * pitch) + lane / 16 * N);
-#pragma unroll
-    for (int row = 0; row < kStreamingRows; ++row) {
-      if (row >= rows) break;
-      const auto inputs = load_pack<N>(reinterpret_cast<const T*>(a + row * pitch) + lane / 16 * N);
-#pragma unroll
-      for (int i = 0; i < N; ++i) sums[row] += to_float(inputs[i]) * to_float(weights[i]);
-    }
-  }
-
-  template <class Visit>
-  WS_DEVICE void write(Visit visit) const {
-#pragma unroll
-    for (int row = 0; row < kStreamingRows; ++row) {
-      const float sum = sums[row] + shuffle_xor(sums[row], 16);
-      if (threadIdx.x % kWarpSize < 16) visit(row, threadIdx.x % 16, sum);
-    }
-  }
-};
-
-template <class T>
-__global__ void __launch_bounds__(kMostStreamingWarps* kWarpSize, 2)
-    streaming(const __grid_constant__ Problem problem, StreamingLayout layout) {
-  constexpr int N = kVectorWidth<T>;
 #if __CUDA_ARCH__ >= 800
-  std::conditional_t<sizeof(T) == 2, TensorCoreSums<T>, ScalarSums<T>> sums;
+constexpr bool kHasTensorCores = true;
 #else
-  ScalarSums<T> sums;
+constexpr bool kHasTensorCores = false;
 #endif
-  const int depth = layout.run_bytes / sizeof(T);
-  const Job job = problem.tiling.job(blockIdx.x);
-  const Panels<T> panels(problem, job, job.first_step * depth);
-  const int half = problem.half_width();
-  const int pitch = layout.pitch();
-  const int stage_bytes = (2 * half + problem.m) * pitch;
-  char* ring = dynamic_shared<char>();
 
-  if (threadIdx.x < 2 * half) {
-    const bool is_second = threadIdx.x >= half;
-    const int row = threadIdx.x - (is_second ? half : 0);
-    const int ahead = smaller(smaller(job.steps * depth, panels.a.depth) / N,
-                              layout.prefetch_bytes / kVectorBytes);
-    if (ahead > 0 && row < (is_second ? panels.b[1].rows : panels.b[0].rows)) {
-      ptx::prefetch_range_to_l2(
-          is_second ? panels.b[1].address(row, 0) : panels.b[0].address(row, 0),
-          ahead * kVectorBytes);
-    }
-  }
+// A warp's sums, [row of a][row of b].
+using WarpSums = float[kStreamingRows][16];
 
-  // A thread copies the same vector of every few rows. A stage has b's halves, then a.
-  const int shift = __ffs(depth / N) - 1;
-  const int line = threadIdx.x >> shift;
-  const int lines = blockDim.x >> shift;
-  const int along = (threadIdx.x - (line << shift)) * N;
-  const auto fetch = [&](int step) {
-    const int k = step * depth + along;
-    const int bytes = smaller(larger(panels.a.depth - k, 0), N) * sizeof(T);
-    const auto copy = [&](const Matrix<T>& matrix, int first, int count) {
-      char* target =
-          ring + step % kStreamingStages * stage_bytes + (first + line) * pitch + along * sizeof(T);
-      const T* source = matrix.corner + line * matrix.row_stride + k;
-#pragma unroll 2
-      for (int row = line; row < smaller(count, matrix.rows); row += lines) {
-        ptx::copy_async_zero_filled(target, source, bytes);
-        target += lines * pitch;
-        source += lines * matrix.row_stride;
+// In both kinds of sums, lane l has vector l % 8 of a line of b's rows l / 8, l / 8 + 4 and so on.
+// read(row) is the same vector of a row of a.
+//
+// A sum does not care in which order K comes, so those vectors serve as tensor-core fragments as
+// they are. The tensor cores then see each half of a line as a row of its own, of b and of a alike.
+// Only the products of matching halves count.
+template <class T, int Rows>
+struct TensorCoreSums {
+  float sums[Rows / 4][2][4] = {};
+
+  template <class Read>
+  WS_DEVICE void add(const Pack<T> (&b)[4], Read read) {
+#pragma unroll
+    for (int four = 0; four < Rows / 4; ++four) {
+      const Pack<T> a = read(4 * four + threadIdx.x % kWarpSize / 8);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t* upper = b[i % 2 * 2].words + i / 2 * 2;
+        const uint32_t* lower = b[i % 2 * 2 + 1].words + i / 2 * 2;
+        ptx::mma<T>(sums[four][i % 2], {upper[0], lower[0], upper[1], lower[1]}, a.words[i / 2 * 2],
+                    a.words[i / 2 * 2 + 1]);
       }
-    };
-    if (step < job.steps) {
-      copy(panels.b[0], 0, half);
-      copy(panels.b[1], half, half);
-      copy(panels.a, 2 * half, problem.m);
-    }
-    ptx::commit_copies();
-  };
-
-  // Warps that have the same 16 rows take different parts of each run. Rows past b's last are never
-  // filled, and their sums are dropped.
-  const int warp = threadIdx.x / kWarpSize;
-  const int part = warp % layout.parts;
-  const int first_row = warp / layout.parts * 16;
-  const int part_bytes = layout.run_bytes / layout.parts;
-  ptx::await_previous_grid();
-#pragma unroll 1
-  for (int step = 1 - kStreamingStages; step < job.steps; ++step) {
-    if (step >= 0) {
-      ptx::wait_for_copy_groups<kStreamingStages - 2>();
-      __syncthreads();
-    }
-    fetch(step + kStreamingStages - 1);
-    if (step < 0) continue;
-    const char* stage = ring + step % kStreamingStages * stage_bytes + part * part_bytes;
-#pragma unroll 2
-    for (int k = 0; k < part_bytes; k += 2 * kVectorBytes) {
-      sums.add(stage + first_row * pitch + k, stage + 2 * half * pitch + k, pitch, problem.m);
     }
   }
 
-  // The parts meet in the ring's place, as [part][row of a][row of b].
-  __syncthreads();
-  float* parts = dynamic_shared<float>();
-  const int part_floats = problem.m * 2 * half;
-  sums.write([&](int row, int column, float sum) {
-    if (row < problem.m) parts[part * part_floats + row * 2 * half + first_row + column] = sum;
-  });
+  WS_DEVICE void write(WarpSums& target) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const bool is_second_half = (lane & 4) != 0;
+#pragma unroll
+    for (int i = 0; i < Rows; ++i) {
+      const float* pair = sums[i / 4][i / 2 % 2] + i % 2 * 2;
+      const float sum = pair[0] + shuffle_xor(pair[1], 4);
+      if (!is_second_half) target[i / 4 * 4 + lane % 4][i % 4 * 4 + lane / 8] = sum;
+    }
+  }
+};
+
+// For float32, and for GPUs before Ampere.
+template <class T, int Rows>
+struct ScalarSums {
+  float sums[Rows][4] = {};
+
+  template <class Read>
+  WS_DEVICE void add(const Pack<T> (&b)[4], Read read) {
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) {
+      const Pack<T> a = read(row);
+#pragma unroll
+      for (int i = 0; i < 4 * kVectorWidth<T>; ++i)
+        sums[row][i % 4] += to_float(a[i / 4]) * to_float(b[i % 4][i / 4]);
+    }
+  }
+
+  WS_DEVICE void write(WarpSums& target) const {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int i = 0; i < 4 * Rows; ++i) {
+      const float sum = warp_reduce<Sum>(sums[i / 4][i % 4], 8);
+      if (lane % 8 == 0) target[i / 4][i % 4 * 4 + lane / 8] = sum;
+    }
+  }
+};
+
+template <class T, int Rows>
+__global__ void __launch_bounds__(kMostStreamingWarps* kWarpSize /
+                                      (sizeof(T) == 2 && kHasTensorCores ? 1 : 2),
+                                  1)
+    streaming(const __grid_constant__ Problem problem, int prefetch_bytes) {
+  constexpr int N = kVectorWidth<T>;
+  constexpr int kLine = 8 * N;
+  constexpr int kStep = kStreamingBytes / sizeof(T);
+  constexpr bool kOnTensorCores = sizeof(T) == 2 && kHasTensorCores;
+  constexpr int kDepth = kOnTensorCores || Rows < kStreamingRows ? kStep : kLine;
+  std::conditional_t<kOnTensorCores, TensorCoreSums<T, Rows>, ScalarSums<T, Rows>> sums;
+  const Job job = problem.tiling.job(blockIdx.x);
+  const Panels<T> panels(problem, job, job.first_step * kStep);
+  const int length = smaller(job.steps * kStep, panels.a.depth);
+  const int warp = threadIdx.x / kWarpSize;
+  const int warps = blockDim.x / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
+  // A lane past an operand's last row reads that one again, and its sums are dropped.
+  const auto row_of = [](const Matrix<T>& matrix, int row) {
+    return matrix.address(smaller(row, matrix.rows - 1), 0);
+  };
+  const T* rows[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) rows[i] = row_of(panels.b[i / 2], i % 2 * 4 + lane / 8);
+  if (threadIdx.x < 16 && prefetch_bytes > 0) {
+    const T* row = threadIdx.x < 8 ? row_of(panels.b[0], lane) : row_of(panels.b[1], lane - 8);
+    ptx::prefetch_range_to_l2(row, smaller<int>(length, prefetch_bytes / sizeof(T)) * sizeof(T));
+  }
+  ptx::await_previous_grid();
+
+  // A line's registers are loaded again as soon as it has been used, so some are always in flight.
+  Pack<T> lines[kDepth / kLine][4];
+  const auto fetch = [&](Pack<T>(&line)[4], int k) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) line[i] = k < length ? stream_pack(rows[i] + k) : Pack<T>{};
+  };
+  const int own = lane % 8 * N;
+#pragma unroll
+  for (int i = 0; i < kDepth / kLine; ++i) fetch(lines[i], warp * kDepth + i * kLine + own);
+#pragma unroll 1
+  for (int start = warp * kDepth; start < length; start += warps * kDepth) {
+#pragma unroll
+    for (int i = 0; i < kDepth / kLine; ++i) {
+      const int k = start + i * kLine + own;
+      sums.add(lines[i], [&](int row) {
+        return k < length ? load_pack<N>(row_of(panels.a, row) + k) : Pack<T>{};
+      });
+      fetch(lines[i], k + warps * kDepth);
+    }
+  }
+
+  WarpSums* of_warp = dynamic_shared<WarpSums>();
+  sums.write(of_warp[warp]);
   __syncthreads();
 #pragma unroll 1
-  for (int place = threadIdx.x; place < problem.m * half; place += blockDim.x) {
-    const int row = place / half;
-    const int column = place % half;
+  for (int place = threadIdx.x; place < 8 * problem.m; place += blockDim.x) {
     float totals[2] = {};
-    for (int i = 0; i < layout.parts; ++i) {
-      totals[0] += parts[i * part_floats + row * 2 * half + column];
-      totals[1] += parts[i * part_floats + row * 2 * half + half + column];
+#pragma unroll 4
+    for (int i = 0; i < warps; ++i) {
+      totals[0] += of_warp[i][place / 8][place % 8];
+      totals[1] += of_warp[i][place / 8][place % 8 + 8];
     }
-    finish_strips<T, 1>(problem, job, row, column, {totals[0]}, {totals[1]});
+    finish_strips<T, 1>(problem, job, place / 8, place % 8, {totals[0]}, {totals[1]});
   }
 }
 
 Status launch_streaming(const Plan& plan, Stream stream) {
-  const StreamingLayout& layout = plan.streaming;
-  const int columns = 2 * plan.problem.half_width();
-  const LaunchShape shape{plan.blocks, columns / 16 * layout.parts * kWarpSize,
-                          streaming_shared_bytes(layout, plan.problem.m, columns)};
+  const LaunchShape shape{plan.blocks, plan.warps * kWarpSize,
+                          plan.warps * static_cast<int>(sizeof(WarpSums))};
   return dispatch_floating(plan.dtype, [&](auto tag) {
-    return launch_kernel("matmul::streaming", streaming<typename decltype(tag)::Type>,
-                         shape.starting_early(), stream, plan.problem, layout);
+    using T = typename decltype(tag)::Type;
+    const int rows = plan.problem.m;
+    const auto kernel = rows <= 4   ? streaming<T, 4>
+                        : rows <= 8 ? streaming<T, 8>
+                                    : streaming<T, kStreamingRows>;
+    return launch_kernel("matmul::streaming", kernel, shape.starting_early(), stream, plan.problem,
+                         plan.prefetch_bytes);
   });
 }
 

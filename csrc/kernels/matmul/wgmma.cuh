@@ -1,6 +1,6 @@
 // Step 7, for Hopper: TMA feeds wgmma, and warps specialise.
 //
-// One block stays on each SM and takes tile after tile. Two producer threads, one an operand, keep
+// One block stays on each SM and takes tile after tile. Producer threads keep
 // a ring of stages full; consumer warpgroups multiply straight from it, and hold nothing but their
 // sums. Blocks of a cluster take neighbouring tiles, and each loads a part of the operand that they
 // share and multicasts it. The tensor cores bound it, and with them the GPU's power.
@@ -11,6 +11,7 @@
 #include "device/ptx/wgmma.cuh"
 #include "device/swizzled_tile.cuh"
 #include "kernels/matmul/layouts.cuh"
+#include "kernels/matmul/wgmma_producer.cuh"
 #include "kernels/matmul/wgmma_relay.cuh"
 #include "kernels/matmul/wgmma_results.cuh"
 #include "kernels/runtime/launch.h"
@@ -19,63 +20,25 @@ namespace warpsmith::matmul {
 
 static_assert(sizeof(PipelineBarriers) == kBarrierBytes && kMostStages == kMostWgmmaStages);
 
-// One thread loads this block's part of a's tiles, or of b's.
-template <class S>
-WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const SharedLayout& layout,
-                       JobQueue& jobs, Pipeline& pipeline, char* ring, bool is_b) {
-  const Tiling& tiling = problem.tiling;
-  const Boxes boxes = is_b ? layout.b : layout.a;
-  const Operand& operand = is_b ? problem.b[0] : problem.a;
-  // Blocks in a row of the cluster share a, and blocks in a column share b.
-  const int rank = ptx::cluster_rank();
-  const int sharers = is_b ? tiling.cluster_rows : tiling.cluster_columns;
-  const int own = is_b ? tiling.rank_row(rank) : tiling.rank_column(rank);
-  const uint16_t receivers = 1 << rank | 1 << (rank ^ (is_b ? 1 : tiling.cluster_rows));
-  const int up_from = is_b && problem.epilogue.gated ? S::kColumns / 2 : INT32_MAX;
-  if (is_b && own >= boxes.count) return;
-  ring += is_b ? S::kRows * kSwizzledLineBytes : 0;
-  const TensorMap* map = is_b ? maps.b : &maps.a;
-  ptx::tma_prefetch_map(*map);
-
-  for (bool is_first = true; !jobs.empty(); is_first = false) {
-    const Job job = jobs.pop();
-    const auto [outer, inner] = problem.inner_batches.divide_as<uint32_t>(job.batch);
-    const int z = operand.batch_strides[0] == 0 ? 0 : inner;
-    const int w = operand.batch_strides[1] == 0 ? 0 : outer;
-    // Calls copy(map, corner, the box's first row in the tile).
-    const auto for_own_boxes = [&](int step, auto copy) {
-      const int k = (job.first_step + step) * kWgmmaDepth;
-#pragma unroll 1
-      for (int first = own * boxes.rows; first < boxes.count * boxes.rows;
-           first += sharers * boxes.rows) {
-        const bool is_up = first >= up_from;
-        const int row = (is_b ? job.column : job.row) + (is_up ? first - up_from : first);
-        copy(map[is_up], operand.transposed ? ptx::Corner{row, k, z, w} : ptx::Corner{k, row, z, w},
-             first);
-      }
-    };
-    if (is_first) {
-#pragma unroll 1
-      for (int step = 0; step < smaller(job.steps, layout.prefetch_steps); ++step) {
-        for_own_boxes(step, [](const TensorMap& from, ptx::Corner at, int) {
-          ptx::tma_prefetch_to_l2(from, at);
-        });
-      }
-      ptx::await_previous_grid();
-    }
-#pragma unroll 1
-    for (int step = 0; step < job.steps; ++step, pipeline.advance()) {
-      uint64_t* full = pipeline.acquire();
-      if (!is_b) ptx::mbarrier_arrive_expecting(full, layout.stage_bytes);
-      for_own_boxes(step, [&](const TensorMap& from, ptx::Corner at, int first) {
-        char* box = ring + pipeline.stage() * layout.stage_bytes + first * kSwizzledLineBytes;
-        sharers == 1 ? ptx::tma_load(box, from, at, full)
-                     : ptx::tma_multicast(box, from, at, full, receivers);
-      });
-    }
-  }
-  if (!is_b) pipeline.outlast_readers();
-}
+// kWgmmaShapes[Index], as constants that device code can use.
+template <int Index>
+struct Shape {
+  static constexpr WgmmaShape kShape = kWgmmaShapes[Index];
+  static constexpr int kGroups = kShape.groups;
+  static constexpr int kGroupRows = kShape.group_rows;
+  static constexpr int kRows = kShape.rows();
+  static constexpr int kColumns = kShape.columns;
+  static constexpr bool kAlternating = kShape.alternating;
+  static constexpr int kThreads = kShape.threads();
+  static constexpr bool kMovesRegisters = kShape.moves_registers();
+  static constexpr bool kCanGate = kShape.can_gate();
+  static constexpr int kStoreColumns = kShape.store_columns();
+  static constexpr int kStoreBytes = kShape.store_bytes();
+  static constexpr int kRaggedPitch = kShape.ragged_pitch();
+  // A thread's sums, as ptx::wgmma lays them out, for each 64 rows.
+  static constexpr int kBlocks = kGroupRows / kWgmmaRows;
+  using Sums = float[kBlocks][kColumns / 2];
+};
 
 // The main loop. One step's products are still running while the next one's are issued.
 template <class T, class S, bool TransposedA, bool TransposedB, class Issued>
@@ -155,7 +118,7 @@ WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const Sha
 }
 
 template <class T, class S>
-__global__ void __launch_bounds__(S::kThreads, S::kGroups == 1 ? 2 : 1)
+__global__ void __launch_bounds__(S::kThreads, 1)
     wgmma(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule,
           const __grid_constant__ SharedLayout layout, uint64_t token,
           const __grid_constant__ TensorMaps maps) {
@@ -166,7 +129,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kGroups == 1 ? 2 : 1)
   constexpr int kConsumerRegisters = S::kGroups == 2 ? 232 : 160;
   char* barriers =
       ring + layout.stages * layout.stage_bytes + kConsumerWarps * layout.staging_bytes;
-  Pipeline pipeline(*reinterpret_cast<PipelineBarriers*>(barriers), layout.stages,
+  Pipeline pipeline(*reinterpret_cast<PipelineBarriers*>(barriers), layout.stages, /*producers=*/2,
                     S::kAlternating ? 4 : kConsumerWarps, problem.tiling.cluster());
   JobQueue jobs(problem.tiling, schedule, ptx::cluster_index(), ptx::cluster_rank());
 
@@ -174,8 +137,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kGroups == 1 ? 2 : 1)
   const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);
   if (warp >= kConsumerWarps) {
     if constexpr (S::kMovesRegisters) ptx::give_up_registers<kProducerRegisters>();
-    if (warp < kConsumerWarps + 2 && ptx::is_elected())
-      produce<S>(problem, maps, layout, jobs, pipeline, ring, warp > kConsumerWarps);
+    if (ptx::is_elected())
+      produce<S>(problem, maps, layout, jobs, pipeline, ring, warp - kConsumerWarps);
   } else {
     if constexpr (S::kMovesRegisters) ptx::claim_registers<kConsumerRegisters>();
     consume<T, S>(problem, maps, layout, token, jobs, pipeline, ring, warp);
@@ -187,7 +150,7 @@ Status launch_wgmma_shape(const Plan& plan, const TensorMaps& maps, uint64_t tok
   using S = Shape<Index>;
   const LaunchShape shape{plan.blocks, S::kThreads, shared_bytes_of(plan.shared, S::kShape),
                           plan.problem.tiling.cluster()};
-  const auto kernel = plan.dtype == DType::kFloat16 ? wgmma<BFloat16, S> : wgmma<BFloat16, S>;
+  const auto kernel = plan.dtype == DType::kFloat16 ? wgmma<Half, S> : wgmma<BFloat16, S>;
   return launch_kernel("matmul::wgmma", kernel, shape.starting_early(), stream, plan.problem,
                        plan.schedule, plan.shared, token, maps);
 }

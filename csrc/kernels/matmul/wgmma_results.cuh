@@ -14,26 +14,6 @@
 
 namespace warpsmith::matmul {
 
-// kWgmmaShapes[Index], as constants that device code can use.
-template <int Index>
-struct Shape {
-  static constexpr WgmmaShape kShape = kWgmmaShapes[Index];
-  static constexpr int kGroups = kShape.groups;
-  static constexpr int kGroupRows = kShape.group_rows;
-  static constexpr int kRows = kShape.rows();
-  static constexpr int kColumns = kShape.columns;
-  static constexpr bool kAlternating = kShape.alternating;
-  static constexpr int kThreads = kShape.threads();
-  static constexpr bool kMovesRegisters = kShape.moves_registers();
-  static constexpr bool kCanGate = kShape.can_gate();
-  static constexpr int kStoreColumns = kShape.store_columns();
-  static constexpr int kStoreBytes = kShape.store_bytes();
-  static constexpr int kRaggedPitch = kShape.ragged_pitch();
-  // A thread's sums, as ptx::wgmma lays them out, for each 64 rows.
-  static constexpr int kBlocks = kGroupRows / kWgmmaRows;
-  using Sums = float[kBlocks][kColumns / 2];
-};
-
 WS_DEVICE void wait_for_staging() {
   ptx::tma_wait_for_sources();
   __syncwarp();
@@ -74,19 +54,30 @@ class WarpResults {
 
   WS_DEVICE void finish(typename S::Sums& sums) {
     const Epilogue& epilogue = problem_.epilogue;
+    if (!epilogue.activates && epilogue.residual == nullptr && epilogue.kept == nullptr &&
+        !layout_.ragged) {
+      // The commonest epilogues as straight code: short products feel each jump to cold
+      // instructions.
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        take(box, Target::kOutput);
+        Box values;
+        read_box(sums, box, values);
+        if (epilogue.bias != nullptr) add_bias(values);
+        store_box(values, maps_.output, false);
+      }
+      return;
+    }
 #pragma unroll 1
     for (int index = epilogue.kept != nullptr ? 0 : kBoxes; index < 2 * kBoxes; ++index) {
       const int box = index % kBoxes;
-      target_ = index < kBoxes ? Target::kKept : Target::kOutput;
-      row_ = top_ + box / kBoxesAcross * kWgmmaRows;
-      column_ = box % kBoxesAcross * S::kStoreColumns;
+      take(box, index < kBoxes ? Target::kKept : Target::kOutput);
       if (is_up() && target_ == Target::kOutput) continue;
       Box values;
       read_box(sums, box, values);
       run_epilogue<T>(epilogue, target_, *this, values, [&](Box& ups) {
         if constexpr (S::kCanGate) read_box(sums, box + kBoxesAcross / 2, ups);
       });
-      slot_ = slot_ + S::kStoreBytes >= layout_.staging_bytes ? 0 : slot_ + S::kStoreBytes;
     }
   }
 
@@ -126,24 +117,9 @@ class WarpResults {
     for (int i = 0; i < 2 * kEights; ++i) add(sums, 2 * i, pairs[i % 2][i / 2]);
   }
 
-  WS_DEVICE void store(const Box& sums) const {
+  WS_DEVICE void store(const Box& sums) {
     if (layout_.ragged) return store_ragged(sums);
-    constexpr int kRowBytes = S::kStoreColumns * sizeof(T);
-    if (slot_ == 0) wait_for_staging();
-#pragma unroll
-    for (int i = 0; i < kEights / 2; ++i) {
-      const float* s = sums + 8 * i;
-      const auto rounded = narrow<T>({s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]});
-      const int offset = lane() % 16 * kRowBytes + (2 * i + lane() / 16) * kVectorBytes;
-      ptx::store_matrices(staging_ + slot_ + swizzle_bytes(offset, kRowBytes), rounded.words);
-    }
-    ptx::tma_fence_shared_writes();
-    __syncwarp();
-    const int column = job_.column + column_ - (is_up() ? S::kColumns / 2 : 0);
-    if (ptx::is_elected()) {
-      ptx::tma_store(target_ == Target::kKept ? maps_.kept : maps_.output,
-                     {column, row_, job_.batch, is_up()}, staging_ + slot_);
-    }
+    store_box(sums, target_ == Target::kKept ? maps_.kept : maps_.output, is_up());
   }
 
  private:
@@ -187,6 +163,31 @@ class WarpResults {
   // Of the tile's first column in a row of the output.
   WS_DEVICE int64_t offset_of(int row) const {
     return (int64_t{job_.batch} * problem_.m + row) * problem_.n + job_.column;
+  }
+
+  WS_DEVICE void take(int box, Target target) {
+    target_ = target;
+    row_ = top_ + box / kBoxesAcross * kWgmmaRows;
+    column_ = box % kBoxesAcross * S::kStoreColumns;
+  }
+
+  WS_DEVICE void store_box(const Box& sums, const TensorMap& map, bool is_up) {
+    constexpr int kRowBytes = S::kStoreColumns * sizeof(T);
+    if (slot_ == 0) wait_for_staging();
+#pragma unroll
+    for (int i = 0; i < kEights / 2; ++i) {
+      const float* s = sums + 8 * i;
+      const auto rounded = narrow<T>({s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]});
+      const int offset = lane() % 16 * kRowBytes + (2 * i + lane() / 16) * kVectorBytes;
+      ptx::store_matrices(staging_ + slot_ + swizzle_bytes(offset, kRowBytes), rounded.words);
+    }
+    ptx::tma_fence_shared_writes();
+    __syncwarp();
+    const int column = job_.column + column_ - (is_up ? S::kColumns / 2 : 0);
+    if (ptx::is_elected()) {
+      ptx::tma_store(map, {column, row_, job_.batch, is_up}, staging_ + slot_);
+    }
+    slot_ = slot_ + S::kStoreBytes >= layout_.staging_bytes ? 0 : slot_ + S::kStoreBytes;
   }
 
   // No tensor map can describe these rows. Each is staged with the alignment that it has in the

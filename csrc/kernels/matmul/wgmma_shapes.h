@@ -27,13 +27,11 @@ struct WgmmaShape {
   constexpr int groups_a_tile() const { return alternating ? 1 : groups; }
   constexpr int rows() const { return groups_a_tile() * group_rows; }
   constexpr int consumer_warps() const { return 4 * groups; }
-  // Large tiles need registers from a whole warpgroup of producers, of which two warps work.
+  // Large tiles need some of the producers' registers.
   constexpr bool moves_registers() const {
     return groups > 2 || (groups == 2 && group_rows * columns > 64 * 128);
   }
-  constexpr int threads() const {
-    return (consumer_warps() + (moves_registers() ? 4 : 2)) * kWarpSize;
-  }
+  constexpr int threads() const { return (consumer_warps() + 4) * kWarpSize; }
   constexpr int relay_bytes() const {
     return 4 * groups_a_tile() * kFlagBytes + 4 * rows() * columns;
   }
@@ -58,9 +56,16 @@ constexpr int shared_bytes_of(const SharedLayout& layout, const WgmmaShape& shap
          kBarrierBytes;
 }
 
+// TMA fills rows outside a tensor with zeros at about half its usual speed. So where K is
+// contiguous, the last box of an operand has a map of its own, with only the rows that exist.
+struct OperandMaps {
+  TensorMap whole;
+  TensorMap last;
+};
+
 struct TensorMaps {
-  TensorMap a;
-  TensorMap b[2];
+  OperandMaps a;
+  OperandMaps b[2];
   TensorMap output;
   TensorMap kept;
 };

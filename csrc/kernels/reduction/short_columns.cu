@@ -13,7 +13,7 @@ namespace warpsmith::reduction {
 constexpr int kInFlight = 4;
 
 template <class T, class Reducer>
-__global__ void __launch_bounds__(kShortColumnThreads)
+__global__ void __launch_bounds__(2 * kShortColumnThreads)
     short_columns(const __grid_constant__ Problem problem, ColumnTiles tiles) {
   using Local = Nearby<Reducer>;
   constexpr int N = kShortColumnsPerThread;

@@ -1,0 +1,73 @@
+// The Hopper kernel's loads. Four threads issue them: two for each operand, which take turns by
+// step.
+//
+// A lone thread needs about 135 cycles a box, and a small tile's step lasts only 256.
+#pragma once
+
+#include "device/pipeline.cuh"
+#include "device/ptx/dependent_launch.cuh"
+#include "device/ptx/tma.cuh"
+#include "kernels/matmul/wgmma_shapes.h"
+
+namespace warpsmith::matmul {
+
+template <class S>
+WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const SharedLayout& layout,
+                       JobQueue& jobs, Pipeline& pipeline, char* ring, int producer) {
+  const Tiling& tiling = problem.tiling;
+  const bool is_b = producer % 2 == 1;
+  const Boxes boxes = is_b ? layout.b : layout.a;
+  const Operand& operand = is_b ? problem.b[0] : problem.a;
+  const bool transposed = operand.transposed;
+  // Blocks in a row of the cluster share a, and blocks in a column share b.
+  const int rank = ptx::cluster_rank();
+  const int sharers = is_b ? tiling.cluster_rows : tiling.cluster_columns;
+  const int own = is_b ? tiling.rank_row(rank) : tiling.rank_column(rank);
+  const uint16_t receivers = 1 << rank | 1 << (rank ^ (is_b ? 1 : tiling.cluster_rows));
+  // Gated, b's tile is the same rows of two matrices.
+  const int halves = is_b && problem.epilogue.gated ? 2 : 1;
+  const int tile_rows = boxes.count * boxes.rows;
+  const int half_rows = halves == 2 ? tile_rows / 2 : tile_rows;
+  const OperandMaps* matrices = is_b ? maps.b : &maps.a;
+  ring += is_b ? S::kRows * kSwizzledLineBytes : 0;
+  ptx::tma_prefetch_map(matrices->whole);
+
+  int step = producer / 2;
+  if (step == 1) pipeline.advance();
+  for (bool is_first = true; !jobs.empty(); is_first = false) {
+    const Job job = jobs.pop();
+    const auto [outer, inner] = problem.inner_batches.divide_as<uint32_t>(job.batch);
+    const int z = operand.batch_strides[0] == 0 ? 0 : inner;
+    const int w = operand.batch_strides[1] == 0 ? 0 : outer;
+    // Rows past the operand's last are left out where they can be. Only dropped sums see their
+    // place.
+    const int top = is_b ? job.column : job.row;
+    const int existing = smaller(larger((is_b ? problem.n : problem.m) - top, 0), half_rows);
+    const int loaded = transposed ? (existing + 63) & ~63 : existing;
+    if (is_first) ptx::await_previous_grid();
+#pragma unroll 1
+    for (; step < job.steps; step += 2, pipeline.advance(), pipeline.advance()) {
+      const int k = (job.first_step + step) * kWgmmaDepth;
+      uint64_t* full = pipeline.acquire();
+      ptx::mbarrier_arrive_expecting(full, halves * loaded * kSwizzledLineBytes);
+      char* stage = ring + pipeline.stage() * layout.stage_bytes;
+#pragma unroll 1
+      for (int first = own * boxes.rows; first < tile_rows; first += sharers * boxes.rows) {
+        const bool is_up = first >= half_rows;
+        const int row = is_up ? first - half_rows : first;
+        if (row >= loaded) continue;
+        const TensorMap& map =
+            row + boxes.rows > loaded ? matrices[is_up].last : matrices[is_up].whole;
+        const ptx::Corner corner{transposed ? top + row : k, transposed ? k : top + row, z, w};
+        char* box = stage + first * kSwizzledLineBytes;
+        sharers == 1 ? ptx::tma_load(box, map, corner, full)
+                     : ptx::tma_multicast(box, map, corner, full, receivers);
+      }
+    }
+    step -= job.steps;
+  }
+  // Of a's two producers, the one whose turn would be next.
+  if (!is_b && step == 0) pipeline.outlast_readers();
+}
+
+}  // namespace warpsmith::matmul
