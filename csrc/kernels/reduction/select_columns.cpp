@@ -20,11 +20,8 @@ void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts) {
   if (!packed && run.stride == 1 && run.size >= int64_t{2} * kTile && walks.along_row.rank() == 1 &&
       problem.length <= kShortColumnLength) {
     pass.kernel = Kernel::kShortColumns;
-    // In 16 bits, the smaller block reads so little that starting blocks is the limit.
-    const int scale =
-        size_of(pass.dtype) == 2 && run.size >= int64_t{16} * kTile && !getenv("SC") ? 2 : 1;
-    pass.threads = scale * kShortColumnThreads;
-    pass.column_packs = ColumnTiles(run.size, scale * kTile, kShortColumnAlignment - 1);
+    pass.threads = kShortColumnThreads;
+    pass.column_packs = ColumnTiles(run.size, kTile, kShortColumnAlignment - 1);
     return cut_rows(pass, 1, 1);
   }
   // Single float32 elements are as fast as memory, and shifted ones measured 45% slower.

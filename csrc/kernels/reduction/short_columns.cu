@@ -10,10 +10,34 @@
 
 namespace warpsmith::reduction {
 
-constexpr int kInFlight = 4;
+// Adds `length` positions, `step` apart, to each state. read(address) starts the loads of one.
+template <class Reducer, int InFlight, class T, int N, class Read>
+WS_DEVICE void walk_down(typename Reducer::State (&states)[N], const T* data, int64_t step,
+                         int length, Read read) {
+#pragma unroll 1
+  for (int first = 0; first < length; first += InFlight) {
+    decltype(read(data)) loaded[InFlight];
+#pragma unroll
+    for (int line = 0; line < InFlight; ++line, data += step) {
+      if (line == 0 || first + line < length) loaded[line] = read(data);
+    }
+#pragma unroll
+    for (int line = 0; line < InFlight; ++line) {
+      if (line > 0 && first + line >= length) break;
+      float values[N];
+      if constexpr (std::is_same_v<decltype(read(data)), Pack<T, N>>) {
+        widen(loaded[line], values);
+      } else {
+        widen(loaded[line].get(), values);
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) states[i] = Reducer::push(states[i], values[i], first + line);
+    }
+  }
+}
 
 template <class T, class Reducer>
-__global__ void __launch_bounds__(2 * kShortColumnThreads)
+__global__ void __launch_bounds__(kShortColumnThreads)
     short_columns(const __grid_constant__ Problem problem, ColumnTiles tiles) {
   using Local = Nearby<Reducer>;
   constexpr int N = kShortColumnsPerThread;
@@ -34,30 +58,19 @@ __global__ void __launch_bounds__(2 * kShortColumnThreads)
   typename Local::State states[N];
 #pragma unroll
   for (auto& state : states) state = Local::identity();
-#pragma unroll 1
-  for (int first = 0; first < length; first += kInFlight) {
-    std::conditional_t<kAdjacent, Straddle<T>, Pack<T, N>> loaded[kInFlight];
-#pragma unroll
-    for (int line = 0; line < kInFlight; ++line, data += problem.input.index.step) {
-      if (line > 0 && first + line >= length) break;
-      if constexpr (kAdjacent) {
-        loaded[line] = Straddle<T>::within(extent, data);
-      } else {
-        loaded[line] = gather_pack<N>(data, kGap);
-      }
-    }
-#pragma unroll
-    for (int line = 0; line < kInFlight; ++line) {
-      if (line > 0 && first + line >= length) break;
-      float values[N];
-      if constexpr (kAdjacent) {
-        widen(loaded[line].get(), values);
-      } else {
-        widen(loaded[line], values);
-      }
-#pragma unroll
-      for (int i = 0; i < N; ++i) states[i] = Local::push(states[i], values[i], first + line);
-    }
+  const int64_t step = problem.input.index.step;
+  const auto gather = [](const T* from) { return gather_pack<N>(from, kGap); };
+  if constexpr (!kAdjacent) {
+    walk_down<Local, 4>(states, data, step, length, gather);
+  } else if (Straddle<T>::fits(data, extent) &&
+             Straddle<T>::fits(data + (length - 1) * step, extent)) {
+    walk_down<Local, 3>(states, data, step, length, [](const T* from) {
+      Straddle<T> vectors;
+      vectors.load(from);
+      return vectors;
+    });
+  } else {
+    walk_down<Local, 1>(states, data, step, length, gather);
   }
   if constexpr (std::is_same_v<typename Local::State, float>) {
     if (problem.plain_output) {
