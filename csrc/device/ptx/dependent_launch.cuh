@@ -18,4 +18,12 @@ WS_DEVICE void await_previous_grid() {
 #endif
 }
 
+// Keeps the arithmetic behind a pointer to global memory before that wait, where it costs no time.
+template <class T>
+WS_DEVICE T* computed_early(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 }  // namespace warpsmith::ptx

@@ -20,6 +20,11 @@ inline constexpr int kStreamingBytes = 256;  // of each row, in a warp's step
 // Half as many without tensor cores, whose sums take more registers.
 inline constexpr int kMostStreamingWarps = 16;
 
+// The streaming kernel is built for these numbers of rows.
+constexpr int streaming_rows_for(int m) {
+  return m <= 4 ? 4 : m <= 8 ? 8 : kStreamingRows;
+}
+
 // Both cp.async kernels take 64 bytes of K a step.
 constexpr TileSize staged_tile(int element_bytes) {
   return {128, 128, 64 / element_bytes};

@@ -111,6 +111,7 @@ struct SharedLayout {
   Boxes a;
   Boxes b;
   int stages = 0;
+  int a_bytes = 0;  // of a stage; b follows
   int stage_bytes = 0;
   int staging_bytes = 0;
   bool ragged = false;  // the output's rows do not all start on a 16-byte boundary

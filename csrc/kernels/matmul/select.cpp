@@ -9,6 +9,9 @@ namespace {
 constexpr int64_t kTinyProduct = 4096;
 constexpr int kBandTiles = 16;
 constexpr int kFewestStepsInSlice = 8;
+// Of b, before the streaming kernel may start. It takes up to 5% off; four times this costs as
+// much.
+constexpr int64_t kPrefetchBytes = 2 << 20;
 
 constexpr Refusal kTooManyBlocks{"a block for every tile is more than a grid holds"};
 
@@ -44,6 +47,17 @@ Selection<Plan> plan_staged(Plan plan, const DeviceFacts& facts) {
                     kFewestStepsInSlice);
 }
 
+// Where an SM's share is a few blocks, it should have room for just that many: with more, the GPU
+// starts them unevenly, which measured up to 15% slower.
+int streaming_warps(const Plan& plan, int64_t blocks_an_sm, const DeviceFacts& facts) {
+  if (size_of(plan.dtype) != 2 || facts.code_capability < 80) return kMostStreamingWarps / 2;
+  // As many as each kernel's registers allow.
+  const int rows = streaming_rows_for(plan.problem.m);
+  const int resident = rows == 4 ? 24 : rows == 8 ? 20 : 16;
+  if (blocks_an_sm > 4) return rows == 4 ? 8 : 4;
+  return smaller(resident / static_cast<int>(blocks_an_sm), kMostStreamingWarps);
+}
+
 Selection<Plan> plan_streaming(Plan plan, const DeviceFacts& facts) {
   const Problem& problem = plan.problem;
   if (problem.m > kStreamingRows) return Refusal{"it is for at most 16 rows"};
@@ -52,13 +66,10 @@ Selection<Plan> plan_streaming(Plan plan, const DeviceFacts& facts) {
   const TileSize tile{kStreamingRows, 16, kStreamingBytes / size_of(plan.dtype)};
   const int64_t tiles =
       problem.batches * ceil_div(problem.n, tile.columns / (problem.epilogue.gated ? 2 : 1));
-  const bool on_tensor_cores = size_of(plan.dtype) == 2 && facts.code_capability >= 80;
-  plan.warps = static_cast<int>(smaller<int64_t>(ceil_div(problem.k, tile.depth),
-                                                 kMostStreamingWarps / (on_tensor_cores ? 1 : 2)));
-  int sp = 4;
+  plan.warps = streaming_warps(plan, ceil_div(tiles, facts.sm_count), facts);
+  plan.warps = static_cast<int>(smaller<int64_t>(plan.warps, ceil_div(problem.k, tile.depth)));
   if (getenv("SW")) plan.warps = atoi(getenv("SW"));
-  if (getenv("SP")) sp = atoi(getenv("SP"));
-  plan.prefetch_bytes = static_cast<int>((int64_t{sp} << 20) / (tiles * tile.columns) / 128 * 128);
+  plan.prefetch_bytes = static_cast<int>(kPrefetchBytes / (tiles * tile.columns) / 128 * 128);
   return plan_tiles(plan, tile, tiles < facts.sm_count ? facts.sm_count : 0,
                     2 * kMostStreamingWarps);
 }
@@ -114,8 +125,13 @@ Selection<Plan> plan_fastest(const Plan& plan, const Args& args, const DeviceFac
   const int64_t results = int64_t{problem.m} * problem.n;
   if (problem.k == 0 || results <= kTinyProduct / problem.k)
     return plan_variant(plan, Variant::kCoalesced, args, facts);
-  // Copying b would triple the traffic that streaming is there to save.
-  if (!problem.b[0].transposed && has_aligned_lines(plan, problem.b[0], problem.n)) {
+  // Copying b would triple the traffic that streaming is there to save. With several rows and many
+  // blocks an SM, each block's reading all of a makes it 5 to 15% slower than wgmma.
+  const bool is_tall = facts.has_hopper_kernels && size_of(plan.dtype) == 2 && problem.m > 4 &&
+                       problem.n % vector_width(plan.dtype) == 0 &&
+                       problem.batches * problem.n * (problem.epilogue.gated ? 2 : 1) >
+                           int64_t{2} * 16 * facts.sm_count;
+  if (!is_tall && !problem.b[0].transposed && has_aligned_lines(plan, problem.b[0], problem.n)) {
     if (auto streaming = plan_variant(plan, Variant::kStreaming, args, facts)) return streaming;
   }
   for (const Variant variant : {Variant::kWgmma, Variant::kMma, Variant::kPipelined}) {

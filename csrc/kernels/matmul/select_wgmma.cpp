@@ -53,7 +53,10 @@ void apply(const Choice& choice, Plan& plan, const DeviceFacts& facts, int max_s
   SharedLayout& layout = plan.shared;
   layout.a = boxes_of(shape.rows(), problem.a.transposed, choice.cluster_columns > 1);
   layout.b = boxes_of(shape.columns, problem.b[0].transposed, gated || choice.cluster_rows > 1);
-  layout.stage_bytes = (shape.rows() + layout.b.count * layout.b.rows) * kSwizzledLineBytes;
+  layout.a_bytes =
+      kSwizzledLineBytes *
+      (problem.a.transposed ? shape.rows() : smaller<int>(shape.rows(), round_up(problem.m, 8)));
+  layout.stage_bytes = layout.a_bytes + layout.b.count * layout.b.rows * kSwizzledLineBytes;
   const int room = facts.shared_bytes_per_block - kBarrierBytes;
   const int all = shape.group_rows / kWgmmaRows * shape.columns / shape.store_columns();
   if (slots == 0)
@@ -63,8 +66,9 @@ void apply(const Choice& choice, Plan& plan, const DeviceFacts& facts, int max_s
   if (max_stages == 0)
     max_stages = (113 * 1024 - kBarrierBytes - shape.consumer_warps() * layout.staging_bytes) /
                  layout.stage_bytes;
-  layout.stages = smaller(
-      (room - shape.consumer_warps() * layout.staging_bytes) / layout.stage_bytes, max_stages);
+  layout.stages =
+      smaller((room - shape.consumer_warps() * layout.staging_bytes) / layout.stage_bytes,
+              smaller(max_stages, 16));
 }
 
 }  // namespace

@@ -20,69 +20,67 @@ constexpr bool kHasTensorCores = true;
 constexpr bool kHasTensorCores = false;
 #endif
 
-// A warp's sums, [row of a][row of b].
-using WarpSums = float[kStreamingRows][16];
-
 // In both kinds of sums, lane l has vector l % 8 of a line of b's rows l / 8, l / 8 + 4 and so on.
-// read(row) is the same vector of a row of a.
+// It has the same vector of kReads rows of a, and its read number i is of row_of(i). In the end,
+// part(i) is what its half of the lines adds to row 4 i + l % 4 of a, for its four rows of b.
 //
 // A sum does not care in which order K comes, so those vectors serve as tensor-core fragments as
 // they are. The tensor cores then see each half of a line as a row of its own, of b and of a alike.
 // Only the products of matching halves count.
 template <class T, int Rows>
 struct TensorCoreSums {
-  float sums[Rows / 4][2][4] = {};
+  static constexpr int kReads = Rows / 4;
+  float sums[kReads][2][4] = {};
 
-  template <class Read>
-  WS_DEVICE void add(const Pack<T> (&b)[4], Read read) {
+  static WS_DEVICE int row_of(int read) { return 4 * read + threadIdx.x % kWarpSize / 8; }
+
+  WS_DEVICE void add(const Pack<T> (&b)[4], const Pack<T> (&a)[kReads]) {
 #pragma unroll
-    for (int four = 0; four < Rows / 4; ++four) {
-      const Pack<T> a = read(4 * four + threadIdx.x % kWarpSize / 8);
+    for (int i = 0; i < 4; ++i) {
+      const int word = i / 2 * 2;
+      const uint32_t* upper = b[i % 2 * 2].words + word;
+      const uint32_t* lower = b[i % 2 * 2 + 1].words + word;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t* upper = b[i % 2 * 2].words + i / 2 * 2;
-        const uint32_t* lower = b[i % 2 * 2 + 1].words + i / 2 * 2;
-        ptx::mma<T>(sums[four][i % 2], {upper[0], lower[0], upper[1], lower[1]}, a.words[i / 2 * 2],
-                    a.words[i / 2 * 2 + 1]);
+      for (int read = 0; read < kReads; ++read) {
+        ptx::mma<T>(sums[read][i % 2], {upper[0], lower[0], upper[1], lower[1]},
+                    a[read].words[word], a[read].words[word + 1]);
       }
     }
   }
 
-  WS_DEVICE void write(WarpSums& target) const {
-    const int lane = threadIdx.x % kWarpSize;
-    const bool is_second_half = (lane & 4) != 0;
-#pragma unroll
-    for (int i = 0; i < Rows; ++i) {
-      const float* pair = sums[i / 4][i / 2 % 2] + i % 2 * 2;
-      const float sum = pair[0] + shuffle_xor(pair[1], 4);
-      if (!is_second_half) target[i / 4 * 4 + lane % 4][i % 4 * 4 + lane / 8] = sum;
-    }
+  WS_DEVICE float4 part(int four) const {
+    const auto& [upper, lower] = sums[four];
+    if ((threadIdx.x & 4) == 0) return {upper[0], upper[2], lower[0], lower[2]};
+    return {upper[1], upper[3], lower[1], lower[3]};
   }
 };
 
 // For float32, and for GPUs before Ampere.
 template <class T, int Rows>
 struct ScalarSums {
+  static constexpr int kReads = Rows;
   float sums[Rows][4] = {};
 
-  template <class Read>
-  WS_DEVICE void add(const Pack<T> (&b)[4], Read read) {
+  static WS_DEVICE int row_of(int read) { return read; }
+
+  WS_DEVICE void add(const Pack<T> (&b)[4], const Pack<T> (&a)[kReads]) {
 #pragma unroll
     for (int row = 0; row < Rows; ++row) {
-      const Pack<T> a = read(row);
 #pragma unroll
       for (int i = 0; i < 4 * kVectorWidth<T>; ++i)
-        sums[row][i % 4] += to_float(a[i / 4]) * to_float(b[i % 4][i / 4]);
+        sums[row][i % 4] += to_float(a[row][i / 4]) * to_float(b[i % 4][i / 4]);
     }
   }
 
-  WS_DEVICE void write(WarpSums& target) const {
-    const int lane = threadIdx.x % kWarpSize;
+  WS_DEVICE float4 part(int four) {
+    float4 own{};
 #pragma unroll
-    for (int i = 0; i < 4 * Rows; ++i) {
-      const float sum = warp_reduce<Sum>(sums[i / 4][i % 4], 8);
-      if (lane % 8 == 0) target[i / 4][i % 4 * 4 + lane / 8] = sum;
+    for (int i = 0; i < 4; ++i) {
+      auto& row = sums[4 * four + i];
+      warp_reduce_each<Sum>(row, 4);
+      if (threadIdx.x % 4 == i) own = {row[0], row[1], row[2], row[3]};
     }
+    return own;
   }
 };
 
@@ -96,7 +94,7 @@ __global__ void __launch_bounds__(kMostStreamingWarps* kWarpSize /
   constexpr int kStep = kStreamingBytes / sizeof(T);
   constexpr bool kOnTensorCores = sizeof(T) == 2 && kHasTensorCores;
   constexpr int kDepth = kOnTensorCores || Rows < kStreamingRows ? kStep : kLine;
-  std::conditional_t<kOnTensorCores, TensorCoreSums<T, Rows>, ScalarSums<T, Rows>> sums;
+  using Sums = std::conditional_t<kOnTensorCores, TensorCoreSums<T, Rows>, ScalarSums<T, Rows>>;
   const Job job = problem.tiling.job(blockIdx.x);
   const Panels<T> panels(problem, job, job.first_step * kStep);
   const int length = smaller(job.steps * kStep, panels.a.depth);
@@ -107,9 +105,18 @@ __global__ void __launch_bounds__(kMostStreamingWarps* kWarpSize /
   const auto row_of = [](const Matrix<T>& matrix, int row) {
     return matrix.address(smaller(row, matrix.rows - 1), 0);
   };
-  const T* rows[4];
+  const int own = warp * kDepth + lane % 8 * N;
+  const T* of_b[4];
+  const T* of_a[Sums::kReads];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) rows[i] = row_of(panels.b[i / 2], i % 2 * 4 + lane / 8);
+  for (int i = 0; i < 4; ++i)
+    of_b[i] = ptx::computed_early(row_of(panels.b[i / 2], i % 2 * 4 + lane / 8) + own);
+#pragma unroll
+  for (int i = 0; i < Sums::kReads; ++i)
+    of_a[i] = ptx::computed_early(row_of(panels.a, Sums::row_of(i)) + own);
+  // Until the end, when there are registers for it again.
+  __shared__ int4 place_of_tile;
+  if (threadIdx.x == 0) place_of_tile = {job.batch, job.row, job.column, job.partial};
   if (threadIdx.x < 16 && prefetch_bytes > 0) {
     const T* row = threadIdx.x < 8 ? row_of(panels.b[0], lane) : row_of(panels.b[1], lane - 8);
     ptx::prefetch_range_to_l2(row, smaller<int>(length, prefetch_bytes / sizeof(T)) * sizeof(T));
@@ -117,49 +124,72 @@ __global__ void __launch_bounds__(kMostStreamingWarps* kWarpSize /
   ptx::await_previous_grid();
 
   // A line's registers are loaded again as soon as it has been used, so some are always in flight.
-  Pack<T> lines[kDepth / kLine][4];
-  const auto fetch = [&](Pack<T>(&line)[4], int k) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) line[i] = k < length ? stream_pack(rows[i] + k) : Pack<T>{};
-  };
-  const int own = lane % 8 * N;
-#pragma unroll
-  for (int i = 0; i < kDepth / kLine; ++i) fetch(lines[i], warp * kDepth + i * kLine + own);
+  Sums sums;
+  int left = length - warp * kDepth;
 #pragma unroll 1
-  for (int start = warp * kDepth; start < length; start += warps * kDepth) {
+  for (; left >= kDepth; left -= warps * kDepth) {
+    constexpr int kLines = kDepth / kLine;
+    Pack<T> b[kLines][4];
+    Pack<T> a[kLines][Sums::kReads];
+    // b goes first, since it comes from farther away. The barriers keep the compiler to this order.
 #pragma unroll
-    for (int i = 0; i < kDepth / kLine; ++i) {
-      const int k = start + i * kLine + own;
-      sums.add(lines[i], [&](int row) {
-        return k < length ? load_pack<N>(row_of(panels.a, row) + k) : Pack<T>{};
-      });
-      fetch(lines[i], k + warps * kDepth);
+    for (int i = 0; i < 4 * kLines; ++i) b[i / 4][i % 4] = stream_pack(of_b[i % 4] + i / 4 * kLine);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < Sums::kReads * kLines; ++i)
+      a[i % kLines][i / kLines] = load_pack<N>(of_a[i / kLines] + i % kLines * kLine);
+    __syncwarp();
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) sums.add(b[line], a[line]);
+#pragma unroll
+    for (const T*& pointer : of_b) pointer += warps * kDepth;
+#pragma unroll
+    for (const T*& pointer : of_a) pointer += warps * kDepth;
+  }
+#pragma unroll 1
+  for (int k = 0; k < left; k += kLine) {
+    Pack<T> b[4] = {};
+    Pack<T> a[Sums::kReads] = {};
+    if (k + lane % 8 * N < left) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) b[i] = stream_pack(of_b[i] + k);
+#pragma unroll
+      for (int i = 0; i < Sums::kReads; ++i) a[i] = load_pack<N>(of_a[i] + k);
     }
+    sums.add(b, a);
   }
 
-  WarpSums* of_warp = dynamic_shared<WarpSums>();
-  sums.write(of_warp[warp]);
+  float4* parts = dynamic_shared<float4>() + lane;
+#pragma unroll
+  for (int four = 0; four < Rows / 4; ++four)
+    parts[(four * warps + warp) * kWarpSize] = sums.part(four);
   __syncthreads();
+  const int4 tile = place_of_tile;
 #pragma unroll 1
-  for (int place = threadIdx.x; place < 8 * problem.m; place += blockDim.x) {
-    float totals[2] = {};
-#pragma unroll 4
+  for (int four = warp; four < Rows / 4; four += warps) {
+    float4 total{};
+#pragma unroll 8
     for (int i = 0; i < warps; ++i) {
-      totals[0] += of_warp[i][place / 8][place % 8];
-      totals[1] += of_warp[i][place / 8][place % 8 + 8];
+      const float4 part = parts[(four * warps + i) * kWarpSize];
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
     }
-    finish_strips<T, 1>(problem, job, place / 8, place % 8, {totals[0]}, {totals[1]});
+    // The two halves of the lines meet, and each lane keeps one column from each half of the tile.
+    const bool is_odd = (lane & 4) != 0;
+    const float first = (is_odd ? total.y : total.x) + shuffle_xor(is_odd ? total.x : total.y, 4);
+    const float second = (is_odd ? total.w : total.z) + shuffle_xor(is_odd ? total.z : total.w, 4);
+    finish_strips<T, 1>(problem, {tile.x, tile.y, tile.z, 0, 0, tile.w}, 4 * four + lane % 4,
+                        (lane & 4) + lane / 8, {first}, {second});
   }
 }
 
 Status launch_streaming(const Plan& plan, Stream stream) {
-  const LaunchShape shape{plan.blocks, plan.warps * kWarpSize,
-                          plan.warps * static_cast<int>(sizeof(WarpSums))};
+  const int rows = streaming_rows_for(plan.problem.m);
+  const int threads = plan.warps * kWarpSize;
+  const LaunchShape shape{plan.blocks, threads, threads * rows / 4 * kVectorBytes};
   return dispatch_floating(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    const int rows = plan.problem.m;
-    const auto kernel = rows <= 4   ? streaming<T, 4>
-                        : rows <= 8 ? streaming<T, 8>
+    const auto kernel = rows == 4   ? streaming<T, 4>
+                        : rows == 8 ? streaming<T, 8>
                                     : streaming<T, kStreamingRows>;
     return launch_kernel("matmul::streaming", kernel, shape.starting_early(), stream, plan.problem,
                          plan.prefetch_bytes);

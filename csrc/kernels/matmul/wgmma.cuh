@@ -29,6 +29,7 @@ struct Shape {
   static constexpr int kRows = kShape.rows();
   static constexpr int kColumns = kShape.columns;
   static constexpr bool kAlternating = kShape.alternating;
+  static constexpr int kBlocksAnSm = kShape.shares_sm() ? 2 : 1;
   static constexpr int kThreads = kShape.threads();
   static constexpr bool kMovesRegisters = kShape.moves_registers();
   static constexpr bool kCanGate = kShape.can_gate();
@@ -43,15 +44,15 @@ struct Shape {
 // The main loop. One step's products are still running while the next one's are issued.
 template <class T, class S, bool TransposedA, bool TransposedB, class Issued>
 WS_DEVICE void multiply(typename S::Sums& sums, Pipeline& pipeline, const char* ring,
-                        int stage_bytes, int group_row, int steps, Issued all_issued) {
+                        const SharedLayout& layout, int group_row, int steps, Issued all_issued) {
   int last = 0;
   int step = 0;
   // ptxas serialises the products if any path to the last wait could skip the loop.
 #pragma unroll 1
   do {
-    const char* stage = ring + pipeline.stage() * stage_bytes;
+    const char* stage = ring + pipeline.stage() * layout.stage_bytes;
     const TileDescriptor<TransposedA> a(stage + group_row * kSwizzledLineBytes);
-    const TileDescriptor<TransposedB> b(stage + S::kRows * kSwizzledLineBytes);
+    const TileDescriptor<TransposedB> b(stage + layout.a_bytes);
     pipeline.wait_until_full();
     ptx::wgmma_fence();
 #pragma unroll
@@ -99,8 +100,8 @@ WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const Sha
 
     typename S::Sums sums;
     with_layouts(problem, [&](auto a, auto b) {
-      multiply<T, S, decltype(a)::value, decltype(b)::value>(
-          sums, pipeline, ring, layout.stage_bytes, group_row, job.steps, hand_over);
+      multiply<T, S, decltype(a)::value, decltype(b)::value>(sums, pipeline, ring, layout,
+                                                             group_row, job.steps, hand_over);
     });
     if (job.row + warp_row >= problem.m || job.column >= problem.n) continue;
     const Relay<S::kBlocks, S::kColumns / 2> relay(problem, token, kWarpsInTile,
@@ -118,15 +119,15 @@ WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const Sha
 }
 
 template <class T, class S>
-__global__ void __launch_bounds__(S::kThreads, 1)
+__global__ void __launch_bounds__(S::kThreads, S::kBlocksAnSm)
     wgmma(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule,
           const __grid_constant__ SharedLayout layout, uint64_t token,
           const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char ring[];
   constexpr int kConsumerWarps = 4 * S::kGroups;
-  // An SM's 65,536 registers, shared out unevenly.
-  constexpr int kProducerRegisters = S::kGroups == 2 ? 40 : 32;
-  constexpr int kConsumerRegisters = S::kGroups == 2 ? 232 : 160;
+  // An SM's 65,536 registers, or half of them with one consumer, shared out unevenly.
+  constexpr int kProducerRegisters = S::kGroups == 3 ? 32 : 40;
+  constexpr int kConsumerRegisters = S::kGroups == 1 ? 216 : S::kGroups == 2 ? 232 : 160;
   char* barriers =
       ring + layout.stages * layout.stage_bytes + kConsumerWarps * layout.staging_bytes;
   Pipeline pipeline(*reinterpret_cast<PipelineBarriers*>(barriers), layout.stages, /*producers=*/2,

@@ -29,7 +29,7 @@ WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const Sha
   const int tile_rows = boxes.count * boxes.rows;
   const int half_rows = halves == 2 ? tile_rows / 2 : tile_rows;
   const OperandMaps* matrices = is_b ? maps.b : &maps.a;
-  ring += is_b ? S::kRows * kSwizzledLineBytes : 0;
+  ring += is_b ? layout.a_bytes : 0;
   ptx::tma_prefetch_map(matrices->whole);
 
   int step = producer / 2;

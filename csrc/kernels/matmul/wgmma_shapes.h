@@ -27,9 +27,12 @@ struct WgmmaShape {
   constexpr int groups_a_tile() const { return alternating ? 1 : groups; }
   constexpr int rows() const { return groups_a_tile() * group_rows; }
   constexpr int consumer_warps() const { return 4 * groups; }
+  // With few enough stages, the next kernel's block can then wait beside this one.
+  constexpr bool shares_sm() const { return groups == 1 && columns <= 128; }
   // Large tiles need some of the producers' registers.
   constexpr bool moves_registers() const {
-    return groups > 2 || (groups == 2 && group_rows * columns > 64 * 128);
+    return groups == 2 ? group_rows * columns > 64 * 128
+                       : groups == 3 || (shares_sm() && columns > 64);
   }
   constexpr int threads() const { return (consumer_warps() + 4) * kWarpSize; }
   constexpr int relay_bytes() const {
@@ -45,10 +48,10 @@ struct WgmmaShape {
 };
 
 inline constexpr WgmmaShape kWgmmaShapes[] = {
-    {2, 64, 256, false}, {2, 64, 224, false}, {2, 64, 192, false}, {2, 64, 160, false},
+    {2, 64, 256, false}, {2, 128, 96, true},  {1, 64, 224, false}, {2, 64, 160, false},
     {2, 64, 128, false}, {2, 64, 96, false},  {2, 64, 64, false},  {1, 64, 96, false},
     {1, 64, 128, false}, {1, 64, 64, false},  {1, 64, 32, false},  {3, 64, 96, false},
-    {2, 128, 128, true}, {2, 128, 160, true}, {3, 64, 128, false}, {2, 64, 192, true}};
+    {2, 128, 128, true}, {2, 128, 160, true}, {1, 64, 160, false}, {2, 64, 192, true}};
 inline constexpr int kWgmmaShapeCount = std::size(kWgmmaShapes);
 
 constexpr int shared_bytes_of(const SharedLayout& layout, const WgmmaShape& shape) {
