@@ -55,6 +55,10 @@ _FIGURES: dict[str, tuple[str, Callable[[Counters, Row], str]]] = {
     "atomics": ("Atomics", lambda c, _: f"{c['atomic_sectors']:,.0f}"),
     "reads": ("Reads of a row", lambda c, row: _times_the_input(32 * c["load_sectors"], row)),
     "dram": ("From DRAM", lambda c, row: _times_the_input(c["dram_bytes_read"], row)),
+    "requests": ("Global loads", lambda c, _: f"{c['load_requests'] / 1e6:,.1f} M"),
+    "shared": ("Shared loads", lambda c, _: f"{c['shared_loads'] / 1e6:,.1f} M"),
+    "fma": ("Multiply-add units busy", lambda c, _: f"{c['multiply_add_percent']:.0f}%"),
+    "tensor": ("Tensor cores busy", lambda c, _: f"{c['tensor_core_percent']:.0f}%"),
     "conflicts": ("Bank conflicts", _conflicts),
 }
 
@@ -89,11 +93,13 @@ def peers(section: str, *families: str) -> str:
 
 
 def headline(*cases: str) -> str:
-    """Each of `cases` is the start of a case's name, with commas for its spaces."""
+    """Each of `cases` is the start of a case's name, with , for its spaces and + for its commas."""
     rows = [row for name in FAMILIES for row in _rows(name, "cases")]
     lines = []
     for case in cases:
-        row = next(row for row in rows if row["case"].startswith(case.replace(",", " ")))
+        row = next(
+            row for row in rows if row["case"].startswith(case.replace(",", " ").replace("+", ","))
+        )
         times = [row["microseconds"][name] for name in (OURS, "eager", "compile")]
         lines.append([row["case"], *map(report.format_time, times), f"{row['ratio']:.2f}×"])
     gpu = _results(rows[0]["family"])["gpu"]

@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "bindings/backend.h"
 #include "kernels/runtime/devices.h"
 
 namespace warpsmith::binding {
@@ -75,6 +76,14 @@ Call::Call(const char* op, const Tensor& tensor, VariantName variant, Insist ins
   const c10::Stream stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(tensor.device());
   stream_.handle = static_cast<CUstream_st*>(stream.native_handle());
   if (auto& description = thread_description()) stream_.describe = &description->kernels;
+}
+
+bool Call::is_watched() {
+  return is_observing || thread_description().has_value();
+}
+
+bool Call::may_choose() const {
+  return !variant_ && current_backend() == Backend::kAuto;
 }
 
 Tensor Call::allocate_workspace(size_t bytes) const {

@@ -10,7 +10,6 @@
 #include <string_view>
 #include <vector>
 
-#include "bindings/backend.h"
 #include "bindings/declined.h"
 #include "core/device_facts.h"
 #include "core/selection.h"
@@ -49,22 +48,15 @@ class Call {
   Call(const char* op, const Tensor& tensor, VariantName variant, Insist insist);
 
   // Runs the op's main kernel. Returns false, having done nothing, only if the tensors have too
-  // many axes, which a contiguous copy cures. slower(plan, facts) is as Op::slower, for a rule that
-  // needs the plan.
-  template <class Args, class Variant, size_t Count, class Slower = std::nullptr_t>
-  [[nodiscard]] bool try_run(const Args& args, const VariantNames<Variant, Count>& names,
-                             Slower slower = nullptr) {
+  // many axes, which a contiguous copy cures.
+  template <class Args, class Variant, size_t Count>
+  [[nodiscard]] bool try_run(const Args& args, const VariantNames<Variant, Count>& names) {
     const auto forced = variant_ ? names.find(*variant_) : std::nullopt;
     const bool insists = variant_ && insist_ == Insist::kOnVariant;
     if (insists && !forced) throw Declined{"unknown variant", Declined::Kind::kVariantDoesNotFit};
     auto selection = select(args, facts_, forced);
     if (!selection && forced && !insists) selection = select(args, facts_);
     if (!selection) return refused(selection.reason());
-    if constexpr (!std::is_null_pointer_v<Slower>) {
-      const bool may_choose = !variant_ && current_backend() == Backend::kAuto;
-      if (const char* reason = may_choose ? slower(selection.plan(), facts_) : nullptr)
-        throw Declined{reason};
-    }
     run_plan(selection.plan());
     ran(names[selection.plan().variant]);
     return true;
@@ -84,6 +76,18 @@ class Call {
     return true;
   }
 
+  // As Op::slower, for a rule that needs the plan: rule(plan, facts) gives the reason.
+  template <class Args, class Rule>
+  const char* slower(const Args& args, Rule rule) const {
+    if (!may_choose()) return nullptr;
+    const auto selection = select(args, facts_);
+    return selection ? rule(selection.plan(), facts_) : nullptr;
+  }
+
+  // Whether `explain` or `record` must hear of a fallback, which only one through Python tells
+  // them.
+  static bool is_watched();
+
   VariantName variant() const { return variant_; }
 
  private:
@@ -94,6 +98,7 @@ class Call {
     check(launch(plan, workspace.defined() ? workspace.data_ptr() : nullptr, stream_));
   }
 
+  bool may_choose() const;
   Tensor allocate_workspace(size_t bytes) const;
   bool refused(const char* reason) const;
   void check(const Status& status) const;

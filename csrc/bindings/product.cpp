@@ -3,6 +3,8 @@
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/matmul.h>
 
 #include "bindings/elementwise.h"
 #include "kernels/matmul/matmul.h"
@@ -131,10 +133,19 @@ std::tuple<Tensor, Tensor> Product::run(Call& call, bool keep) const {
   if (up.defined()) args.up = as_matrices(up, swapped, batches);
   if (activation) args.activation = find_activation(*activation);
   if (bias.defined()) args.bias = dense_bias.const_data_ptr();
-  if (residual.defined()) args.residual = laid_out_as(call, residual, output).const_data_ptr();
+  if (residual.defined()) args.residual = args.output.data;
   if (keep) args.kept = kept.data_ptr();
   args.allow_tf32 = input.scalar_type() == at::kFloat && tf32_is_allowed();
-  if (call.try_run(args, matmul::kVariants, matmul::slower_than_cublas)) return {output, kept};
+  if (const char* reason = call.slower(args, matmul::slower_than_cublas)) {
+    // A detour through Python would take longer than many products do.
+    if (activation || residual.defined() || keep || Call::is_watched()) throw Declined{reason};
+    output.reset();
+    return {
+        (other_is_weight ? at::linear(input, other, bias) : at::matmul(input, other)).contiguous(),
+        {}};
+  }
+  if (residual.defined()) args.residual = laid_out_as(call, residual, output).const_data_ptr();
+  if (call.try_run(args, matmul::kVariants)) return {output, kept};
 
   const Tensor left = with_every_batch(input, batch);
   const Tensor right = with_every_batch(other, batch);

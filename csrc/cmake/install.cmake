@@ -10,7 +10,7 @@ install(FILES "${PROJECT_BINARY_DIR}/warpsmithConfigVersion.cmake" DESTINATION l
 # Installed headers find each other under warpsmith/, so that a user's own core/ cannot shadow them.
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}"
      core/*.h device/*.cuh kernels/*.h)
-list(FILTER headers EXCLUDE REGEX "(launchers|situation|walks|wgmma_shapes)\\.h$")
+list(FILTER headers EXCLUDE REGEX "(launchers|situation|walks|wgmma_shapes|operands)\\.h$")
 foreach(header IN LISTS headers)
   file(READ "${PROJECT_SOURCE_DIR}/${header}" text)
   string(REGEX REPLACE "#include \"(core|device|kernels)/" "#include \"warpsmith/\\1/" text "${text}")

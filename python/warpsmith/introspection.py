@@ -71,7 +71,10 @@ class Explanation:
     def __getattr__(self, name: str) -> Any:
         if name not in {field.name for field in fields(Launch)}:
             raise AttributeError(name)
-        main = max(self.kernels, key=lambda kernel: kernel.grid * kernel.block, default=None)
+        named = [kernel for kernel in self.kernels if kernel.name.endswith(f"::{self.variant}")]
+        main = max(
+            named or self.kernels, key=lambda kernel: kernel.grid * kernel.block, default=None
+        )
         return getattr(main, name, None)
 
     def __getitem__(self, name: str) -> Any:

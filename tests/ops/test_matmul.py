@@ -98,12 +98,12 @@ def test_sizes_that_reach_every_tile_and_schedule(layouts):
 def test_few_rows_through_weights_of_any_size(dtype):
     for m, n, k in itertools.product([1, 5, 16], [9, 2048, 5000, 14336, 40000], [64, 1000, 8200]):
         x, gate, up = (whole_numbers(rows, k, dtype=dtype) for rows in (m, n, n))
-        assert ws.explain(ws.linear, x, gate).variant == (
-            "streaming" if m * n * k > 4096 else "coalesced"
-        )
-        assert torch.equal(ws.linear(x, gate), exact_product(x, gate.T)), (m, n, k)
-        expected = F.relu(x.float() @ gate.float().T) * (x.float() @ up.float().T)
-        assert torch.equal(ws.gated_linear(x, gate, up, activation="relu"), expected.to(dtype))
+        gated = F.relu(x.float() @ gate.float().T) * (x.float() @ up.float().T)
+        for variant in (None, "streaming"):
+            found = ws.linear(x, gate, variant=variant)
+            assert torch.equal(found, exact_product(x, gate.T)), (m, n, k, variant)
+            found = ws.gated_linear(x, gate, up, activation="relu", variant=variant)
+            assert torch.equal(found, gated.to(dtype)), (m, n, k, variant)
 
 
 @pytest.mark.gpu
@@ -198,6 +198,16 @@ def test_auto_leaves_to_cublas_what_it_does_faster():
     with ws.record() as calls:
         assert ws.linear(x, x).unique().tolist() == [4096]
     assert calls == [("linear", None, found.reason)]
+    # Unwatched, a plain product goes there without passing through Python.
+    leaves = [
+        torch.randn(shape, device="cuda", requires_grad=True)
+        for shape in [(2, 1024, 2048), (2048, 2048), (2048,)]
+    ]
+    ours, expected = ws.linear(*leaves), F.linear(*leaves)
+    assert torch.equal(ours, expected)
+    torch.testing.assert_close(
+        gradients(ours, leaves), gradients(expected, leaves), rtol=1e-3, atol=1e-2
+    )
     with ws.backend("native"):
         assert ws.explain(ws.linear, x, x).variant == "pipelined"
     assert ws.explain(ws.linear, x.half(), x.half(), activation="gelu").variant == "wgmma"

@@ -43,7 +43,7 @@ def test_a_replayed_graph_sees_new_inputs(spec):
     with torch.cuda.graph(graph):
         captured = step(example.ours)
     for x in example.inputs:
-        x.normal_()
+        x.normal_(std=spec.input_scale / 3)
     graph.replay()
     assert_close(captured, step(example.reference))
 

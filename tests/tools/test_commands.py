@@ -75,6 +75,10 @@ def test_without_a_gpu_the_benchmark_says_so_and_times_the_reference(tmp_path):
         "--transpose",
         "7",
         "2",
+        "--gemm",
+        "5",
+        "6",
+        "7",
     ]
     plot = tmp_path / "plot.png"
     finished = run(
@@ -90,7 +94,7 @@ def test_without_a_gpu_the_benchmark_says_so_and_times_the_reference(tmp_path):
     assert "no GPU" in finished.stderr
     rows = json.loads(finished.stdout)["rows"]
     assert "sum 1000 float32" in [row["case"] for row in rows]
-    assert [list(row["microseconds"]) for row in rows] == [["reference"]] * 5
+    assert [list(row["microseconds"]) for row in rows] == [["reference"]] * 7
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
@@ -116,6 +120,18 @@ def test_the_ladder_times_every_variant(capsys, tmp_path):
     assert list(row["microseconds"]) == [*ws.variants("sum"), "eager"]
     assert row["microseconds"]["atomic"] > row["microseconds"]["vectorized"]
     assert "shuffle" in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.gpu
+def test_gemm_times_the_whole_ladder_beside_cublas(capsys):
+    rows = report_of(capsys, "bench", "--gemm", 256, 136, 72)["rows"]
+    steps = list(ws.variants("matmul"))
+    assert list(rows[0]["microseconds"]) == [*steps[: steps.index("mma")], "eager"]
+    assert [(row["flops"], row["bits"]) for row in rows] == [
+        (2 * 256 * 136 * 72, bits) for bits in (32, 16)
+    ]
+    assert main(["bench", "--gemm", "64", "64", "64"]) == 0
+    assert "TFLOP/s" in capsys.readouterr().out
 
 
 @pytest.mark.gpu

@@ -68,7 +68,6 @@ Selection<Plan> plan_streaming(Plan plan, const DeviceFacts& facts) {
       problem.batches * ceil_div(problem.n, tile.columns / (problem.epilogue.gated ? 2 : 1));
   plan.warps = streaming_warps(plan, ceil_div(tiles, facts.sm_count), facts);
   plan.warps = static_cast<int>(smaller<int64_t>(plan.warps, ceil_div(problem.k, tile.depth)));
-  if (getenv("SW")) plan.warps = atoi(getenv("SW"));
   plan.prefetch_bytes = static_cast<int>(kPrefetchBytes / (tiles * tile.columns) / 128 * 128);
   return plan_tiles(plan, tile, tiles < facts.sm_count ? facts.sm_count : 0,
                     2 * kMostStreamingWarps);
@@ -126,7 +125,7 @@ Selection<Plan> plan_fastest(const Plan& plan, const Args& args, const DeviceFac
   if (problem.k == 0 || results <= kTinyProduct / problem.k)
     return plan_variant(plan, Variant::kCoalesced, args, facts);
   // Copying b would triple the traffic that streaming is there to save. With several rows and many
-  // blocks an SM, each block's reading all of a makes it 5 to 15% slower than wgmma.
+  // blocks an SM, each block's reading all of a makes it up to 15% slower than wgmma.
   const bool is_tall = facts.has_hopper_kernels && size_of(plan.dtype) == 2 && problem.m > 4 &&
                        problem.n % vector_width(plan.dtype) == 0 &&
                        problem.batches * problem.n * (problem.epilogue.gated ? 2 : 1) >
@@ -160,8 +159,27 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
 }
 
 const char* slower_than_cublas(const Plan& plan, const DeviceFacts& facts) {
-  if (!facts.has_hopper_kernels) return "the matrix kernels were measured only on Hopper GPUs";
-  if (plan.variant == Variant::kMma) return "cuBLAS uses wgmma for this, and our kernel mma.sync";
+  const Problem& problem = plan.problem;
+  if (!facts.has_hopper_kernels)
+    return "our matrix kernels were measured against cuBLAS only on Hopper GPUs";
+  const double flops =
+      2.0 * static_cast<double>(problem.batches) * problem.m * problem.n * problem.k;
+  if (plan.variant == Variant::kMma && plan.dtype == DType::kFloat32)
+    return "cuBLAS measured faster in TF32";
+  if (plan.variant == Variant::kPipelined && flops > 4e9)
+    return "cuBLAS measured faster on float32 products above 4 GFLOP";
+
+  // About one wave of tiles, where cuBLAS has more sizes with which to fill it. It loses that lead
+  // if it needs a second kernel for the epilogue, or meets a row that is not aligned.
+  const Epilogue& epilogue = problem.epilogue;
+  const bool is_plain = !epilogue.activates && epilogue.residual == nullptr &&
+                        !plan.shared.ragged && plan.repacks[0].lines == 0 &&
+                        plan.repacks[1].lines == 0;
+  if (plan.variant == Variant::kWgmma && is_plain && flops > 1e9 && flops < 16e9 &&
+      problem.k > 512 && smaller(problem.m, problem.n) > 64) {
+    return "cuBLAS measured faster on plain products of 1 to 16 GFLOP, with K above 512 and M and "
+           "N above 64";
+  }
   return nullptr;
 }
 

@@ -1,7 +1,5 @@
-// The Hopper kernel's tile, cluster and split of K: every choice is given a time, and the least
-// wins.
+// The Hopper kernel's tile, cluster and schedule: every choice is given a time, and the least wins.
 #include <cmath>
-#include <cstdio>
 #include <limits>
 
 #include "kernels/matmul/wgmma_shapes.h"
@@ -9,12 +7,26 @@
 namespace warpsmith::matmul {
 namespace {
 
+// What becomes of the patches that do not fill a last wave.
+enum class Tail : uint8_t {
+  kWhole,
+  kSliced,          // each is cut into equal slices
+  kShared,          // they are shared among all clusters
+  kSharedWithWave,  // and with them the wave before, so that no tile has more than one helper
+};
+
 struct Choice {
   int shape = 0;
   int cluster_rows = 1;
   int cluster_columns = 1;
+  Tail tail = Tail::kWhole;
   int slices = 1;
+  bool shares_sm = false;
 };
+
+constexpr int kFewestStepsInRun = 4;
+constexpr int kMostSlices = 8;
+constexpr int kLeastStages = 4;
 
 // One box where it can be, and two where blocks share the work or the halves differ.
 Boxes boxes_of(int rows, bool transposed, bool halved) {
@@ -22,65 +34,215 @@ Boxes boxes_of(int rows, bool transposed, bool halved) {
   return halved ? Boxes{2, rows / 2} : Boxes{1, rows};
 }
 
-void apply(const Choice& choice, Plan& plan, const DeviceFacts& facts, int max_stages, int slots,
-           int band) {
+SharedLayout layout_for(const Choice& choice, const Plan& plan, const DeviceFacts& facts) {
   const WgmmaShape& shape = kWgmmaShapes[choice.shape];
-  Problem& problem = plan.problem;
-  const bool gated = problem.epilogue.gated;
-  Tiling& tiling = problem.tiling;
-  tiling = {shape.rows(), gated ? shape.columns / 2 : shape.columns, choice.cluster_rows,
-            choice.cluster_columns, static_cast<int>(ceil_div(problem.k, kWgmmaDepth))};
-  const double square =
-      std::sqrt(facts.sm_count * shape.columns / shape.rows()) / choice.cluster_rows;
-  tiling.cover(problem.batches, problem.m, problem.n,
-               band ? band : static_cast<int>(ceil_power_of_two(square * 0.75)));
-  const int resident = facts.sm_count / tiling.cluster();
-  const int tail = tiling.patches % resident;
-  Schedule& schedule = plan.schedule;
-  schedule = {smaller(tiling.patches, resident), tiling.patches};
-  if (choice.slices != 1 && tail > 0) {
-    const int shared = choice.slices == -1 && tiling.patches > resident ? tail + resident : tail;
-    const int quota = choice.slices > 1 ? ceil_div(tiling.steps, choice.slices)
-                                        : ceil_div(shared * tiling.steps, resident);
-    const int span = choice.slices > 1 ? round_up(tiling.steps, quota) : tiling.steps;
-    schedule = {
-        tiling.patches > resident ? resident : static_cast<int>(ceil_div(shared * span, quota)),
-        tiling.patches - shared, shared * span, Divisor(span), Divisor(quota)};
-  }
-  plan.blocks = int64_t{schedule.clusters} * tiling.cluster();
-  plan.shape = choice.shape;
-
-  SharedLayout& layout = plan.shared;
+  const Problem& problem = plan.problem;
+  SharedLayout layout = plan.shared;
   layout.a = boxes_of(shape.rows(), problem.a.transposed, choice.cluster_columns > 1);
-  layout.b = boxes_of(shape.columns, problem.b[0].transposed, gated || choice.cluster_rows > 1);
-  layout.a_bytes =
-      kSwizzledLineBytes *
-      (problem.a.transposed ? shape.rows() : smaller<int>(shape.rows(), round_up(problem.m, 8)));
+  layout.b = boxes_of(shape.columns, problem.b[0].transposed,
+                      problem.epilogue.gated || choice.cluster_rows > 1);
+  // Rows that a lacks get no room. The tensor cores read what follows instead, into dropped sums.
+  const auto rows =
+      problem.a.transposed ? shape.rows() : smaller<int64_t>(shape.rows(), round_up(problem.m, 8));
+  layout.a_bytes = static_cast<int>(rows) * kSwizzledLineBytes;
   layout.stage_bytes = layout.a_bytes + layout.b.count * layout.b.rows * kSwizzledLineBytes;
-  const int room = facts.shared_bytes_per_block - kBarrierBytes;
-  const int all = shape.group_rows / kWgmmaRows * shape.columns / shape.store_columns();
-  if (slots == 0)
-    slots = (room - 4 * layout.stage_bytes) / shape.consumer_warps() / shape.store_bytes();
+
+  const int most =
+      choice.shares_sm ? facts.shared_bytes_per_sm / 2 - 1024 : facts.shared_bytes_per_block;
+  const int room = most - kBarrierBytes;
+  const int boxes = shape.group_rows / kWgmmaRows * shape.columns / shape.store_columns();
+  const int affordable =
+      (room - kLeastStages * layout.stage_bytes) / shape.consumer_warps() / shape.store_bytes();
   layout.staging_bytes = layout.ragged ? kWarpRows * shape.ragged_pitch() * 2
-                                       : std::clamp(slots, 1, all) * shape.store_bytes();
-  if (max_stages == 0)
-    max_stages = (113 * 1024 - kBarrierBytes - shape.consumer_warps() * layout.staging_bytes) /
-                 layout.stage_bytes;
+                                       : std::clamp(affordable, 1, boxes) * shape.store_bytes();
   layout.stages =
       smaller((room - shape.consumer_warps() * layout.staging_bytes) / layout.stage_bytes,
-              smaller(max_stages, 16));
+              kMostWgmmaStages);
+  return layout;
+}
+
+Tiling tiles_for(const Choice& choice, const Problem& problem) {
+  const WgmmaShape& shape = kWgmmaShapes[choice.shape];
+  return {shape.rows(), problem.epilogue.gated ? shape.columns / 2 : shape.columns,
+          choice.cluster_rows, choice.cluster_columns,
+          static_cast<int>(ceil_div(problem.k, kWgmmaDepth))};
+}
+
+// A Schedule, before its divisors are worked out.
+struct Shares {
+  int clusters;
+  int whole_patches;
+  int shared_patches = 0;
+  int span = 1;
+  int quota = 1;
+};
+
+Shares shares_for(const Choice& choice, int patches, int steps, int resident) {
+  if (choice.tail == Tail::kWhole) return {smaller(patches, resident), patches};
+  const int shared = patches % resident + (choice.tail == Tail::kSharedWithWave ? resident : 0);
+  const bool sliced = choice.tail == Tail::kSliced;
+  const auto quota = static_cast<int>(sliced ? ceil_div(steps, choice.slices)
+                                             : ceil_div(int64_t{shared} * steps, resident));
+  const auto span = static_cast<int>(sliced ? round_up(steps, quota) : steps);
+  const auto busy = static_cast<int>(ceil_div(int64_t{shared} * span, quota));
+  return {patches > resident ? resident : busy, patches - shared, shared, span, quota};
+}
+
+// Near the largest of the terms, and above it where others come close.
+double soft_max(std::initializer_list<double> terms) {
+  double sum = 0;
+  for (const double term : terms)
+    sum += (term * term) * (term * term) * (term * term) * (term * term);
+  return std::sqrt(std::sqrt(std::sqrt(sum)));
+}
+
+// In microseconds. The constants are a fit to 280 shapes of transformer layers on an H200, each
+// timed in every plausible way. On those, the choice is 3% slower than the best on average.
+double estimate(const Choice& choice, const Plan& plan, const SharedLayout& layout,
+                const Shares& shares, int steps, const DeviceFacts& facts) {
+  constexpr double kCyclesPerMicrosecond = 1755;
+  const Problem& problem = plan.problem;
+  const WgmmaShape& shape = kWgmmaShapes[choice.shape];
+  const int cluster = choice.cluster_rows * choice.cluster_columns;
+  const int resident = facts.sm_count / cluster;
+  const double a_lines = smaller(shape.rows(), problem.m);
+  const double b_lines = layout.b.count * layout.b.rows;
+  const double area = shape.rows() * shape.columns / (128.0 * 128.0);
+  // With more than half the SMs taken, the next kernel's blocks find none that is free.
+  const bool is_crowded = 2 * shares.clusters > resident;
+
+  // A step waits for the tensor cores, the SM's intake, its instructions, L2, or L2's latency.
+  const auto step = [&](int busy_clusters, double skew) {
+    const double from_l2 = (a_lines / choice.cluster_columns + b_lines / choice.cluster_rows) *
+                           skew * busy_clusters / resident;
+    const double cycles = soft_max({area * (area > 1.5 ? 565 : 538), 1.6 * (a_lines + b_lines), 245,
+                                    1.7 * from_l2, 1650.0 / layout.stages});
+    const double doubled_up = choice.shares_sm && is_crowded ? 1 + 0.07 * a_lines / 64 : 1;
+    return (cycles + 0.25 * from_l2) * doubled_up / kCyclesPerMicrosecond;
+  };
+  const Epilogue& work = problem.epilogue;
+  const int extras = 2 * int{work.activates} + int{work.residual != nullptr} +
+                     int{work.kept != nullptr} + int{layout.ragged};
+  const double stores = area * (shape.store_columns() == 64 ? 1 : 1.2);
+  const double epilogue = stores * (0.85 + 0.4 * extras);
+  const double exposed = shape.alternating ? 0 : 0.6 + stores * 0.4 * extras;
+  const double tile = larger(steps * step(resident, 1) + exposed, 0.8 * epilogue);
+
+  const int waves = shares.whole_patches / resident;
+  double time = waves * tile + epilogue;
+  double fixed = 1.6 + (is_crowded && !choice.shares_sm ? 0.65 : 0) + (cluster > 1 ? 0.16 : 0);
+  if (shares.shared_patches > 0) {
+    // Clusters at different K share less in L2.
+    const bool is_skewed = choice.tail != Tail::kSliced;
+    const auto busy =
+        static_cast<int>(ceil_div(int64_t{shares.shared_patches} * shares.span, shares.quota));
+    const auto helpers = static_cast<double>(shares.span % shares.quota == 0
+                                                 ? shares.span / shares.quota - 1
+                                                 : ceil_div(shares.span - 1, shares.quota));
+    time = (time + shares.quota * step(busy, is_skewed ? 1.4 : 1)) * (is_skewed ? 1.015 : 1);
+    fixed += 0.7 + 0.43 * helpers + 0.6 * (helpers + 1) * area * a_lines / shape.rows();
+  } else if (const int last_wave = shares.whole_patches % resident; last_wave > 0) {
+    time += steps * step(last_wave, 1);
+  }
+  const double m = problem.m;
+  const double n = problem.n * (work.gated ? 2.0 : 1.0);
+  const double memory =
+      0.42e-6 * static_cast<double>(problem.batches) * ((m + n) * problem.k + m * problem.n);
+  const double both =
+      std::sqrt(std::sqrt(time * time * time * time + memory * memory * memory * memory));
+  return (both + fixed) * (shape.store_columns() == 64 ? 1 : 1.02);
+}
+
+// Calls visit(choice) with each way to schedule this tile and cluster.
+template <class Visit>
+void for_each_tail(Choice choice, int patches, int steps, int resident, Visit visit) {
+  visit(choice);
+  const int tail = patches % resident;
+  if (tail == 0 || int64_t{steps} * resident > INT32_MAX / 4) return;
+  choice.tail = Tail::kSliced;
+  const int most = std::min({resident / tail, steps / kFewestStepsInRun, kMostSlices});
+  for (choice.slices = 2; choice.slices <= most; ++choice.slices) visit(choice);
+  choice.tail = Tail::kShared;
+  if (tail * kMostSlices >= resident && tail * steps >= kFewestStepsInRun * resident) visit(choice);
+  choice.tail = Tail::kSharedWithWave;
+  if (patches > resident && steps >= kFewestStepsInRun) visit(choice);
+}
+
+Choice fastest_choice(const Plan& plan, const DeviceFacts& facts) {
+  const Problem& problem = plan.problem;
+  Choice best;
+  double least = std::numeric_limits<double>::infinity();
+  for (int index = 0; index < kWgmmaShapeCount; ++index) {
+    const WgmmaShape& shape = kWgmmaShapes[index];
+    if (problem.epilogue.gated && !shape.can_gate()) continue;
+    for (const Choice& arrangement : {Choice{index}, Choice{index, 2, 1}, Choice{index, 1, 2},
+                                      Choice{index, 1, 1, Tail::kWhole, 1, true}}) {
+      const Tiling tiling = tiles_for(arrangement, problem);
+      const auto patches =
+          static_cast<int>(tiling.count_patches(problem.batches, problem.m, problem.n));
+      const int resident = facts.sm_count / tiling.cluster();
+      // Sharing b between two 64-row tiles measured slower than not sharing it.
+      if (resident == 0 || (arrangement.cluster_rows > 1 && shape.groups == 1)) continue;
+      if (arrangement.shares_sm && (!shape.shares_sm() || patches > resident)) continue;
+      const SharedLayout layout = layout_for(arrangement, plan, facts);
+      for_each_tail(arrangement, patches, tiling.steps, resident, [&](const Choice& choice) {
+        const double time =
+            estimate(choice, plan, layout, shares_for(choice, patches, tiling.steps, resident),
+                     tiling.steps, facts);
+        if (time >= least) return;
+        least = time;
+        best = choice;
+      });
+    }
+  }
+  return best;
+}
+
+// The search takes longer than a small product does, and models repeat their shapes.
+Choice remembered_choice(const Plan& plan, const DeviceFacts& facts) {
+  using Key = std::array<int64_t, 12>;
+  thread_local std::array<std::pair<Key, Choice>, 127> memory{};
+  const Problem& problem = plan.problem;
+  const Epilogue& work = problem.epilogue;
+  const Key key{problem.m,
+                problem.n,
+                problem.k,
+                problem.batches,
+                problem.a.transposed,
+                problem.b[0].transposed,
+                work.gated,
+                work.activates,
+                work.residual != nullptr,
+                work.kept != nullptr,
+                facts.sm_count,
+                facts.shared_bytes_per_sm};
+  uint64_t hash = 0;
+  for (const int64_t part : key) hash = hash * 1000003 + part;
+  auto& entry = memory[hash % memory.size()];
+  if (entry.first != key) entry = {key, fastest_choice(plan, facts)};
+  return entry.second;
 }
 
 }  // namespace
 
 void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
-  Choice c{0, 2, 1, 1};
-  int stages = 16, slots = 0, band = 0;
-  if (getenv("WG"))
-    sscanf(getenv("WG"), "%d,%d,%d,%d,%d,%d,%d", &c.shape, &c.cluster_rows, &c.cluster_columns,
-           &c.slices, &stages, &slots, &band);
-  if (plan.problem.epilogue.gated && !kWgmmaShapes[c.shape].can_gate()) c.shape = 0;
-  apply(c, plan, facts, stages, slots, band);
+  const Choice choice = remembered_choice(plan, facts);
+  const WgmmaShape& shape = kWgmmaShapes[choice.shape];
+  Problem& problem = plan.problem;
+  Tiling& tiling = problem.tiling = tiles_for(choice, problem);
+  // A wave of tiles is then about square.
+  const double side =
+      std::sqrt(1.0 * facts.sm_count * shape.columns / shape.rows()) / choice.cluster_rows;
+  tiling.cover(problem.batches, problem.m, problem.n,
+               static_cast<int>(ceil_power_of_two(std::lround(0.75 * side))));
+
+  const Shares shares =
+      shares_for(choice, tiling.patches, tiling.steps, facts.sm_count / tiling.cluster());
+  plan.schedule = {shares.clusters, shares.whole_patches, shares.shared_patches * shares.span,
+                   Divisor(shares.span), Divisor(shares.quota)};
+  plan.blocks = int64_t{shares.clusters} * tiling.cluster();
+  plan.shape = choice.shape;
+  plan.shared = layout_for(choice, plan, facts);
 }
 
 }  // namespace warpsmith::matmul

@@ -126,8 +126,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksAnSm)
   extern __shared__ __align__(1024) char ring[];
   constexpr int kConsumerWarps = 4 * S::kGroups;
   // An SM's 65,536 registers, or half of them with one consumer, shared out unevenly.
-  constexpr int kProducerRegisters = S::kGroups == 3 ? 32 : 40;
-  constexpr int kConsumerRegisters = S::kGroups == 1 ? 216 : S::kGroups == 2 ? 232 : 160;
+  constexpr int kProducerRegisters = 40;
+  constexpr int kConsumerRegisters = S::kGroups == 1 ? 216 : 232;
   char* barriers =
       ring + layout.stages * layout.stage_bytes + kConsumerWarps * layout.staging_bytes;
   Pipeline pipeline(*reinterpret_cast<PipelineBarriers*>(barriers), layout.stages, /*producers=*/2,

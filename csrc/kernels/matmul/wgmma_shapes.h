@@ -31,8 +31,7 @@ struct WgmmaShape {
   constexpr bool shares_sm() const { return groups == 1 && columns <= 128; }
   // Large tiles need some of the producers' registers.
   constexpr bool moves_registers() const {
-    return groups == 2 ? group_rows * columns > 64 * 128
-                       : groups == 3 || (shares_sm() && columns > 64);
+    return groups == 2 ? group_rows * columns > 64 * 128 : shares_sm() && columns > 64;
   }
   constexpr int threads() const { return (consumer_warps() + 4) * kWarpSize; }
   constexpr int relay_bytes() const {
@@ -47,16 +46,32 @@ struct WgmmaShape {
   constexpr int ragged_pitch() const { return columns + 8; }
 };
 
+// Widths between the powers of two let a product fill its last wave.
 inline constexpr WgmmaShape kWgmmaShapes[] = {
-    {2, 64, 256, false}, {2, 128, 96, true},  {1, 64, 224, false}, {2, 64, 160, false},
-    {2, 64, 128, false}, {2, 64, 96, false},  {2, 64, 64, false},  {1, 64, 96, false},
-    {1, 64, 128, false}, {1, 64, 64, false},  {1, 64, 32, false},  {3, 64, 96, false},
-    {2, 128, 128, true}, {2, 128, 160, true}, {1, 64, 160, false}, {2, 64, 192, true}};
+    // wgmma_alternating_sm90a.cu
+    {2, 128, 128, true},
+    {2, 128, 160, true},
+    // wgmma_two_groups_sm90a.cu
+    {2, 64, 256, false},
+    {2, 64, 160, false},
+    {2, 64, 128, false},
+    {2, 64, 96, false},
+    {2, 64, 64, false},
+    // wgmma_one_group_sm90a.cu
+    {1, 64, 224, false},
+    {1, 64, 160, false},
+    {1, 64, 128, false},
+    {1, 64, 96, false},
+    {1, 64, 64, false},
+    {1, 64, 32, false}};
 inline constexpr int kWgmmaShapeCount = std::size(kWgmmaShapes);
 
+// The tensor cores read a whole tile of a, also from the last stage of one that has fewer rows.
 constexpr int shared_bytes_of(const SharedLayout& layout, const WgmmaShape& shape) {
-  return layout.stages * layout.stage_bytes + shape.consumer_warps() * layout.staging_bytes +
-         kBarrierBytes;
+  const int last_stage = (layout.stages - 1) * layout.stage_bytes;
+  const int rest =
+      layout.stage_bytes + shape.consumer_warps() * layout.staging_bytes + kBarrierBytes;
+  return last_stage + larger(rest, shape.rows() * kSwizzledLineBytes);
 }
 
 // TMA fills rows outside a tensor with zeros at about half its usual speed. So where K is

@@ -13,9 +13,14 @@ from .elementwise import ACTIVATIONS
 from .matmul import GATED_LINEAR, LINEAR, MATMUL, gated_linear, linear, matmul
 from .spec import EPS32, Case, Evidence, Family, Sample, SizeOption, Spec
 
-# A float32 sum errs in proportion to the sum of its terms' magnitudes, however they cancel.
-_SUM_ERROR = 4 * EPS32
 _STEEPEST_SLOPE = 1.2  # of any activation; none bends by more than 1
+
+
+def _sum_error(total: Tensor, magnitudes: Tensor, terms: float) -> Tensor:
+    """Of a float32 sum. Where its terms cancel, so do most of their roundings; where the sum only
+    grows, every addition may round the same way.
+    """
+    return EPS32 * (8 * magnitudes + terms / 4 * total.abs())
 
 
 def _gradients(
@@ -27,7 +32,8 @@ def _gradients(
 
 
 def _sum_floor(product: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-    return _SUM_ERROR * product(*(tensor.abs() for tensor in inputs))
+    magnitudes = product(*(tensor.abs() for tensor in inputs))
+    return _sum_error(product(*inputs), magnitudes, inputs[0].shape[-1])
 
 
 def _grad_floors(
@@ -37,7 +43,14 @@ def _grad_floors(
     error: Tensor | None = None,
 ) -> list[Tensor]:
     """For a product whose own gradient is `grad`, give or take independent errors up to `error`."""
-    floors = _gradients(product, [tensor.abs() for tensor in inputs], _SUM_ERROR * grad.abs())
+    totals = _gradients(product, inputs, grad)
+    magnitudes = _gradients(product, [tensor.abs() for tensor in inputs], grad.abs())
+    # All terms of the two factors' gradients, then of the bias's.
+    terms = [grad.numel() * inputs[0].shape[-1]] * 2 + [grad.numel()]
+    floors = [
+        _sum_error(total, magnitude, count / max(total.numel(), 1))
+        for total, magnitude, count in zip(totals, magnitudes, terms, strict=False)
+    ]
     if error is None:
         return floors
     variances = _gradients(product, [tensor.square() for tensor in inputs], error.square())
@@ -64,7 +77,7 @@ def _linear_grad_floors(call: Evidence) -> list[Tensor]:
         error = call.grad.abs() * _slope_error(
             call, F.linear(*factors), _sum_floor(F.linear, factors)
         )
-    residuals = [_SUM_ERROR * call.grad.abs().sum_to_size(x.shape) for x in call.inputs[3:]]
+    residuals = [4 * EPS32 * call.grad.abs().sum_to_size(x.shape) for x in call.inputs[3:]]
     return _grad_floors(F.linear, factors, _STEEPEST_SLOPE * call.grad, error) + residuals
 
 
@@ -182,7 +195,7 @@ _LAYERS = [
     (128, 11008, 4096),
     (512, 768, 3072),
     (1024, 2304, 768),
-    (1576, 1024, 1024),
+    (788, 3072, 3072),
     (2048, 512, 2048),
     (3000, 3584, 18944),
     (4096, 4096, 14336),
@@ -237,6 +250,7 @@ FAMILY = Family(
         _any_shape("linear", _linear(8192, 3072, 768, bias=True, activation="gelu"), backward=True),
         _any_shape("linear", _linear(4096, 50257, 768), backward=True),
         _any_shape("linear", _linear(4, 128256, 2048)),
+        _any_shape("linear", _linear(1, 4096, 4096), torch.float32, calls=24),
         _any_shape("linear", _linear(8, 4096, 14336), calls=24),
         _any_shape("linear", _linear(32, 6144, 4096), calls=24),
         _any_shape("gated_linear", Sample((1, 2048), (8192, 2048), (8192, 2048)), calls=24),

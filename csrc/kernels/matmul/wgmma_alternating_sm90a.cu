@@ -1,11 +1,9 @@
+// The Hopper kernel, in the shapes with two consumers that take a tile each.
 #include "kernels/matmul/wgmma.cuh"
 
 namespace warpsmith::matmul {
 
 template Status launch_wgmma_shape<0>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<1>(const Plan&, const TensorMaps&, uint64_t, Stream);
-template Status launch_wgmma_shape<8>(const Plan&, const TensorMaps&, uint64_t, Stream);
-template Status launch_wgmma_shape<9>(const Plan&, const TensorMaps&, uint64_t, Stream);
-template Status launch_wgmma_shape<10>(const Plan&, const TensorMaps&, uint64_t, Stream);
 
 }  // namespace warpsmith::matmul

@@ -1,3 +1,4 @@
+// The Hopper kernel, in the shapes with two consumers that share a tile.
 #include "kernels/matmul/wgmma.cuh"
 
 namespace warpsmith::matmul {
@@ -7,6 +8,5 @@ template Status launch_wgmma_shape<3>(const Plan&, const TensorMaps&, uint64_t, 
 template Status launch_wgmma_shape<4>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<5>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<6>(const Plan&, const TensorMaps&, uint64_t, Stream);
-template Status launch_wgmma_shape<7>(const Plan&, const TensorMaps&, uint64_t, Stream);
 
 }  // namespace warpsmith::matmul

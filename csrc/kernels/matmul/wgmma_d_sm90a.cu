@@ -1,8 +1,0 @@
-#include "kernels/matmul/wgmma.cuh"
-
-namespace warpsmith::matmul {
-
-template Status launch_wgmma_shape<13>(const Plan&, const TensorMaps&, uint64_t, Stream);
-template Status launch_wgmma_shape<14>(const Plan&, const TensorMaps&, uint64_t, Stream);
-
-}  // namespace warpsmith::matmul

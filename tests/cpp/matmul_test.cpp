@@ -1,0 +1,182 @@
+#include "kernels/matmul/matmul.h"
+
+#include <map>
+#include <set>
+
+#include "gpus.h"
+#include "kernels/matmul/wgmma_shapes.h"
+
+namespace warpsmith::matmul {
+namespace {
+
+// As `linear` has them: K is contiguous in both operands.
+Args linear(DType dtype, int64_t m, int64_t n, int64_t k, int offset_bytes = 0) {
+  return {tensor(dtype, {m, k}, offset_bytes), swapped(tensor(dtype, {n, k}), 0, 1),
+          tensor(dtype, {m, n})};
+}
+
+Args gated(Args args) {
+  args.up = args.b;
+  args.activation = Activation::kSilu;
+  return args;
+}
+
+Variant chosen(const Args& args, const DeviceFacts& gpu) {
+  return select(args, gpu).plan().variant;
+}
+
+// Each job, beside the block that takes it.
+std::vector<std::pair<int, Job>> jobs_of(const Plan& plan) {
+  const Tiling& tiling = plan.problem.tiling;
+  std::vector<std::pair<int, Job>> jobs;
+  for (int block = 0; block < plan.blocks; ++block) {
+    if (plan.variant != Variant::kWgmma) {
+      jobs.emplace_back(block, tiling.job(block));
+      continue;
+    }
+    JobQueue queue(tiling, plan.schedule, block / tiling.cluster(), block % tiling.cluster());
+    while (!queue.empty()) jobs.emplace_back(block, queue.pop());
+  }
+  return jobs;
+}
+
+// Every tile has each step once, and stream-K's helpers are the blocks that its finisher waits for.
+void expect_covered(const Plan& plan) {
+  const Problem& problem = plan.problem;
+  const Tiling& tiling = problem.tiling;
+  std::map<std::array<int, 3>, std::map<int, std::pair<int, Job>>> tiles;
+  std::set<int> partials;
+  for (const auto& [block, job] : jobs_of(plan)) {
+    ASSERT_GT(job.steps, 0);
+    ASSERT_TRUE(job.partial < 0 || partials.insert(job.partial).second);
+    if (job.row >= problem.m || job.column >= problem.n) continue;
+    ASSERT_TRUE((tiles[{job.batch, job.row, job.column}]
+                     .emplace(job.first_step, std::pair(block, job))
+                     .second));
+  }
+  ASSERT_EQ(tiles.size(), problem.batches * ceil_div(problem.m, tiling.tile_rows) *
+                              ceil_div(problem.n, tiling.tile_columns));
+  for (const auto& [corner, parts] : tiles) {
+    const auto& [finisher, last] = parts.rbegin()->second;
+    int step = 0;
+    int back = last.helpers;
+    for (const auto& [first, part] : parts) {
+      ASSERT_EQ(first, step);
+      step += part.second.steps;
+      if (plan.variant != Variant::kWgmma) continue;
+      ASSERT_EQ(part.first, finisher - back * tiling.cluster());
+      ASSERT_EQ(part.second.partial, back-- > 0 ? part.first : -1);
+    }
+    ASSERT_EQ(step, tiling.steps);
+  }
+}
+
+TEST(MatmulSelection, TakesEveryProductOnEveryGpu) {
+  const int64_t sizes[] = {1, 3, 16, 47, 520, 4099, 131072};
+  for (const DeviceFacts& gpu : kEveryGpu) {
+    for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+      for (int i = 0; i < 7 * 7 * 7; ++i) {
+        const Args plain =
+            linear(dtype, sizes[i % 7], sizes[i / 7 % 7], sizes[i / 49], i % 2 * size_of(dtype));
+        for (const Args& args : {plain, gated(plain)}) {
+          const auto selection = select(args, gpu);
+          ASSERT_TRUE(selection) << selection.reason();
+          const Plan& plan = selection.plan();
+          ASSERT_GT(plan.blocks, 0);
+          if (plan.variant != Variant::kWgmma) continue;
+          ASSERT_LE(plan.blocks, gpu.sm_count);
+          ASSERT_GE(plan.shared.stages, 3);
+          ASSERT_LE(shared_bytes_of(plan.shared, kWgmmaShapes[plan.shape]),
+                    gpu.shared_bytes_per_block);
+        }
+      }
+    }
+  }
+}
+
+TEST(MatmulSelection, JobsCoverTheProductOnce) {
+  std::set<int> shapes;
+  int shared_out = 0;
+  for (const int64_t m : {5, 24, 136, 384, 788, 1500, 3152}) {
+    for (const int64_t n : {40, 264, 771, 1280, 2048, 3584, 11008}) {
+      for (const int64_t k : {72, 1024, 3080, 16384}) {
+        SCOPED_TRACE(testing::Message() << m << " x " << n << " x " << k);
+        for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+          const Args args = linear(dtype, m, n, k);
+          const Plan plan = select(args, kHopper).plan();
+          expect_covered(plan);
+          expect_covered(select(gated(args), kHopper).plan());
+          if (plan.variant == Variant::kWgmma) shapes.insert(plan.shape);
+          shared_out += plan.schedule.shared_steps > 0;
+        }
+        if (HasFailure()) return;
+      }
+    }
+  }
+  EXPECT_GE(shapes.size(), kWgmmaShapeCount - 3);
+  EXPECT_GT(shared_out, 20);
+}
+
+TEST(MatmulSelection, UsesTheBestUnitsThatTheGpuHas) {
+  const Args half = linear(DType::kFloat16, 1024, 1024, 1024);
+  EXPECT_EQ(chosen(half, kTuring), Variant::kVectorized);
+  for (const DeviceFacts& gpu : {kAmpere, kAda, kBlackwell})
+    EXPECT_EQ(chosen(half, gpu), Variant::kMma);
+  EXPECT_EQ(chosen(half, kHopper), Variant::kWgmma);
+
+  Args single = linear(DType::kFloat32, 1024, 1024, 1024);
+  for (const DeviceFacts& gpu : kEveryGpu) {
+    EXPECT_EQ(chosen(single, gpu), Variant::kPipelined);
+    EXPECT_EQ(chosen(linear(DType::kBFloat16, 16, 4096, 4096), gpu), Variant::kStreaming);
+  }
+  single.allow_tf32 = true;
+  EXPECT_EQ(chosen(single, kAda), Variant::kMma);
+  EXPECT_EQ(chosen(single, kTuring), Variant::kPipelined);
+}
+
+TEST(MatmulSelection, CopiesOnlyWhatTmaCannotRead) {
+  const auto copies = [](const Args& args) {
+    const Plan plan = select(args, kHopper).plan();
+    return std::pair(plan.repacks[0].lines, plan.repacks[1].lines);
+  };
+  using Lines = std::pair<int64_t, int64_t>;
+  EXPECT_EQ(copies(linear(DType::kBFloat16, 4096, 50257, 768)), Lines(0, 0));
+  EXPECT_EQ(copies(linear(DType::kBFloat16, 100, 200, 768, 2)), Lines(100, 0));
+  EXPECT_EQ(copies(linear(DType::kBFloat16, 100, 200, 4093)), Lines(100, 200));
+}
+
+TEST(MatmulSelection, FoldsBatchesThatShareTheirWeightIntoRows) {
+  Args args{tensor(DType::kFloat16, {6, 50, 64}), tensor(DType::kFloat16, {6, 64, 72}),
+            tensor(DType::kFloat16, {6, 50, 72})};
+  EXPECT_EQ(select(args, kHopper).plan().problem.batches, 6);
+  args.b.strides[0] = 0;
+  EXPECT_EQ(select(args, kHopper).plan().problem.m, 300);
+}
+
+TEST(MatmulSelection, SaysWhyItRefusesOrIsSlower) {
+  Args args = linear(DType::kBFloat16, 4096, 4096, 4096);
+  EXPECT_EQ(slower_than_cublas(select(args, kHopper).plan(), kHopper), nullptr);
+  EXPECT_NE(slower_than_cublas(select(args, kAda).plan(), kAda), nullptr);
+  EXPECT_STREQ(select(args, kHopper, Variant::kStreaming).reason(), "it is for at most 16 rows");
+  EXPECT_FALSE(select(args, kBlackwell, Variant::kWgmma));
+  args.b.sizes[0] = 4095;
+  EXPECT_STREQ(select(args, kHopper).reason(),
+               "the tensors differ in dtype or do not fit in shape");
+}
+
+TEST(TmaSwizzle, SpreadsEightRowsOverTheBanks) {
+  for (const int row_bytes : {64, 128}) {
+    for (int column = 0; column < row_bytes; column += kVectorBytes) {
+      std::set<int> groups;
+      for (int row = 0; row < 8; ++row) {
+        const int place = swizzle_bytes(row * row_bytes + column, row_bytes);
+        ASSERT_EQ(place / row_bytes, row);
+        groups.insert(place / kVectorBytes % kBankGroups);
+      }
+      ASSERT_EQ(groups.size(), kBankGroups);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace warpsmith::matmul
