@@ -93,13 +93,11 @@ def peers(section: str, *families: str) -> str:
 
 
 def headline(*cases: str) -> str:
-    """Each of `cases` is the start of a case's name, with , for its spaces and + for its commas."""
+    """Each of `cases` is the start of a case's name, with commas for its spaces."""
     rows = [row for name in FAMILIES for row in _rows(name, "cases")]
     lines = []
     for case in cases:
-        row = next(
-            row for row in rows if row["case"].startswith(case.replace(",", " ").replace("+", ","))
-        )
+        row = next(row for row in rows if row["case"].startswith(case.replace(",", " ")))
         times = [row["microseconds"][name] for name in (OURS, "eager", "compile")]
         lines.append([row["case"], *map(report.format_time, times), f"{row['ratio']:.2f}×"])
     gpu = _results(rows[0]["family"])["gpu"]

@@ -48,7 +48,7 @@ bool tf32_is_allowed() {
 }
 
 // `source` as a contiguous, aligned tensor like `model`: itself, or else a copy in `model`.
-const Tensor& laid_out_as(Call& call, const Tensor& source, const Tensor& model) {
+Tensor laid_out_as(Call& call, const Tensor& source, const Tensor& model) {
   if (source.sizes() == model.sizes() && source.is_contiguous() &&
       is_aligned(source.const_data_ptr(), kVectorBytes)) {
     return source;
@@ -133,7 +133,7 @@ std::tuple<Tensor, Tensor> Product::run(Call& call, bool keep) const {
   if (up.defined()) args.up = as_matrices(up, swapped, batches);
   if (activation) args.activation = find_activation(*activation);
   if (bias.defined()) args.bias = dense_bias.const_data_ptr();
-  if (residual.defined()) args.residual = args.output.data;
+  if (residual.defined()) args.residual = args.output.data;  // until it is known that we run
   if (keep) args.kept = kept.data_ptr();
   args.allow_tf32 = input.scalar_type() == at::kFloat && tf32_is_allowed();
   if (const char* reason = call.slower(args, matmul::slower_than_cublas)) {

@@ -33,11 +33,13 @@ class Checker {
  public:
   explicit Checker(const DeviceFacts& facts) : facts_(facts) {}
 
-  // Runs every variant that takes `args`. The one that selection prefers must exist.
+  // Runs every variant from `first` on that takes `args`. The one that selection prefers must
+  // exist.
   template <class Args, class Variant, size_t Count>
-  void check(const Case& test, const Args& args, const VariantNames<Variant, Count>& variants) {
+  void check(const Case& test, const Args& args, const VariantNames<Variant, Count>& variants,
+             Variant first = {}) {
     if (const auto preferred = select(args, facts_); !preferred) fail(test, preferred.reason());
-    for (size_t i = 0; i < Count; ++i) {
+    for (auto i = static_cast<size_t>(first); i < Count; ++i) {
       const auto selection = select(args, facts_, static_cast<Variant>(i));
       if (!selection) continue;
       const auto& plan = selection.plan();

@@ -107,7 +107,7 @@ TEST(MatmulSelection, JobsCoverTheProductOnce) {
           expect_covered(plan);
           expect_covered(select(gated(args), kHopper).plan());
           if (plan.variant == Variant::kWgmma) shapes.insert(plan.shape);
-          shared_out += plan.schedule.shared_steps > 0;
+          if (plan.schedule.shared_steps > 0) ++shared_out;
         }
         if (HasFailure()) return;
       }

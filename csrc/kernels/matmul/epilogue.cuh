@@ -18,7 +18,7 @@ WS_DEVICE void run_epilogue(const Epilogue& epilogue, Target target, Place& plac
                             float (&sums)[Count], ReadUps read_ups) {
   if (epilogue.bias != nullptr) place.add_bias(sums);
   if (target == Target::kOutput) {
-    if (epilogue.activates) {
+    if (__builtin_expect(epilogue.activates, 0)) {
       with_activation<T>(epilogue.activation, [&](auto activation) {
 #pragma unroll
         for (float& sum : sums) sum = activation.value(sum);
@@ -76,7 +76,9 @@ WS_DEVICE void finish_strip(const Problem& problem, int batch, int row, int colu
     const Strip<T, Width> place{epilogue, results, offset, column, problem.n - column};
     run_epilogue<T>(epilogue, target, place, sums, [&](auto& values) { widen(ups, values); });
   };
-  if (T* kept = static_cast<T*>(epilogue.kept)) {
+  // Out of line: a short kernel spends more time fetching this code than running it.
+  if (__builtin_expect(epilogue.kept != nullptr, 0)) {
+    T* kept = static_cast<T*>(epilogue.kept);
     run(Target::kKept, kept, strip);
     if (epilogue.gated) run(Target::kKept, kept + problem.batches * problem.m * problem.n, ups);
   }

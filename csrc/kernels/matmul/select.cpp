@@ -164,10 +164,15 @@ const char* slower_than_cublas(const Plan& plan, const DeviceFacts& facts) {
     return "our matrix kernels were measured against cuBLAS only on Hopper GPUs";
   const double flops =
       2.0 * static_cast<double>(problem.batches) * problem.m * problem.n * problem.k;
+  // Below this the host's time is what counts, and ours is the shorter.
+  if (flops < 1e7) return nullptr;
   if (plan.variant == Variant::kMma && plan.dtype == DType::kFloat32)
     return "cuBLAS measured faster in TF32";
-  if (plan.variant == Variant::kPipelined && flops > 4e9)
-    return "cuBLAS measured faster on float32 products above 4 GFLOP";
+  if (plan.variant == Variant::kPipelined) return "cuBLAS measured faster in float32";
+  if (plan.variant == Variant::kWgmma && problem.batches > 1 &&
+      larger(problem.m, problem.n) <= 32 && smaller(problem.m, problem.n) > 16) {
+    return "cuBLAS measured faster on batches of matrices with sides of 17 to 32";
+  }
 
   // About one wave of tiles, where cuBLAS has more sizes with which to fill it. It loses that lead
   // if it needs a second kernel for the epilogue, or meets a row that is not aligned.

@@ -97,7 +97,7 @@ double soft_max(std::initializer_list<double> terms) {
 }
 
 // In microseconds. The constants are a fit to 280 shapes of transformer layers on an H200, each
-// timed in every plausible way. On those, the choice is 3% slower than the best on average.
+// timed in every plausible way. On those, its choice is about 3% slower than the best.
 double estimate(const Choice& choice, const Plan& plan, const SharedLayout& layout,
                 const Shares& shares, int steps, const DeviceFacts& facts) {
   constexpr double kCyclesPerMicrosecond = 1755;
@@ -106,7 +106,9 @@ double estimate(const Choice& choice, const Plan& plan, const SharedLayout& layo
   const int cluster = choice.cluster_rows * choice.cluster_columns;
   const int resident = facts.sm_count / cluster;
   const double a_lines = smaller(shape.rows(), problem.m);
-  const double b_lines = layout.b.count * layout.b.rows;
+  // Every other transposed tile of such a width begins in the middle of a cache line.
+  const bool straddles = problem.b[0].transposed && shape.columns % 64 != 0;
+  const double b_lines = layout.b.count * layout.b.rows * (straddles ? 1.4 : 1);
   const double area = shape.rows() * shape.columns / (128.0 * 128.0);
   // With more than half the SMs taken, the next kernel's blocks find none that is free.
   const bool is_crowded = 2 * shares.clusters > resident;
@@ -181,8 +183,10 @@ Choice fastest_choice(const Plan& plan, const DeviceFacts& facts) {
       const auto patches =
           static_cast<int>(tiling.count_patches(problem.batches, problem.m, problem.n));
       const int resident = facts.sm_count / tiling.cluster();
-      // Sharing b between two 64-row tiles measured slower than not sharing it.
-      if (resident == 0 || (arrangement.cluster_rows > 1 && shape.groups == 1)) continue;
+      // Multicasting the larger operand of an oblong tile measured slower than not multicasting.
+      const bool shares_larger = (arrangement.cluster_rows > 1 && shape.groups == 1) ||
+                                 (arrangement.cluster_columns > 1 && shape.columns < shape.rows());
+      if (resident == 0 || shares_larger) continue;
       if (arrangement.shares_sm && (!shape.shares_sm() || patches > resident)) continue;
       const SharedLayout layout = layout_for(arrangement, plan, facts);
       for_each_tail(arrangement, patches, tiling.steps, resident, [&](const Choice& choice) {
@@ -200,20 +204,20 @@ Choice fastest_choice(const Plan& plan, const DeviceFacts& facts) {
 
 // The search takes longer than a small product does, and models repeat their shapes.
 Choice remembered_choice(const Plan& plan, const DeviceFacts& facts) {
-  using Key = std::array<int64_t, 12>;
+  using Key = std::array<int64_t, 7>;
   thread_local std::array<std::pair<Key, Choice>, 127> memory{};
   const Problem& problem = plan.problem;
   const Epilogue& work = problem.epilogue;
+  int64_t flags = 0;
+  for (const bool flag : {problem.a.transposed, problem.b[0].transposed, work.gated, work.activates,
+                          work.residual != nullptr, work.kept != nullptr}) {
+    flags = 2 * flags + int{flag};
+  }
   const Key key{problem.m,
                 problem.n,
                 problem.k,
                 problem.batches,
-                problem.a.transposed,
-                problem.b[0].transposed,
-                work.gated,
-                work.activates,
-                work.residual != nullptr,
-                work.kept != nullptr,
+                flags,
                 facts.sm_count,
                 facts.shared_bytes_per_sm};
   uint64_t hash = 0;
@@ -223,6 +227,19 @@ Choice remembered_choice(const Plan& plan, const DeviceFacts& facts) {
   return entry.second;
 }
 
+// Of several waves, each should be about square, to fit in L2. Within a single wave, the order that
+// crosses the cluster measured up to 15% faster than that.
+int band_for(const Tiling& tiling, const WgmmaShape& shape, int64_t patches,
+             const DeviceFacts& facts) {
+  if (patches * tiling.cluster() <= facts.sm_count) {
+    const bool goes_down = tiling.cluster() == 1 ? shape.groups == 1 : tiling.cluster_columns > 1;
+    return goes_down ? facts.sm_count : 1;
+  }
+  const double side =
+      std::sqrt(1.0 * facts.sm_count * shape.columns / shape.rows()) / tiling.cluster_rows;
+  return static_cast<int>(ceil_power_of_two(std::lround(0.75 * side)));
+}
+
 }  // namespace
 
 void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
@@ -230,11 +247,8 @@ void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
   const WgmmaShape& shape = kWgmmaShapes[choice.shape];
   Problem& problem = plan.problem;
   Tiling& tiling = problem.tiling = tiles_for(choice, problem);
-  // A wave of tiles is then about square.
-  const double side =
-      std::sqrt(1.0 * facts.sm_count * shape.columns / shape.rows()) / choice.cluster_rows;
-  tiling.cover(problem.batches, problem.m, problem.n,
-               static_cast<int>(ceil_power_of_two(std::lround(0.75 * side))));
+  const int64_t patches = tiling.count_patches(problem.batches, problem.m, problem.n);
+  tiling.cover(problem.batches, problem.m, problem.n, band_for(tiling, shape, patches, facts));
 
   const Shares shares =
       shares_for(choice, tiling.patches, tiling.steps, facts.sm_count / tiling.cluster());

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .elementwise import ACTIVATIONS
 from .matmul import GATED_LINEAR, LINEAR, MATMUL, gated_linear, linear, matmul
-from .spec import EPS32, Case, Evidence, Family, Sample, SizeOption, Spec
+from .spec import EPS32, Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 
 _STEEPEST_SLOPE = 1.2  # of any activation; none bends by more than 1
 
@@ -158,22 +158,42 @@ _GATED_SAMPLES = [
 ]
 
 
-def _linear(m: int, n: int, k: int, *, bias: bool = False, **options: Any) -> Sample:
-    return Sample((m, k), (n, k), *[(n,)] * bias, **options)
+class _Sized(Sample):
+    """A benchmark's operands, named by M x N x K."""
+
+    def __init__(self, name: str, *shapes: Shape, **options: Any) -> None:
+        super().__init__(*shapes, **options)
+        self.name = name
+
+    def _sizes(self) -> str:
+        return self.name
+
+
+def _matmul(m: int, n: int, k: int, batch: Shape = ()) -> Sample:
+    count = f"{math.prod(batch)} of " if batch else ""
+    return _Sized(f"{count}{m}x{n}x{k}", (*batch, m, k), (*batch, k, n))
+
+
+def _linear(m: int, n: int, k: int, *extras: str, **options: Any) -> Sample:
+    shapes = {"bias": (n,), "residual": (m, n)}
+    name = " ".join([f"{m}x{n}x{k}", *extras])
+    return _Sized(name, (m, k), (n, k), *(shapes[extra] for extra in extras), **options)
+
+
+def _gated(m: int, n: int, k: int) -> Sample:
+    return _Sized(f"{m}x{n}x{k}", (m, k), (n, k), (n, k))
 
 
 def _ladder(m: int, n: int, k: int) -> list[Case]:
-    return [Case("matmul", Sample((m, k), (k, n)), d) for d in (torch.float32, torch.bfloat16)]
+    return [Case("matmul", _matmul(m, n, k), dtype) for dtype in (torch.float32, torch.bfloat16)]
 
 
 def _layer(tokens: int, outputs: int, inputs: int) -> list[Case]:
     """A linear layer's product, and the two that make its gradients."""
     return [
         _any_shape("linear", _linear(tokens, outputs, inputs)),
-        _any_shape("matmul", Sample((tokens, outputs), (outputs, inputs))),
-        _any_shape(
-            "matmul", Sample((outputs, tokens), (tokens, inputs)), layout="reversed_dims,contiguous"
-        ),
+        _any_shape("matmul", _matmul(tokens, inputs, outputs)),
+        _any_shape("matmul", _matmul(outputs, inputs, tokens), layout="reversed_dims,contiguous"),
     ]
 
 
@@ -240,23 +260,23 @@ FAMILY = Family(
             for sizes, bar in _DECODING_BARS.items()
             for rows in (1, 16)
         ),
-        Case("linear", _linear(16384, 3072, 768, bias=True, activation="gelu"), bar=1.25),
-        Case("gated_linear", Sample((8192, 2048), (8192, 2048), (8192, 2048)), bar=1.05),
+        Case("linear", _linear(16384, 3072, 768, "bias", activation="gelu"), bar=1.25),
+        Case("gated_linear", _gated(8192, 8192, 2048), bar=1.05),
     ],
     sweep=[
         *(case for layer in _LAYERS for case in _layer(*layer)),
         _any_shape("linear", _linear(4096, 4096, 4096), torch.float16),
-        _any_shape("linear", Sample((8192, 3072), (768, 3072), (768,), (8192, 768))),
-        _any_shape("linear", _linear(8192, 3072, 768, bias=True, activation="gelu"), backward=True),
+        _any_shape("linear", _linear(8192, 768, 3072, "bias", "residual")),
+        _any_shape("linear", _linear(8192, 3072, 768, "bias", activation="gelu"), backward=True),
         _any_shape("linear", _linear(4096, 50257, 768), backward=True),
         _any_shape("linear", _linear(4, 128256, 2048)),
         _any_shape("linear", _linear(1, 4096, 4096), torch.float32, calls=24),
         _any_shape("linear", _linear(8, 4096, 14336), calls=24),
         _any_shape("linear", _linear(32, 6144, 4096), calls=24),
-        _any_shape("gated_linear", Sample((1, 2048), (8192, 2048), (8192, 2048)), calls=24),
-        _any_shape("gated_linear", Sample((4096, 2048), (8192, 2048), (8192, 2048)), backward=True),
-        _any_shape("matmul", Sample((8, 12, 1024, 64), (8, 12, 64, 1024))),
-        _any_shape("matmul", Sample((8, 12, 1024, 1024), (8, 12, 1024, 64))),
+        _any_shape("gated_linear", _gated(1, 8192, 2048), calls=24),
+        _any_shape("gated_linear", _gated(4096, 8192, 2048), backward=True),
+        _any_shape("matmul", _matmul(1024, 1024, 64, (8, 12))),
+        _any_shape("matmul", _matmul(1024, 64, 1024, (8, 12))),
     ],
     ladder=[_ladder(1024, 1024, 1024)[0], *_ladder(4096, 4096, 4096)],
     size_option=SizeOption("--gemm", ["M", "N", "K"], _ladder, ladder=True),

@@ -25,11 +25,13 @@ class Sample:
         self.shapes = shapes
         self.options = options
 
+    def _sizes(self) -> str:
+        shapes = ("x".join(map(str, shape)) or "scalar" for shape in self.shapes)
+        return ", ".join(dict.fromkeys(shapes))
+
     def __repr__(self) -> str:
-        shapes = ["x".join(map(str, shape)) or "scalar" for shape in self.shapes]
-        shapes = shapes[:1] if len(set(shapes)) == 1 else shapes
         options = (f"{key}={value}".replace("torch.", "") for key, value in self.options.items())
-        return " ".join([", ".join(shapes), *options])
+        return " ".join([self._sizes(), *options])
 
 
 class Evidence(NamedTuple):
