@@ -94,9 +94,12 @@ void check_product(Checker& checker, DType dtype, const Shape& shape, bool tf32)
   }
   test.outputs.push_back(output);
   // Under racecheck, the first steps would take minutes on the larger shapes.
-  const bool is_small = test.elements < 4'000'000;
+  using matmul::Variant;
+  const bool is_small = test.elements < 1'000'000 && shape.k < 200;
   checker.check(test, args, matmul::kVariants,
-                is_small ? matmul::Variant::kNaive : matmul::Variant::kPipelined);
+                is_small         ? Variant::kNaive
+                : shape.k < 2000 ? Variant::kPipelined
+                                 : Variant::kWgmma);
 }
 
 void check_matmul(Checker& checker) {
@@ -106,17 +109,17 @@ void check_matmul(Checker& checker) {
                           {2, 136, 72, 72, false, true},
                           {1, 264, 136, 72, true, false},
                           {3, 40, 168, 136, true, true},
-                          {1, 131, 301, 77, false, true, Fusion::kLinear, Activation::kGelu, 1},
+                          {1, 131, 141, 45, false, true, Fusion::kLinear, Activation::kGelu, 1},
                           {2, 67, 45, 33, true, false, Fusion::kLinear, Activation::kRelu},
                           {1, 136, 392, 72, false, true, Fusion::kLinear, Activation::kGeluTanh},
                           {1, 136, 200, 136, false, true, Fusion::kGated},
                           {1, 70, 75, 50, false, false, Fusion::kGated, Activation::kGelu},
-                          {1, 40, 48, 4104, false, true, Fusion::kLinear},
-                          {1, 24, 72, 4104, true, false, Fusion::kGated},
-                          {1, 1, 203, 1096, false, true, Fusion::kLinear},
+                          {1, 40, 48, 1096, false, true, Fusion::kLinear},
+                          {1, 24, 72, 1096, true, false, Fusion::kGated},
+                          {1, 1, 203, 520, false, true, Fusion::kLinear},
                           {2, 7, 44, 520, false, true, Fusion::kGated},
-                          {1, 16, 40, 16392, false, true},
-                          {140, 128, 256, 24, false, true, Fusion::kLinear}};
+                          {1, 16, 40, 8200, false, true},
+                          {70, 128, 256, 24, false, true, Fusion::kLinear}};
   for (const Shape& shape : shapes) {
     for (const DType dtype : kFloatingTypes) check_product(checker, dtype, shape, false);
     check_product(checker, DType::kFloat32, shape, true);

@@ -179,10 +179,14 @@ bool has_aligned_lines(const Plan& plan, const Operand& operand, int rows) {
          operand.batch_strides[0] % width == 0 && operand.batch_strides[1] % width == 0;
 }
 
-void align_operands(Plan& plan, bool along_k) {
+void align_operands(Plan& plan, Lines needed) {
+  const bool along_k = needed == Lines::kAlongK;
   Problem& problem = plan.problem;
   const auto align = [&](Repack& copy, Operand& operand, int rows, bool transposed) {
-    if (operand.transposed == transposed && has_aligned_lines(plan, operand, rows)) return;
+    const bool is_whole = length_of(operand, rows, problem.k) % vector_width(plan.dtype) == 0;
+    if (operand.transposed == transposed && (is_whole || needed != Lines::kWholeVectors) &&
+        has_aligned_lines(plan, operand, rows))
+      return;
     plan_repack(plan, copy, operand, rows, transposed);
   };
   align(plan.repacks[0], problem.a, problem.m, problem.a.transposed && !along_k);

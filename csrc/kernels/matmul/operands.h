@@ -11,7 +11,11 @@ Selection<Plan> describe(const Args& args);
 // Whether the operand's lines are adjacent elements from 16-byte boundaries. It has `rows` x K.
 bool has_aligned_lines(const Plan& plan, const Operand& operand, int rows);
 
-// Plans a copy of each operand that has no such lines or, with `along_k`, none along K.
-void align_operands(Plan& plan, bool along_k);
+// What a kernel needs of the lines, beyond that. cp.async reads all of a vector that it takes in
+// part.
+enum class Lines : uint8_t { kAny, kWholeVectors, kAlongK };
+
+// Plans a copy of each operand that has no such lines.
+void align_operands(Plan& plan, Lines needed);
 
 }  // namespace warpsmith::matmul

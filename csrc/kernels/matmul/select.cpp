@@ -42,7 +42,7 @@ Selection<Plan> plan_elements(Plan plan) {
 }
 
 Selection<Plan> plan_staged(Plan plan, const DeviceFacts& facts) {
-  align_operands(plan, /*along_k=*/false);
+  align_operands(plan, Lines::kWholeVectors);
   return plan_tiles(plan, staged_tile(size_of(plan.dtype)), 2 * facts.sm_count,
                     kFewestStepsInSlice);
 }
@@ -62,7 +62,7 @@ Selection<Plan> plan_streaming(Plan plan, const DeviceFacts& facts) {
   const Problem& problem = plan.problem;
   if (problem.m > kStreamingRows) return Refusal{"it is for at most 16 rows"};
   if (problem.k % vector_width(plan.dtype) != 0) return Refusal{"K is not whole 16-byte vectors"};
-  align_operands(plan, /*along_k=*/true);
+  align_operands(plan, Lines::kAlongK);
   const TileSize tile{kStreamingRows, 16, kStreamingBytes / size_of(plan.dtype)};
   const int64_t tiles =
       problem.batches * ceil_div(problem.n, tile.columns / (problem.epilogue.gated ? 2 : 1));
@@ -83,7 +83,7 @@ Selection<Plan> plan_hopper(Plan plan, const DeviceFacts& facts) {
     return Refusal{"gated rows must be whole 16-byte vectors"};
   if (problem.batches * ceil_div(problem.m, 32) * ceil_div(problem.n, 16) > kMaxBlocks / 2)
     return kTooManyBlocks;
-  align_operands(plan, /*along_k=*/false);
+  align_operands(plan, Lines::kAny);
   plan_wgmma(plan, facts);
   return plan;
 }
@@ -101,7 +101,7 @@ Selection<Plan> plan_variant(Plan plan, Variant variant, const Args& args,
     case Variant::kRegisters8x8:
       return plan_tiles(plan, kRegisters8x8Tile);
     case Variant::kVectorized:
-      align_operands(plan, /*along_k=*/false);
+      align_operands(plan, Lines::kAny);
       return plan_tiles(plan, kRegisters8x8Tile);
     case Variant::kPipelined:
       if (plan.dtype != DType::kFloat32) return Refusal{"it is for float32"};

@@ -62,7 +62,9 @@ def gated_linear(
 
 def _is_autocast(tensor: Tensor) -> bool:
     device = tensor.device.type
-    return torch.amp.autocast_mode.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.amp.autocast_mode.is_autocast_available(device) and torch.is_autocast_enabled(
+        device
+    )
 
 
 def _product_dtype(tensor: Tensor) -> torch.dtype:
