@@ -46,6 +46,9 @@ struct Tiling {
 
   // Partial sums are numbered slice * split_tiles() + the tile's place among the split ones.
   WS_HOST_DEVICE Job job(int index) const {
+    // One row of whole tiles, as in decoding, where the divisions would be felt.
+    if (whole_patches == patches_across && patches == patches_across)
+      return {0, 0, index * tile_columns, 0, steps};
     Job job{0, 0, 0, 0, steps};
     uint32_t patch = index;
     if (index >= whole_patches) {

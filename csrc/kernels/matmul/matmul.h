@@ -80,8 +80,8 @@ struct Problem {
   Divisor inner_batches;
   Epilogue epilogue;
   Tiling tiling;
-  float* partials =
-      nullptr;  // a tile of sums, both halves wide, for each job that has a slice of K
+  // A tile of sums, both halves wide, for each job that has a slice of K.
+  float* partials = nullptr;
 
   WS_HOST_DEVICE int half_width() const { return tiling.tile_columns >> (epilogue.gated ? 0 : 1); }
   // From the first half's first column to the second's.
@@ -114,7 +114,8 @@ struct SharedLayout {
   int a_bytes = 0;  // of a stage; b follows
   int stage_bytes = 0;
   int staging_bytes = 0;
-  bool ragged = false;  // the output's rows do not all start on a 16-byte boundary
+  bool streams_b = false;  // each part of b is read by one block, and it is too large for L2
+  bool ragged = false;     // the output's rows do not all start on a 16-byte boundary
 };
 
 struct Plan {

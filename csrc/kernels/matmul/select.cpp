@@ -8,9 +8,8 @@ namespace {
 // A product of no more multiply-adds than this would leave nearly all of a tile empty.
 constexpr int64_t kTinyProduct = 4096;
 constexpr int kBandTiles = 16;
-constexpr int kFewestStepsInSlice = 8;
-// Of b, before the streaming kernel may start. It takes up to 5% off; four times this costs as
-// much.
+constexpr int kFewestStepsInSlice = 4;
+// Of b, before the streaming kernel may start. It measured up to 5% faster, and more slower.
 constexpr int64_t kPrefetchBytes = 2 << 20;
 
 constexpr Refusal kTooManyBlocks{"a block for every tile is more than a grid holds"};

@@ -27,6 +27,7 @@ struct Choice {
 constexpr int kFewestStepsInRun = 4;
 constexpr int kMostSlices = 8;
 constexpr int kLeastStages = 4;
+constexpr int64_t kUncachedBytes = 32 << 20;
 
 // One box where it can be, and two where blocks share the work or the halves differ.
 Boxes boxes_of(int rows, bool transposed, bool halved) {
@@ -257,6 +258,10 @@ void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
   plan.blocks = int64_t{shares.clusters} * tiling.cluster();
   plan.shape = choice.shape;
   plan.shared = layout_for(choice, plan, facts);
+  const int64_t b_bytes =
+      int64_t{problem.n} * problem.k * (problem.epilogue.gated ? 2 : 1) * size_of(plan.dtype);
+  plan.shared.streams_b =
+      tiling.patches == tiling.patches_across && tiling.cluster() == 1 && b_bytes >= kUncachedBytes;
 }
 
 }  // namespace warpsmith::matmul

@@ -15,10 +15,14 @@
 namespace warpsmith::matmul {
 
 #if __CUDA_ARCH__ >= 800
-constexpr bool kHasTensorCores = true;
+template <class T>
+constexpr bool kOnTensorCores = sizeof(T) == 2;
 #else
-constexpr bool kHasTensorCores = false;
+template <class T>
+constexpr bool kOnTensorCores = false;
 #endif
+template <class T>
+constexpr int kMostThreads = kMostStreamingWarps * kWarpSize / (kOnTensorCores<T> ? 1 : 2);
 
 // In both kinds of sums, lane l has vector l % 8 of a line of b's rows l / 8, l / 8 + 4 and so on.
 // It has the same vector of kReads rows of a, and its read number i is of row_of(i). In the end,
@@ -85,16 +89,14 @@ struct ScalarSums {
 };
 
 template <class T, int Rows>
-__global__ void __launch_bounds__(kMostStreamingWarps* kWarpSize /
-                                      (sizeof(T) == 2 && kHasTensorCores ? 1 : 2),
-                                  1)
+__global__ void __launch_bounds__(kMostThreads<T>, 1)
     streaming(const __grid_constant__ Problem problem, int prefetch_bytes) {
   constexpr int N = kVectorWidth<T>;
   constexpr int kLine = 8 * N;
   constexpr int kStep = kStreamingBytes / sizeof(T);
-  constexpr bool kOnTensorCores = sizeof(T) == 2 && kHasTensorCores;
-  constexpr int kDepth = kOnTensorCores || Rows < kStreamingRows ? kStep : kLine;
-  using Sums = std::conditional_t<kOnTensorCores, TensorCoreSums<T, Rows>, ScalarSums<T, Rows>>;
+  // Of a warp's turn.
+  constexpr int kDepth = kOnTensorCores<T> || Rows < kStreamingRows ? kStep : kLine;
+  using Sums = std::conditional_t<kOnTensorCores<T>, TensorCoreSums<T, Rows>, ScalarSums<T, Rows>>;
   const Job job = problem.tiling.job(blockIdx.x);
   const Panels<T> panels(problem, job, job.first_step * kStep);
   const int length = smaller(job.steps * kStep, panels.a.depth);
@@ -123,7 +125,6 @@ __global__ void __launch_bounds__(kMostStreamingWarps* kWarpSize /
   }
   ptx::await_previous_grid();
 
-  // A line's registers are loaded again as soon as it has been used, so some are always in flight.
   Sums sums;
   int left = length - warp * kDepth;
 #pragma unroll 1
@@ -146,6 +147,7 @@ __global__ void __launch_bounds__(kMostStreamingWarps* kWarpSize /
 #pragma unroll
     for (const T*& pointer : of_a) pointer += warps * kDepth;
   }
+  // One warp is left with less than a turn.
 #pragma unroll 1
   for (int k = 0; k < left; k += kLine) {
     Pack<T> b[4] = {};
