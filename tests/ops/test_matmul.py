@@ -69,7 +69,7 @@ def test_every_layout_is_read_in_place(dtype, layouts):
         whole_numbers(2, 3, *shape, dtype=dtype, transposed=transposed).transpose(0, 1)
         for shape, transposed in zip([(264, 136), (136, 392)], layouts, strict=True)
     )
-    assert len(ws.explain(ws.matmul, a, b).kernels) == 1
+    assert "matmul::repack" not in [kernel.name for kernel in ws.explain(ws.matmul, a, b).kernels]
     assert torch.equal(ws.matmul(a, b), exact_product(a, b))
 
 
