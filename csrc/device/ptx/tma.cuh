@@ -16,25 +16,23 @@ WS_DEVICE void tma_prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// How L2 should treat what a load brings: with `read_once`, as the first thing to evict.
-WS_DEVICE uint64_t cache_policy(bool read_once) {
-  uint64_t policy;
-  if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
-  return policy;
+// The box's bytes are counted on `barrier` as they land.
+WS_DEVICE void tma_load(void* shared, const TensorMap& map, Corner at, uint64_t* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier))
+      : "memory");
 }
 
-// The box's bytes are counted on `barrier` as they land.
-WS_DEVICE void tma_load(void* shared, const TensorMap& map, Corner at, uint64_t* barrier,
-                        uint64_t policy) {
+// The same, for data that L2 should evict first. Not for data that several SMs read: with any such
+// hint, even the default one, a product of small tiles measured up to 40% slower.
+WS_DEVICE void tma_load_once(void* shared, const TensorMap& map, Corner at, uint64_t* barrier) {
   asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier)),
-      "l"(policy)
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], policy; }" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(barrier))
       : "memory");
 }
 

@@ -32,8 +32,8 @@ struct Matrix {
     return corner + row * row_stride + k * depth_stride;
   }
   // Zero outside the matrix, so that a tile may hang over its edges.
-  WS_DEVICE float operator()(int row, int k) const {
-    return row < rows && k < depth ? to_float(*address(row, k)) : 0.0F;
+  WS_DEVICE T operator()(int row, int k) const {
+    return row < rows && k < depth ? *address(row, k) : T();
   }
 };
 
@@ -49,28 +49,57 @@ struct Panels {
           {problem, problem.b[1], job.batch, job.column + problem.half_gap(), problem.n, k}} {}
 };
 
-// The block copies `Rows` x `Depth` of a matrix, from `k` on, to tile[k][first_row + row].
-// Neighbouring threads take elements that are neighbours in memory.
-template <int Rows, int Threads, class T, int Depth, int Pitch>
-WS_DEVICE void load_tile(float (&tile)[Depth][Pitch], int first_row, const Matrix<T>& matrix,
-                         int k) {
-  constexpr int kEach = Rows * Depth / Threads;
+// A thread's share in copying `Rows` x `Depth` of a matrix, from `k` on, to shared memory.
+// Neighbouring threads take elements that are neighbours in memory. Loading and storing are apart,
+// so that the loads of several tiles can be in flight together.
+template <class T, int Rows, int Depth, int Threads>
+class ElementLoad {
+ public:
+  WS_DEVICE ElementLoad(const Matrix<T>& matrix, int k)
+      : row_(matrix.transposed ? threadIdx.x % Rows : threadIdx.x / Depth),
+        along_(matrix.transposed ? threadIdx.x / Rows : threadIdx.x % Depth),
+        row_step_(matrix.transposed ? 0 : Threads / Depth),
+        along_step_(matrix.transposed ? Threads / Rows : 0) {
+    const T* source = matrix.address(row_, k + along_);
+    const int64_t step = row_step_ * matrix.row_stride + along_step_ * matrix.depth_stride;
+    const int inside = row_ >= matrix.rows || k + along_ >= matrix.depth ? 0
+                       : matrix.transposed ? (matrix.depth - k - along_ - 1) / (Threads / Rows) + 1
+                                           : (matrix.rows - row_ - 1) / (Threads / Depth) + 1;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i, source += step) values_[i] = i < inside ? *source : T();
+  }
+
+  // To tile[k][first_row + row].
+  template <int Pitch>
+  WS_DEVICE void store(float (&tile)[Depth][Pitch], int first_row) const {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      tile[along_ + i * along_step_][first_row + row_ + i * row_step_] = to_float(values_[i]);
+  }
+
+ private:
+  static constexpr int kEach = Rows * Depth / Threads;
   static_assert(kEach * Threads == Rows * Depth);
-  const int row = matrix.transposed ? threadIdx.x % Rows : threadIdx.x / Depth;
-  const int along = matrix.transposed ? threadIdx.x / Rows : threadIdx.x % Depth;
-  const int row_step = matrix.transposed ? 0 : Threads / Depth;
-  const int along_step = matrix.transposed ? Threads / Rows : 0;
-  const T* source = matrix.address(row, k + along);
-  const int64_t step = row_step * matrix.row_stride + along_step * matrix.depth_stride;
-  const int inside = row >= matrix.rows || k + along >= matrix.depth ? 0
-                     : matrix.transposed ? (matrix.depth - k - along - 1) / (Threads / Rows) + 1
-                                         : (matrix.rows - row - 1) / (Threads / Depth) + 1;
-  float values[kEach];
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) values[i] = i < inside ? to_float(source[i * step]) : 0.0F;
-#pragma unroll
-  for (int i = 0; i < kEach; ++i)
-    tile[along + i * along_step][first_row + row + i * row_step] = values[i];
+
+  int row_;
+  int along_;
+  int row_step_;
+  int along_step_;
+  T values_[kEach];
+};
+
+// The block copies one step's tiles, `Rows` of a and `Columns` of b, and waits for them.
+template <template <class, int, int, int> class Load, int Rows, int Columns, int Threads, class T,
+          int Depth, int PitchA, int PitchB>
+WS_DEVICE void load_tiles(float (&a)[Depth][PitchA], float (&b)[Depth][PitchB],
+                          const Panels<T>& panels, int k) {
+  const Load<T, Rows, Depth, Threads> of_a(panels.a, k);
+  const Load<T, Columns / 2, Depth, Threads> first_half(panels.b[0], k);
+  const Load<T, Columns / 2, Depth, Threads> second_half(panels.b[1], k);
+  of_a.store(a, 0);
+  first_half.store(b, 0);
+  second_half.store(b, Columns / 2);
+  __syncthreads();
 }
 
 }  // namespace warpsmith::matmul

@@ -26,10 +26,7 @@ __global__ void __launch_bounds__(Rows / Side * Columns / Side)
 
   float sums[Side][Side] = {};
   for (int start = 0; start < problem.k; start += Depth) {
-    load_tile<Rows, kThreads>(a, 0, panels.a, start);
-    load_tile<Columns / 2, kThreads>(b, 0, panels.b[0], start);
-    load_tile<Columns / 2, kThreads>(b, Columns / 2, panels.b[1], start);
-    __syncthreads();
+    load_tiles<ElementLoad, Rows, Columns, kThreads>(a, b, panels, start);
 #pragma unroll 8
     for (int k = 0; k < Depth; ++k) {
 #pragma unroll

@@ -185,8 +185,9 @@ Choice fastest_choice(const Plan& plan, const DeviceFacts& facts) {
           static_cast<int>(tiling.count_patches(problem.batches, problem.m, problem.n));
       const int resident = facts.sm_count / tiling.cluster();
       // Multicasting the larger operand of an oblong tile measured slower than not multicasting.
-      const bool shares_larger = (arrangement.cluster_rows > 1 && shape.groups == 1) ||
-                                 (arrangement.cluster_columns > 1 && shape.columns < shape.rows());
+      const bool shares_larger =
+          (arrangement.cluster_rows > 1 && shape.groups == 1) ||
+          (arrangement.cluster_columns > 1 && 2 * shape.columns <= shape.rows());
       if (resident == 0 || shares_larger) continue;
       if (arrangement.shares_sm && (!shape.shares_sm() || patches > resident)) continue;
       const SharedLayout layout = layout_for(arrangement, plan, facts);
@@ -260,8 +261,8 @@ void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
   plan.shared = layout_for(choice, plan, facts);
   const int64_t b_bytes =
       int64_t{problem.n} * problem.k * (problem.epilogue.gated ? 2 : 1) * size_of(plan.dtype);
-  plan.shared.streams_b =
-      tiling.patches == tiling.patches_across && tiling.cluster() == 1 && b_bytes >= kUncachedBytes;
+  plan.shared.streams_b = shape.shares_sm() && tiling.patches == tiling.patches_across &&
+                          tiling.cluster() == 1 && b_bytes >= kUncachedBytes;
 }
 
 }  // namespace warpsmith::matmul

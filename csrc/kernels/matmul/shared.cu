@@ -30,10 +30,7 @@ __global__ void __launch_bounds__(kThreads) shared(const __grid_constant__ Probl
 
   float sums[2] = {};
   for (int start = 0; start < problem.k; start += kDepth) {
-    load_tile<kRows, kThreads>(a, 0, panels.a, start);
-    load_tile<kHalf, kThreads>(b, 0, panels.b[0], start);
-    load_tile<kHalf, kThreads>(b, kHalf, panels.b[1], start);
-    __syncthreads();
+    load_tiles<ElementLoad, kRows, 2 * kHalf, kThreads>(a, b, panels, start);
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
       sums[0] += a[k][row] * b[k][column];

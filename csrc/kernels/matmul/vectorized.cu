@@ -18,49 +18,58 @@ constexpr int kThreads = Products::kThreads;
 
 }  // namespace
 
-// As load_tile(), for a matrix whose lines are aligned.
-template <int Rows, bool Transposed, class T, int Pitch>
-WS_DEVICE void load_vectors(float (&tile)[kDepth][Pitch], int first_row, const Matrix<T>& matrix,
-                            int start) {
-  constexpr int kEach = Rows * kDepth / 4 / kThreads;
-  const auto row_of = [](int i) {
-    return Transposed ? (threadIdx.x + i * kThreads) * 4 % Rows
-                      : (threadIdx.x + i * kThreads) / 2 % Rows;
-  };
-  const auto k_of = [](int i) {
-    const int vector = threadIdx.x + i * kThreads;
-    return Transposed ? vector * 4 / Rows : vector / 2 / Rows * 8 + vector % 2 * 4;
-  };
-  float values[kEach][4];
-  if (matrix.rows >= Rows && matrix.depth >= start + kDepth) {
+// As ElementLoad, for a matrix whose lines are aligned.
+template <class T, int Rows, int Depth, int Threads>
+class VectorLoad {
+ public:
+  WS_DEVICE VectorLoad(const Matrix<T>& matrix, int k) : transposed_(matrix.transposed) {
+    if (matrix.rows >= Rows && matrix.depth >= k + Depth) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i)
-      widen(load_pack<4>(matrix.address(row_of(i), start + k_of(i))), values[i]);
-  } else {
+      for (int i = 0; i < kEach; ++i)
+        packs_[i] = load_pack<4>(matrix.address(row_of(i), k + k_of(i)));
+      return;
+    }
 #pragma unroll
-    for (int i = 0; i < kEach * 4; ++i) {
-      values[i / 4][i % 4] = matrix(row_of(i / 4) + (Transposed ? i % 4 : 0),
-                                    start + k_of(i / 4) + (Transposed ? 0 : i % 4));
+    for (int i = 0; i < kEach; ++i) {
+      const auto at = [&](int j) {
+        return matrix(row_of(i) + (transposed_ ? j : 0), k + k_of(i) + (transposed_ ? 0 : j));
+      };
+      packs_[i] = Pack<T, 4>::of({at(0), at(1), at(2), at(3)});
     }
   }
-#pragma unroll
-  for (int i = 0; i < kEach; ++i) {
-    float* target = &tile[k_of(i)][first_row + row_of(i)];
-    if constexpr (Transposed) {
-      *reinterpret_cast<Pack<float>*>(target) = Pack<float>::of(values[i]);
-    } else {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) target[j * Pitch] = values[i][j];
-    }
-  }
-}
 
-template <int Rows, class T, int Pitch>
-WS_DEVICE void load_vectors(float (&tile)[kDepth][Pitch], int first_row, const Matrix<T>& matrix,
-                            int start) {
-  if (matrix.transposed) return load_vectors<Rows, true>(tile, first_row, matrix, start);
-  load_vectors<Rows, false>(tile, first_row, matrix, start);
-}
+  template <int Pitch>
+  WS_DEVICE void store(float (&tile)[Depth][Pitch], int first_row) const {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      float values[4];
+      widen(packs_[i], values);
+      float* target = &tile[k_of(i)][first_row + row_of(i)];
+      if (transposed_) {
+        *reinterpret_cast<Pack<float>*>(target) = Pack<float>::of(values);
+      } else {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) target[j * Pitch] = values[j];
+      }
+    }
+  }
+
+ private:
+  static constexpr int kEach = Rows * Depth / 4 / Threads;
+
+  // Along K, two threads take a sector of one row: more would meet in a bank when they store.
+  WS_DEVICE int row_of(int i) const {
+    const uint32_t vector = threadIdx.x + i * Threads;
+    return (transposed_ ? vector * 4 : vector / 2) % Rows;
+  }
+  WS_DEVICE int k_of(int i) const {
+    const uint32_t vector = threadIdx.x + i * Threads;
+    return transposed_ ? vector * 4 / Rows : vector / 2 / Rows * 8 + vector % 2 * 4;
+  }
+
+  bool transposed_;
+  Pack<T, 4> packs_[kEach];
+};
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) vectorized(const __grid_constant__ Problem problem) {
@@ -73,10 +82,7 @@ __global__ void __launch_bounds__(kThreads) vectorized(const __grid_constant__ P
 
   Products products;
   for (int start = 0; start < problem.k; start += kDepth) {
-    load_vectors<kRows>(a, 0, panels.a, start);
-    load_vectors<kColumns / 2>(b, 0, panels.b[0], start);
-    load_vectors<kColumns / 2>(b, kColumns / 2, panels.b[1], start);
-    __syncthreads();
+    load_tiles<VectorLoad, kRows, kColumns, kThreads>(a, b, panels, start);
 #pragma unroll 8
     for (int k = 0; k < kDepth; ++k) products.add(a[k], b[k]);
     __syncthreads();

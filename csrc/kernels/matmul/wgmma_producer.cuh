@@ -30,7 +30,6 @@ WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const Sha
   const int half_rows = halves == 2 ? tile_rows / 2 : tile_rows;
   const OperandMaps* matrices = is_b ? maps.b : &maps.a;
   ring += is_b ? layout.a_bytes : 0;
-  const uint64_t policy = ptx::cache_policy(is_b && layout.streams_b);
   ptx::tma_prefetch_map(matrices->whole);
 
   int step = producer / 2;
@@ -45,14 +44,10 @@ WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const Sha
     const int top = is_b ? job.column : job.row;
     const int existing = smaller(larger((is_b ? problem.n : problem.m) - top, 0), half_rows);
     const int loaded = transposed ? (existing + 63) & ~63 : existing;
-    // Where memory is the limit, blocks begin at different K. With the policy, that measured 2%
-    // faster.
-    const int start = layout.streams_b ? 8 * blockIdx.x % job.steps : 0;
     if (is_first) ptx::await_previous_grid();
 #pragma unroll 1
     for (; step < job.steps; step += 2, pipeline.advance(), pipeline.advance()) {
-      const int turned = step + start - (step + start >= job.steps ? job.steps : 0);
-      const int k = (job.first_step + turned) * kWgmmaDepth;
+      const int k = (job.first_step + step) * kWgmmaDepth;
       uint64_t* full = pipeline.acquire();
       ptx::mbarrier_arrive_expecting(full, halves * loaded * kSwizzledLineBytes);
       char* stage = ring + pipeline.stage() * layout.stage_bytes;
@@ -65,8 +60,13 @@ WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const Sha
             row + boxes.rows > loaded ? matrices[is_up].last : matrices[is_up].whole;
         const ptx::Corner corner{transposed ? top + row : k, transposed ? k : top + row, z, w};
         char* box = stage + first * kSwizzledLineBytes;
-        sharers == 1 ? ptx::tma_load(box, map, corner, full, policy)
-                     : ptx::tma_multicast(box, map, corner, full, receivers);
+        if (S::kBlocksAnSm > 1 && is_b && layout.streams_b) {
+          ptx::tma_load_once(box, map, corner, full);
+        } else if (sharers == 1) {
+          ptx::tma_load(box, map, corner, full);
+        } else {
+          ptx::tma_multicast(box, map, corner, full, receivers);
+        }
       }
     }
     step -= job.steps;
