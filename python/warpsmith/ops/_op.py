@@ -77,7 +77,7 @@ class Op:
     """Registers `schema`, whose last argument is `variant`, and routes calls to it.
 
     `describe` checks the other arguments and gives the outputs; `reference` computes them. Both
-    take every argument by position, as does a call of this object. An op that stands in for another
+    take every argument by position, as does `call`. An op that stands in for another
     is `shown_as` that one in errors and records.
     """
 
@@ -122,7 +122,8 @@ class Op:
         torch.library.register_fake(self.torch_op, lambda *a, **k: fake(*a, **k), lib=_LIBRARY)
         loader.on_load(self._bind)
 
-    def __call__(self, *arguments: Any) -> Any:
+    # Not __call__, which takes Python twice as long to enter.
+    def call(self, *arguments: Any) -> Any:
         if is_compiling():
             return self._traced(arguments)
         result = self._eager(*arguments)

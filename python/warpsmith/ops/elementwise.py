@@ -26,29 +26,29 @@ def add(
     """`input + alpha * other`, broadcast, as `torch.add`."""
     if type(other) in (int, float) and _takes_number_natively(input):
         other = torch.scalar_tensor(other, dtype=torch.float64, device="cpu")  # type: ignore[arg-type]
-    return _ADD(input, other, alpha, variant)
+    return _ADD.call(input, other, alpha, variant)
 
 
 def silu(input: Tensor, *, variant: str | None = None) -> Tensor:
     """`input * sigmoid(input)`, as `F.silu`."""
-    return _SILU(input, variant)
+    return _SILU.call(input, variant)
 
 
 def gelu(input: Tensor, approximate: str = "none", *, variant: str | None = None) -> Tensor:
     """As `F.gelu`: exact, or with `approximate="tanh"`."""
-    return _GELU(input, approximate, variant)
+    return _GELU.call(input, approximate, variant)
 
 
 def silu_mul(gate: Tensor, up: Tensor, *, variant: str | None = None) -> Tensor:
     """`silu(gate) * up` in one pass, rounded once. Halves of one tensor are read in place."""
-    return _SILU_MUL(gate, up, variant)
+    return _SILU_MUL.call(gate, up, variant)
 
 
 def gelu_mul(
     gate: Tensor, up: Tensor, approximate: str = "none", *, variant: str | None = None
 ) -> Tensor:
     """`gelu(gate, approximate) * up` in one pass, rounded once."""
-    return _GELU_MUL(gate, up, approximate, variant)
+    return _GELU_MUL.call(gate, up, approximate, variant)
 
 
 def _takes_number_natively(input: Tensor) -> bool:

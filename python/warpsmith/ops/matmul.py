@@ -29,7 +29,7 @@ _VARIANTS = {
 
 def matmul(input: Tensor, other: Tensor, *, variant: str | None = None) -> Tensor:
     """As `torch.matmul`: batched and broadcast. Transposed views are read in place."""
-    return MATMUL(input, other, variant)
+    return MATMUL.call(input, other, variant)
 
 
 def linear(
@@ -45,7 +45,7 @@ def linear(
 
     The activation is None, "relu", "silu", "gelu" or "gelu_tanh".
     """
-    return LINEAR(input, weight, bias, activation, residual, variant)
+    return LINEAR.call(input, weight, bias, activation, residual, variant)
 
 
 def gated_linear(
@@ -57,7 +57,7 @@ def gated_linear(
     variant: str | None = None,
 ) -> Tensor:
     """`activation(input @ gate_weight.T) * (input @ up_weight.T)` in one kernel, rounded once."""
-    return GATED_LINEAR(input, gate_weight, up_weight, activation, variant)
+    return GATED_LINEAR.call(input, gate_weight, up_weight, activation, variant)
 
 
 def _is_autocast(tensor: Tensor) -> bool:

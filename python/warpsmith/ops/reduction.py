@@ -30,7 +30,7 @@ def sum(
     variant: str | None = None,
 ) -> Tensor:
     """As `torch.sum`. It accumulates in float32."""
-    return _SUM(input, dim, keepdim, dtype, variant)
+    return _SUM.call(input, dim, keepdim, dtype, variant)
 
 
 def mean(
@@ -42,21 +42,21 @@ def mean(
     variant: str | None = None,
 ) -> Tensor:
     """As `torch.mean`. It accumulates and divides in float32."""
-    return _MEAN(input, dim, keepdim, dtype, variant)
+    return _MEAN.call(input, dim, keepdim, dtype, variant)
 
 
 def amax(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, variant: str | None = None
 ) -> Tensor:
     """As `torch.amax`: NaN propagates, and equal maxima share the gradient."""
-    return _AMAX(input, dim, keepdim, variant)
+    return _AMAX.call(input, dim, keepdim, variant)
 
 
 def argmax(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, variant: str | None = None
 ) -> Tensor:
     """As `torch.argmax`: the first maximum, or the first NaN."""
-    return _ARGMAX(input, dim, keepdim, variant)
+    return _ARGMAX.call(input, dim, keepdim, variant)
 
 
 def _reduced_shape(input: Tensor, dim: Dims, keepdim: bool) -> list[int]:

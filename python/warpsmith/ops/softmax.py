@@ -26,14 +26,14 @@ def softmax(
     input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, variant: str | None = None
 ) -> Tensor:
     """As `torch.softmax`. `dtype=torch.float32` widens a 16-bit input without a copy."""
-    return _SOFTMAX(input, dim, dtype, variant)
+    return _SOFTMAX.call(input, dim, dtype, variant)
 
 
 def log_softmax(
     input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, variant: str | None = None
 ) -> Tensor:
     """As `torch.log_softmax`."""
-    return _LOG_SOFTMAX(input, dim, dtype, variant)
+    return _LOG_SOFTMAX.call(input, dim, dtype, variant)
 
 
 def _describe(input: Tensor, dim: int, dtype: torch.dtype | None) -> Output:

@@ -24,7 +24,7 @@ def transpose(
     input: Tensor, dim0: int = -2, dim1: int = -1, *, variant: str | None = None
 ) -> Tensor:
     """A contiguous copy with two dimensions swapped, for any dtype of 1, 2, 4 or 8 bytes."""
-    return _TRANSPOSE(input, dim0, dim1, variant)
+    return _TRANSPOSE.call(input, dim0, dim1, variant)
 
 
 def _describe(input: Tensor, dim0: int, dim1: int) -> Output:
