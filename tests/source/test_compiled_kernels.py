@@ -37,6 +37,14 @@ def test_no_kernel_uses_local_memory(build):
     assert [name for name, size in frames if size != "0"] == []
 
 
+def test_no_wgmma_is_serialised(build):
+    """ptxas only remarks on it, and the kernel then waits after every instruction."""
+    log = "".join(path.read_text() for path in build.glob("*/log.txt"))
+    if "matmul5wgmma" not in log:
+        pytest.skip("wgmma is built for 9.0a only")
+    assert "instructions are serialized" not in log
+
+
 def test_kernels_that_start_early_read_through_the_coherent_cache(build):
     """A read-only load may be moved above the wait for the previous kernel."""
     kernels = [

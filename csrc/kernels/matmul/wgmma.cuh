@@ -99,6 +99,14 @@ WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const Sha
     };
 
     typename S::Sums sums;
+#if __CUDACC_VER_MAJOR__ < 13
+    // Left undefined, they are given values within the main loop, which serialises the products.
+#pragma unroll
+    for (auto& block : sums) {
+#pragma unroll
+      for (float& sum : block) sum = ptx::finished(0.0F);
+    }
+#endif
     with_layouts(problem, [&](auto a, auto b) {
       multiply<T, S, decltype(a)::value, decltype(b)::value>(sums, pipeline, ring, layout,
                                                              group_row, job.steps, hand_over);
