@@ -105,13 +105,16 @@ def run(task: Task) -> runner.Row:
     return row
 
 
-def machine(*, native: bool, measure_ceiling: bool) -> Results:
+def machine(*, native: bool, measure_ceiling: bool, products: bool = False) -> Results:
+    """The arithmetic ceilings are measured only if `products` will be set against them."""
     report = status()
     return {
         "native": native,
         "gpu": torch.cuda.get_device_name() if native else None,
         "ceiling_gb_per_s": runner.memory_ceiling() if native and measure_ceiling else None,
-        "ceiling_teraflops": runner.product_ceilings() if native and measure_ceiling else None,
+        "ceiling_teraflops": runner.product_ceilings()
+        if native and measure_ceiling and products
+        else None,
         **{key: report[key] for key in ("driver", "torch", "python", "architectures")},
         "csrc_hash": sources.csrc_hash(),
         "date": datetime.datetime.now(datetime.timezone.utc).date().isoformat(),

@@ -84,7 +84,8 @@ def run(options: argparse.Namespace) -> int:
     )
     if native and not (options.once or options.no_compile):
         suite.compile_peers(tasks, options.jobs)
-    results = suite.machine(native=native, measure_ceiling=not options.once)
+    products = any(spec.count_flops for request in requests for spec in request.family.specs)
+    results = suite.machine(native=native, measure_ceiling=not options.once, products=products)
     rows = [suite.run(task) for task in with_progress(tasks, lambda task: str(task.case))]
     results["rows"] = [row for row in rows if "error" not in row]
     results["failures"] = [row for row in rows if "error" in row]

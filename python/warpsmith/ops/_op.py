@@ -122,12 +122,14 @@ class Op:
         torch.library.register_fake(self.torch_op, lambda *a, **k: fake(*a, **k), lib=_LIBRARY)
         loader.on_load(self._bind)
 
-    # Not __call__, which takes Python twice as long to enter.
     def call(self, *arguments: Any) -> Any:
         if is_compiling():
             return self._traced(arguments)
         result = self._eager(*arguments)
         return self._without_kernel(arguments) if result is None else result
+
+    # The ops use `call` by name: Python takes twice as long to enter __call__.
+    __call__ = call
 
     def outputs(self, arguments: Sequence[Any]) -> list[Output]:
         """Checks the arguments."""
