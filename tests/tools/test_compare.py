@@ -85,9 +85,9 @@ def wraps(spec, function):
     return function
 
 
-def overwrites(x, variant):
-    result = F.silu(x.clone())
-    x.data[0, 0] = 1
+def overwrites(input, variant):
+    result = F.silu(input.clone())
+    input.data[0, 0] = 1
     return result
 
 
@@ -95,11 +95,14 @@ def overwrites(x, variant):
     ("faulty", "complaint"),
     [
         (overwrites, "an input was overwritten"),
-        (lambda x, variant: F.silu(x) + 1e-7 * torch.rand_like(x), "a second run differs"),
-        (lambda x, variant: F.silu(x).T.contiguous().T, "not the fake kernel's"),
-        (lambda x, variant: F.silu(x).double(), "has dtype torch.float64"),
         (
-            lambda x, variant: F.silu(x) + 1e-3 * (x - x.detach()),
+            lambda input, variant: F.silu(input) + 1e-7 * torch.rand_like(input),
+            "a second run differs",
+        ),
+        (lambda input, variant: F.silu(input).T.contiguous().T, "not the fake kernel's"),
+        (lambda input, variant: F.silu(input).double(), "has dtype torch.float64"),
+        (
+            lambda input, variant: F.silu(input) + 1e-3 * (input - input.detach()),
             "the gradient of input 0 is wrong",
         ),
     ],
