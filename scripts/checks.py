@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from warpsmith._native import loader, toolchain
+from warpsmith._native import loader, toolchain, tools
 from warpsmith._native.errors import BuildError
 from warpsmith._native.errors import UnavailableError as UnavailableError
 from warpsmith._native.library import Library
@@ -45,7 +45,12 @@ def lint() -> bool:
         [
             _python("ruff", "check", ".", *_COMMANDS),
             _python("ruff", "format", "--check", ".", *_COMMANDS),
-            _run("clang-format", "--dry-run", "--Werror", *_cpp_files(".h", ".cpp", ".cuh", ".cu")),
+            _run(
+                "clang-format",
+                "--dry-run",
+                "--Werror",
+                *_cpp_files(".h", ".c", ".cpp", ".cuh", ".cu"),
+            ),
             _python("mypy"),
             _python("mypy", "--scripts-are-modules", *_COMMANDS),
         ]
@@ -75,7 +80,7 @@ def cpp() -> bool:
         ]
         return (
             _run("cmake", "-S", project, "-B", folder, "-GNinja", "--no-warn-unused-cli", *settings)
-            and _run("cmake", "--build", folder, f"-j{toolchain.job_count()}")
+            and _run("cmake", "--build", folder, f"-j{tools.job_count()}")
             and _run("ctest", "--test-dir", folder, "--output-on-failure", "--no-tests=error")
         )
 
@@ -85,13 +90,11 @@ def cpp() -> bool:
 def tidy() -> bool:
     """clang-tidy on the host code (5 minutes on two cores)"""
     prefix = _library().prefix
-    toolkit = Path(toolchain.find_cuda_compiler().nvcc.path).resolve().parent.parent
     pytorch = Path(torch.__file__).parent / "include"
     fetched = Path("build/tests/cpp/_deps/googletest-src/googletest/include")
     system = [
         prefix / "include",
-        toolkit / "include",
-        *toolkit.glob("targets/*/include"),
+        *toolchain.find_cuda_compiler().toolkit.includes,
         fetched,
         pytorch,
         pytorch / "torch/csrc/api/include",
@@ -106,20 +109,20 @@ def tidy() -> bool:
     ]
 
     def check(file: Path) -> bool:
-        standard = "-std=c++20" if "bindings" in file.parts else "-std=c++17"
+        standard = "-std=c++20" if "binding" in str(file) else "-std=c++17"
         command = ["clang-tidy", "--quiet", str(file), "--", standard, *flags]
         finished = subprocess.run(command, capture_output=True, text=True, check=False)
         if finished.returncode != 0:
             print(finished.stdout, finished.stderr, flush=True)
         return finished.returncode == 0
 
-    with ThreadPoolExecutor(toolchain.job_count()) as pool:
+    with ThreadPoolExecutor(tools.job_count()) as pool:
         return all(list(pool.map(check, _cpp_files(".cpp"))))
 
 
 def pytest() -> bool:
     """the Python tests, which also build and install the package (15 minutes on two cores)"""
-    return _python("pytest", "-q", f"-n{min(toolchain.job_count(), 8)}", "--dist=loadgroup")
+    return _python("pytest", "-q", f"-n{min(tools.job_count(), 8)}", "--dist=loadgroup")
 
 
 STEPS: dict[str, Callable[[], bool]] = {

@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # Imported as `_native`, since importing `warpsmith` needs PyTorch.
 sys.path.append(str(ROOT / "python" / "warpsmith"))
 
-from _native import architectures, driver, sources, toolchain  # noqa: E402
+from _native import architectures, driver, sources, toolchain, tools  # noqa: E402
 from _native.errors import BuildError, UnavailableError  # noqa: E402
 
 CSRC = ROOT / "csrc"
@@ -62,7 +62,10 @@ def build(families: list[str], folder: Path, keep: bool) -> Path:
     print(f"Compiling {len(files)} files for {', '.join(targets)}", file=sys.stderr, flush=True)
     shutil.rmtree(work, ignore_errors=True)
     work.mkdir(parents=True)
-    nvcc = [compiler.nvcc.path, "-ccbin", compiler.host.path]
+
+    def run_nvcc(what: str, place: Path, *arguments: str | Path) -> str:
+        command = [*compiler.command, *arguments]
+        return tools.run_build_step(what, command, place, compiler.environment)
 
     def compile_file(file: Path) -> str:
         # A folder each, since files of different families share names.
@@ -78,15 +81,14 @@ def build(families: list[str], folder: Path, keep: bool) -> Path:
         ]
         flags += sorted({gencode(target, file) for target in targets})
         flags += ["--keep", "--resource-usage"] if keep else []
-        log = toolchain.run_build_step(
-            f"Compiling {file}", [*nvcc, *flags, "-c", file, "-o", "object.o"], place
-        )
+        log = run_nvcc(f"Compiling {file}", place, *flags, "-c", file, "-o", "object.o")
         (place / "log.txt").write_text(log)
         return str(place / "object.o")
 
-    with ThreadPoolExecutor(toolchain.job_count()) as pool:
+    with ThreadPoolExecutor(tools.job_count()) as pool:
         objects = list(pool.map(compile_file, files))
-    toolchain.run_build_step("Linking", [*nvcc, "-arch=sm_75", *objects, "-o", "linked"], work)
+    libraries = [f"-L{folder}" for folder in compiler.toolkit.libraries]
+    run_nvcc("Linking", work, "-arch=sm_75", *libraries, *objects, "-o", "linked")
     return (work / "linked").rename(program)
 
 

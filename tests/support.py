@@ -119,3 +119,10 @@ def run(*command, code=0, cwd=None, **env):
 
 def run_python(source, **options):
     return run(sys.executable, "-c", textwrap.dedent(source), **options)
+
+
+def program(path, script):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return path

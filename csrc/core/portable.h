@@ -1,9 +1,7 @@
 // What a header needs to compile for the host, under nvcc and under NVRTC alike.
 #pragma once
 
-#ifdef __CUDACC_RTC__
-#include <cuda/std/cstdint>
-#else
+#ifndef __CUDACC_RTC__
 #include <cstddef>
 #include <cstdint>
 #endif
@@ -18,12 +16,13 @@
 namespace warpsmith {
 
 #ifdef __CUDACC_RTC__
-using cuda::std::int64_t;
-using cuda::std::uint16_t;
-using cuda::std::uint32_t;
-using cuda::std::uint64_t;
-using cuda::std::uint8_t;
-using cuda::std::uintptr_t;
+// NVRTC has no standard library, and PyTorch's packages may bring no CCCL.
+using int64_t = long long;
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned int;
+using uint64_t = unsigned long long;
+using uintptr_t = unsigned long long;
 #endif
 
 inline constexpr int kWarpSize = 32;

@@ -36,10 +36,16 @@ WS_DEVICE float to_float(BFloat16 x) {
   return __bfloat162float(x);
 }
 
-// Rounds to nearest, ties to even.
+// Rounds to nearest, ties to even. PyTorch extensions are built without the 16-bit types' casts.
 template <class T>
 WS_DEVICE T from_float(float x) {
-  return T(x);
+  if constexpr (kDTypeOf<T> == DType::kFloat16) {
+    return __float2half(x);
+  } else if constexpr (kDTypeOf<T> == DType::kBFloat16) {
+    return __float2bfloat16(x);
+  } else {
+    return T(x);
+  }
 }
 
 // For a store so rare that its dtype is not worth a template argument.

@@ -7,8 +7,16 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import ROOT, run_python
-from warpsmith._native import architectures, binding, driver, sources, status, toolchain
+from support import ROOT, program, run_python
+from warpsmith._native import (
+    architectures,
+    binding,
+    driver,
+    sources,
+    status,
+    toolchain,
+    tools,
+)
 from warpsmith._native.errors import UnavailableError
 
 SUPPORTED = {"7.0", "7.5", "8.0", "8.6", "9.0", "10.0"}
@@ -58,8 +66,7 @@ def test_which_gpus_a_build_covers():
 def test_an_unusable_nvcc_is_explained(tmp_path, monkeypatch, script, message):
     nvcc = tmp_path / "nvcc"
     if script:
-        nvcc.write_text(f"#!/bin/sh\n{script}\n")
-        nvcc.chmod(0o755)
+        program(nvcc, script)
     monkeypatch.setenv("CUDACXX", str(nvcc))
     with pytest.raises(UnavailableError, match=message):
         toolchain.find_cuda_compiler()
@@ -67,10 +74,10 @@ def test_an_unusable_nvcc_is_explained(tmp_path, monkeypatch, script, message):
 
 def test_jobs_are_bounded_by_memory_and_max_jobs(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(toolchain, "_free_bytes", lambda: 9 << 30)
+    monkeypatch.setattr(tools, "_free_bytes", lambda: 9 << 30)
     for most, jobs in (("", 4), ("3", 3), ("0", 1)):
         monkeypatch.setenv("MAX_JOBS", most)
-        assert toolchain.job_count() == jobs
+        assert tools.job_count() == jobs
 
 
 def test_hashes_follow_contents_alone(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import sources, toolchain
+from . import sources, toolchain, tools
 from .errors import UnavailableError
 from .library import Library
 
@@ -27,7 +27,7 @@ def stamp() -> str:
     )
 
 
-def require_tools() -> toolchain.Tool:
+def require_tools() -> tools.Tool:
     """The compiler to use, or UnavailableError."""
     needs = f"The binding must be built for PyTorch {torch.__version__}, but"
     compiler = toolchain.find_host_compiler()
@@ -44,12 +44,12 @@ def build(library: Library, work: Path, destination: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     destination.mkdir(parents=True, exist_ok=True)
     script = Path(__file__).with_name("binding_setup.py")
-    toolchain.run_build_step(
+    tools.run_build_step(
         "Compiling the binding",
         [sys.executable, script, MODULE_NAME, sources.CSRC, library.file.parent.resolve()],
         cwd=work,
         env={
-            "MAX_JOBS": str(toolchain.job_count()),
+            "MAX_JOBS": str(tools.job_count()),
             "CXX": os.environ.get("CXX") or compiler.path,
             # The same PyTorch as here, however this process came to find it.
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),

@@ -28,6 +28,8 @@ def roots() -> list[Path]:
     if chosen := os.environ.get("WARPSMITH_CACHE_DIR"):
         return [Path(os.path.abspath(os.path.expanduser(chosen)))]
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "warpsmith")
+    if sys.platform == "win32":
+        return [home]
     temporary = Path(tempfile.gettempdir(), f"warpsmith-{os.getuid()}")
     return [home, temporary] if _is_ours(temporary) else [home]
 
@@ -36,7 +38,7 @@ def find(name: str) -> Path | None:
     return next((path for root in roots() if os.path.isdir(path := root / "ready" / name)), None)
 
 
-def _writable_root() -> Path:
+def writable_root() -> Path:
     problem = None
     for root in roots():
         try:
@@ -52,8 +54,23 @@ def _writable_root() -> Path:
     )
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     print(f"warpsmith: {message}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def taking_turns(lock_file: Path, what: str) -> Iterator[None]:
+    """The lock is the operating system's, so it ends with its process."""
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        say(f"waiting for another process to build {what}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextlib.contextmanager
@@ -87,23 +104,16 @@ def build_once(
 ) -> Path:
     """The folder `name`, made by `build(work, destination)` unless it exists and is to be kept.
 
-    Builds with one `work_key` share a work folder and take turns. The lock is the kernel's, so it
-    ends with its process.
+    Builds with one `work_key` share a work folder and take turns.
     """
     if not replace and (found := find(name)):
         return found
-    root = _writable_root()
+    root = writable_root()
     ready = root / "ready" / name
-    lock = FileLock(root / "work" / f"{work_key}.lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        _say(f"waiting for another process to build {what}")
-        lock.acquire()
-    try:
+    with taking_turns(root / "work" / f"{work_key}.lock", what):
         if ready.is_dir() and not replace:
             return ready
-        _say(f"building {what}")
+        say(f"building {what}")
         start = time.monotonic()
         with _work_folder(root / "work" / work_key) as work:
             staged, replaced = work / "staged", work / "replaced"
@@ -118,7 +128,5 @@ def build_once(
             except OSError:
                 if not ready.is_dir():  # else a build under another key has just made the same
                     raise
-        _say(f"built in {time.monotonic() - start:.0f} s")
+        say(f"built in {time.monotonic() - start:.0f} s")
         return ready
-    finally:
-        lock.release()

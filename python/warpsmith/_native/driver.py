@@ -1,6 +1,7 @@
 """The few questions that go straight to the CUDA driver, where there is one."""
 
 import ctypes
+import sys
 
 _CAPABILITY_MAJOR = 75
 _CAPABILITY_MINOR = 76
@@ -8,7 +9,7 @@ _CAPABILITY_MINOR = 76
 
 def _open() -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
 

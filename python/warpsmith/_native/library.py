@@ -1,14 +1,19 @@
 """Builds the kernel library with CMake, and describes a built one."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from . import architectures, sources, toolchain
+from . import architectures, sources, toolchain, tools
 from .errors import UnavailableError
 
 FILE_NAME = "libwarpsmith_kernels.so"
 _MANIFEST = "library.json"
+_RUNTIME_FILES = {
+    "CUDA_CUDART": "libcudart.so*",
+    "CUDA_cudart_static_LIBRARY": "libcudart_static.a",
+}
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Recipe:
 
     def build(self, work: Path, prefix: Path) -> Library:
         """`work` keeps the objects, so that a later build there compiles only what changed."""
-        cmake, ninja = toolchain.find_cmake(), toolchain.find_ninja()
+        cmake, ninja = tools.find_cmake(), tools.find_ninja()
         if cmake is None or ninja is None:
             raise UnavailableError(
                 f"{'CMake 3.24 or later' if cmake is None else 'Ninja'} was not found. "
@@ -67,12 +72,18 @@ class Recipe:
             "CMAKE_CXX_COMPILER": self.compiler.host.path,
             "WARPSMITH_ARCHITECTURES": ";".join(self.architectures),
         }
+        # pip's toolkit has its runtime where neither nvcc nor CMake looks.
+        toolkit = self.compiler.toolkit
+        libraries = [*map(str, toolkit.libraries), os.environ.get("LIBRARY_PATH")]
+        environment = {"LIBRARY_PATH": os.pathsep.join(filter(None, libraries))}
+        for name, pattern in _RUNTIME_FILES.items():
+            settings |= {name: str(file)} if (file := toolkit.library(pattern)) else {}
         defines = [f"-D{name}={value}" for name, value in settings.items()]
         for what, arguments in (
             ("Configuring the kernels", ["-S", str(sources.CSRC), "-B", ".", "-GNinja", *defines]),
-            ("Compiling the kernels", ["--build", ".", f"-j{toolchain.job_count()}"]),
+            ("Compiling the kernels", ["--build", ".", f"-j{tools.job_count()}"]),
             ("Installing the kernels", ["--install", ".", "--prefix", str(prefix.resolve())]),
         ):
-            toolchain.run_build_step(what, [cmake.path, *arguments], cwd=work)
+            tools.run_build_step(what, [cmake.path, *arguments], work, environment)
         (prefix / _MANIFEST).write_text(json.dumps(asdict(manifest), indent=2))
         return Library(prefix, manifest)

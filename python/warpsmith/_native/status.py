@@ -1,11 +1,13 @@
 """Whether the kernels run here and, if not, why."""
 
+import os
 import platform
 from typing import Any
 
 import torch
 
-from . import cache, driver, loader, toolchain
+from . import cache, driver, loader, toolchain, tools
+from .errors import UnavailableError
 from .gpus import describe_gpu
 
 
@@ -27,11 +29,14 @@ class Status(dict[str, Any]):
         lines |= {
             "driver": f"CUDA {self['driver']}" if self["driver"] else "not found",
             "nvcc": self["nvcc"] or "not found",
+            "nvcc's host": self["nvcc_host_compiler"] or "none that it accepts",
             "Ninja": self["ninja"] or "not found",
             "host compiler": self["host_compiler"] or "not found",
             "PyTorch": f"{self['torch']} on Python {self['python']}",
             "built for": ", ".join(self["architectures"]) or "nothing",
         }
+        if self["overrides"]:
+            lines["chosen by"] = "\n".join(map("=".join, self["overrides"].items()))
         return "\n".join(
             f"{label:<14}" + text.replace("\n", "\n" + " " * 14) for label, text in lines.items()
         )
@@ -52,15 +57,27 @@ def _why_no_gpu(library_cuda: str) -> str:
     return "No NVIDIA GPU is visible. Check CUDA_VISIBLE_DEVICES and `nvidia-smi`."
 
 
+def _find_tools() -> dict[str, object]:
+    try:
+        compiler = toolchain.find_cuda_compiler()
+        paired = " ".join([str(compiler.host), *compiler.flags])
+    except UnavailableError:
+        paired = None
+    return {
+        "nvcc": toolchain.find_nvcc(),
+        "nvcc_host_compiler": paired,
+        "ninja": tools.find_ninja(),
+        "host_compiler": toolchain.find_host_compiler(),
+    }
+
+
 def _fill_in(report: Status) -> str | None:
     """Returns why the kernels do not run on some GPU, if they do not."""
     report["driver"] = driver.driver_cuda_version()
-    tools = {
-        "nvcc": toolchain.find_nvcc(),
-        "ninja": toolchain.find_ninja(),
-        "host_compiler": toolchain.find_host_compiler(),
+    report.update({name: str(tool) for name, tool in _find_tools().items() if tool})
+    report["overrides"] = {
+        name: os.environ[name] for name in toolchain.OVERRIDES if os.environ.get(name)
     }
-    report.update({name: str(tool) for name, tool in tools.items() if tool})
     has_gpu = torch.version.cuda is not None and torch.cuda.is_available()
     if has_gpu:
         report["gpus"] = [describe_gpu(index) for index in range(torch.cuda.device_count())]
@@ -86,9 +103,19 @@ def status() -> Status:
 
     Where there is a GPU, this builds the binding if that has not happened yet.
     """
-    report = Status(native=False, error=None, gpus=[], architectures=[])
+    report = Status(native=False, error=None, gpus=[], architectures=[], overrides={})
     report.update(
-        dict.fromkeys(("driver", "nvcc", "ninja", "host_compiler", "cache", "cmake_prefix"))
+        dict.fromkeys(
+            (
+                "driver",
+                "nvcc",
+                "nvcc_host_compiler",
+                "ninja",
+                "host_compiler",
+                "cache",
+                "cmake_prefix",
+            )
+        )
     )
     report.update(torch=str(torch.__version__), python=platform.python_version())
     try:
