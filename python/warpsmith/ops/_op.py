@@ -41,7 +41,7 @@ class _Kind(enum.IntEnum):
     UNUSABLE_BUILD = 2
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     return type(value) in _PLAIN_TYPES and value.layout == torch.strided and not value.is_nested
 
 
@@ -168,7 +168,7 @@ class Op:
 
     def _traced(self, arguments: Sequence[Any]) -> Any:
         tensors = self._tensors(arguments)
-        if all(map(_is_plain, tensors)) and (not tensors[0].is_cuda or _cuda_op_is_worth_tracing()):
+        if all(map(is_plain, tensors)) and (not tensors[0].is_cuda or _cuda_op_is_worth_tracing()):
             return self._dispatch(arguments)
         return self.reference(*arguments[:-1])
 
@@ -185,7 +185,7 @@ class Op:
             return self._dispatch(arguments)
         if _backend.current() == "reference":
             return self._fall_back(arguments, "the backend is 'reference'")
-        if not all(map(_is_plain, tensors)):
+        if not all(map(is_plain, tensors)):
             return self._fall_back(arguments, "an operand is not a plain, strided tensor")
         if not tensors[0].is_cuda:
             return self._fall_back(
@@ -208,7 +208,7 @@ class Op:
         self, arguments: Sequence[Any], reason: str, kind: _Kind = _Kind.UNSUPPORTED
     ) -> Any:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
-        outputs = self.outputs(arguments) if all(map(_is_plain, tensors)) else None
+        outputs = self.outputs(arguments) if all(map(is_plain, tensors)) else None
         if _observe.thread.explaining:
             raise _observe.WouldFallBack(reason)
         # A gradient op is ours alone, and second derivatives are meant to come from its reference.

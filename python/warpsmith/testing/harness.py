@@ -30,6 +30,10 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
+def same_bits(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    return all(map(torch.equal, map(_bits, tensors), map(_bits, others)))
+
+
 def _require(condition: bool, complaint: str) -> None:
     if not condition:
         raise AssertionError(complaint)
@@ -90,9 +94,7 @@ def check_tensors(
     )
     if variant not in spec.unrepeatable:
         again = _results(ours, inputs, grad)
-        _require(
-            all(map(torch.equal, map(_bits, results), map(_bits, again))), "a second run differs"
-        )
+        _require(same_bits(results, again), "a second run differs")
 
     peers = _results(spec.reference(sample), inputs, grad)
     # The oracle stays in float64, whatever dtype the sample asks for.

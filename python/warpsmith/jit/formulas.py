@@ -1,0 +1,200 @@
+"""`elementwise`: an expression, made a full op."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..ops import _checks
+from ..ops._checks import BadArgument
+from ..ops._outputs import Output, layout_like
+from ..ops.spec import FLOAT_DTYPES
+from ._codegen import THREADS, Specialisation, kernel_source
+from ._custom_op import CustomOp
+from ._expression import Node, gradients, in_order, number, parse
+from ._functions import FUNCTIONS
+from ._layouts import C_TYPES, describe_input, describe_number
+from ._signature import strided
+from ._source import tidied
+from .kernels import Kernel, kernel
+
+_GRAD = Node("input", value="the gradient")
+_VECTOR_BYTES = 16
+_SHORT_POSITIONS = 2**31  # as in core/indexer.h
+
+
+def _result_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    """As in PyTorch, a tensor of no dimensions widens no other, and integers give floats."""
+    floating = [tensor for tensor in tensors if tensor.is_floating_point()]
+    deciding = [tensor for tensor in floating if tensor.dim() > 0] or floating
+    return reduce(torch.promote_types, [t.dtype for t in deciding] or [torch.get_default_dtype()])
+
+
+def _leading(tensors: Sequence[Tensor]) -> Tensor:
+    """The one whose device the result has."""
+    return ([t for t in tensors if t.dim() > 0 or t.device.type != "cpu"] or tensors)[0]
+
+
+class FormulaOp(CustomOp):
+    saves_outputs = False
+
+    def __init__(self, expression: str, inputs: Sequence[str], name: str) -> None:
+        self.expression, self.inputs = expression, tuple(inputs)
+        self._nodes = [Node("input", value=name) for name in inputs]
+        self._root = parse(expression, dict(zip(inputs, self._nodes, strict=True)))
+        self._gradients = gradients(self._root, self._nodes, _GRAD)
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
+
+        # The reference's steps, as plain values that torch.compile can follow.
+        places = {node.identity: place for place, node in enumerate(self._nodes)}
+        self._steps: list[tuple[str, Any]] = []
+        for node in in_order([self._root]):
+            if node.identity not in places:
+                operands = tuple(places[operand.identity] for operand in node.operands)
+                self._steps.append((node.function, operands or node.value))
+                places[node.identity] = len(places)
+        self._result_place = places[self._root.identity]
+        zero = number(0).identity
+        self._idle_places = [i for i, grad in enumerate(self._gradients) if grad.identity == zero]
+        super().__init__(name, FLOAT_DTYPES)
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}({', '.join(self.inputs)}) = {self.expression.strip()}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FormulaOp, (self.expression, self.inputs, self.name)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        rest = self.inputs[len(arguments) :]
+        if len(arguments) + len(named) != len(self.inputs) or any(n not in named for n in rest):
+            came = ", ".join([f"{len(arguments)} by position", *named])
+            raise TypeError(f"{self.name} takes {', '.join(self.inputs)}; got {came}")
+        return super().__call__(*arguments, *[named[name] for name in rest])
+
+    def describe(self, arguments: Sequence[Any]) -> list[Output]:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        leading = _leading(tensors)
+        shape: Sequence[int] = ()
+        for name, argument in zip(self.inputs, arguments, strict=True):
+            if argument is None or (isinstance(argument, Tensor) and argument.is_complex()):
+                came = "is None" if argument is None else "is complex"
+                raise BadArgument(TypeError, name, came, "a real tensor or number")
+            if isinstance(argument, Tensor):
+                if argument.device != leading.device and (argument.dim() or not argument.is_cpu):
+                    wanted = f"the same device as the others, {leading.device}"
+                    raise BadArgument(RuntimeError, name, f"is on {argument.device}", wanted)
+                try:
+                    shape = _checks.broadcast_shapes(torch.Size(shape), argument.shape)
+                except RuntimeError:
+                    came, wanted = (
+                        f"has shape {tuple(argument.shape)}",
+                        f"one that broadcasts with {shape}",
+                    )
+                    raise BadArgument(RuntimeError, name, came, wanted) from None
+        return [layout_like(tensors, shape, _result_dtype(tensors))]
+
+    def reference(self, *arguments: Any) -> Tensor:
+        """In float32 and rounded once, as the kernel is."""
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if not is_compiling():
+            self._outputs(arguments)
+        dtype, leading = _result_dtype(tensors), _leading(tensors)
+        working = torch.promote_types(dtype, torch.float32)
+        one = leading.new_ones((), dtype=working)
+        values = [
+            a.to(leading.device, working) if isinstance(a, Tensor) else one * a for a in arguments
+        ]
+        for function, operands in self._steps:
+            if function == "number":
+                values.append(one * operands)
+            else:
+                values.append(FUNCTIONS[function].torch(*[values[place] for place in operands]))
+        result = values[self._result_place]
+        # An input that no slope leads to still lends its shape, and gets a gradient of zeros.
+        for place in self._idle_places:
+            result = torch.where(one > 0, result, values[place])
+        return result.to(dtype, copy=not self._steps)
+
+    def _run(
+        self,
+        roots: Sequence[Node],
+        arguments: Sequence[Any],
+        like: Output,
+        dtypes: Sequence[torch.dtype],
+    ) -> list[Tensor]:
+        """`arguments` has the gradient last, if the roots are gradients."""
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        device = _leading(tensors).device
+        results = [like._replace(dtype=dtype).empty(device) for dtype in dtypes]
+        order = like.order or range(len(like.shape))
+        count, width = math.prod(like.shape), _VECTOR_BYTES // like.dtype.itemsize
+        inputs = [
+            describe_input(a.resolve_neg().expand(like.shape), order, width)
+            if isinstance(a, Tensor) and a.device == device
+            else describe_number(float(a))
+            for a in arguments
+        ]
+        types = Specialisation(
+            tuple(input.type for input in inputs),
+            tuple(C_TYPES[dtype] for dtype in dtypes),
+            C_TYPES[like.dtype],
+            "uint32_t" if count < _SHORT_POSITIONS else "int64_t",
+            width,
+        )
+        key = (types, *(root.identity for root in roots))
+        if key not in self._kernels:
+            is_gradient = len(arguments) > len(self.inputs)
+            name = f"{self.name}_{'backward' if is_gradient else 'forward'}"
+            source = kernel_source(name, [*self._nodes, *[_GRAD] * is_gradient], roots, types)
+            self._kernels[key] = kernel(source, f"warpsmith::jit::{name}")
+        self._kernels[key](
+            count,
+            *(input.value for input in inputs),
+            *map(strided, results),
+            grid=-(-count // (THREADS * width)),
+            block=THREADS,
+        )
+        return results
+
+    def launch(self, arguments: Sequence[Any], outputs: Sequence[Output]) -> list[Tensor]:
+        return self._run([self._root], arguments, outputs[0], [outputs[0].dtype])
+
+    def launch_backward(
+        self,
+        grads: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        arguments: Sequence[Any],
+        wanted: Sequence[bool],
+    ) -> list[Tensor]:
+        is_tensor = [isinstance(argument, Tensor) for argument in arguments]
+        tensors = list(compress(compress(arguments, is_tensor), wanted))
+        roots = list(compress(compress(self._gradients, is_tensor), wanted))
+        (like,) = self.describe(arguments)
+        # What will be summed over a broadcast stays in float32 until then.
+        dtypes = [t.dtype if t.shape == like.shape else torch.float32 for t in tensors]
+        full = self._run(roots, [*arguments, *grads], like, dtypes)
+        return [grad.sum_to_size(tensor.shape) for grad, tensor in zip(full, tensors, strict=True)]
+
+
+def elementwise(
+    expression: str, inputs: Sequence[str] = ("x",), *, name: str = "elementwise"
+) -> FormulaOp:
+    """An op that computes `expression` of `inputs`: tensors that broadcast, or numbers.
+
+    The expression is written as in C, and all arithmetic is in float32. Gradients are derived
+    from it. A kernel is compiled at the first call with each combination of dtypes and layouts.
+    """
+    if not isinstance(expression, str):
+        raise TypeError("warpsmith.jit.elementwise: `expression` is not a string")
+    names = inputs.replace(",", " ").split() if isinstance(inputs, str) else list(inputs)
+    are_names = all(isinstance(given, str) and given.isidentifier() for given in names)
+    if not names or not are_names or len(set(names)) != len(names):
+        raise ValueError(
+            f"warpsmith.jit.elementwise: `inputs` is {inputs!r}; wanted distinct names"
+        )
+    return FormulaOp(tidied(expression), names, name)
