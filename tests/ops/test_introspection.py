@@ -70,3 +70,14 @@ def test_explain_launches_nothing():
     reused = torch.empty(64, device="cuda")
     assert reused.data_ptr() == address
     assert (reused == 7).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("native")
+@each_op
+def test_the_profiler_shows_an_op_by_name(spec):
+    example = Example(spec, "cuda")
+    with torch.profiler.profile() as profile:
+        example.ours(*example.inputs)
+        torch.cuda.synchronize()
+    assert f"warpsmith::{spec.name}" in {event.name for event in profile.events()}

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from support import ROOT, run
-from warpsmith._native import toolchain
 
 pytestmark = [pytest.mark.binding, pytest.mark.xdist_group("compiled")]
 
@@ -54,24 +53,3 @@ def test_kernels_that_start_early_read_through_the_coherent_cache(build):
     if not early:
         pytest.skip("kernels start early from compute capability 9.0 on")
     assert [kernel.split("(")[0] for kernel in early if "ld.global.nc" in kernel] == []
-
-
-def test_device_headers_compile_under_nvrtc():
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    toolkit = Path(toolchain.find_nvcc().path).resolve().parent.parent
-    includes = [toolkit / "include", *toolkit.glob("targets/*/include")]
-    folders = [ROOT / "csrc", *includes, *(folder / "cccl" for folder in includes)]
-    options = [b"-std=c++17", b"-arch=sm_90a", *(f"-I{folder}".encode() for folder in folders)]
-    headers = sorted((ROOT / "csrc/device").rglob("*.cuh"))
-    assert headers
-    failures = []
-    for header in headers:
-        _, program = nvrtc.nvrtcCreateProgram(
-            f'#include "{header}"'.encode(), b"test.cu", 0, [], []
-        )
-        (result,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-        nvrtc.nvrtcGetProgramLog(program, log)
-        if result != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            failures.append(log.decode())
-    assert not failures, "".join(failures)

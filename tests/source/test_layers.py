@@ -14,6 +14,7 @@ MAY_INCLUDE = {
     "core": {"core"},
     "device": {"core", "device"},
     "kernels": {"core", "device", "kernels"},
+    "jit": {"core", "device"},
     "bindings": {"core", "kernels", "bindings"},
     "verify": {"core", "kernels", "verify"},
 }
@@ -27,6 +28,8 @@ PYTHON_LAYERS = [
     "introspection",
     "testing",
     "bench",
+    "jit",
+    "profile",
     "cli",
 ]
 

@@ -1,0 +1,1 @@
+"""What `warpsmith profile` is made of: counters from Nsight Compute, and timelines from PyTorch."""
