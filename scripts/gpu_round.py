@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Builds, tests and times the checkout on this machine's GPU. It installs and downloads nothing.
 
-FOLDER gets log.txt and a FAMILY.json for each family timed, in the form of benchmarks/results.
+FOLDER gets log.txt and a FAMILY.json for each family timed, in the form of benchmarks/results,
+and workbench.json.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import counters
 from environment import ROOT, checkout_variables, say
 from verify_cuda_kernels import FAMILIES
 
-STEPS = ("build", "tests", "sanitizer", "bench", "ladder", "profile")
+STEPS = ("build", "tests", "sanitizer", "bench", "ladder", "profile", "workbench")
 # Each process holds a CUDA context, and they take turns on the GPU.
 JOBS = max(1, min(12, (os.cpu_count() or 1) - 2))
 
@@ -121,6 +122,11 @@ class Round:
                     row["launched"] = profiled["launched"]
             path.write_text(json.dumps(results, indent=1) + "\n")
         return True
+
+    def workbench(self) -> bool:
+        finished = self._run(sys.executable, "benchmarks/workbench.py", capture=True)
+        (self.folder / "workbench.json").write_text(finished.stdout)
+        return finished.returncode == 0
 
 
 def main() -> int:

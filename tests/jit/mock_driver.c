@@ -47,7 +47,8 @@ static int error_string(int error, const char** out) {
 }
 
 static int get_attribute(int* out, int attribute, long function) {
-  const int values[] = {512, 1000, 0, 8, 64};  // threads, shared, constant, local, registers
+  const int values[] = {512, 1000, 0, 8,    64,
+                        0,   0,    0, 48000};  // in the order of CUfunction_attribute
   return *out = values[attribute], 0;
 }
 

@@ -162,6 +162,16 @@ def test_the_default_stream():
 
 
 @pytest.mark.gpu
+def test_a_function_that_waits_for_the_gpu_is_not_captured():
+    def waits(x):
+        return x * x.new_full((), 2).item()
+
+    with pytest.warns(RefusalWarning):
+        report = check(waits, twice, torch.randn(9, device="cuda"), skip=["compile"])
+    assert list(report.refused) == ["graph"] and torch.rand(1, device="cuda") < 1
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("barrier", ["__syncthreads()", ""])
 def test_a_missing_barrier(barrier):
     source = """__global__ void flip(const float* x, float* out, int width) {

@@ -115,6 +115,12 @@ def test_each_function_and_its_slopes_are_pytorchs(function, kernel_device):
         assert_close(our_grad[finite], their_grad[finite])
 
 
+@pytest.mark.parametrize("function", ["fmax", "fmin", "clamp"])
+def test_the_functions_that_are_spelt_out_have_pytorchs_values(function):
+    operands = torch.cartesian_prod(*[torch.tensor(EDGES)] * len(FUNCTIONS[function].slopes)).T
+    assert_close(FUNCTIONS[function].torch(*operands), getattr(torch, function)(*operands))
+
+
 def test_it_passes_the_checks_of_any_op(kernel_device):
     x, y = torch.randn(2, 6, 40, device=kernel_device)
     with ws.backend("native"):
@@ -137,7 +143,7 @@ def test_it_passes_the_checks_of_any_op(kernel_device):
 def test_each_way_to_read_an_input(shape, layout, fit, kernel_device):
     x = random_tensor((4, 3, 16), torch.bfloat16, kernel_device).requires_grad_()
     y = random_tensor(shape, torch.bfloat16, kernel_device, layout).requires_grad_()
-    assert fit in _layouts.describe_input(y.expand(x.shape), range(3), 8).type
+    assert fit in _layouts.reader_for(y, FUSED.describe([x, y])[0], 8).type
     wide = [t.detach().double().requires_grad_() for t in (x, y)]
     grad = torch.randn_like(x)
     with ws.backend("native"):

@@ -60,6 +60,7 @@ def test_functions_are_bound_where_cuda_defines_them():
             source,
             functions={"width": 'In "élements"'},
             with_pytorch_error_handling=False,
+            gil_not_used=scale == 2,
             extra_cuda_cflags=[f"-DSCALE={scale} -arch=sm_75"],
         )
         assert module.width() == 8 * scale and 'In "élements"' in module.width.__doc__

@@ -55,9 +55,8 @@ def with_gradients(function, inputs, scale=0.5):
 
 @pytest.mark.parametrize("kind", ["backward", "no_backward"])
 def test_a_launcher_for_plain_tensors_takes_any(kind, inputs):
-    skip = ["compile"] * inputs[0].is_cpu
     with ws.record() as calls:
-        check(OPS[kind], reference, *inputs, 0.5, strict=True, skip=skip, dtypes=[])
+        check(OPS[kind], reference, *inputs, 0.5, strict=True, dtypes=[])
     assert ("cube", "jit", None) in calls and all(call.variant for call in calls)
     assert (("_cube_backward", "jit", None) in calls) == (kind == "backward")
 
@@ -123,6 +122,14 @@ def test_opcheck_and_export(op, inputs):
     exported = torch.export.export(Model(), tuple(inputs))
     assert "warpsmith_jit" in str(exported.graph)
     assert_close(exported.module()(*inputs), reference(*inputs, 3))
+
+
+@each_jit_op
+def test_the_profiler_shows_it_by_name(op, inputs):
+    with torch.profiler.profile() as profile:
+        op(*inputs, 2).sum().backward()
+    name = op.torch_op.name()
+    assert {name, f"{name}_backward"} <= {event.name for event in profile.events()}
 
 
 def test_a_dtype_that_the_kernel_lacks(inputs):

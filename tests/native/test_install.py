@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from support import ROOT, environment, run, run_python
+from warpsmith._native import toolchain
 from warpsmith.ops import FAMILIES
 
 pytestmark = pytest.mark.install
@@ -170,7 +171,9 @@ class TestWheelBuiltBesidePyTorch:
         project = copy_project(folder / "my projéct")
         temporary = folder / "tempörary files"
         temporary.mkdir()
-        one_architecture = {**NO_GPU, "TORCH_CUDA_ARCH_LIST": "7.5+PTX"}
+        settings = {**NO_GPU, "TORCH_CUDA_ARCH_LIST": "7.5+PTX"}
+        if toolchain.find_nvcc().release >= (13,):
+            settings["NVCC_APPEND_FLAGS"] = "--Ofast-compile=max"  # these kernels are never timed
         pip(
             "wheel",
             "--no-build-isolation",
@@ -178,7 +181,7 @@ class TestWheelBuiltBesidePyTorch:
             sdist_of(project),
             cwd=folder,
             TMPDIR=temporary,
-            **one_architecture,
+            **settings,
         )
         shutil.rmtree(project)
         (wheel,) = folder.glob("*.whl")

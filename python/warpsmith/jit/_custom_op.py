@@ -79,11 +79,24 @@ def _autograd_within_op() -> Iterator[None]:
         yield
 
 
+def is_observed() -> bool:
+    """Whether anything is watching the dispatcher. If not, going round it halves a call's time."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
 class CustomOp(abc.ABC):
     """A function of tensors and numbers. Each method takes those, by position."""
 
     has_backward = True
     saves_outputs = True
+    # Whether `launch` can be trusted to return new tensors, laid out as described.
+    makes_own_outputs = False
 
     def __init__(self, name: str, dtypes: Sequence[torch.dtype]) -> None:
         if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
@@ -151,10 +164,23 @@ class CustomOp(abc.ABC):
         else:
             obstacle = self._why_not_kernel(tensors)
         if obstacle is None:
-            return _unwrapped(self.torch_op(tensors, numbers, kinds))
+            route = self._with_autograd if self._is_direct(tensors) else self.torch_op
+            return _unwrapped(route(tensors, numbers, kinds))
         if not is_compiling():
             self._note_fallback(obstacle)
         return _unwrapped(self._by_reference(arguments))
+
+    def _is_direct(self, tensors: Sequence[Tensor]) -> bool:
+        if is_compiling() or is_observed():
+            return False
+        return all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
+
+    def _below_autograd(
+        self, tensors: Sequence[Tensor], numbers: list[Any], kinds: str
+    ) -> list[Tensor]:
+        route = self._forward if self._is_direct(tensors) else self.torch_op
+        with torch._C._AutoDispatchBelowAutograd():
+            return route(list(tensors), numbers, kinds)
 
     def _split(self, arguments: Sequence[Any]) -> tuple[list[Tensor], list[Any], str]:
         tensors, values, kinds = [], [], ""
@@ -237,6 +263,8 @@ class CustomOp(abc.ABC):
             try:
                 results = self.launch(arguments, outputs)
                 _observe.note(self.name, "jit")
+                if self.makes_own_outputs:
+                    return results
             except (UnavailableError, DTypeError) as failure:
                 self._note_failure(failure)
         results = results or self._by_reference(arguments)
@@ -248,8 +276,7 @@ class CustomOp(abc.ABC):
     def _with_autograd(self, tensors: list[Tensor], numbers: list[Any], kinds: str) -> list[Tensor]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return list(_Differentiable.apply(self, numbers, kinds, *tensors))  # type: ignore[no-untyped-call]
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.torch_op(tensors, numbers, kinds)
+        return self._below_autograd(tensors, numbers, kinds)
 
     def _fake_backward(
         self,
@@ -323,7 +350,7 @@ class CustomOp(abc.ABC):
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: CustomOp, numbers: list[Any], kinds: str, *tensors: Tensor) -> Any:
-        outputs = op.torch_op(tensors, numbers, kinds)
+        outputs = op._below_autograd(tensors, numbers, kinds)
         ctx.op, ctx.rest = op, (numbers, kinds)
         ctx.save_for_backward(*tensors, *(outputs if op.has_backward and op.saves_outputs else ()))
         return tuple(outputs)

@@ -36,6 +36,11 @@ def _choosing(name: str, loses: str, choose: Callable[..., Tensor]) -> Function:
     return Function(f"{name}({{0}}, {{1}})", choose, slopes)
 
 
+def _clamp(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    raised = b.where((a < b) | b.isnan(), a)
+    return c.where((raised > c) | c.isnan(), raised)
+
+
 _GELU_TANH_GATE = "sigmoid(1.5957691216057308 * a + 0.07135481627260025 * a ** 3)"
 
 FUNCTIONS = {
@@ -60,17 +65,22 @@ FUNCTIONS = {
     ),
     "max": _choosing("ptx::max_or_nan", "<", torch.maximum),
     "min": _choosing("min_or_nan", ">", torch.minimum),
-    # These two pass over a NaN, as in C.
+    # These two pass over a NaN, as in C. They and clamp are spelt out, since PyTorch's own have
+    # another gradient at a tie in each release.
     "fmax": Function(
-        "fmaxf({0}, {1})", torch.fmax, ("a >= b || b != b ? g : 0", "a >= b || b != b ? 0 : g")
+        "fmaxf({0}, {1})",
+        lambda a, b: a.where((a >= b) | b.isnan(), b),
+        ("a >= b || b != b ? g : 0", "a >= b || b != b ? 0 : g"),
     ),
     "fmin": Function(
-        "fminf({0}, {1})", torch.fmin, ("a <= b || b != b ? g : 0", "a <= b || b != b ? 0 : g")
+        "fminf({0}, {1})",
+        lambda a, b: a.where((a <= b) | b.isnan(), b),
+        ("a <= b || b != b ? g : 0", "a <= b || b != b ? 0 : g"),
     ),
     "clamp": Function(
         "min_or_nan(ptx::max_or_nan({0}, {1}), {2})",
-        torch.clamp,
-        ("a >= b && a <= c ? g : 0", "a < b && b < c ? g : 0", "a > c || c < b ? g : 0"),
+        _clamp,
+        ("a >= b && a <= c ? g : 0", "a < b && b <= c ? g : 0", "a > c || b > c ? g : 0"),
     ),
     "pow": Function(
         "powf({0}, {1})",

@@ -102,11 +102,15 @@ class Function:
             self.most_threads = self._attribute("MAX_THREADS_PER_BLOCK")
             self._static_shared = self._attribute("SHARED_SIZE_BYTES")
             self.most_shared_memory = self._gpu.shared_memory_per_block_optin - self._static_shared
-            # Beyond 48 KiB, a kernel must ask first.
-            most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(
-                self._name, driver.cuFuncSetAttribute(self._handle, most, self.most_shared_memory)
-            )
+            self._allowed_shared = self._attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+
+    def _allow(self, shared_memory: int) -> None:
+        """Beyond 48 KiB, a kernel must ask first."""
+        if shared_memory > self._allowed_shared:
+            driver, most = _driver(), self.most_shared_memory
+            name = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(self._name, driver.cuFuncSetAttribute(self._handle, name, most))
+            self._allowed_shared = most
 
     @contextlib.contextmanager
     def _in_context(self) -> Iterator[None]:
@@ -129,6 +133,7 @@ class Function:
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         address = ctypes.addressof(pointers) if arguments else 0
         with self._in_context():
+            self._allow(shared_memory)
             answer = driver.cuLaunchKernel(
                 self._handle, *grid, *block, shared_memory, stream, address, 0
             )
@@ -138,6 +143,7 @@ class Function:
 
     def resources(self, threads: int, shared_memory: int) -> Resources:
         with self._in_context():
+            self._allow(shared_memory)
             registers, local = self._attribute("NUM_REGS"), self._attribute("LOCAL_SIZE_BYTES")
             ask = _driver().cuOccupancyMaxActiveBlocksPerMultiprocessor
             blocks = _checked(self._name, ask(self._handle, threads, shared_memory))

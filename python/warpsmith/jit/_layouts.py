@@ -1,12 +1,13 @@
 """How the kernel of `jit.elementwise` finds each input's elements. See csrc/jit/elementwise.cuh."""
 
-import ctypes
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..ops._outputs import Output
 
 C_TYPES = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
 _MAX_AXES = 8  # as in core/indexer.h
@@ -17,19 +18,21 @@ class Axis(NamedTuple):
     stride: int
 
 
-class Input(NamedTuple):
-    """A C++ type and a value of it. `owner` keeps a copy alive until the launch."""
+class Reader(NamedTuple):
+    """A C++ type. A value of it is the tensor's address, followed by `rest`."""
 
     type: str
-    value: bytes
-    owner: Tensor | None = None
+    rest: bytes = b""
 
 
-def axes_of(tensor: Tensor, order: Sequence[int]) -> list[Axis]:
-    """Fastest first, with neighbours that follow each other in memory as one."""
+NUMBER = Reader("Number")
+
+
+def axes_of(tensor: Tensor, like: Output) -> list[Axis]:
+    """In the output's order, fastest first, with those that follow each other in memory as one."""
     axes: list[Axis] = []
-    sizes, strides = tensor.shape, tensor.stride()
-    for dim in reversed(order):
+    sizes, strides = like.shape, tensor.expand(like.shape).stride()
+    for dim in reversed(like.order or range(len(sizes))):
         if sizes[dim] == 1:
             continue
         if axes and strides[dim] == axes[-1].size * axes[-1].stride:
@@ -57,16 +60,20 @@ def indexer(axes: Sequence[Axis]) -> bytes:
     )
 
 
-def describe_input(tensor: Tensor, order: Sequence[int], width: int) -> Input:
-    """`tensor` has the output's shape, which is walked in `order`, `width` elements a thread."""
-    axes = axes_of(tensor, order)
-    if len(axes) > _MAX_AXES:
-        return describe_input(tensor.permute(*order).contiguous(), range(len(order)), width)
-    element, address = C_TYPES[tensor.dtype], struct.pack("Q", tensor.data_ptr())
+def with_few_axes(tensor: Tensor, like: Output) -> Tensor:
+    """A copy that lies like the output, if an Indexer cannot walk the tensor itself."""
+    if len(like.shape) <= _MAX_AXES or len(axes_of(tensor, like)) <= _MAX_AXES:
+        return tensor
+    return like._replace(dtype=tensor.dtype).empty(tensor.device).copy_(tensor)
+
+
+def reader_for(tensor: Tensor, like: Output, width: int) -> Reader:
+    """For a thread that takes `width` neighbours of the output."""
+    axes, element = axes_of(tensor, like), C_TYPES[tensor.dtype]
     run, others = axes[0], axes[1:]
     is_aligned = run.stride == 1 and tensor.data_ptr() % (width * tensor.element_size()) == 0
     if is_aligned and not others:
-        return Input(f"Dense<{element}>", address, tensor)
+        return Reader(f"Dense<{element}>")
     stays_in_run = run.size % width == 0 or not others
     if stays_in_run and run.stride == 0:
         fit = "kRepeated"
@@ -74,9 +81,4 @@ def describe_input(tensor: Tensor, order: Sequence[int], width: int) -> Input:
         fit = "kAligned"
     else:
         fit = "kNone"
-    return Input(f"Indexed<{element}, VectorFit::{fit}>", address + indexer(axes), tensor)
-
-
-def describe_number(value: float) -> Input:
-    # Unlike struct, ctypes rounds what is too large to infinity, as PyTorch does.
-    return Input("Number", bytes(ctypes.c_float(value)))
+    return Reader(f"Indexed<{element}, VectorFit::{fit}>", indexer(axes))

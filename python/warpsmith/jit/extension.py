@@ -42,10 +42,13 @@ def _texts(argument: str, given: str | Sequence[str] | None) -> list[Text]:
     return [Text(label, tidied(text)) for label, text in labelled.items() if text.strip()]
 
 
-def _bindings(functions: str | Sequence[str] | Mapping[str, str], wrapped: bool) -> Text:
+def _bindings(
+    functions: str | Sequence[str] | Mapping[str, str], wrapped: bool, gil_not_used: bool
+) -> Text:
     names = [functions] if isinstance(functions, str) else functions
     docstrings = names if isinstance(names, Mapping) else {name: name for name in names}
-    lines = ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {"]
+    tag = ", pybind11::mod_gil_not_used()" if gil_not_used else ""
+    lines = [f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m{tag}) {{"]
     for name, docstring in docstrings.items():
         function = f"torch::wrap_pybind_function({name})" if wrapped else name
         lines.append(f'm.def("{name}", {function}, {json.dumps(docstring, ensure_ascii=False)});')
@@ -70,12 +73,13 @@ def _key(extension: Extension) -> str:
         "",
         "native",
     )
-    has_flags = extension.cflags or extension.cuda_cflags or extension.ldflags
+    flags = (*extension.cflags, *extension.cuda_cflags, *extension.ldflags)
+    may_be_relative = any(re.match(r"-[ILi]|--include|[^-]", flag) for flag in flags)
     return sources.digest(
         extension,
         [os.environ.get(name) for name in chosen_by],
         driver.visible_capabilities() if follows_gpus else None,
-        Path.cwd() if has_flags else None,  # they may hold relative paths
+        Path.cwd() if may_be_relative else None,
         str(torch.__version__),
         torch.version.git_version,
         sysconfig.get_config_var("EXT_SUFFIX"),
@@ -203,6 +207,7 @@ def load_inline(
     keep_intermediates: bool = True,
     use_pch: bool = False,
     no_implicit_headers: bool = False,
+    gil_not_used: bool = False,
     *,
     debug: bool = False,
     sycl_sources: None = None,
@@ -218,7 +223,8 @@ def load_inline(
     cpp, cuda = _texts("cpp_sources", cpp_sources), _texts("cuda_sources", cuda_sources)
     binds_in_cuda = functions is not None and bool(cuda) and not cpp
     if functions is not None:
-        (cuda if binds_in_cuda else cpp).append(_bindings(functions, with_pytorch_error_handling))
+        bindings = _bindings(functions, with_pytorch_error_handling, gil_not_used)
+        (cuda if binds_in_cuda else cpp).append(bindings)
     cuda_headers = f"{_CPP_HEADERS}\n{_CUDA_HEADERS}" if binds_in_cuda else _CUDA_HEADERS
     units = [
         Unit(

@@ -1,10 +1,12 @@
 """`elementwise`: an expression, made a full op."""
 
+import ctypes
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,18 +14,24 @@ from torch.compiler import is_compiling
 
 from ..ops import _checks
 from ..ops._checks import BadArgument
+from ..ops._op import is_plain
 from ..ops._outputs import Output, layout_like
 from ..ops.spec import FLOAT_DTYPES
+from . import _gpu
 from ._codegen import THREADS, Specialisation, kernel_source
-from ._custom_op import CustomOp
+from ._custom_op import CustomOp, is_observed
 from ._expression import Node, gradients, in_order, number, parse
 from ._functions import FUNCTIONS
-from ._layouts import C_TYPES, describe_input, describe_number
-from ._signature import strided
+from ._layouts import C_TYPES, NUMBER, Reader, reader_for, with_few_axes
 from ._source import tidied
 from .kernels import Kernel, kernel
 
+Found = TypeVar("Found")
+
 _GRAD = Node("input", value="the gradient")
+_CONCRETE_TYPES = (Tensor, torch.nn.Parameter, int, float)
+_MOST_REMEMBERED = 1024
+_WORD = struct.Struct("Q")
 _VECTOR_BYTES = 16
 _SHORT_POSITIONS = 2**31  # as in core/indexer.h
 
@@ -40,15 +48,52 @@ def _leading(tensors: Sequence[Tensor]) -> Tensor:
     return ([t for t in tensors if t.dim() > 0 or t.device.type != "cpu"] or tensors)[0]
 
 
+def _form_of(argument: Any) -> Hashable:
+    """All of an argument that a plan depends on."""
+    if not isinstance(argument, Tensor):
+        return None
+    misalignment = argument.data_ptr() % _VECTOR_BYTES
+    return argument.shape, argument.stride(), argument.dtype, argument.device, misalignment
+
+
+def _value_of(argument: Any, reader: Reader) -> bytes:
+    if reader is not NUMBER:
+        return _WORD.pack(argument.data_ptr()) + reader.rest
+    # Unlike struct, ctypes rounds what is too large to infinity, as PyTorch does.
+    return bytes(ctypes.c_float(argument.item() if isinstance(argument, Tensor) else argument))
+
+
+def _remembered(memory: dict[Hashable, Found], key: Hashable, find: Callable[[], Found]) -> Found:
+    if (found := memory.get(key)) is None:
+        if len(memory) >= _MOST_REMEMBERED:
+            memory.clear()
+        found = memory[key] = find()
+    return found
+
+
+class _Plan(NamedTuple):
+    """A launch, less the addresses and numbers."""
+
+    function: _gpu.Function
+    device: torch.device
+    readers: list[Reader]
+    outputs: list[Output]
+    elements: int
+    blocks: int
+
+
 class FormulaOp(CustomOp):
     saves_outputs = False
+    makes_own_outputs = True
 
     def __init__(self, expression: str, inputs: Sequence[str], name: str) -> None:
         self.expression, self.inputs = expression, tuple(inputs)
         self._nodes = [Node("input", value=name) for name in inputs]
         self._root = parse(expression, dict(zip(inputs, self._nodes, strict=True)))
         self._gradients = gradients(self._root, self._nodes, _GRAD)
-        self._kernels: dict[tuple[object, ...], Kernel] = {}
+        self._kernels: dict[str, Kernel] = {}
+        self._plans: dict[Hashable, _Plan] = {}
+        self._described: dict[Hashable, list[Output]] = {}
 
         # The reference's steps, as plain values that torch.compile can follow.
         places = {node.identity: place for place, node in enumerate(self._nodes)}
@@ -77,6 +122,12 @@ class FormulaOp(CustomOp):
         return super().__call__(*arguments, *[named[name] for name in rest])
 
     def describe(self, arguments: Sequence[Any]) -> list[Output]:
+        if not all(type(argument) in _CONCRETE_TYPES for argument in arguments) or is_observed():
+            return self._describe(arguments)
+        key = tuple(map(_form_of, arguments))
+        return _remembered(self._described, key, lambda: self._describe(arguments))
+
+    def _describe(self, arguments: Sequence[Any]) -> list[Output]:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         leading = _leading(tensors)
         shape: Sequence[int] = ()
@@ -101,7 +152,7 @@ class FormulaOp(CustomOp):
     def reference(self, *arguments: Any) -> Tensor:
         """In float32 and rounded once, as the kernel is."""
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        if not is_compiling():
+        if not is_compiling() and all(map(is_plain, tensors)):
             self._outputs(arguments)
         dtype, leading = _result_dtype(tensors), _leading(tensors)
         working = torch.promote_types(dtype, torch.float32)
@@ -120,6 +171,40 @@ class FormulaOp(CustomOp):
             result = torch.where(one > 0, result, values[place])
         return result.to(dtype, copy=not self._steps)
 
+    def _plan(
+        self,
+        roots: Sequence[Node],
+        arguments: Sequence[Any],
+        like: Output,
+        dtypes: Sequence[torch.dtype],
+    ) -> _Plan:
+        leading = _leading([argument for argument in arguments if isinstance(argument, Tensor)])
+        count, width = math.prod(like.shape), _VECTOR_BYTES // like.dtype.itemsize
+        readers = [
+            reader_for(a, like, width)
+            if isinstance(a, Tensor) and a.device == leading.device
+            else NUMBER
+            for a in arguments
+        ]
+        types = Specialisation(
+            tuple(reader.type for reader in readers),
+            tuple(C_TYPES[dtype] for dtype in dtypes),
+            C_TYPES[like.dtype],
+            "uint32_t" if count < _SHORT_POSITIONS else "int64_t",
+            width,
+        )
+        is_gradient = len(arguments) > len(self.inputs)
+        name = f"{self.name}_{'backward' if is_gradient else 'forward'}"
+        source = kernel_source(name, [*self._nodes, *[_GRAD] * is_gradient], roots, types)
+        if source not in self._kernels:
+            with torch.cuda.device(leading.get_device()):
+                self._kernels[source] = kernel(source, f"warpsmith::jit::{name}")
+        function = self._kernels[source].loaded_on(_gpu.index_of(leading))
+        outputs = [like._replace(dtype=dtype) for dtype in dtypes]
+        return _Plan(
+            function, leading.device, readers, outputs, count, -(-count // (THREADS * width))
+        )
+
     def _run(
         self,
         roots: Sequence[Node],
@@ -128,37 +213,16 @@ class FormulaOp(CustomOp):
         dtypes: Sequence[torch.dtype],
     ) -> list[Tensor]:
         """`arguments` has the gradient last, if the roots are gradients."""
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        device = _leading(tensors).device
-        results = [like._replace(dtype=dtype).empty(device) for dtype in dtypes]
-        order = like.order or range(len(like.shape))
-        count, width = math.prod(like.shape), _VECTOR_BYTES // like.dtype.itemsize
-        inputs = [
-            describe_input(a.resolve_neg().expand(like.shape), order, width)
-            if isinstance(a, Tensor) and a.device == device
-            else describe_number(float(a))
-            for a in arguments
+        arguments = [
+            with_few_axes(a.resolve_neg(), like) if isinstance(a, Tensor) else a for a in arguments
         ]
-        types = Specialisation(
-            tuple(input.type for input in inputs),
-            tuple(C_TYPES[dtype] for dtype in dtypes),
-            C_TYPES[like.dtype],
-            "uint32_t" if count < _SHORT_POSITIONS else "int64_t",
-            width,
-        )
-        key = (types, *(root.identity for root in roots))
-        if key not in self._kernels:
-            is_gradient = len(arguments) > len(self.inputs)
-            name = f"{self.name}_{'backward' if is_gradient else 'forward'}"
-            source = kernel_source(name, [*self._nodes, *[_GRAD] * is_gradient], roots, types)
-            self._kernels[key] = kernel(source, f"warpsmith::jit::{name}")
-        self._kernels[key](
-            count,
-            *(input.value for input in inputs),
-            *map(strided, results),
-            grid=-(-count // (THREADS * width)),
-            block=THREADS,
-        )
+        key = (*roots, *dtypes, *map(_form_of, arguments))
+        plan = _remembered(self._plans, key, lambda: self._plan(roots, arguments, like, dtypes))
+        results = [output.empty(plan.device) for output in plan.outputs]
+        values = [_WORD.pack(plan.elements)]
+        values += map(_value_of, arguments, plan.readers)
+        values += [_WORD.pack(result.data_ptr()) for result in results]
+        plan.function.launch((plan.blocks, 1, 1), (THREADS, 1, 1), 0, values)
         return results
 
     def launch(self, arguments: Sequence[Any], outputs: Sequence[Output]) -> list[Tensor]:

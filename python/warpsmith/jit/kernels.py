@@ -69,7 +69,7 @@ class Kernel:
         self.parameters = self._binaries[capability].parameters
         self.log = self._binaries[capability].log  # the compiler's warnings
         if device is not None:
-            self._function(device)  # now, in case the first call is captured in a graph
+            self.loaded_on(device)  # now, in case the first call is captured in a graph
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(p.name for p in self.parameters)})>"
@@ -89,7 +89,8 @@ class Kernel:
             self._binaries[capability] = compile_for(self._program, capability)
         return self._binaries[capability]
 
-    def _function(self, device: int | None) -> _gpu.Function:
+    def loaded_on(self, device: int | None) -> _gpu.Function:
+        """Its launches are not checked."""
         device = _gpu.current() if device is None else device
         if device is None:
             raise UnsupportedError(
@@ -133,7 +134,7 @@ class Kernel:
             threads = _dim3("block", block, 1, _LARGEST_BLOCK)
             device = self._device_of(arguments)
             packed = [p.pack(value) for p, value in zip(self.parameters, arguments, strict=True)]
-            function = self._function(device)
+            function = self.loaded_on(device)
             self._check_fit(function, threads, shared_memory)
         except BadArgument as bad:
             raise bad.kind(f"{self.name}: {bad}") from None
@@ -145,7 +146,7 @@ class Kernel:
     ) -> Resources:
         """Registers, memory, occupancy and what limits it, for such a launch."""
         threads = block if isinstance(block, int) else math.prod(block)
-        return self._function(device).resources(threads, shared_memory)
+        return self.loaded_on(device).resources(threads, shared_memory)
 
 
 def kernel(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .layouts import LAYOUTS
+from .layouts import LAYOUTS, seeded
 
 Shape = tuple[int, ...]
 
@@ -21,15 +21,11 @@ _MOST_ELEMENTS = 2**21
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def _like(example: Tensor, shape: Shape, generator: torch.Generator) -> Tensor:
+def _like(example: Tensor, shape: Shape, seed: int) -> Tensor:
     """Random values that are spread as the example's, so that they stay in its domain."""
-    values = example.detach().flatten()
-    values = (
-        values[:: len(values) // 4096 + 1].cpu()
-        if len(values)
-        else torch.zeros(1, dtype=example.dtype)
-    )
-    place = torch.rand(shape, generator=generator, dtype=torch.float64)
+    device, values = example.device, example.detach().flatten()
+    values = values[:: len(values) // 4096 + 1] if len(values) else example.new_zeros(1)
+    place = torch.rand(shape, generator=seeded(device, seed), dtype=torch.float64, device=device)
     if not values.is_floating_point():
         return values[(place * len(values)).long()]
     values = values.double().sort().values
@@ -79,14 +75,14 @@ class Case:
         )
         return [(old, new) for old, new in itertools.chain(*pairs) if old != new]
 
-    def _tensor(self, place: int, generator: torch.Generator) -> Tensor:
+    def _tensor(self, place: int) -> Tensor:
         example = self.example[place]
-        values = _like(example, self.shapes[place], generator)
+        values = _like(example, self.shapes[place], seed=place)
         if example.dtype in _INDEX_DTYPES and values.numel():
             # They may be indices along any dimension that was long enough for them.
             bounds = [new for old, new in self._resized() if old > example.max()]
             values = torch.where(values < 0, values, values % min(bounds)) if bounds else values
-        values = values.to(example.device, self._dtype_at(place))
+        values = values.to(self._dtype_at(place))
         return LAYOUTS[self.layouts.get(place, "contiguous")](values) if values.dim() else values
 
     def inputs(self) -> list[Any]:
@@ -94,9 +90,8 @@ class Case:
             return [
                 value.detach() if isinstance(value, Tensor) else value for value in self.example
             ]
-        generator = torch.Generator().manual_seed(0)
         return [
-            self._tensor(place, generator) if place in self.shapes else value
+            self._tensor(place) if place in self.shapes else value
             for place, value in enumerate(self.example)
         ]
 

@@ -14,7 +14,7 @@ from ..ops.spec import FLOAT_DTYPES
 from . import ways
 from .cases import Case, empty_cases, other_sizes, with_layouts
 from .expected import Expected, NoGradientError, results_of
-from .layouts import random_tensor
+from .layouts import random_tensor, seeded
 
 # Each check, and the usual cause when it fails.
 CHECKS = {
@@ -104,7 +104,7 @@ class _Checker:
                 t.dtype,
                 t.device,
                 layout,
-                generator=torch.Generator(t.device).manual_seed(0),
+                generator=seeded(t.device),
             )
             for t in outputs
         ]

@@ -1,5 +1,6 @@
 """What a user's function should give on some inputs, and how closely."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..ops.spec import EPS32
 from .compare import assert_right
+from .layouts import seeded
 
 _PERTURBATIONS = 3
 _LEAST_ROUNDINGS = 8
@@ -68,12 +70,13 @@ class Expected:
         rtol: float,
         atol: float,
     ) -> None:
-        generator = torch.Generator().manual_seed(0)
+        seeds = itertools.count()
 
         def widened(values: Sequence[Any], noise: float) -> list[Any]:
             def moved(value: Tensor) -> Tensor:
-                scale = 1 + noise * torch.randn(value.shape, generator=generator).double()
-                return value.double() * scale.to(value.device)
+                generator = seeded(value.device, next(seeds))
+                draws = torch.randn(value.shape, generator=generator, device=value.device)
+                return value.double() * (1 + noise * draws.double())
 
             return [moved(value) if _is_float(value) else value for value in values]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..ops.spec import Evidence, Sample, Spec
 from .compare import assert_right
-from .layouts import random_tensor
+from .layouts import random_tensor, seeded
 
 
 @contextlib.contextmanager
@@ -134,7 +134,7 @@ def check_sample(
     variant: str | None = None,
 ) -> float:
     """`check_tensors` on seeded random tensors. The output's gradient has the same layout."""
-    generator = torch.Generator(device).manual_seed(0)
+    generator = seeded(device)
     inputs = [
         random_tensor(shape, dtype, device, layout, scale=spec.input_scale, generator=generator)
         for shape in sample.shapes

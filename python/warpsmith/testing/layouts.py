@@ -35,6 +35,10 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def seeded(device: torch.device | str, seed: int = 0) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)
+
+
 def random_tensor(
     shape: Sequence[int],
     dtype: torch.dtype,

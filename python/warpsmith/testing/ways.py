@@ -1,6 +1,7 @@
 """The ways in which `check` calls a function. Each returns its results or raises AssertionError."""
 
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -78,6 +79,15 @@ def on_a_busy_stream(
 def in_a_graph(function: Function, inputs: Sequence[Any], grads: Sequence[Tensor]) -> list[Tensor]:
     """Captured on other values than it is replayed on."""
     stand_ins, fill = _stand_ins(inputs)
+    # A capture that fails leaves PyTorch's random numbers unusable, so its usual cause comes first.
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results_of(function, stand_ins)
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
     graph = torch.cuda.CUDAGraph()
     # The outer block restores the stream, which a failed capture does not.
     with torch.cuda.stream(torch.cuda.current_stream()):
