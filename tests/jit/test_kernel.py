@@ -139,6 +139,7 @@ def test_with_no_gpu_it_compiles_and_cannot_launch():
             'source, line 3: identifier "y" is undefined\n +3 \\| __global__',
         ),
         ("\ufeff// é\r\n__global__ void k() {\r\n  y;\r\n}", "k", "source, line 3: "),
+        ("// \0\n__global__ void k(flot x) {}", "k", r"line 2: [^\n]*flot[^\n]*\n[^\n]*$"),
         ("__global__ void k() {", "k", "Is a `}` or a `;` missing"),
         (SCALE, "scal", '`scal` does not name one kernel: identifier "scal" is undefined'),
         (SCALE, "scale", "with its namespace and template arguments"),
@@ -151,7 +152,7 @@ def test_with_no_gpu_it_compiles_and_cannot_launch():
             r"numeric\.cuh, line [\s\S]*reached from source, line 3",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_compile_error_is_short_and_shows_the_users_line(source, name, message):
     with pytest.raises(jit.CompileError, match=message) as caught:

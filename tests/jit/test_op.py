@@ -178,6 +178,20 @@ def test_several_outputs_indices_and_a_result_that_is_an_input(inputs):
     assert torch.autograd.grad(rows.sum(), inputs[0])[0][:, 0].tolist() == [1, 0, 0, 1, 0]
 
 
+def test_a_weight_that_is_no_argument_does_not_go_untrained(inputs):
+    op = jit.op("closed", lambda x: x * inputs[1].detach(), reference=lambda x: x * inputs[1])
+    with pytest.raises(ValueError, match="is not among its arguments"):
+        op(inputs[0])
+
+
+def test_autocast_reaches_no_launcher(inputs):
+    def gram(x):
+        return x @ x.T
+
+    with torch.autocast(inputs[0].device.type):
+        assert jit.op("gram", gram, reference=gram)(inputs[0]).dtype == torch.float32
+
+
 def test_a_kernel_itself_is_no_launcher(nvrtc):
     with pytest.raises(TypeError, match="`forward` is <kernel cube"):
         jit.op("cube", jit.kernel(SOURCE, "cube"), reference=reference)

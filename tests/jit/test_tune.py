@@ -50,6 +50,8 @@ def test_a_configuration_that_writes_too_little_is_dropped_though_the_output_was
         tuning = jit.tune(*square, grid=16)
     assert {trial.block for trial in tuning.trials if trial.dropped} == {64, 128}
     assert "its output differs from that of block=256" in str(tuning)
+    with pytest.raises(RuntimeError, match="was dropped"):
+        tuning.trials[-1](x, out, N)
 
 
 def test_a_kernel_that_works_in_place_never_sees_its_own_results(kernel_device):

@@ -52,6 +52,7 @@ WAIT = [
             ("host work", 3000, "load"),
         ),
         (launched(3990, 4000, 5000), ("host work", 3000, "Python")),
+        (launched(3990, 4000, 5000)[1:], ("host work", 3000, "a launch that the trace lacks")),
         (
             [*launched(20, 900, 1400, "ncclDevKernel", 9), *launched(40, 1400, 2000)],
             ("communication", 400, "ncclDevKernel"),

@@ -103,7 +103,11 @@ def _show_counters(file: Path, options: argparse.Namespace) -> None:
 
 def _read_trace(file: Path) -> list[Timeline]:
     try:
-        data = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        data = (
+            gzip.decompress(file.read_bytes())
+            if file.suffix.lower() == ".gz"
+            else file.read_bytes()
+        )
         return read_timelines(json.loads(data, strict=False))
     except (ValueError, KeyError, TypeError, AttributeError, EOFError, gzip.BadGzipFile) as error:
         raise ValueError(f"{file} is not a whole trace of torch.profiler ({error})") from None
@@ -129,12 +133,12 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("profile what? Wanted such as `warpsmith profile -- python train.py`")
     _check(options)
     code, files = 0, [Path(command[0])]
-    if command[0].endswith((".ncu-rep", ".json", ".json.gz")):
+    if command[0].lower().endswith((".ncu-rep", ".json", ".json.gz")):
         if len(command) > 1 or not files[0].is_file():
             raise ValueError(
                 f"`{shlex.join(command)}` is not one existing file; options go before it"
             )
-        options.timeline = files[0].suffix != ".ncu-rep"
+        options.timeline = files[0].suffix.lower() != ".ncu-rep"
     elif shutil.which(command[0]) is None:
         raise ValueError(
             f"`{command[0]}` is no program. For a script, write `python {command[0]}`."

@@ -68,7 +68,7 @@ def _unshared(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor
 
 
 @contextlib.contextmanager
-def _autograd_within_op() -> Iterator[None]:
+def autograd_within_op() -> Iterator[None]:
     """The dispatcher switches autograd off while an op's kernel runs."""
     keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with (
@@ -224,10 +224,9 @@ class CustomOp(abc.ABC):
         self._note_fallback(str(failure))
         if not self._warned:
             self._warned = True
-            remedy = " List the kernel's dtypes in `dtypes`." * isinstance(failure, DTypeError)
-            message = (
-                f"{self.name} is falling back to PyTorch. {failure}{'.' * bool(remedy)}{remedy}"
-            )
+            message = f"{self.name} is falling back to PyTorch. {failure}"
+            if isinstance(failure, DTypeError):
+                message += ". List the kernel's dtypes in `dtypes`."
             warnings.warn(message, FallbackWarning, stacklevel=2)
 
     def _by_reference(self, arguments: Sequence[Any]) -> list[Tensor]:
@@ -298,7 +297,7 @@ class CustomOp(abc.ABC):
     ) -> list[Tensor]:
         """The reference's gradients, differentiable in turn if gradients are being recorded."""
         differentiable = torch.is_grad_enabled()
-        with _autograd_within_op():
+        with autograd_within_op():
             # Each its own node, though one tensor be given twice or be made from another.
             inputs = [
                 (t.view_as(t) if differentiable else t.detach().requires_grad_())

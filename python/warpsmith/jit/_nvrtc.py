@@ -106,7 +106,11 @@ def _fetch(handle: object, what: str) -> bytes:
 
 def _failure(program: Program, log: str, shown_as: Path) -> CompileError:
     label = str(program.file or "source")
-    error = compile_error(program.name, log, {str(shown_as): (label, program.source)})
+    own = {str(shown_as): (label, program.source)}
+    # After an error in the source, those in what follows it only repeat that.
+    before = re.split(rf"^(?:{_END_FILE}|{_NAME_FILE}|__nv_name_map)\(", log, flags=re.M)[0]
+    error = compile_error(program.name, before if re.search(r"error\b.*:", before) else log, own)
+    error.log = log
     first = str(error).split("\n")[1]
     if first.startswith(_END_FILE):
         unclosed = f"{label} ends inside a declaration. Is a `}}` or a `;` missing?"

@@ -26,7 +26,7 @@ class CompileError(BuildError):
 
 def tidied(text: str) -> str:
     """Without what editors add and compilers trip over. Lines keep their numbers."""
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).replace("\0", " ")
 
 
 def read_source(file: Path) -> str:

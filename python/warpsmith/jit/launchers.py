@@ -1,7 +1,7 @@
 """`op`: a function that launches kernels, made a full op."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from ..ops._checks import BadArgument
 from ..ops._outputs import Output
 from ..ops.spec import FLOAT_DTYPES
-from ._custom_op import CustomOp, as_list
+from ._custom_op import CustomOp, as_list, autograd_within_op
 from .kernels import Kernel
 
 _EXACT_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -36,9 +36,12 @@ def _plain(argument: Any) -> Any:
     return tensor.clone() if tensor.data_ptr() % _VECTOR_BYTES else tensor
 
 
-def _on_gpu_of(arguments: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
-    """So that a launcher's `device="cuda"` and current stream are those of its tensors."""
-    return torch.cuda.device(max(a.get_device() for a in arguments if isinstance(a, Tensor)))
+@contextlib.contextmanager
+def _launching_for(arguments: Sequence[Any]) -> Iterator[None]:
+    """A launcher's `device="cuda"` and current stream are its tensors', and nothing is cast."""
+    gpu = max(a.get_device() for a in arguments if isinstance(a, Tensor))
+    with torch.cuda.device(gpu), torch._C._DisableAutocast():
+        yield
 
 
 def _shown(value: Any) -> str:
@@ -64,21 +67,29 @@ class LauncherOp(CustomOp):
         return self._reference(*arguments)
 
     def _outputs_of_reference(self, arguments: Sequence[Any]) -> list[Output]:
-        results = self._by_reference(arguments)
+        with autograd_within_op():
+            results = self._by_reference(
+                [a.detach() if isinstance(a, Tensor) else a for a in arguments]
+            )
         if not results or not all(isinstance(result, Tensor) for result in results):
             raise TypeError(f"{self.name}: the reference must return a tensor, or a tuple of them")
+        if any(result.requires_grad for result in results):
+            raise ValueError(
+                f"{self.name}: the reference uses a tensor that needs a gradient and is not among "
+                "its arguments. Pass it as one, or it would get none."
+            )
         return [Output(result.shape, result.dtype) for result in results]
 
     def _describe_shapes(self, *shaped: Any) -> list[Output]:
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            return self._outputs_of_reference(
-                [
-                    torch.empty(a.shape, dtype=a.dtype, device=a.device)
-                    if isinstance(a, _Shaped)
-                    else a
-                    for a in shaped
-                ]
+        def without_values(a: Any) -> Any:
+            return (
+                torch.empty(a.shape, dtype=a.dtype, device=a.device)
+                if isinstance(a, _Shaped)
+                else a
             )
+
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            return self._outputs_of_reference([*map(without_values, shaped)])
 
     def describe(self, arguments: Sequence[Any]) -> list[Output]:
         """By running the reference on tensors that have no values."""
@@ -116,7 +127,7 @@ class LauncherOp(CustomOp):
 
     def launch(self, arguments: Sequence[Any], outputs: Sequence[Output]) -> list[Tensor]:
         device = next(a.device for a in arguments if isinstance(a, Tensor))
-        with _on_gpu_of(arguments):
+        with _launching_for(arguments):
             results = as_list(self._launcher(*map(_plain, arguments)))
         return self._checked("forward", results, outputs, device)
 
@@ -132,7 +143,7 @@ class LauncherOp(CustomOp):
             _plain(tensors[0]) if len(tensors) == 1 else tuple(map(_plain, tensors))
             for tensors in (grads, outputs)
         )
-        with _on_gpu_of(arguments):
+        with _launching_for(arguments):
             found = as_list(self._backward_launcher(grad, output, *map(_plain, arguments)))
         is_tensor = [isinstance(argument, Tensor) for argument in arguments]
         if len(found) == len(arguments):

@@ -39,7 +39,7 @@ class Trial:
 
     def __call__(self, *arguments: Any, grid: Dims | None = None) -> None:
         """`grid` is needed for other sizes than those tuned on."""
-        if self.kernel is None:
+        if self.kernel is None or self.dropped:
             raise RuntimeError(f"{self!r} was dropped: {self.dropped}")
         grid = self.grid if grid is None else grid
         self.kernel(*arguments, grid=grid, block=self.block, shared_memory=self.shared_memory)
@@ -162,9 +162,10 @@ def tune(
     """Times `kernel(*args)` for each combination of `block`, `constants` and `max_registers`.
 
     A block of several dimensions is a tuple within the list. `grid` and `shared_memory` may be
-    functions of `block` and of constants, by name; so may a
-    constant, of `block`. A configuration is dropped if it does not compile or launch, or if its
-    output is not the one that most give, within `rtol`. The arguments end as they began.
+    functions of `block` and of constants, by name; a constant may be a function of `block`.
+
+    A configuration is dropped if it does not compile or launch, or if its output is not the one
+    that most give, within `rtol`. The arguments end as they began.
     """
     if not isinstance(kernel, Kernel):
         raise TypeError(f"warpsmith.jit.tune: `kernel` is {kernel!r}; wanted one from jit.kernel")

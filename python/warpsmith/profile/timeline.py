@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -132,13 +133,11 @@ def _cause_of(
     if (name := _doing(talking, gap)) != "Python":
         return "communication", name
     if launch is None or launch.end <= gap[0]:
-        # The work was queued in time.
-        is_short = gap[1] - gap[0] < _LAUNCHING
-        return (
-            ("launches", "between queued kernels")
-            if is_short
-            else ("synchronisation", "a stream waits for an event")
-        )
+        if gap[1] - gap[0] < _LAUNCHING:
+            return "launches", "between queued kernels"
+        if launch is None:
+            return "host work", "a launch that the trace lacks"
+        return "synchronisation", "a stream waits for an event"
     waits = [
         event
         for event in events
@@ -246,6 +245,8 @@ def read_timelines(trace: Any) -> list[Timeline]:
         for r in records
         if r.get("ph") == "X"
     ]
+    if not all(math.isfinite(event.end) for event in events):
+        raise ValueError("an event's time is not a number")
     host = [e for e in events if e.category in ("cpu_op", "user_annotation") or _is_call(e)]
     by_device = defaultdict(list)
     for event in events:
