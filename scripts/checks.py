@@ -1,5 +1,6 @@
 """The steps of scripts/test. Each runs in the top folder and returns whether it passed."""
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -88,7 +89,7 @@ def cpp() -> bool:
 
 
 def tidy() -> bool:
-    """clang-tidy on the host code (5 minutes on two cores)"""
+    """clang-tidy on the host code (8 minutes on two cores)"""
     prefix = _library().prefix
     pytorch = Path(torch.__file__).parent / "include"
     fetched = Path("build/tests/cpp/_deps/googletest-src/googletest/include")
@@ -122,6 +123,8 @@ def tidy() -> bool:
 
 def pytest() -> bool:
     """the Python tests, which also build and install the package (15 minutes on two cores)"""
+    # Workers that each spin a thread for every core take many times as long.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     return _python("pytest", "-q", f"-n{min(tools.job_count(), 8)}", "--dist=loadgroup")
 
 
