@@ -37,12 +37,15 @@ def parse(text: str) -> dict[str, bool]:
     return wanted
 
 
+def listed() -> str:
+    """TORCH_CUDA_ARCH_LIST, or "" if it leaves the choice to the visible GPUs."""
+    text = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    return "" if text == "native" else text
+
+
 def choose(supported: Collection[str]) -> list[str]:
     """TORCH_CUDA_ARCH_LIST, else the visible GPUs, else DEFAULT; of those, what nvcc supports."""
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    if listed == "native":
-        listed = ""
-    wanted = parse(listed or " ".join(visible_capabilities() or DEFAULT))
+    wanted = parse(listed() or " ".join(visible_capabilities() or DEFAULT))
     usable = {name for name in supported if float(name) >= _OLDEST}
     chosen = {name: ptx for name, ptx in wanted.items() if name in usable}
     newest = max(usable, key=float, default=None)

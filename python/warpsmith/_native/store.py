@@ -96,7 +96,7 @@ def obtain(
     """`load(entry)` for the entry named by the digest `key`, built first unless it is good."""
     limit = size_limit()
     for folder in (place / "jit" for place in ([root] if root else cache.roots())):
-        if _is_good(folder / key) and not os.access(folder, os.W_OK):
+        if not os.access(folder, os.W_OK) and _is_good(folder / key):
             return load(folder / key)
 
     folder = (root or cache.writable_root()) / "jit"

@@ -8,9 +8,9 @@ import json
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
+from .._native.cache import say
 from .._native.errors import UnavailableError
 from ..profile import ncu, report, roofline, tracing
 from ..profile.timeline import Timeline, read_timelines
@@ -44,10 +44,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OPTIONS",
         help="as in --ncu-options=--clock-control=base",
     )
-
-
-def _say(message: str) -> None:
-    print(f"warpsmith: {message}", file=sys.stderr)
 
 
 def _destination(chosen: Path | None, suffix: str) -> Path:
@@ -156,11 +152,11 @@ def run(options: argparse.Namespace) -> int:
             roofline=options.roofline is not None,
             extra=shlex.split(options.ncu_options),
         )
-        _say(f"the report is kept as {files[0]}")
+        say(f"the report is kept as {files[0]}")
     if options.timeline:
         _show_timelines(files, options)
     else:
         _show_counters(files[0], options)
     if code:
-        _say(f"`{command[0]}` exited with {code}")
+        say(f"`{command[0]}` exited with {code}")
     return int(code != 0)

@@ -80,7 +80,7 @@ def autograd_within_op() -> Iterator[None]:
 
 
 def is_observed() -> bool:
-    """Whether anything is watching the dispatcher. If not, going round it halves a call's time."""
+    """Whether anything is watching the dispatcher. If not, going round it is quicker."""
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()

@@ -54,7 +54,7 @@ def number(value: float) -> Node:
 def apply(function: str, *operands: Node) -> Node:
     if function == "neg" and isinstance(operands[0].value, float):
         return number(-operands[0].value)
-    if function == "pow" and operands[1].value in (2.0, 3.0):  # powf takes 50 instructions
+    if function == "pow" and operands[1].value in (2.0, 3.0):  # powf is a long routine
         square = Node("*", (operands[0], operands[0]))
         return square if operands[1].value == 2 else Node("*", (square, operands[0]))
     return Node(function, operands)

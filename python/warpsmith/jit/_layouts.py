@@ -10,6 +10,7 @@ from torch import Tensor
 from ..ops._outputs import Output
 
 C_TYPES = {torch.float32: "float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
+VECTOR_BYTES = 16  # as in core/portable.h
 _MAX_AXES = 8  # as in core/indexer.h
 
 

@@ -1,11 +1,14 @@
 """Users' source text on its way to a compiler, and the compiler's complaints on their way back."""
 
 import codecs
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .._native.errors import BuildError
+
+PathLike = str | os.PathLike[str]
 
 # GCC and Clang write `file:7:3: error: …`; nvcc, NVRTC and MSVC write `file(7): error: …`.
 _DIAGNOSTIC = re.compile(
@@ -27,6 +30,11 @@ class CompileError(BuildError):
 def tidied(text: str) -> str:
     """Without what editors add and compilers trip over. Lines keep their numbers."""
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).replace("\0", " ")
+
+
+def absolute_paths(given: PathLike | Sequence[PathLike] | None) -> tuple[Path, ...]:
+    listed = [given] if isinstance(given, str | os.PathLike) else given or []
+    return tuple(Path(path).absolute() for path in listed)
 
 
 def read_source(file: Path) -> str:

@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 
-from .._native import driver, sources, store, toolchain
+from .._native import architectures, driver, sources, store, toolchain
 from ._extension_build import Build, Extension, Text, Unit
-from ._source import CompileError, read_source, tidied
+from ._source import CompileError, PathLike, absolute_paths, read_source, tidied
 
-PathLike = str | os.PathLike[str]
 Flags = Sequence[str] | None
 
 _CPP_HEADERS = "#include <torch/extension.h>"
@@ -69,10 +68,7 @@ def _key(extension: Extension) -> str:
         "NVCC_PREPEND_FLAGS",
         "NVCC_APPEND_FLAGS",
     )
-    follows_gpus = extension.with_cuda and os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() in (
-        "",
-        "native",
-    )
+    follows_gpus = extension.with_cuda and not architectures.listed()
     flags = (*extension.cflags, *extension.cuda_cflags, *extension.ldflags)
     may_be_relative = any(re.match(r"-[ILi]|--include|[^-]", flag) for flag in flags)
     return sources.digest(
@@ -169,8 +165,6 @@ def _describe(
     debug: bool,
 ) -> Extension:
     cflags, cuda_cflags, ldflags = map(_words, flags)
-    listed = [includes] if isinstance(includes, str | os.PathLike) else includes or []
-    folders = tuple(Path(folder).absolute() for folder in listed)
     with_cuda = bool(with_cuda) or any(unit.is_cuda for unit in units)
     return Extension(
         name,
@@ -178,7 +172,7 @@ def _describe(
         cflags,
         cuda_cflags,
         ldflags,
-        folders,
+        absolute_paths(includes),
         with_cuda,
         is_python_module,
         debug,
@@ -260,8 +254,7 @@ def load(
 ) -> Any:
     """As `load_inline`, for files. A change to one, or to a header it includes, loads anew."""
     _refuse(is_standalone=is_standalone, extra_sycl_cflags=extra_sycl_cflags, with_sycl=with_sycl)
-    listed = [sources] if isinstance(sources, str | os.PathLike) else sources
-    files = [Path(file).absolute() for file in listed]
+    files = absolute_paths(sources)
     for file in files:
         if not file.is_file():
             raise FileNotFoundError(f"warpsmith.jit.load: `sources` has {file}, which is no file")

@@ -22,7 +22,7 @@ from ._codegen import THREADS, Specialisation, kernel_source
 from ._custom_op import CustomOp, is_observed
 from ._expression import Node, gradients, in_order, number, parse
 from ._functions import FUNCTIONS
-from ._layouts import C_TYPES, NUMBER, Reader, reader_for, with_few_axes
+from ._layouts import C_TYPES, NUMBER, VECTOR_BYTES, Reader, reader_for, with_few_axes
 from ._source import tidied
 from .kernels import Kernel, kernel
 
@@ -32,7 +32,6 @@ _GRAD = Node("input", value="the gradient")
 _CONCRETE_TYPES = (Tensor, torch.nn.Parameter, int, float)
 _MOST_REMEMBERED = 1024
 _WORD = struct.Struct("Q")
-_VECTOR_BYTES = 16
 _SHORT_POSITIONS = 2**31  # as in core/indexer.h
 
 
@@ -52,7 +51,7 @@ def _form_of(argument: Any) -> Hashable:
     """All of an argument that a plan depends on."""
     if not isinstance(argument, Tensor):
         return None
-    misalignment = argument.data_ptr() % _VECTOR_BYTES
+    misalignment = argument.data_ptr() % VECTOR_BYTES
     return argument.shape, argument.stride(), argument.dtype, argument.device, misalignment
 
 
@@ -179,7 +178,7 @@ class FormulaOp(CustomOp):
         dtypes: Sequence[torch.dtype],
     ) -> _Plan:
         leading = _leading([argument for argument in arguments if isinstance(argument, Tensor)])
-        count, width = math.prod(like.shape), _VECTOR_BYTES // like.dtype.itemsize
+        count, width = math.prod(like.shape), VECTOR_BYTES // like.dtype.itemsize
         readers = [
             reader_for(a, like, width)
             if isinstance(a, Tensor) and a.device == leading.device

@@ -16,7 +16,7 @@ from . import _gpu
 from ._gpu import Dim3, Resources
 from ._nvrtc import Binary, Program, compile_for
 from ._signature import tensor_in
-from ._source import read_source, tidied
+from ._source import absolute_paths, read_source, tidied
 
 Dims = int | Sequence[int]
 Constants = Mapping[str, int | float | str]
@@ -36,11 +36,7 @@ def _dim3(name: str, value: Any, least: int, largest: Dim3) -> Dim3:
 
 
 def _capability_without_gpu() -> str:
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    wanted = architectures.parse(
-        listed if listed not in ("", "native") else architectures.DEFAULT[-1]
-    )
-    return max(wanted, key=float)
+    return max(architectures.parse(architectures.listed() or architectures.DEFAULT[-1]), key=float)
 
 
 def _macro_value(value: int | float | str) -> str:
@@ -61,13 +57,14 @@ class Kernel:
         self._program = dataclasses.replace(
             program, options=(*program.options, *cap), macros=macros
         )
+        self._binaries: dict[str, Binary] = {}
         self._functions: dict[int, _gpu.Function] = {}
 
         device = _gpu.current()
         capability = _capability_without_gpu() if device is None else _gpu.capability(device)
-        self._binaries = {capability: compile_for(self._program, capability)}
-        self.parameters = self._binaries[capability].parameters
-        self.log = self._binaries[capability].log  # the compiler's warnings
+        binary = self._binary(capability)
+        self.parameters = binary.parameters
+        self.log = binary.log  # the compiler's warnings
         if device is not None:
             self.loaded_on(device)  # now, in case the first call is captured in a graph
 
@@ -171,11 +168,10 @@ def kernel(
     file = None if isinstance(source, str) else Path(source).absolute()
     text = read_source(file) if file else tidied(str(source))
     flags = [options] if isinstance(options, str) else list(options)
-    listed = [include_paths] if isinstance(include_paths, str | os.PathLike) else include_paths
     # As include paths, so that the cache watches their headers too.
-    folders = (*listed, *(flag[2:] for flag in flags if flag.startswith("-I")))
+    from_flags = absolute_paths([flag[2:] for flag in flags if flag.startswith("-I")])
     flags = [flag for flag in flags if not flag.startswith("-I")] + ["-G"] * debug
     program = Program(
-        text, name.strip(), tuple(flags), tuple(Path(f).absolute() for f in folders), file
+        text, name.strip(), tuple(flags), absolute_paths(include_paths) + from_flags, file
     )
     return Kernel(program, constants or {}, max_registers)

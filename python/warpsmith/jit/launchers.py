@@ -14,10 +14,10 @@ from ..ops._checks import BadArgument
 from ..ops._outputs import Output
 from ..ops.spec import FLOAT_DTYPES
 from ._custom_op import CustomOp, as_list, autograd_within_op
+from ._layouts import VECTOR_BYTES
 from .kernels import Kernel
 
 _EXACT_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_VECTOR_BYTES = 16
 
 
 class _Shaped(NamedTuple):
@@ -33,7 +33,7 @@ def _plain(argument: Any) -> Any:
     if not isinstance(argument, Tensor):
         return argument
     tensor = argument.detach().resolve_neg().contiguous()
-    return tensor.clone() if tensor.data_ptr() % _VECTOR_BYTES else tensor
+    return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
 
 
 @contextlib.contextmanager

@@ -141,9 +141,9 @@ def record(
     return code
 
 
-def export(report: Path, *options: str) -> str:
+def export(ncu: str, report: Path, *options: str) -> str:
     answer = tools.ask(
-        find_ncu(),
+        ncu,
         "--import",
         str(report),
         "--csv",
@@ -158,9 +158,10 @@ def export(report: Path, *options: str) -> str:
 
 def read(report: Path, kernel: str | None, most_lines: int) -> list[Launch]:
     """The launches, slowest first, the first `most_lines` of them with their hottest lines."""
+    ncu = find_ncu()
     launches = [
         launch
-        for launch in read_launches(export(report, "--page=raw"))
+        for launch in read_launches(export(ncu, report, "--page=raw"))
         if re.search(kernel or "", launch.name)
     ]
     if not launches:
@@ -178,7 +179,7 @@ def read(report: Path, kernel: str | None, most_lines: int) -> list[Launch]:
                 f"--launch-skip={launch.place}",
                 "--launch-count=1",
             ]
-            launch.hot_line = read_hot_line(export(report, *options))
+            launch.hot_line = read_hot_line(export(ncu, report, *options))
 
     with ThreadPoolExecutor(tools.job_count()) as pool:
         list(pool.map(add_hot_line, launches[:most_lines]))

@@ -15,7 +15,7 @@ _ACTIVITIES = {"kernel": "kernel", "gpu_memcpy": "copy", "gpu_memset": "copy"}
 _COMMUNICATION = re.compile(r"^(nccl|gloo:|c10d::|_c10d_functional::)", re.I)
 _WAITS = re.compile(r"Synchronize|^cudaFree|^cudaMemcpy$")
 # All times are in microseconds. A host that takes longer than this between two launches is doing
-# more than launching; PyTorch takes 5 to 50 for an op under the profiler.
+# more than launching.
 _LAUNCHING = 100
 # The time in which a host that has waited for the GPU is still catching up.
 _CATCHING_UP = 500

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.spec import Shape
 from .layouts import LAYOUTS, seeded
-
-Shape = tuple[int, ...]
 
 # Around a vector, a warp, a block and a grid's y.
 _ODD_SIZES = (1, 2, 3, 5, 31, 33, 127, 257, 1025, 4099, 70001)
