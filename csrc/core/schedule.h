@@ -14,6 +14,8 @@ struct Schedule {
   int shared_steps = 0;
   Divisor span;   // steps that a shared patch counts for: its own, or a few more to align the runs
   Divisor quota;  // the length of a run
+  // Every patch is one tile in two runs, and the GPU starts their two blocks as a cluster.
+  bool paired = false;
 };
 
 class JobQueue {

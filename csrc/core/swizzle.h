@@ -16,7 +16,7 @@ WS_HOST_DEVICE constexpr int swizzle(int index, int key) {
 
 inline constexpr int kSwizzledLineBytes = kBankGroups * kVectorBytes;
 
-// The same as TMA does it, for a byte of a box whose rows are `row_bytes` long: 64 or 128.
+// The same as TMA does it, for a byte of a box whose rows are `row_bytes` long: 32, 64 or 128.
 WS_HOST_DEVICE constexpr int swizzle_bytes(int offset, int row_bytes) {
   return offset ^ (offset / kBankGroups & (row_bytes - kVectorBytes));
 }

@@ -19,16 +19,20 @@ struct PipelineBarriers {
 // One thread's place in the ring.
 class Pipeline {
  public:
-  // Every thread of the cluster constructs one, together.
+  // Every thread of the cluster constructs one, together. `cluster` is the number of blocks that
+  // share the stages: all of them, or 1.
   WS_DEVICE Pipeline(PipelineBarriers& barriers, int stages, int producers, int reading_warps,
                      int cluster)
-      : barriers_(barriers), stages_(stages), cluster_(cluster) {
+      : barriers_(barriers),
+        stages_(stages),
+        cluster_(cluster),
+        told_(ptx::in_block(barriers.empty, ptx::cluster_rank() ^ (threadIdx.x & (cluster - 1)))) {
     if (threadIdx.x < stages) {
       ptx::mbarrier_init(&barriers.full[threadIdx.x], producers);
       ptx::mbarrier_init(&barriers.empty[threadIdx.x], reading_warps * cluster);
     }
     __syncthreads();
-    if (cluster > 1) {
+    if (ptx::cluster_size() > 1) {
       ptx::cluster_arrive_relaxed();
       ptx::cluster_wait();
     }
@@ -65,18 +69,19 @@ class Pipeline {
 
   WS_DEVICE void wait_until_full() { ptx::mbarrier_wait(&barriers_.full[stage_], lap_); }
 
-  // A whole warp of a consumer calls it.
+  WS_DEVICE bool is_full() { return ptx::mbarrier_test(&barriers_.full[stage_], lap_); }
+
+  // A whole warp of a consumer calls it, and a lane tells each block. A negative stage is none.
   WS_DEVICE void release(int stage) {
     const int lane = threadIdx.x % kWarpSize;
-    if (lane >= cluster_) return;
-    if (cluster_ == 1) return ptx::mbarrier_arrive(&barriers_.empty[stage]);
-    ptx::mbarrier_arrive_at(ptx::in_block(&barriers_.empty[stage], lane));
+    ptx::mbarrier_arrive_at_if(lane < cluster_ && stage >= 0, told_ + stage * sizeof(uint64_t));
   }
 
  private:
   PipelineBarriers& barriers_;
   int stages_;
   int cluster_;
+  uint32_t told_;  // the `empty` barriers of the block that this lane tells
   int stage_ = 0;
   int lap_ = 0;
 };

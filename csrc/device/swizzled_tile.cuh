@@ -18,6 +18,9 @@ class TileDescriptor {
   WS_DEVICE explicit TileDescriptor(const void* tile)
       : start_(in_units(ptx::shared_address(tile) & kOffsetMask)) {}
 
+  // To a tile that begins this many lines further on, a multiple of 8.
+  WS_DEVICE void move(int lines) { start_ += lines * in_units(kSwizzledLineBytes); }
+
   // The operand of one wgmma: from `row`, a multiple of 64, and from `k`, a multiple of 16.
   WS_DEVICE uint64_t at(int row, int k) const {
     const int offset = row * kSwizzledLineBytes + k * (Transposed ? kSwizzledLineBytes : 2);

@@ -5,7 +5,7 @@
 namespace warpsmith::verify {
 namespace {
 
-enum class Fusion : uint8_t { kNone, kLinear, kGated };
+enum class Fusion : uint8_t { kNone, kBias, kLinear, kGated };
 
 // Operands have one dimension of batches. Each is row-major, or transposed.
 struct Shape {
@@ -67,7 +67,14 @@ void check_product(Checker& checker, DType dtype, const Shape& shape, bool tf32)
   Case test{tf32 ? "matmul, TF32 allowed" : "matmul", dtype,
             of_a.describe() + " by " + of_b.describe(),
             shape.batches * shape.m * shape.n * shape.k + 1};
-  if (shape.fusion != Fusion::kNone) {
+  if (shape.fusion == Fusion::kBias) {
+    const std::vector<double> biases = bias.values();
+    for (size_t i = 0; i < output.expected.values.size(); ++i) {
+      output.expected.values[i] += biases[i % shape.n];
+      output.expected.floors[i] += kFloatEpsilon * std::abs(biases[i % shape.n]);
+    }
+    args.bias = bias.view().data;
+  } else if (shape.fusion != Fusion::kNone) {
     Output kept{Tensor::poisoned(dtype, {gated ? 2 : 1, shape.batches, shape.m, shape.n})};
     const Expected ups = gated ? product(shape, a, up, precision) : Expected();
     const std::vector<double> biases = bias.values();
@@ -109,6 +116,9 @@ void check_matmul(Checker& checker) {
                           {2, 136, 72, 72, false, true},
                           {1, 264, 136, 72, true, false},
                           {3, 40, 168, 136, true, true},
+                          {3, 40, 168, 136, false, false, Fusion::kBias},
+                          {40, 77, 256, 24, false, true, Fusion::kBias},
+                          {1, 20, 75, 1096, false, true, Fusion::kBias},
                           {1, 131, 141, 45, false, true, Fusion::kLinear, Activation::kGelu, 1},
                           {2, 67, 45, 33, true, false, Fusion::kLinear, Activation::kRelu},
                           {1, 136, 392, 72, false, true, Fusion::kLinear, Activation::kGeluTanh},

@@ -64,6 +64,9 @@ void expect_covered(const Plan& plan) {
       ASSERT_EQ(first, step);
       step += part.second.steps;
       if (plan.variant != Variant::kWgmma) continue;
+      if (plan.schedule.paired) {
+        ASSERT_TRUE(parts.size() == 2 && part.first / 2 == finisher / 2);
+      }
       ASSERT_EQ(part.first, finisher - back * tiling.cluster());
       ASSERT_EQ(part.second.partial, back-- > 0 ? part.first : -1);
     }
@@ -97,6 +100,8 @@ TEST(MatmulSelection, TakesEveryProductOnEveryGpu) {
 TEST(MatmulSelection, JobsCoverTheProductOnce) {
   std::set<int> shapes;
   int shared_out = 0;
+  int paired = 0;
+  int swapped = 0;
   for (const int64_t m : {5, 24, 136, 384, 788, 1500, 3152}) {
     for (const int64_t n : {40, 264, 771, 1280, 2048, 3584, 11008}) {
       for (const int64_t k : {72, 1024, 3080, 16384}) {
@@ -108,6 +113,8 @@ TEST(MatmulSelection, JobsCoverTheProductOnce) {
           expect_covered(select(gated(args), kHopper).plan());
           if (plan.variant == Variant::kWgmma) shapes.insert(plan.shape);
           if (plan.schedule.shared_steps > 0) ++shared_out;
+          paired += int{plan.schedule.paired};
+          swapped += int{plan.shared.swapped};
         }
         if (HasFailure()) return;
       }
@@ -115,6 +122,22 @@ TEST(MatmulSelection, JobsCoverTheProductOnce) {
   }
   EXPECT_GE(shapes.size(), kWgmmaShapeCount - 3);
   EXPECT_GT(shared_out, 20);
+  EXPECT_GT(paired, 10);
+  EXPECT_GT(swapped, 10);
+}
+
+TEST(MatmulSelection, SwapsOperandsOnlyWhereTheEpilogueAllows) {
+  const Args plain = linear(DType::kBFloat16, 788, 3072, 3072);
+  const Plan plan = select(plain, kHopper).plan();
+  ASSERT_TRUE(plan.shared.swapped);
+  EXPECT_EQ(plan.problem.n, 788);
+  EXPECT_EQ(plan.problem.a.data, plain.b.data);
+
+  std::array longer{plain, plain, plain, gated(plain), linear(DType::kBFloat16, 788, 3071, 3072)};
+  longer[0].activation = Activation::kRelu;
+  longer[1].residual = plain.output.data;
+  longer[2].kept = plain.output.data;
+  for (const Args& args : longer) EXPECT_FALSE(select(args, kHopper).plan().shared.swapped);
 }
 
 TEST(MatmulSelection, UsesTheBestUnitsThatTheGpuHas) {

@@ -78,7 +78,7 @@ def test_every_layout_is_read_in_place(dtype, layouts):
 @pytest.mark.parametrize("layouts", list(itertools.product([False, True], repeat=2)))
 def test_sizes_that_reach_every_tile_and_schedule(layouts):
     sizes = itertools.product(
-        [24, 136, 384, 792, 1504, 3152], [264, 771, 1280, 3584], [72, 1024, 3080]
+        [24, 136, 384, 788, 1504, 3152], [264, 771, 1280, 2048, 3584], [72, 1024, 3080]
     )
     for m, n, k in sizes:
         a, b = (
@@ -87,9 +87,25 @@ def test_sizes_that_reach_every_tile_and_schedule(layouts):
         )
         bias, residual = whole_numbers(n), whole_numbers(m, n)
         with poisoned_allocations():
-            found = ws.linear(a, b.T, bias, activation="relu", residual=residual)
-        expected = (F.relu(a.float() @ b.float() + bias) + residual).to(a.dtype)
-        assert torch.equal(found, expected), (m, n, k)
+            fused = ws.linear(a, b.T, bias, activation="relu", residual=residual)
+            # Only these two may have their operands swapped.
+            biased, plain = ws.linear(a, b.T, bias), ws.matmul(a, b)
+            gated = ws.gated_linear(a, b.T, b.T, activation="relu")
+        sums = a.float() @ b.float()
+        assert torch.equal(fused, (F.relu(sums + bias) + residual).to(a.dtype)), (m, n, k)
+        assert torch.equal(biased, (sums + bias).to(a.dtype)), (m, n, k)
+        assert torch.equal(plain, sums.to(a.dtype)), (m, n, k)
+        assert torch.equal(gated, (F.relu(sums) * sums).to(a.dtype)), (m, n, k)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_batches_whose_rows_fill_the_tiles_badly(dtype):
+    for batches, m, n, k in [(4, 197, 3072, 520), (12, 77, 1000, 77), (3, 577, 1024, 1024)]:
+        a, b = whole_numbers(batches, m, k, dtype=dtype), whole_numbers(batches, k, n, dtype=dtype)
+        with poisoned_allocations():
+            assert torch.equal(ws.matmul(a, b), exact_product(a, b)), (batches, m, n, k)
 
 
 @pytest.mark.gpu

@@ -52,4 +52,14 @@ WS_DEVICE void send_word(uint32_t address, uint32_t word, uint32_t barrier) {
       : "memory");
 }
 
+// The same for 16 bytes.
+WS_DEVICE void send_vector(uint32_t address, float4 vector, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];"
+      :
+      : "r"(address), "f"(vector.x), "f"(vector.y), "f"(vector.z), "f"(vector.w), "r"(barrier)
+      : "memory");
+}
+
 }  // namespace warpsmith::ptx

@@ -30,6 +30,27 @@ WS_DEVICE void mbarrier_arrive(uint64_t* barrier) {
                : "memory");
 }
 
+// As mbarrier_arrive_at() if `wanted`, with no branch.
+WS_DEVICE void mbarrier_arrive_at_if(bool wanted, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+      :
+      : "r"(barrier), "r"(int{wanted})
+      : "memory");
+}
+
+// Whether the phase with this parity has ended. It never waits.
+WS_DEVICE bool mbarrier_test(uint64_t* barrier, int parity) {
+  uint32_t done;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, "
+      "p; }"
+      : "=r"(done)
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
+  return done != 0;
+}
+
 // Waits for the end of the phase with this parity: 0 for the barrier's first use.
 WS_DEVICE void mbarrier_wait(uint64_t* barrier, int parity) {
   uint32_t done = 0;

@@ -37,23 +37,39 @@ WS_DEVICE void add_in_place(float& sum, float value) {
 // The instruction names each register, so each N needs a statement of its own.
 // clang-format off
 #define WS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
-#define WS_16(i) WS_4(i), WS_4((i) + 4), WS_4((i) + 8), WS_4((i) + 12)
-#define WS_SUMS_32 WS_16(0)
-#define WS_SUMS_64 WS_SUMS_32, WS_16(16)
-#define WS_SUMS_96 WS_SUMS_64, WS_16(32)
-#define WS_SUMS_128 WS_SUMS_96, WS_16(48)
-#define WS_SUMS_160 WS_SUMS_128, WS_16(64)
-#define WS_SUMS_192 WS_SUMS_160, WS_16(80)
-#define WS_SUMS_224 WS_SUMS_192, WS_16(96)
-#define WS_SUMS_256 WS_SUMS_224, WS_16(112)
-#define WS_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define WS_NAMES_64 WS_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define WS_NAMES_96 WS_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define WS_NAMES_128 WS_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WS_NAMES_160 WS_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define WS_NAMES_192 WS_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define WS_NAMES_224 WS_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define WS_NAMES_256 WS_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define WS_8(i) WS_4(i), WS_4((i) + 4)
+#define WS_SUMS_16 WS_8(0)
+#define WS_SUMS_32 WS_SUMS_16, WS_8(8)
+#define WS_SUMS_48 WS_SUMS_32, WS_8(16)
+#define WS_SUMS_64 WS_SUMS_48, WS_8(24)
+#define WS_SUMS_80 WS_SUMS_64, WS_8(32)
+#define WS_SUMS_96 WS_SUMS_80, WS_8(40)
+#define WS_SUMS_112 WS_SUMS_96, WS_8(48)
+#define WS_SUMS_128 WS_SUMS_112, WS_8(56)
+#define WS_SUMS_144 WS_SUMS_128, WS_8(64)
+#define WS_SUMS_160 WS_SUMS_144, WS_8(72)
+#define WS_SUMS_176 WS_SUMS_160, WS_8(80)
+#define WS_SUMS_192 WS_SUMS_176, WS_8(88)
+#define WS_SUMS_208 WS_SUMS_192, WS_8(96)
+#define WS_SUMS_224 WS_SUMS_208, WS_8(104)
+#define WS_SUMS_240 WS_SUMS_224, WS_8(112)
+#define WS_SUMS_256 WS_SUMS_240, WS_8(120)
+#define WS_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define WS_NAMES_32 WS_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define WS_NAMES_48 WS_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define WS_NAMES_64 WS_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define WS_NAMES_80 WS_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define WS_NAMES_96 WS_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define WS_NAMES_112 WS_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define WS_NAMES_128 WS_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define WS_NAMES_144 WS_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define WS_NAMES_160 WS_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define WS_NAMES_176 WS_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define WS_NAMES_192 WS_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define WS_NAMES_208 WS_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define WS_NAMES_224 WS_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define WS_NAMES_240 WS_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define WS_NAMES_256 WS_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define WS_WGMMA_OF(TYPES, N, A, B, ADD, TRANSPOSES)                                            \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0;"                                 \
                "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32" TYPES " {" WS_NAMES_##N "}, "   \
@@ -71,15 +87,23 @@ WS_DEVICE void add_in_place(float& sum, float value) {
 // and the next, in row l / 4 and then in the row 8 below.
 template <class T, bool TransposeA, bool TransposeB, int Count>
 WS_DEVICE void wgmma(float (&sums)[Count], uint64_t a, uint64_t b, bool add) {
-  static_assert(sizeof(T) == 2 && Count % 16 == 0 && Count <= 128);
+  static_assert(sizeof(T) == 2 && Count % 8 == 0 && Count <= 128);
   constexpr bool kIsHalf = kDTypeOf<T> == DType::kFloat16;
+  WS_WGMMA(16, "%8", "%9", "%10", "%11, %12");
   WS_WGMMA(32, "%16", "%17", "%18", "%19, %20");
+  WS_WGMMA(48, "%24", "%25", "%26", "%27, %28");
   WS_WGMMA(64, "%32", "%33", "%34", "%35, %36");
+  WS_WGMMA(80, "%40", "%41", "%42", "%43, %44");
   WS_WGMMA(96, "%48", "%49", "%50", "%51, %52");
+  WS_WGMMA(112, "%56", "%57", "%58", "%59, %60");
   WS_WGMMA(128, "%64", "%65", "%66", "%67, %68");
+  WS_WGMMA(144, "%72", "%73", "%74", "%75, %76");
   WS_WGMMA(160, "%80", "%81", "%82", "%83, %84");
+  WS_WGMMA(176, "%88", "%89", "%90", "%91, %92");
   WS_WGMMA(192, "%96", "%97", "%98", "%99, %100");
+  WS_WGMMA(208, "%104", "%105", "%106", "%107, %108");
   WS_WGMMA(224, "%112", "%113", "%114", "%115, %116");
+  WS_WGMMA(240, "%120", "%121", "%122", "%123, %124");
   WS_WGMMA(256, "%128", "%129", "%130", "%131, %132");
 }
 // clang-format on

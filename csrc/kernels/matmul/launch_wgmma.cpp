@@ -34,11 +34,14 @@ Status encode_operand(const Problem& problem, const Operand& operand, int rows, 
 BoxedTensor boxed_results(const Plan& plan, const void* data, int copies) {
   const Problem& problem = plan.problem;
   const int64_t matrix = int64_t{problem.m} * problem.n;
+  const int columns = kWgmmaShapes[plan.shape].store_columns();
+  const bool swapped = plan.shared.swapped;
+  const int width = swapped ? problem.m : problem.n;
   return {data,
-          {problem.n, problem.m, problem.batches, copies},
-          {problem.n, matrix, matrix * problem.batches},
-          kWgmmaShapes[plan.shape].store_columns(),
-          kWarpRows};
+          {width, swapped ? problem.n : problem.m, problem.batches, copies},
+          {width, matrix, matrix * problem.batches},
+          swapped ? kWgmmaRows : columns,
+          swapped ? columns : kWarpRows};
 }
 
 Status encode_maps(const Plan& plan, TensorMaps& maps) {

@@ -116,6 +116,7 @@ struct SharedLayout {
   int staging_bytes = 0;
   bool streams_b = false;  // each part of b is read by one block, and it is too large for L2
   bool ragged = false;     // the output's rows do not all start on a 16-byte boundary
+  bool swapped = false;    // the problem is b' a', and its sums are stored transposed
 };
 
 struct Plan {

@@ -7,6 +7,7 @@ namespace {
 
 // A product of no more multiply-adds than this would leave nearly all of a tile empty.
 constexpr int64_t kTinyProduct = 4096;
+constexpr int64_t kFewestWeightsForWgmma = 3 << 20;
 constexpr int kBandTiles = 16;
 constexpr int kFewestStepsInSlice = 4;
 // Of b, before the streaming kernel may start. It measured up to 5% faster, and more slower.
@@ -118,18 +119,26 @@ Selection<Plan> plan_variant(Plan plan, Variant variant, const Args& args,
   }
 }
 
+// Each streaming block reads all of a. With several rows and a large b, that makes it up to 15%
+// slower than wgmma.
+bool outruns_streaming(const Plan& plan, const DeviceFacts& facts) {
+  const Problem& problem = plan.problem;
+  if (!facts.has_hopper_kernels || size_of(plan.dtype) != 2 ||
+      problem.n % vector_width(plan.dtype) != 0)
+    return false;
+  const int64_t rows_of_b = problem.batches * problem.n * (problem.epilogue.gated ? 2 : 1);
+  if (problem.m > 8 && rows_of_b >= kFewestWeightsForWgmma / problem.k) return true;
+  return problem.m > 4 && rows_of_b > int64_t{2} * 16 * facts.sm_count;
+}
+
 Selection<Plan> plan_fastest(const Plan& plan, const Args& args, const DeviceFacts& facts) {
   const Problem& problem = plan.problem;
   const int64_t results = int64_t{problem.m} * problem.n;
   if (problem.k == 0 || results <= kTinyProduct / problem.k)
     return plan_variant(plan, Variant::kCoalesced, args, facts);
-  // Copying b would triple the traffic that streaming is there to save. With several rows and many
-  // blocks an SM, each block's reading all of a makes it up to 15% slower than wgmma.
-  const bool is_tall = facts.has_hopper_kernels && size_of(plan.dtype) == 2 && problem.m > 4 &&
-                       problem.n % vector_width(plan.dtype) == 0 &&
-                       problem.batches * problem.n * (problem.epilogue.gated ? 2 : 1) >
-                           int64_t{2} * 16 * facts.sm_count;
-  if (!is_tall && !problem.b[0].transposed && has_aligned_lines(plan, problem.b[0], problem.n)) {
+  // Copying b would triple the traffic that streaming is there to save.
+  if (!outruns_streaming(plan, facts) && !problem.b[0].transposed &&
+      has_aligned_lines(plan, problem.b[0], problem.n)) {
     if (auto streaming = plan_variant(plan, Variant::kStreaming, args, facts)) return streaming;
   }
   for (const Variant variant : {Variant::kWgmma, Variant::kMma, Variant::kPipelined}) {
@@ -150,7 +159,7 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   Plan plan = chosen.plan();
   const Tiling& tiling = plan.problem.tiling;
   plan.partials_offset = plan.workspace_bytes;
-  if (plan.schedule.shared_steps > 0)
+  if (plan.schedule.shared_steps > 0 && !plan.schedule.paired)
     plan.workspace_bytes += plan.blocks * kWgmmaShapes[plan.shape].relay_bytes();
   plan.workspace_bytes += sizeof(float) * tiling.split_tiles() * tiling.slices * tiling.tile_rows *
                           2 * plan.problem.half_width();

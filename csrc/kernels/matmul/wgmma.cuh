@@ -11,14 +11,20 @@
 #include "device/ptx/wgmma.cuh"
 #include "device/swizzled_tile.cuh"
 #include "kernels/matmul/layouts.cuh"
+#include "kernels/matmul/wgmma_pair.cuh"
 #include "kernels/matmul/wgmma_producer.cuh"
 #include "kernels/matmul/wgmma_relay.cuh"
 #include "kernels/matmul/wgmma_results.cuh"
+#include "kernels/matmul/wgmma_swapped.cuh"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::matmul {
 
-static_assert(sizeof(PipelineBarriers) == kBarrierBytes && kMostStages == kMostWgmmaStages);
+struct Barriers {
+  PipelineBarriers stages;
+  uint64_t inboxes[4];
+};
+static_assert(sizeof(Barriers) == kBarrierBytes && kMostStages == kMostWgmmaStages);
 
 // kWgmmaShapes[Index], as constants that device code can use.
 template <int Index>
@@ -33,6 +39,8 @@ struct Shape {
   static constexpr int kThreads = kShape.threads();
   static constexpr bool kMovesRegisters = kShape.moves_registers();
   static constexpr bool kCanGate = kShape.can_gate();
+  static constexpr bool kCanPair = kShape.can_pair();
+  static constexpr bool kHasSpareRegisters = kShape.has_spare_registers();
   static constexpr int kStoreColumns = kShape.store_columns();
   static constexpr int kStoreBytes = kShape.store_bytes();
   static constexpr int kRaggedPitch = kShape.ragged_pitch();
@@ -41,34 +49,46 @@ struct Shape {
   using Sums = float[kBlocks][kColumns / 2];
 };
 
-// The main loop. One step's products are still running while the next one's are issued.
+// The main loop. The tensor cores queue only about two products, so a small tile's would run dry
+// behind a step's worth of bookkeeping. That is therefore spread out between them.
 template <class T, class S, bool TransposedA, bool TransposedB, class Issued>
 WS_DEVICE void multiply(typename S::Sums& sums, Pipeline& pipeline, const char* ring,
                         const SharedLayout& layout, int group_row, int steps, Issued all_issued) {
-  int last = 0;
+  const char* stage = ring + pipeline.stage() * layout.stage_bytes;
+  TileDescriptor<TransposedA> a(stage + group_row * kSwizzledLineBytes);
+  TileDescriptor<TransposedB> b(stage + layout.a_bytes);
+  const int stage_lines = layout.stage_bytes / kSwizzledLineBytes;
   int step = 0;
+  int last = -1;
+  const auto issue = [&](int k) {
+#pragma unroll
+    for (int block = 0; block < S::kBlocks; ++block) {
+      ptx::wgmma<T, TransposedA, TransposedB>(sums[block], a.at(block * kWgmmaRows, k), b.at(0, k),
+                                              step > 0 || k > 0);
+    }
+  };
+  pipeline.wait_until_full();
   // ptxas serialises the products if any path to the last wait could skip the loop.
 #pragma unroll 1
-  do {
-    const char* stage = ring + pipeline.stage() * layout.stage_bytes;
-    const TileDescriptor<TransposedA> a(stage + group_row * kSwizzledLineBytes);
-    const TileDescriptor<TransposedB> b(stage + layout.a_bytes);
-    pipeline.wait_until_full();
+  while (true) {
     ptx::wgmma_fence();
-#pragma unroll
-    for (int k = 0; k < kWgmmaDepth; k += 16) {
-#pragma unroll
-      for (int block = 0; block < S::kBlocks; ++block) {
-        ptx::wgmma<T, TransposedA, TransposedB>(sums[block], a.at(block * kWgmmaRows, k),
-                                                b.at(0, k), step > 0 || k > 0);
-      }
-    }
+    issue(0);
+    issue(16);
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
-    if (step > 0) pipeline.release(last);
+    pipeline.release(last);
     last = pipeline.stage();
     pipeline.advance();
-  } while (++step < steps);
+    const int lines = (pipeline.stage() - last) * stage_lines;
+    issue(32);
+    const bool is_full = pipeline.is_full();
+    issue(48);
+    ptx::wgmma_commit();
+    a.move(lines);
+    b.move(lines);
+    if (++step == steps) break;
+    if (__builtin_expect(!is_full, 0)) pipeline.wait_until_full();
+  }
   all_issued();
   ptx::wgmma_wait<0>();
   pipeline.release(last);
@@ -76,12 +96,17 @@ WS_DEVICE void multiply(typename S::Sums& sums, Pipeline& pipeline, const char* 
 
 template <class T, class S>
 WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const SharedLayout& layout,
-                       uint64_t token, JobQueue& jobs, Pipeline& pipeline, char* ring, int warp) {
+                       bool paired, uint64_t token, JobQueue& jobs, Pipeline& pipeline, char* ring,
+                       Barriers& barriers, int warp) {
   constexpr int kWarpsInTile = S::kRows / S::kGroupRows * 4;
+  const bool swapped = S::kHasSpareRegisters && layout.swapped;
   const int group = warp / 4;
   const int group_row = S::kAlternating ? 0 : group * S::kGroupRows;
   const int warp_row = group_row + warp % 4 * kWarpRows;
-  char* staging = ring + layout.stages * layout.stage_bytes + warp * layout.staging_bytes;
+  // Of a pair's warps only half store results, and each has the staging memory of two.
+  const int inbox = warp % (kWarpsInTile / 2);
+  char* stagings = ring + layout.stages * layout.stage_bytes;
+  char* staging = stagings + (paired ? 2 * inbox : warp) * layout.staging_bytes;
   if (!layout.ragged && threadIdx.x == 0) ptx::tma_prefetch_map(maps.output);
   ptx::await_previous_grid();
 
@@ -92,6 +117,7 @@ WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const Sha
       continue;
     }
     WarpResults<T, S> results(problem, maps, layout, staging, job, warp_row);
+    const SwappedResults<T, S> swapped_results(problem, layout, job, group_row, warp);
     // Alternating groups hand the tensor cores to each other through a named barrier each.
     if (S::kAlternating && turn > 0) ptx::barrier_wait(1 + group, 2 * kWarpgroupSize);
     const auto hand_over = [&] {
@@ -111,17 +137,30 @@ WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const Sha
       multiply<T, S, decltype(a)::value, decltype(b)::value>(sums, pipeline, ring, layout,
                                                              group_row, job.steps, hand_over);
     });
-    if (job.row + warp_row >= problem.m || job.column >= problem.n) continue;
+    const int first_row = job.row + (swapped ? group_row : warp_row);
+    if (first_row >= problem.m || job.column >= problem.n) continue;
     const Relay<S::kBlocks, S::kColumns / 2> relay(problem, token, kWarpsInTile,
                                                    warp % kWarpsInTile);
-    if (job.partial >= 0) {
+    if (paired) {
+      const Inbox<S::kColumns / 2> box(staging, &barriers.inboxes[inbox]);
+      if (const int keeper = warp / (kWarpsInTile / 2); keeper != ptx::cluster_rank()) {
+        box.send(keeper, sums[0]);
+        continue;
+      }
+      box.add_to(sums[0]);
+    } else if (job.partial >= 0) {
       relay.send(job.partial, sums);
       continue;
-    }
+    } else {
 #pragma unroll 1
-    for (int back = job.helpers; back > 0; --back)
-      relay.add_from(blockIdx.x - back * problem.tiling.cluster(), sums);
-    results.finish(sums);
+      for (int back = job.helpers; back > 0; --back)
+        relay.add_from(blockIdx.x - back * problem.tiling.cluster(), sums);
+    }
+    if (swapped) {
+      swapped_results.finish(sums, stagings + 4 * group * layout.staging_bytes, maps.output);
+    } else {
+      results.finish(sums);
+    }
   }
   wait_for_staging();
 }
@@ -136,21 +175,25 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksAnSm)
   // An SM's 65,536 registers, or half of them with one consumer, shared out unevenly.
   constexpr int kProducerRegisters = 40;
   constexpr int kConsumerRegisters = S::kGroups == 1 ? 216 : 232;
-  char* barriers =
-      ring + layout.stages * layout.stage_bytes + kConsumerWarps * layout.staging_bytes;
-  Pipeline pipeline(*reinterpret_cast<PipelineBarriers*>(barriers), layout.stages, /*producers=*/2,
+  auto& barriers = *reinterpret_cast<Barriers*>(ring + layout.stages * layout.stage_bytes +
+                                                kConsumerWarps * layout.staging_bytes);
+  const bool paired = S::kCanPair && schedule.paired;
+  if (paired && threadIdx.x < 4) Inbox<S::kColumns / 2>::open(&barriers.inboxes[threadIdx.x]);
+  Pipeline pipeline(barriers.stages, layout.stages, /*producers=*/2,
                     S::kAlternating ? 4 : kConsumerWarps, problem.tiling.cluster());
-  JobQueue jobs(problem.tiling, schedule, ptx::cluster_index(), ptx::cluster_rank());
+  // A pair shares no loads, so its blocks take their jobs singly.
+  const int rank = paired ? 0 : ptx::cluster_rank();
+  JobQueue jobs(problem.tiling, schedule, paired ? blockIdx.x : ptx::cluster_index(), rank);
 
   // The shuffle shows the compiler that a warp's lanes agree.
   const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);
   if (warp >= kConsumerWarps) {
     if constexpr (S::kMovesRegisters) ptx::give_up_registers<kProducerRegisters>();
     if (ptx::is_elected())
-      produce<S>(problem, maps, layout, jobs, pipeline, ring, warp - kConsumerWarps);
+      produce<S>(problem, maps, layout, jobs, pipeline, ring, rank, warp - kConsumerWarps);
   } else {
     if constexpr (S::kMovesRegisters) ptx::claim_registers<kConsumerRegisters>();
-    consume<T, S>(problem, maps, layout, token, jobs, pipeline, ring, warp);
+    consume<T, S>(problem, maps, layout, paired, token, jobs, pipeline, ring, barriers, warp);
   }
 }
 
@@ -158,7 +201,7 @@ template <int Index>
 Status launch_wgmma_shape(const Plan& plan, const TensorMaps& maps, uint64_t token, Stream stream) {
   using S = Shape<Index>;
   const LaunchShape shape{plan.blocks, S::kThreads, shared_bytes_of(plan.shared, S::kShape),
-                          plan.problem.tiling.cluster()};
+                          plan.schedule.paired ? 2 : plan.problem.tiling.cluster()};
   const auto kernel = plan.dtype == DType::kFloat16 ? wgmma<Half, S> : wgmma<BFloat16, S>;
   return launch_kernel("matmul::wgmma", kernel, shape.starting_early(), stream, plan.problem,
                        plan.schedule, plan.shared, token, maps);

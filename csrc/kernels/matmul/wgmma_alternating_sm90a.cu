@@ -5,5 +5,6 @@ namespace warpsmith::matmul {
 
 template Status launch_wgmma_shape<0>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<1>(const Plan&, const TensorMaps&, uint64_t, Stream);
+template Status launch_wgmma_shape<2>(const Plan&, const TensorMaps&, uint64_t, Stream);
 
 }  // namespace warpsmith::matmul

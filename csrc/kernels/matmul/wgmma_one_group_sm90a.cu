@@ -3,11 +3,11 @@
 
 namespace warpsmith::matmul {
 
-template Status launch_wgmma_shape<7>(const Plan&, const TensorMaps&, uint64_t, Stream);
-template Status launch_wgmma_shape<8>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<9>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<10>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<11>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<12>(const Plan&, const TensorMaps&, uint64_t, Stream);
+template Status launch_wgmma_shape<13>(const Plan&, const TensorMaps&, uint64_t, Stream);
+template Status launch_wgmma_shape<14>(const Plan&, const TensorMaps&, uint64_t, Stream);
 
 }  // namespace warpsmith::matmul

@@ -13,14 +13,13 @@ namespace warpsmith::matmul {
 
 template <class S>
 WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const SharedLayout& layout,
-                       JobQueue& jobs, Pipeline& pipeline, char* ring, int producer) {
+                       JobQueue& jobs, Pipeline& pipeline, char* ring, int rank, int producer) {
   const Tiling& tiling = problem.tiling;
   const bool is_b = producer % 2 == 1;
   const Boxes boxes = is_b ? layout.b : layout.a;
   const Operand& operand = is_b ? problem.b[0] : problem.a;
   const bool transposed = operand.transposed;
   // Blocks in a row of the cluster share a, and blocks in a column share b.
-  const int rank = ptx::cluster_rank();
   const int sharers = is_b ? tiling.cluster_rows : tiling.cluster_columns;
   const int own = is_b ? tiling.rank_row(rank) : tiling.rank_column(rank);
   const uint16_t receivers = 1 << rank | 1 << (rank ^ (is_b ? 1 : tiling.cluster_rows));

@@ -4,12 +4,11 @@
 // next tile is multiplied. No warp waits for another.
 #pragma once
 
-#include "core/peel.h"
 #include "device/ptx/matrix_move.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/warpgroup.cuh"
-#include "device/unaligned.cuh"
 #include "kernels/matmul/epilogue.cuh"
+#include "kernels/matmul/wgmma_ragged.cuh"
 #include "kernels/matmul/wgmma_shapes.h"
 
 namespace warpsmith::matmul {
@@ -19,7 +18,7 @@ WS_DEVICE void wait_for_staging() {
   __syncwarp();
 }
 
-// The epilogue takes one box at a time, in a rolled loop: 16 rows by 32 or 64 columns. It only
+// The epilogue takes one box at a time, in a rolled loop: 16 rows by 16, 32 or 64 columns. It only
 // reads the products' registers, which lets ptxas leave them where they are.
 template <class T, class S>
 class WarpResults {
@@ -36,6 +35,7 @@ class WarpResults {
         staging_(staging),
         job_(job),
         top_(job.row + tile_row) {
+    if (S::kHasSpareRegisters && layout.swapped) return;
     if (const T* bias = static_cast<const T*>(problem.epilogue.bias)) {
 #pragma unroll
       for (int i = 0; i < 2 * kBiasPairs; ++i) {
@@ -54,19 +54,10 @@ class WarpResults {
 
   WS_DEVICE void finish(typename S::Sums& sums) {
     const Epilogue& epilogue = problem_.epilogue;
-    if (!epilogue.activates && epilogue.residual == nullptr && epilogue.kept == nullptr &&
-        !layout_.ragged) {
-      // The commonest epilogues as straight code: short products feel each jump to cold
-      // instructions.
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        take(box, Target::kOutput);
-        Box values;
-        read_box(sums, box, values);
-        if (epilogue.bias != nullptr) add_bias(values);
-        store_box(values, maps_.output, false);
-      }
-      return;
+    if (!epilogue.activates && epilogue.residual == nullptr && epilogue.kept == nullptr) {
+      if (!layout_.ragged)
+        return finish_plainly(sums, [&](Box& box) { store_box(box, maps_.output, false); });
+      if (S::kHasSpareRegisters) return finish_plainly(sums, [&](Box& box) { store_ragged(box); });
     }
 #pragma unroll 1
     for (int index = epilogue.kept != nullptr ? 0 : kBoxes; index < 2 * kBoxes; ++index) {
@@ -130,6 +121,20 @@ class WarpResults {
 
   static WS_DEVICE int lane() { return threadIdx.x % kWarpSize; }
 
+  // The commonest epilogues as straight code. Short products feel each jump to cold instructions,
+  // and ragged rows each address that is worked out again.
+  template <class Store>
+  WS_DEVICE void finish_plainly(typename S::Sums& sums, Store store) {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      take(box, Target::kOutput);
+      Box values;
+      read_box(sums, box, values);
+      if (problem_.epilogue.bias != nullptr) add_bias(values);
+      store(values);
+    }
+  }
+
   // Branches stand in for an index, which would move the sums to local memory.
   template <int First = 0, int End = kBoxes>
   static WS_DEVICE void read_box(typename S::Sums& sums, int box, Box& values) {
@@ -190,42 +195,13 @@ class WarpResults {
     slot_ = slot_ + S::kStoreBytes >= layout_.staging_bytes ? 0 : slot_ + S::kStoreBytes;
   }
 
-  // No tensor map can describe these rows. Each is staged with the alignment that it has in the
-  // output; its aligned middle then leaves as a plain range, and its two ends by ordinary stores.
   WS_DEVICE void store_ragged(const Box& sums) const {
-    constexpr int N = kVectorWidth<T>;
     T* results = static_cast<T*>(target_ == Target::kKept ? problem_.epilogue.kept
                                                           : problem_.epilogue.output);
-    const auto staged = [&](int row) {
-      return reinterpret_cast<T*>(staging_) + (row - row_) * S::kRaggedPitch +
-             past_boundary<N>(results + offset_of(row));
-    };
+    const RaggedRows<T, S::kRaggedPitch> rows(staging_, results + offset_of(row_), problem_.n);
     if (column_ == 0) wait_for_staging();
-#pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      T* line = staged(own_row(lower)) + own_column();
-#pragma unroll
-      for (int i = 0; i < kEights; ++i) {
-        const Pack<T, 2> rounded =
-            narrow<T>({sums[4 * i + 2 * lower], sums[4 * i + 2 * lower + 1]});
-        line[8 * i] = rounded[0];
-        line[8 * i + 1] = rounded[1];
-      }
-    }
-    if (column_ + S::kStoreColumns < S::kColumns) return;
-    ptx::tma_fence_shared_writes();
-    __syncwarp();
-
-    const int row = row_ + lane() / 2;
-    if (row >= problem_.m || columns() <= 0) return;
-    T* to = results + offset_of(row);
-    const T* from = staged(row);
-    const Peel<N> peel(to, columns());
-    if (lane() % 2 == 0 && peel.packs > 0)
-      ptx::tma_store_range(to + peel.head, from + peel.head, peel.packs * kVectorBytes);
-#pragma unroll 4
-    for (int edge = lane() % 2; edge < peel.edges; edge += 2)
-      to[peel.edge_position(edge)] = from[peel.edge_position(edge)];
+    rows.stage(sums, column_);
+    if (column_ + S::kStoreColumns == S::kColumns) rows.store(problem_.m - row_, columns());
   }
 
   const Problem& problem_;

@@ -12,7 +12,7 @@ namespace warpsmith::matmul {
 inline constexpr int kWgmmaDepth = 64;
 inline constexpr int kWgmmaRows = 64;      // of one instruction
 inline constexpr int kWarpRows = 16;       // of those, in each warp
-inline constexpr int kBarrierBytes = 256;  // of a Pipeline
+inline constexpr int kBarrierBytes = 288;  // of a Pipeline and four Inboxes
 inline constexpr int kFlagBytes = 128;     // of a Relay
 inline constexpr int kMostWgmmaStages = 16;
 
@@ -31,7 +31,7 @@ struct WgmmaShape {
   constexpr bool shares_sm() const { return groups == 1 && columns <= 128; }
   // Large tiles need some of the producers' registers.
   constexpr bool moves_registers() const {
-    return groups == 2 ? group_rows * columns > 64 * 128 : shares_sm() && columns > 64;
+    return groups == 2 ? group_rows * columns > 64 * 128 : shares_sm() && columns > 32;
   }
   constexpr int threads() const { return (consumer_warps() + 4) * kWarpSize; }
   constexpr int relay_bytes() const {
@@ -39,8 +39,12 @@ struct WgmmaShape {
   }
   // Each half of the tile is then whole boxes, in any layout.
   constexpr bool can_gate() const { return columns % 128 == 0; }
+  // A warp's inbox takes the staging memory of two, which must leave room for enough stages.
+  constexpr bool can_pair() const { return !alternating && rows() * columns <= 128 * 192; }
+  // For a second epilogue, such as that of swapped operands.
+  constexpr bool has_spare_registers() const { return columns < 256; }
   // Of the box in which a warp stores its results.
-  constexpr int store_columns() const { return columns % 64 == 0 ? 64 : 32; }
+  constexpr int store_columns() const { return smaller(columns & -columns, 64); }
   constexpr int store_bytes() const { return kWarpRows * store_columns() * 2; }
   // A ragged row is staged with room to shift it.
   constexpr int ragged_pitch() const { return columns + 8; }
@@ -49,18 +53,20 @@ struct WgmmaShape {
 // Widths between the powers of two let a product fill its last wave.
 inline constexpr WgmmaShape kWgmmaShapes[] = {
     // wgmma_alternating_sm90a.cu
-    {2, 128, 128, true},
     {2, 128, 160, true},
+    {2, 128, 128, true},
+    {2, 128, 96, true},
     // wgmma_two_groups_sm90a.cu
     {2, 64, 256, false},
-    {2, 64, 160, false},
-    {2, 64, 128, false},
-    {2, 64, 96, false},
+    {2, 64, 208, false},
+    {2, 64, 192, false},
+    {2, 64, 112, false},
+    {2, 64, 80, false},
     {2, 64, 64, false},
     // wgmma_one_group_sm90a.cu
-    {1, 64, 224, false},
-    {1, 64, 160, false},
+    {1, 64, 192, false},
     {1, 64, 128, false},
+    {1, 64, 112, false},
     {1, 64, 96, false},
     {1, 64, 64, false},
     {1, 64, 32, false}};

@@ -3,10 +3,11 @@
 
 namespace warpsmith::matmul {
 
-template Status launch_wgmma_shape<2>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<3>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<4>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<5>(const Plan&, const TensorMaps&, uint64_t, Stream);
 template Status launch_wgmma_shape<6>(const Plan&, const TensorMaps&, uint64_t, Stream);
+template Status launch_wgmma_shape<7>(const Plan&, const TensorMaps&, uint64_t, Stream);
+template Status launch_wgmma_shape<8>(const Plan&, const TensorMaps&, uint64_t, Stream);
 
 }  // namespace warpsmith::matmul

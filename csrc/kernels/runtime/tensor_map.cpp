@@ -33,11 +33,13 @@ Status encode_tensor_map(const BoxedTensor& tensor, TensorMap& map) {
   const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(tensor.box_width),
                                       static_cast<cuuint32_t>(tensor.box_lines), 1, 1};
   const std::array<cuuint32_t, 4> every_element{1, 1, 1, 1};
+  const CUtensorMapSwizzle swizzle = tensor.box_width == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : tensor.box_width == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                              : CU_TENSOR_MAP_SWIZZLE_32B;
   const auto attempt = [&] {
     return encode(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16,
                   sizes.size(), const_cast<void*>(tensor.data), sizes.data(), stride_bytes.data(),
-                  box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  tensor.box_width == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                  box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();

@@ -13,7 +13,7 @@ struct BoxedTensor {
   const void* data = nullptr;
   std::array<int64_t, 4> sizes{};
   std::array<int64_t, 3> strides{};
-  // One copy moves this much of the first two axes. Its lines, of 32 or 64, are swizzled.
+  // One copy moves this much of the first two axes. Its lines, of 16, 32 or 64, are swizzled.
   int box_width = 0;
   int box_lines = 0;
 };
