@@ -6,7 +6,6 @@ number of elements, and the compiler decides what each thread takes. `add_fours`
 
 import sys
 from functools import partial
-from typing import Any
 
 import torch
 import triton
@@ -31,7 +30,9 @@ COUNT = 2**26  # far more than the L2 cache holds
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def add_in_triton(a: Any, b: Any, total: Any, count: Any, block: tl.constexpr) -> None:
+def add_in_triton(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor, count: tl.tensor, block: tl.constexpr
+) -> None:
     i = tl.program_id(0) * block + tl.arange(0, block)
     inside = i < count
     tl.store(total + i, tl.load(a + i, inside) + tl.load(b + i, inside), inside)

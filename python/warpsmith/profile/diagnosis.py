@@ -48,7 +48,7 @@ def _register_spills(launch: Launch) -> str | None:
     local = launch.count(*map(_REQUESTS.format, ("local_op_ld", "local_op_st")))
     instructions = launch.count(_INSTRUCTIONS)
     if local > 0.02 * instructions > 0:
-        return f"{local / instructions:.0%} of its instructions use local memory"
+        return f"{100 * local / instructions:.0f} requests to local memory in 100 instructions"
     return None
 
 
@@ -106,7 +106,11 @@ def _memory_bound(launch: Launch) -> str | None:
 
 def _compute_bound(launch: Launch) -> str | None:
     share = launch.compute or 0
-    return f"the SMs' busiest unit is at {share:.0%} of its rate" if share >= _BOUND else None
+    # Warps that are ready, and queue for a scheduler or a unit, are not short of company.
+    queued = launch.main_stall and launch.main_stall[0] in ("not selected", "math pipe throttle")
+    if share >= (0.5 if queued else _BOUND):
+        return f"the SMs' busiest unit is at {share:.0%} of its rate"
+    return None
 
 
 def _cache_bound(launch: Launch) -> str | None:

@@ -156,14 +156,21 @@ def export(ncu: str, report: Path, *options: str) -> str:
     return answer.stdout
 
 
+def raw_page(ncu: str, report: Path) -> str:
+    # Newer versions drop a namespace that all kernels share, which --kernel may have named.
+    renames = "--rename-kernels" in tools.ask(ncu, "--help").stdout
+    return export(ncu, report, "--page=raw", *["--rename-kernels=no"] * renames)
+
+
+def source_page(ncu: str, report: Path, launch: Launch) -> str:
+    options = ("--page=source", "--print-source=cuda,sass")
+    return export(ncu, report, *options, f"--launch-skip={launch.place}", "--launch-count=1")
+
+
 def read(report: Path, kernel: str | None, most_lines: int) -> list[Launch]:
     """The launches, slowest first, the first `most_lines` of them with their hottest lines."""
     ncu = find_ncu()
-    launches = [
-        launch
-        for launch in read_launches(export(ncu, report, "--page=raw"))
-        if re.search(kernel or "", launch.name)
-    ]
+    launches = [k for k in read_launches(raw_page(ncu, report)) if re.search(kernel or "", k.name)]
     if not launches:
         raise ValueError(
             f"{report} has no timed kernel" + (f" that matches {kernel!r}" if kernel else "")
@@ -173,13 +180,7 @@ def read(report: Path, kernel: str | None, most_lines: int) -> list[Launch]:
     def add_hot_line(launch: Launch) -> None:
         # Code that was built without -lineinfo has no source page.
         with contextlib.suppress(ValueError):
-            options = [
-                "--page=source",
-                "--print-source=cuda,sass",
-                f"--launch-skip={launch.place}",
-                "--launch-count=1",
-            ]
-            launch.hot_line = read_hot_line(export(ncu, report, *options))
+            launch.hot_line = read_hot_line(source_page(ncu, report, launch))
 
     with ThreadPoolExecutor(tools.job_count()) as pool:
         list(pool.map(add_hot_line, launches[:most_lines]))
