@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,12 @@ def waits() -> list[dict[str, Any]]:
     if torch.cuda.is_available():
         first_call = f"warpsmith.jit.elementwise({EXPRESSION!r}, 'x y')(x, x).cpu()"
         timed.append(("jit.elementwise, first call", first_call, 2.0))
-    with tempfile.TemporaryDirectory() as cache:
-        timed.append(("load_inline, first build", VECTOR_ADD, seconds_for(pytorchs, cache)))
-        timed.append(("load_inline, cached", VECTOR_ADD, 0.5))
-        return [wait_row(case, seconds_for(code, cache), most) for case, code, most in timed]
+    with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor() as pool:
+        rows = [wait_row(case, seconds_for(code, cache), most) for case, code, most in timed]
+        # Side by side, so that whatever else the machine does slows both alike.
+        builds = pool.map(seconds_for, (VECTOR_ADD, pytorchs), (cache, cache))
+        rows.append(wait_row("load_inline, first build", *builds))
+        return [*rows, wait_row("load_inline, cached", seconds_for(VECTOR_ADD, cache), 0.5)]
 
 
 def generated_kernel() -> dict[str, Any]:

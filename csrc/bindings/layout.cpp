@@ -1,5 +1,7 @@
 #include "bindings/layout.h"
 
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
@@ -39,8 +41,16 @@ TensorView broadcast_view(const TensorView& view, const Dims& sizes) {
   return {view.data, view.dtype, sizes, strides};
 }
 
+Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType dtype) {
+  // In this mode at::empty also fills the memory.
+  if (at::globalContext().deterministicAlgorithms())
+    return at::empty(sizes, at::device(at::kCUDA).dtype(dtype));
+  return at::detail::empty_generic(sizes, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype,
+                                   std::nullopt);
+}
+
 Tensor empty_laid_out_like(Tensors models, at::IntArrayRef sizes, at::ScalarType dtype) {
-  const auto options = models.begin()->get().options().dtype(dtype);
   for (const Tensor& model : models) {
     if (model.sizes() != sizes || repeats_elements(model)) continue;
     if (model.is_contiguous()) break;
@@ -50,9 +60,9 @@ Tensor empty_laid_out_like(Tensors models, at::IntArrayRef sizes, at::ScalarType
       strides[dim] = stride;
       stride *= sizes[dim];
     }
-    return at::empty_strided(sizes, strides, options);
+    return at::empty_strided(sizes, strides, model.options().dtype(dtype));
   }
-  return at::empty(sizes, options);
+  return new_tensor(sizes, dtype);
 }
 
 Tensor Reorderer::operator()(const Tensor& input) {

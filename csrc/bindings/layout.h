@@ -13,6 +13,9 @@ bool can_broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 // `view` seen with `sizes`, through strides of 0.
 TensorView broadcast_view(const TensorView& view, const Dims& sizes);
 
+// As at::empty, on the current GPU. It leaves out the dispatcher, as PyTorch's own ops do.
+Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType dtype);
+
 // Dense, with its dimensions in the order of the first of `models` that has all of `sizes` and
 // repeats nothing; contiguous if none does. Python's `layout_like` must give the same strides.
 Tensor empty_laid_out_like(Tensors models, at::IntArrayRef sizes, at::ScalarType dtype);

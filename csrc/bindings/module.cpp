@@ -27,13 +27,28 @@ class EagerOp {
     }
   }
 
-  py::object operator()(const py::args& arguments) const {
+  // A plain C function, since pybind11's way in would be felt in a small op's time.
+  static py::object as_function(const std::string& name) {
+    static PyMethodDef definition{"eager_op", reinterpret_cast<PyCFunction>(enter), METH_FASTCALL,
+                                  nullptr};
+    const py::capsule op(new EagerOp(name), [](void* own) { delete static_cast<EagerOp*>(own); });
+    return py::reinterpret_steal<py::object>(PyCFunction_New(&definition, op.ptr()));
+  }
+
+ private:
+  static PyObject* enter(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
     HANDLE_TH_ERRORS
-    if (arguments.size() != parameters_.size()) return py::none();
+    const auto* op = static_cast<const EagerOp*>(PyCapsule_GetPointer(capsule, nullptr));
+    return op->call(arguments, count).release().ptr();
+    END_HANDLE_TH_ERRORS
+  }
+
+  py::object call(PyObject* const* arguments, size_t count) const {
+    if (count != parameters_.size()) return py::none();
     torch::jit::Stack stack;
     stack.reserve(parameters_.size());
     for (size_t i = 0; i < parameters_.size(); ++i) {
-      if (!push(parameters_[i], PyTuple_GET_ITEM(arguments.ptr(), i), stack)) return py::none();
+      if (!push(parameters_[i], arguments[i], stack)) return py::none();
     }
     if (!stack[0].toTensor().is_cuda() || current_backend() == Backend::kReference)
       return py::none();
@@ -45,10 +60,8 @@ class EagerOp {
     py::tuple results(stack.size());
     for (size_t i = 0; i < stack.size(); ++i) results[i] = py::cast(std::move(stack[i]).toTensor());
     return std::move(results);
-    END_HANDLE_TH_ERRORS_PYBIND
   }
 
- private:
   struct Parameter {
     c10::TypeKind kind;
     bool optional;
@@ -149,7 +162,7 @@ std::string device_error(int index) {
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("connect", connect);
-  module.def("eager_op", [](const std::string& name) { return py::cpp_function(EagerOp(name)); });
+  module.def("eager_op", EagerOp::as_function);
   module.def("set_choice", [](const py::tuple& choice) { set_choice(choice_from(choice)); });
   module.def("running_node", running_node);
   module.def("current_backend", [] { return static_cast<int>(current_backend()); });

@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/matmul.h>
 
@@ -116,12 +115,13 @@ std::tuple<Tensor, Tensor> Product::run(Call& call, bool keep) const {
     throw Declined{"the bias or the residual does not broadcast to the output"};
   }
 
-  Tensor output = at::empty(sizes, input.options());
+  Tensor output = new_tensor(sizes, input.scalar_type());
   if (up.defined()) sizes.insert(sizes.begin(), 2);
-  Tensor kept = keep ? at::empty(sizes, input.options()) : Tensor();
-  const Tensor dense_bias = !bias.defined() || (bias.numel() == columns && bias.is_contiguous())
-                                ? bias
-                                : laid_out_as(call, bias, at::empty({columns}, input.options()));
+  Tensor kept = keep ? new_tensor(sizes, input.scalar_type()) : Tensor();
+  const Tensor dense_bias =
+      !bias.defined() || (bias.numel() == columns && bias.is_contiguous())
+          ? bias
+          : laid_out_as(call, bias, new_tensor({columns}, input.scalar_type()));
 
   const Dims batches(batch.begin(), batch.end());
   Dims matrices = batches;

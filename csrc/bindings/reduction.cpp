@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/div.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
 #include <bitset>
@@ -63,11 +62,11 @@ std::tuple<Tensor, Tensor> reduce_to_both(Call& call, Function function, const T
     if (mask[dim]) kept_sizes[dim] = 1;
     if (keepdim || !mask[dim]) sizes.push_back(kept_sizes[dim]);
   }
-  const Tensor output = at::empty(sizes, input.options().dtype(dtype));
+  const Tensor output = new_tensor(sizes, dtype);
   args.output = TensorView::contiguous(output.data_ptr(), view_of(output).dtype, kept_sizes);
   Tensor ties;
   if (function == Function::kMaxAndTies) {
-    ties = at::empty(sizes, input.options().dtype(at::kFloat));
+    ties = new_tensor(sizes, at::kFloat);
     args.ties = ties.data_ptr<float>();
   }
   if (call.try_run(args, reduction::kVariants)) return {output, ties};

@@ -1,7 +1,5 @@
 #include "kernels/softmax/softmax.h"
 
-#include <ATen/ops/empty.h>
-
 #include "bindings/layout.h"
 #include "bindings/op.h"
 
@@ -19,7 +17,7 @@ const char* softmax_refusal(const Tensor& input, int64_t dim, at::ScalarType dty
 Tensor run_softmax(Call& call, Function function, Tensors inputs, int64_t dim,
                    at::ScalarType dtype) {
   const Tensor& first = *inputs.begin();
-  Tensor output = at::empty(first.sizes(), first.options().dtype(dtype));
+  Tensor output = new_tensor(first.sizes(), dtype);
   softmax::Args args{
       function, {}, view_of(output), static_cast<int>(c10::maybe_wrap_dim(dim, first.dim()))};
 

@@ -1,7 +1,6 @@
 #include "kernels/transpose/transpose.h"
 
-#include <ATen/ops/empty.h>
-
+#include "bindings/layout.h"
 #include "bindings/op.h"
 
 namespace warpsmith::binding {
@@ -26,7 +25,8 @@ struct Transpose : Op<Transpose, Tensor(const Tensor&, int64_t, int64_t)> {
   }
   static Tensor run(Call& call, const Tensor& input, int64_t dim0, int64_t dim1) {
     const TensorView source = swapped_view(input, dim0, dim1);
-    Tensor output = at::empty(at::IntArrayRef(source.sizes.begin(), input.dim()), input.options());
+    Tensor output =
+        new_tensor(at::IntArrayRef(source.sizes.begin(), input.dim()), input.scalar_type());
     if (!call.try_run(transpose::Args{source, view_of(output)}, transpose::kVariants)) {
       const Tensor copy = input.contiguous();
       call.run(transpose::Args{swapped_view(copy, dim0, dim1), view_of(output)},

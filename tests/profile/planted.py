@@ -1,4 +1,4 @@
-"""Launches one kernel for each diagnosis, named after it, and two steps of the transpose ladder."""
+"""Launches one kernel for each diagnosis, named after it, and then the ladders."""
 
 import torch
 
@@ -29,9 +29,9 @@ __global__ void warp_divergence(const float* x, float* y) {
 }
 __global__ void contended_atomics(const float* x, float* y) { atomicAdd(y, x[THREAD]); }
 __global__ void register_spills(const float* x, float* y) {
-  float table[64];
-  for (int i = 0; i < 64; ++i) table[i] = x[THREAD] + i;
-  y[THREAD] = table[int(x[THREAD]) & 63];
+  float bins[256] = {};
+  for (int i = 0; i < 16; ++i) bins[int(x[THREAD + i * 256]) & 255] += 1;
+  y[THREAD] = bins[int(x[THREAD]) & 255];
 }
 __global__ void launch_overhead(const float* x, float* y) { y[THREAD] = x[THREAD]; }
 """
@@ -54,6 +54,12 @@ for name, blocks in BLOCKS.items():
         kernel(x, y, grid=blocks, block=256)
     print(name)
 if x.is_cuda:
-    for variant in ("shared", "padded"):
+    for variant in ("naive", "shared", "padded"):
         ws.transpose(x, variant=variant)
+    for variant in ("atomic", None):
+        ws.sum(x[:2048], variant=variant)
+    ws.silu(x)
+    a, b = torch.randn(2, 4096, 4096, device="cuda", dtype=torch.bfloat16)
+    ws.matmul(a[:1024, :1024], b[:1024, :1024], variant="naive")
+    ws.matmul(a, b, variant="wgmma")
     torch.cuda.synchronize()

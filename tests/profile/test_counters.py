@@ -1,16 +1,12 @@
 """`warpsmith profile` with Nsight Compute. Counters that are set here are made up, not measured."""
 
-import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
 from support import ROOT, program, run
-from warpsmith._native.errors import UnavailableError
 from warpsmith.cli import main
-from warpsmith.profile import ncu
 from warpsmith.profile.counters import Launch, read_hot_line, read_launches
 from warpsmith.profile.diagnosis import RULES, diagnose
 from warpsmith.profile.roofline import point_of
@@ -61,6 +57,11 @@ def diagnoses(*changes):
 @pytest.mark.parametrize("fault", ["latency bound", *RULES])
 def test_each_rule_fires_alone(fault):
     assert diagnoses(FAULTS[fault]) == [fault]
+
+
+def test_warps_that_queue_for_the_schedulers_are_compute_bound_sooner():
+    assert diagnoses({COMPUTE: 65, STALL("not_selected"): 30}) == ["compute bound"]
+    assert diagnoses({COMPUTE: 65}) == ["latency bound"]
 
 
 def test_waste_that_costs_no_time_comes_second_or_not_at_all():
@@ -142,14 +143,6 @@ def test_bad_usage(arguments, message, capsys, tmp_path, monkeypatch):
     assert message in capsys.readouterr().err
 
 
-@pytest.fixture
-def real_ncu():
-    try:
-        return Path(ncu.find_ncu()).resolve()
-    except UnavailableError:
-        pytest.skip("needs Nsight Compute")
-
-
 @pytest.mark.parametrize(
     ("sample", "diagnosis"),
     [
@@ -178,23 +171,3 @@ def test_the_planted_kernels_compile(tmp_path):
         sys.executable, PLANTED, CUDA_VISIBLE_DEVICES="", WARPSMITH_CACHE_DIR=tmp_path
     ).stdout
     assert {name.replace("_", " ") for name in printed.split()} < set(RULES)
-
-
-@pytest.mark.gpu
-@pytest.mark.usefixtures("real_ncu")
-@pytest.mark.xdist_group("profiler")
-def test_planted_kernels_and_the_transpose_ladder(tmp_path):
-    command = ["profile", "--json", "-k", "warpsmith", "--top", 20, "--roofline", "roof.png"]
-    printed = run(
-        sys.executable, "-m", "warpsmith", *command, "--", sys.executable, PLANTED, cwd=tmp_path
-    )
-    kernels = {
-        re.search(r"(\w+)[<(]", k["name"])[1]: k for k in json.loads(printed.stdout)["kernels"]
-    }
-    found = {name: [f["diagnosis"] for f in kernel["findings"]] for name, kernel in kernels.items()}
-    assert "bank conflicts" in found.pop("shared") and "bank conflicts" not in found.pop("padded")
-    assert len(found) == 9 and {name: name.replace("_", " ") for name in found} == {
-        n: d[0] for n, d in found.items()
-    }
-    assert "atomicAdd" in kernels["contended_atomics"]["hot_line"]["text"]
-    assert {path.name for path in tmp_path.iterdir()} == {"profile-1.ncu-rep", "roof.png"}

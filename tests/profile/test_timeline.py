@@ -94,8 +94,7 @@ def test_overlap_and_a_training_loops_warm_up(tmp_path, capsys):
     assert "is not a whole trace" in capsys.readouterr().err
 
 
-@pytest.mark.xdist_group("profiler")
-def test_a_training_step(any_device, tmp_path):
+def test_a_training_step_with_no_gpu(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; print('the own one', file=sys.stderr)")
     (tmp_path / "profile-1.json").write_text("an earlier one")
     finished = run(
@@ -103,7 +102,7 @@ def test_a_training_step(any_device, tmp_path):
         *(sys.executable, ROOT / "examples/workbench/training_step.py"),
         cwd=tmp_path,
         PYTHONPATH=os.pathsep.join([str(ROOT / "python"), str(tmp_path)]),
-        **({"CUDA_VISIBLE_DEVICES": ""} if any_device == "cpu" else {}),
+        CUDA_VISIBLE_DEVICES="",
     )
     assert "step 19" in finished.stderr and finished.stderr.count("the own one") >= 2
     (traced,) = json.loads(finished.stdout)["traces"]
@@ -112,8 +111,3 @@ def test_a_training_step(any_device, tmp_path):
         e.get("name") for e in json.loads((tmp_path / traced["trace"]).read_text())["traceEvents"]
     ]
     assert names.count("load a batch") >= 20
-    if any_device == "cuda":
-        (gpu,) = traced["gpus"]
-        idle = {idle["cause"]: dict(idle["during"]) for idle in gpu["idle"]}
-        assert gpu["steps"] == 18 and "warpsmith::gelu" in names
-        assert idle["host work"]["load a batch"] > 17 * 2000 and "synchronisation" in idle

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .. import _backend, _observe
 from .._native import loader
@@ -123,10 +123,10 @@ class Op:
         loader.on_load(self._bind)
 
     def call(self, *arguments: Any) -> Any:
-        if is_compiling():
-            return self._traced(arguments)
-        result = self._eager(*arguments)
-        return self._without_kernel(arguments) if result is None else result
+        # The cheaper of the two questions first. The binding takes no stand-in for a tensor.
+        if not is_dynamo_compiling() and (result := self._eager(*arguments)) is not None:
+            return result
+        return self._traced(arguments) if is_compiling() else self._without_kernel(arguments)
 
     # The ops use `call` by name: Python takes twice as long to enter __call__.
     __call__ = call
