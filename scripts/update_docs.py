@@ -145,8 +145,19 @@ def variants(family: str) -> str:
     return _markdown(["Variant", "What it adds"], [[f"`{k}`", v] for k, v in described.items()])
 
 
+def workbench() -> str:
+    results = _results("workbench")
+    lines = [
+        [row["case"], f"{row['seconds']:.2f} s", f"{row['most']:.1f} s"]
+        if "seconds" in row
+        else [row["case"], f"{row['ratio']:.2f} of `torch.compile`'s speed", str(row["bar"])]
+        for row in results["rows"]
+    ]
+    return _markdown([f"On an {results['gpu']}", "Measured", "Bar"], lines)
+
+
 _TABLES: dict[str, Callable[..., str]] = {
-    table.__name__: table for table in (machines, peers, headline, ladder, ops, variants)
+    table.__name__: table for table in (machines, peers, headline, ladder, ops, variants, workbench)
 }
 
 

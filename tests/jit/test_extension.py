@@ -12,6 +12,7 @@ from support import environment, run_python
 from warpsmith import jit
 from warpsmith._native import toolchain
 from warpsmith.jit import _extension_build
+from warpsmith.jit._light_headers import lightened
 
 pytestmark = pytest.mark.binding
 
@@ -64,6 +65,31 @@ def test_functions_are_bound_where_cuda_defines_them():
             extra_cuda_cflags=[f"-DSCALE={scale} -arch=sm_75"],
         )
         assert module.width() == 8 * scale and 'In "élements"' in module.width.__doc__
+
+
+@pytest.mark.parametrize(
+    ("line", "is_lightened"),
+    [
+        ("#include <ATen/cuda/CUDAContext.h>\n#include <vector>\n#include <cuda_fp16.h>", True),
+        ("#if __CUDA_ARCH__ >= 800  // as PyTorch does", True),
+        ("PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {}", False),
+        ("py::object boxed(torch::Tensor x);", False),
+        ("#if TORCH_VERSION_MAJOR >= 2", False),
+        ('#include "mine.h"', False),
+        ("#include MINE", False),
+    ],
+)
+def test_which_cuda_source_is_spared_the_frontends_headers(line, is_lightened):
+    expected = f"#include <torch/types.h>\n{line}" if is_lightened else None
+    assert lightened(f"#include <torch/extension.h>\n{line}") == expected
+    assert lightened(line) is None
+
+
+def test_source_that_needs_those_headers_is_compiled_as_written(monkeypatch):
+    monkeypatch.setattr(_extension_build, "lightened", lambda source: "#error too light")
+    assert inline("", answering(33), extra_cuda_cflags=["-arch=sm_75"]).answer() == 33
+    with pytest.raises(jit.CompileError, match="oops"):
+        inline("", answering("oops"), extra_cuda_cflags=["-arch=sm_75"])
 
 
 def test_files_are_rebuilt_when_a_header_changes_and_only_then(tmp_path, capsys):

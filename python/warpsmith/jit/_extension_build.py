@@ -4,6 +4,7 @@ It runs the compilers itself. PyTorch's `load` needs Ninja, cannot link from a p
 finds its own nvcc, and leaves its lock behind when killed.
 """
 
+import contextlib
 import os
 import re
 import shlex
@@ -21,7 +22,8 @@ import torch
 from .._native import architectures, cache, msvc, sources, toolchain, tools
 from .._native.errors import UnavailableError
 from .._native.host_limits import HostLimits
-from ._source import compile_error, line_directive, read_source
+from ._light_headers import lightened
+from ._source import CompileError, compile_error, line_directive, read_source
 
 _TORCH = Path(torch.__file__).parent
 # As PyTorch's extensions have them: at::Half has these operators itself.
@@ -237,6 +239,15 @@ class Build:
         if finished.returncode != 0:
             raise compile_error(self.extension.name, finished.stdout, self.own)
 
+    def _compile(self, unit: Unit, source: Path, output: Path) -> None:
+        is_inline_cuda = unit.is_cuda and not isinstance(unit.content, Path)
+        if is_inline_cuda and (text := lightened(source.read_text("utf-8"))):
+            light = source.with_stem(f"{source.stem}_light")
+            light.write_text(text, "utf-8")
+            with contextlib.suppress(CompileError):
+                return self._run(self.commands.compile(light, True, output))
+        return self._run(self.commands.compile(source, unit.is_cuda, output))
+
     def run(self) -> list[Path]:
         """Returns the files that it read."""
         cache.say(f"building {self.extension.name}")
@@ -244,12 +255,9 @@ class Build:
         units = self.extension.units
         suffix = ".obj" if toolchain.WINDOWS else ".o"
         objects = [self.work / f"unit{number}{suffix}" for number in range(len(units))]
-        compiles = [
-            self.commands.compile(self._write_out(unit, number), unit.is_cuda, objects[number])
-            for number, unit in enumerate(units)
-        ]
+        files = [self._write_out(unit, number) for number, unit in enumerate(units)]
         with ThreadPoolExecutor(tools.job_count()) as pool:
-            list(pool.map(self._run, compiles))
+            list(pool.map(self._compile, units, files, objects))
         linked = self.work / ("linked.pyd" if toolchain.WINDOWS else "linked.so")
         self._run(self.commands.link(objects, linked))
 
