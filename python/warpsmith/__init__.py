@@ -11,16 +11,19 @@ from ._native.status import status
 from ._observe import record
 from .errors import FallbackWarning, UnsupportedError
 from .introspection import explain, variants
+from .memory import host_empty
 from .ops.elementwise import add, gelu, gelu_mul, silu, silu_mul
 from .ops.matmul import gated_linear, linear, matmul
 from .ops.reduction import amax, argmax, mean, sum
 from .ops.softmax import log_softmax, softmax
 from .ops.transpose import transpose
+from .pipeline import Pipeline
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
+    "Pipeline",
     "UnsupportedError",
     "add",
     "amax",
@@ -30,6 +33,7 @@ __all__ = [
     "gated_linear",
     "gelu",
     "gelu_mul",
+    "host_empty",
     "linear",
     "log_softmax",
     "matmul",

@@ -26,6 +26,8 @@ PYTHON_LAYERS = [
     "_observe",
     "ops",
     "introspection",
+    "memory",
+    "pipeline",
     "testing",
     "bench",
     "jit",

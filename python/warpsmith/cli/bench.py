@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from .._native.status import status
-from ..bench import report, suite
+from ..bench import report, suite, transfers
 from ..ops import FAMILIES
 from .output import print_json, print_table, with_progress
 
@@ -21,7 +21,12 @@ def _positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("families", nargs="*", metavar="FAMILY", help=f"of {', '.join(FAMILIES)}; all by default")
+    add(
+        "families",
+        nargs="*",
+        metavar="FAMILY",
+        help=f"of {', '.join(FAMILIES)}; all by default. Or, alone, transfers",
+    )
     add("--ladder", action="store_true", help="time every variant, simplest first")
     add("--sweep", action="store_true", help="add odd shapes, layouts and backward passes")
     add("--plot", type=Path, metavar="FILE", help="draw the results (.png, .svg or .pdf)")
@@ -64,7 +69,22 @@ def _check_plot(options: argparse.Namespace) -> None:
         raise ValueError("--plot needs matplotlib. Run `pip install matplotlib`.")
 
 
+def _run_transfers(options: argparse.Namespace) -> int:
+    others = ("ladder", "sweep", "plot", "once", *FAMILIES)
+    if len(options.families) > 1 or any(getattr(options, name) for name in others):
+        raise ValueError("`transfers` goes with no family, and with no flag but --json")
+    results = transfers.run()
+    if options.json:
+        print_json(results)
+    else:
+        for table in transfers.tables(results):
+            print_table(table)
+    return 0
+
+
 def run(options: argparse.Namespace) -> int:
+    if "transfers" in options.families:
+        return _run_transfers(options)
     requests = _requests(options)
     if options.plot:
         _check_plot(options)

@@ -1,0 +1,200 @@
+"""Moves one run's items through the lanes, in order.
+
+One thread reads the source and uploads. The caller's thread launches. Another waits for results.
+The caller sleeps on a single inbox, so neither a slow source nor a slow result holds up the other.
+"""
+
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ._lanes import Job, Lane
+from ._staging import Copier
+from ._stats import Stats
+
+# A thread that is inside the source cannot be stopped. It ends when the source returns.
+_SECONDS_FOR_THE_SOURCE = 1.0
+
+
+class _Uploaded(NamedTuple):
+    lane: Lane
+    job: Job
+
+
+class _Finished(NamedTuple):
+    lane: Lane
+    job: Job
+
+
+class _Ended(NamedTuple):
+    """No more items are to be launched."""
+
+    error: BaseException | None = None
+
+
+class _Broken(NamedTuple):
+    """The oldest item's result is lost."""
+
+    error: BaseException
+
+
+class Schedule:
+    def __init__(
+        self,
+        source: Iterator[Any],
+        lanes: Sequence[Lane],
+        room: int,
+        drop_stale: bool,
+        stats: Stats,
+    ) -> None:
+        self._source, self._lanes, self._drop_stale, self._stats = source, lanes, drop_stale, stats
+        self._copier = Copier()
+        self._inbox: queue.SimpleQueue[_Uploaded | _Finished | _Ended | _Broken] = (
+            queue.SimpleQueue()
+        )
+        self._launched: queue.SimpleQueue[_Uploaded | None] = queue.SimpleQueue()
+        self._uploading = threading.Lock()
+        self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+        # It guards the rest.
+        self._changed = threading.Condition()
+        self._room = room
+        self._waiting: _Uploaded | None = None
+        self._stopped = False
+
+    def _admit(self, uploaded: _Uploaded) -> None:
+        self._room -= 1
+        self._inbox.put(uploaded)
+
+    def _feed_one(self, lane: Lane) -> bool:
+        """Returns whether there may be more."""
+        start = time.perf_counter()
+        try:
+            item = next(self._source)
+        except StopIteration:
+            return False
+        self._stats.source += time.perf_counter() - start
+        with self._uploading:
+            if self._stopped:
+                return False
+            uploaded = _Uploaded(lane, lane.upload(item, self._copier, self._stats))
+            self._jobs.add(uploaded.job)
+            if self._drop_stale:
+                lane.await_upload(uploaded.job)  # or a fast source would queue up without end
+            with self._changed:
+                if self._room > 0:
+                    self._admit(uploaded)
+                else:
+                    self._stats.dropped += self._waiting is not None
+                    self._waiting = uploaded
+        return True
+
+    def _feed(self) -> None:
+        ended, turn = _Ended(), 0
+        try:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._room or self._drop_stale or self._stopped)
+                    # An item that may replace the waiting one goes to the same lane.
+                    turn += self._waiting is None
+                if self._stopped or not self._feed_one(self._lanes[(turn - 1) % len(self._lanes)]):
+                    break
+        except BaseException as error:
+            ended = _Ended(error)
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting is None or self._stopped)
+        self._inbox.put(ended)
+
+    def _finish_one(self) -> bool:
+        if (launched := self._launched.get()) is None:
+            return False
+        launched.lane.finish(launched.job, self._copier, self._stats)
+        self._inbox.put(_Finished(*launched))
+        return True
+
+    def _finish(self) -> None:
+        try:
+            while self._finish_one():
+                pass
+        except BaseException as error:
+            self._inbox.put(_Broken(error))
+
+    def _make_room(self) -> None:
+        with self._changed:
+            self._room += 1
+            if self._waiting is not None:
+                self._admit(self._waiting)
+                self._waiting = None
+            self._changed.notify()
+
+    def _stop_feeding(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify()
+
+    def _results(self) -> Iterator[Any]:
+        ended: _Ended | None = None
+        unfinished = 0
+        while ended is None or unfinished:
+            message = self._inbox.get()
+            if isinstance(message, _Broken):
+                raise message.error
+            if isinstance(message, _Finished):
+                unfinished -= 1
+                self._make_room()
+                yield message.lane.hand_over(message.job)
+            elif ended is not None:
+                continue
+            elif isinstance(message, _Ended):
+                ended = message
+            else:
+                try:
+                    message.lane.launch(message.job)
+                except Exception as error:
+                    ended = _Ended(error)
+                    self._stop_feeding()
+                else:
+                    unfinished += 1
+                    self._launched.put(message)
+        if ended.error is not None:
+            raise ended.error
+
+    def _let_go(self) -> None:
+        self._copier.close()
+        for lane in self._lanes:
+            lane.drain()
+        # A traceback may keep the jobs themselves alive.
+        for job in list(self._jobs):
+            job.value, job.held = None, []
+
+    def __iter__(self) -> Iterator[Any]:
+        feeder = threading.Thread(target=self._feed, name="warpsmith-source", daemon=True)
+        finisher = threading.Thread(target=self._finish, name="warpsmith-results", daemon=True)
+        try:
+            feeder.start()
+            finisher.start()
+            yield from self._results()
+        finally:
+            self._stop_feeding()
+            self._launched.put(None)
+            with self._uploading:
+                if finisher.is_alive():
+                    finisher.join()
+                self._let_go()
+            if feeder.is_alive():
+                feeder.join(_SECONDS_FOR_THE_SOURCE)
+
+
+def plain_loop(source: Iterator[Any], lane: Lane, stats: Stats) -> Iterator[Any]:
+    """The same steps, one after another on the caller's thread."""
+    copier = Copier()
+    start = time.perf_counter()
+    for item in source:
+        stats.source += time.perf_counter() - start
+        job = lane.upload(item, copier, stats)
+        lane.launch(job)
+        lane.finish(job, copier, stats)
+        yield lane.hand_over(job)
+        start = time.perf_counter()
