@@ -25,6 +25,8 @@ from warpsmith.ops import FAMILIES
 
 Counters = dict[str, Any]
 
+_RESULTS = ROOT / "benchmarks" / "results"
+_RECORDED = [family for family in FAMILIES if (_RESULTS / f"{family}.json").exists()]
 _BLOCK = re.compile(r"(<!-- table: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -65,7 +67,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Counters, Row], str]]] = {
 
 @cache
 def _results(family: str) -> Results:
-    return json.loads((ROOT / "benchmarks" / "results" / f"{family}.json").read_text())
+    return json.loads((_RESULTS / f"{family}.json").read_text())
 
 
 def _rows(family: str, section: str) -> list[Row]:
@@ -84,7 +86,9 @@ def _markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
 def machines() -> str:
     keys = ("gpu", "ceiling_gb_per_s", "driver", "torch", "csrc_hash", "date")
     header = ["Family", "GPU", "Ceiling, GB/s", "Driver", "PyTorch", "Hash of `csrc/`", "Date"]
-    return _markdown(header, [[name, *(str(_results(name)[k]) for k in keys)] for name in FAMILIES])
+    return _markdown(
+        header, [[name, *(str(_results(name)[k]) for k in keys)] for name in _RECORDED]
+    )
 
 
 def peers(section: str, *families: str) -> str:
@@ -94,7 +98,7 @@ def peers(section: str, *families: str) -> str:
 
 def headline(*cases: str) -> str:
     """Each of `cases` is the start of a case's name, with commas for its spaces."""
-    rows = [row for name in FAMILIES for row in _rows(name, "cases")]
+    rows = [row for name in _RECORDED for row in _rows(name, "cases")]
     lines = []
     for case in cases:
         row = next(row for row in rows if row["case"].startswith(case.replace(",", " ")))
@@ -145,15 +149,18 @@ def variants(family: str) -> str:
     return _markdown(["Variant", "What it adds"], [[f"`{k}`", v] for k, v in described.items()])
 
 
-def workbench() -> str:
-    results = _results("workbench")
+def workbench(name: str, *cases: str) -> str:
+    """Of the rows whose case begins with one of `cases`, if any are given."""
+    results = _results(name)
     lines = [
         [row["case"], f"{row['seconds']:.2f} s", f"{row['most']:.1f} s"]
         if "seconds" in row
         else [row["case"], f"{row['ratio']:.2f} of `torch.compile`'s speed", str(row["bar"])]
         for row in results["rows"]
+        if row["case"].startswith(cases or "")
     ]
-    return _markdown([f"On an {results['gpu']}", "Measured", "Bar"], lines)
+    machine = f"On an {results['gpu']}" if results["gpu"] else "On two cores, with no GPU"
+    return _markdown([machine, "Measured", "Bar"], lines)
 
 
 _TABLES: dict[str, Callable[..., str]] = {
@@ -182,7 +189,7 @@ def _steps_shown(family: str, index: int) -> list[str]:
 def draw_plots() -> None:
     from warpsmith.bench.plot import save_plot
 
-    for family in FAMILIES:
+    for family in _RECORDED:
         rows = []
         for index, row in enumerate(_rows(family, "ladder")):
             shown = [*_steps_shown(family, index), "eager"]

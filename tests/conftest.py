@@ -8,6 +8,9 @@ from warpsmith._native import loader
 
 LARGE_BYTES = 24 << 30
 
+# Else cuDNN, as the reference, rounds float32 to 10 bits.
+torch.backends.cudnn.allow_tf32 = False
+
 
 def unavailable(reason, required_by):
     """A run that must cover something sets the variable, so that a skip cannot pass for it."""

@@ -1,5 +1,4 @@
-#include <ATen/autocast_mode.h>
-
+#include "bindings/autocast.h"
 #include "bindings/elementwise.h"
 #include "bindings/product.h"
 #include "bindings/reduction.h"
@@ -10,11 +9,6 @@ namespace {
 using Name = std::string_view;
 using OptionalName = std::optional<Name>;
 using TensorPair = std::tuple<Tensor, Tensor>;
-
-template <class MaybeTensor>
-MaybeTensor autocast(const MaybeTensor& tensor) {
-  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), tensor);
-}
 
 // An operand is needed only for the other's gradient.
 Tensor if_needed_for(const Tensor& operand, const Tensor& other) {
@@ -250,12 +244,6 @@ struct GatedLinear : GatedForm<GatedLinear, Tensor> {
     return call(autocast(input), autocast(gate), autocast(up), activation, variant);
   }
 };
-
-template <class... Ops>
-void register_autocast(torch::Library& library) {
-  (library.impl(Ops::kName, torch::dispatch(c10::DispatchKey::AutocastCUDA, Ops::on_autocast)),
-   ...);
-}
 
 }  // namespace
 

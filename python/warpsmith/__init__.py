@@ -12,6 +12,7 @@ from ._observe import record
 from .errors import FallbackWarning, UnsupportedError
 from .introspection import explain, variants
 from .memory import host_empty
+from .ops.convolution import conv2d
 from .ops.elementwise import add, gelu, gelu_mul, silu, silu_mul
 from .ops.matmul import gated_linear, linear, matmul
 from .ops.reduction import amax, argmax, mean, sum
@@ -29,6 +30,7 @@ __all__ = [
     "amax",
     "argmax",
     "backend",
+    "conv2d",
     "explain",
     "gated_linear",
     "gelu",

@@ -134,4 +134,9 @@ def test_traced_gradients_use_symbolic_sizes(spec):
 
     graph = make_fx(backward(example.ours), tracing_mode="symbolic")(*example.inputs)
     larger = [x.detach().repeat(*[2] * x.dim()).requires_grad_() for x in example.inputs]
+    if spec.name == "conv2d":  # its groups fix the channels
+        larger = [
+            example.inputs[0].detach().repeat(2, 1, 2, 2).requires_grad_(),
+            *example.inputs[1:],
+        ]
     assert_close(graph(*larger), backward(example.reference)(*larger))

@@ -1,6 +1,7 @@
 """Times one case: checks it, then sets our kernel against PyTorch eager and `torch.compile`."""
 
 import collections
+import copy
 import dataclasses
 import itertools
 import math
@@ -216,12 +217,16 @@ def product_ceilings() -> dict[str, float]:
 def shrunk(case: Case, elements: int) -> Case:
     """The case with fewer leading rows, so that it has about `elements`."""
     first = case.sample.shapes[0]
-    if SPECS[case.op].count_flops:
-        # A product's work grows with every size, so all are cut.
+    if SPECS[case.op].count_flops and "groups" not in case.sample.options:
+        # A matrix product's work grows with every size, so all are cut.
         most = round(elements ** (1 / 3))
         shapes = [tuple(min(size, most) for size in shape) for shape in case.sample.shapes]
         return dataclasses.replace(case, sample=Sample(*shapes, **case.sample.options), bar=None)
     rows = max(1, min(first[0], first[0] * elements // math.prod(first)))
+    if "groups" in case.sample.options:
+        case = dataclasses.replace(case, sample=copy.copy(case.sample), bar=None)
+        case.sample.shapes = ((rows, *first[1:]), *case.sample.shapes[1:])
+        return case
     shapes = [
         (rows, *s[1:]) if len(s) == len(first) and s[0] == first[0] else s
         for s in case.sample.shapes

@@ -73,3 +73,29 @@ def broadcast_shapes(first: torch.Size, other: torch.Size) -> Sequence[int]:
     is_concrete = all(type(size) is int for size in (*first, *other))
     infer = torch._C._infer_size if is_concrete else torch.broadcast_shapes
     return tuple(infer(first, other))  # type: ignore[no-untyped-call]
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return torch.amp.autocast_mode.is_autocast_available(device) and torch.is_autocast_enabled(
+        device
+    )
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64 and is_autocast(tensor)
+    return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype
+
+
+def beside(input: Tensor, name: str, other: Tensor, *, promotes: bool = False) -> None:
+    tensor(name, other)
+    if other.device != input.device:
+        wanted = f"the same device as `input`, {input.device}"
+        raise BadArgument(RuntimeError, name, f"is on {other.device}", wanted)
+    if not promotes and product_dtype(other) != product_dtype(input):
+        wanted = f"the same dtype as `input`, {input.dtype}"
+        raise BadArgument(RuntimeError, name, f"has dtype {other.dtype}", wanted)
+
+
+def bad_shape(name: str, tensor: Tensor, wanted: str) -> BadArgument:
+    return BadArgument(RuntimeError, name, f"has shape {tuple(tensor.shape)}", wanted)

@@ -60,48 +60,24 @@ def gated_linear(
     return GATED_LINEAR.call(input, gate_weight, up_weight, activation, variant)
 
 
-def _is_autocast(tensor: Tensor) -> bool:
-    device = tensor.device.type
-    return torch.amp.autocast_mode.is_autocast_available(device) and torch.is_autocast_enabled(
-        device
-    )
-
-
-def _product_dtype(tensor: Tensor) -> torch.dtype:
-    is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64 and _is_autocast(tensor)
-    return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype
-
-
-def _check_beside(input: Tensor, name: str, other: Tensor, *, promotes: bool = False) -> None:
-    _checks.tensor(name, other)
-    if other.device != input.device:
-        wanted = f"the same device as `input`, {input.device}"
-        raise BadArgument(RuntimeError, name, f"is on {other.device}", wanted)
-    if not promotes and _product_dtype(other) != _product_dtype(input):
-        wanted = f"the same dtype as `input`, {input.dtype}"
-        raise BadArgument(RuntimeError, name, f"has dtype {other.dtype}", wanted)
-
-
-def _bad_shape(name: str, tensor: Tensor, wanted: str) -> BadArgument:
-    return BadArgument(RuntimeError, name, f"has shape {tuple(tensor.shape)}", wanted)
-
-
 def _check_factors(input: Tensor, name: str, other: Tensor, depth_dim: int) -> None:
     _checks.tensor("input", input)
-    _check_beside(input, name, other)
+    _checks.beside(input, name, other)
     if input.dim() == 0:
         wanted = f"at least one dimension, to multiply `{name}`, {tuple(other.shape)}"
-        raise _bad_shape("input", input, wanted)
+        raise _checks.bad_shape("input", input, wanted)
     if other.dim() == 0 or other.shape[max(depth_dim, -other.dim())] != input.shape[-1]:
         lines = "columns" if depth_dim == -1 else "rows"
         wanted = f"{input.shape[-1]} {lines}, to multiply `input`, {tuple(input.shape)}"
-        raise _bad_shape(name, other, wanted)
+        raise _checks.bad_shape(name, other, wanted)
 
 
 def _check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.dim() > len(shape) or not all(size in (wanted, 1) for size, wanted in pairs):
-        raise _bad_shape(name, tensor, f"one that broadcasts to the output's, {tuple(shape)}")
+        raise _checks.bad_shape(
+            name, tensor, f"one that broadcasts to the output's, {tuple(shape)}"
+        )
 
 
 def _check_activation(activation: object, *, optional: bool) -> None:
@@ -119,9 +95,9 @@ def _describe_matmul(input: Tensor, other: Tensor) -> Output:
         batch = _checks.broadcast_shapes(input.shape[:-2], other.shape[:-2])
     except RuntimeError:
         wanted = f"leading dimensions that broadcast with those of `input`, {tuple(input.shape)}"
-        raise _bad_shape("other", other, wanted) from None
+        raise _checks.bad_shape("other", other, wanted) from None
     columns = other.shape[-1:] if other.dim() > 1 else ()
-    return Output((*batch, *input.shape[-2:-1], *columns), _product_dtype(input))
+    return Output((*batch, *input.shape[-2:-1], *columns), _checks.product_dtype(input))
 
 
 def _describe_linear(
@@ -133,14 +109,16 @@ def _describe_linear(
 ) -> Output:
     _check_factors(input, "weight", weight, -1)
     if weight.dim() > 2:
-        raise _bad_shape("weight", weight, f"a matrix, to multiply `input`, {tuple(input.shape)}")
+        raise _checks.bad_shape(
+            "weight", weight, f"a matrix, to multiply `input`, {tuple(input.shape)}"
+        )
     _check_activation(activation, optional=True)
-    shape, dtype = (*input.shape[:-1], *weight.shape[:-1]), _product_dtype(input)
+    shape, dtype = (*input.shape[:-1], *weight.shape[:-1]), _checks.product_dtype(input)
     if bias is not None:
-        _check_beside(input, "bias", bias)
+        _checks.beside(input, "bias", bias)
         _check_broadcasts("bias", bias, shape)
     if residual is not None:
-        _check_beside(input, "residual", residual, promotes=_is_autocast(input))
+        _checks.beside(input, "residual", residual, promotes=_checks.is_autocast(input))
         _check_broadcasts("residual", residual, shape)
         dtype = torch.promote_types(dtype, residual.dtype) if residual.dim() else dtype
     return Output(shape, dtype)
@@ -148,14 +126,14 @@ def _describe_linear(
 
 def _describe_gated(input: Tensor, gate: Tensor, up: Tensor, activation: str) -> Output:
     _check_factors(input, "gate_weight", gate, -1)
-    _check_beside(input, "up_weight", up)
+    _checks.beside(input, "up_weight", up)
     if gate.dim() != 2:
         wanted = f"a matrix, to multiply `input`, {tuple(input.shape)}"
-        raise _bad_shape("gate_weight", gate, wanted)
+        raise _checks.bad_shape("gate_weight", gate, wanted)
     if up.shape != gate.shape:
-        raise _bad_shape("up_weight", up, f"that of `gate_weight`, {tuple(gate.shape)}")
+        raise _checks.bad_shape("up_weight", up, f"that of `gate_weight`, {tuple(gate.shape)}")
     _check_activation(activation, optional=False)
-    return Output((*input.shape[:-1], gate.shape[0]), _product_dtype(input))
+    return Output((*input.shape[:-1], gate.shape[0]), _checks.product_dtype(input))
 
 
 def _describe_gated_keeping(*arguments: Any) -> list[Output]:

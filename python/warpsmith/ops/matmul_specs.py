@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._floors import gradients, sum_error
 from .elementwise import ACTIVATIONS
 from .matmul import GATED_LINEAR, LINEAR, MATMUL, gated_linear, linear, matmul
 from .spec import EPS32, Case, Evidence, Family, Sample, Shape, SizeOption, Spec
@@ -16,24 +17,9 @@ from .spec import EPS32, Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 _STEEPEST_SLOPE = 1.2  # of any activation; none bends by more than 1
 
 
-def _sum_error(total: Tensor, magnitudes: Tensor, terms: float) -> Tensor:
-    """Of a float32 sum. Where its terms cancel, so do most of their roundings; where the sum only
-    grows, every addition may round the same way.
-    """
-    return EPS32 * (8 * magnitudes + terms / 4 * total.abs())
-
-
-def _gradients(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
-) -> list[Tensor]:
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    with torch.enable_grad():
-        return list(torch.autograd.grad(function(*leaves), leaves, grad))
-
-
 def _sum_floor(product: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
     magnitudes = product(*(tensor.abs() for tensor in inputs))
-    return _sum_error(product(*inputs), magnitudes, inputs[0].shape[-1])
+    return sum_error(product(*inputs), magnitudes, inputs[0].shape[-1])
 
 
 def _grad_floors(
@@ -43,25 +29,25 @@ def _grad_floors(
     error: Tensor | None = None,
 ) -> list[Tensor]:
     """For a product whose own gradient is `grad`, give or take independent errors up to `error`."""
-    totals = _gradients(product, inputs, grad)
-    magnitudes = _gradients(product, [tensor.abs() for tensor in inputs], grad.abs())
+    totals = gradients(product, inputs, grad)
+    magnitudes = gradients(product, [tensor.abs() for tensor in inputs], grad.abs())
     # All terms of the two factors' gradients, then of the bias's.
     terms = [grad.numel() * inputs[0].shape[-1]] * 2 + [grad.numel()]
     floors = [
-        _sum_error(total, magnitude, count / max(total.numel(), 1))
+        sum_error(total, magnitude, count / max(total.numel(), 1))
         for total, magnitude, count in zip(totals, magnitudes, terms, strict=False)
     ]
     if error is None:
         return floors
-    variances = _gradients(product, [tensor.square() for tensor in inputs], error.square())
+    variances = gradients(product, [tensor.square() for tensor in inputs], error.square())
     return [floor + 3 * variance.sqrt() for floor, variance in zip(floors, variances, strict=True)]
 
 
-def _slope_error(call: Evidence, sums: Tensor, sum_error: Tensor) -> Tensor:
+def _slope_error(call: Evidence, sums: Tensor, error_of_sums: Tensor) -> Tensor:
     """The slope is taken at the kept sum, which was rounded, and its product is rounded again."""
     if call.options.get("activation") == "relu":
-        return (sums.abs() <= sum_error + 2**-24).double()
-    return 2 * call.eps + sum_error
+        return (sums.abs() <= error_of_sums + 2**-24).double()
+    return 2 * call.eps + error_of_sums
 
 
 def _linear_floor(call: Evidence) -> Tensor:

@@ -1,0 +1,20 @@
+// For ops that CUDA autocast runs in its lower precision. Each has an on_autocast().
+#pragma once
+
+#include <ATen/autocast_mode.h>
+#include <torch/library.h>
+
+namespace warpsmith::binding {
+
+template <class MaybeTensor>
+MaybeTensor autocast(const MaybeTensor& tensor) {
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), tensor);
+}
+
+template <class... Ops>
+void register_autocast(torch::Library& library) {
+  (library.impl(Ops::kName, torch::dispatch(c10::DispatchKey::AutocastCUDA, Ops::on_autocast)),
+   ...);
+}
+
+}  // namespace warpsmith::binding
