@@ -21,25 +21,30 @@ class ChannelTile {
   WS_DEVICE explicit ChannelTile(char* memory) : elements_(reinterpret_cast<T*>(memory)) {}
 
   // This lane's channel.
-  WS_DEVICE T& operator()(int y, int x) const { return elements_[(y * Side + x) * kPitch + threadIdx.x % kWarpSize]; }
+  WS_DEVICE T& operator()(int y, int x) const {
+    return elements_[(y * Side + x) * kPitch + threadIdx.x % kWarpSize];
+  }
 
   // Zeros stand for what lies outside and, if `spreads`, between every two rows and columns. The
   // tile is whole after ptx::wait_for_copies() and a barrier.
+  template <int Unroll = 4>
   WS_DEVICE void load(const Images& from, Place corner, bool spreads = false) const {
     if (from.has_vectors) {
-#pragma unroll 4
+#pragma unroll Unroll
       for (int index = threadIdx.x; index < kVectors; index += kThreads) {
         const Vector vector = locate(from, corner, spreads, index, true);
-        ptx::copy_async_zero_filled(vector.shared, vector.global, vector.count > 0 ? kVectorBytes : 0);
+        ptx::copy_async_zero_filled(vector.shared, vector.global,
+                                    vector.count > 0 ? kVectorBytes : 0);
       }
       return;
     }
-#pragma unroll 4
+#pragma unroll Unroll
     for (int index = threadIdx.x; index < kVectors; index += kThreads) {
       const Vector vector = locate(from, corner, spreads, index, from.strides[1] == 1);
       T elements[N];
 #pragma unroll
-      for (int i = 0; i < N; ++i) elements[i] = i < vector.count ? vector.global[i * from.strides[1]] : T();
+      for (int i = 0; i < N; ++i)
+        elements[i] = i < vector.count ? vector.global[i * from.strides[1]] : T();
       *reinterpret_cast<Pack<T>*>(vector.shared) = Pack<T>::of(elements);
     }
   }
@@ -74,7 +79,8 @@ class ChannelTile {
   };
 
   // Neighbouring threads take what is adjacent in the tensor: channels, or else pixels.
-  WS_DEVICE Vector locate(const Images& images, Place corner, bool spreads, unsigned index, bool channels_last) const {
+  WS_DEVICE Vector locate(const Images& images, Place corner, bool spreads, unsigned index,
+                          bool channels_last) const {
     const unsigned pixel = channels_last ? index / kVectorsInPixel : index % (Side * Side);
     const int channel = N * (channels_last ? index % kVectorsInPixel : index / (Side * Side));
     const int y = corner.y + static_cast<int>(pixel / Side);
@@ -82,8 +88,9 @@ class ChannelTile {
     const int shift = int{spreads};
     const int left = images.channels - corner.channel - channel;
     const bool exists = left > 0 && ((y | x) & shift) == 0 && images.holds(y >> shift, x >> shift);
-    T* global = exists ? images.at<T>(corner.image, corner.channel + channel, y >> shift, x >> shift)
-                       : static_cast<T*>(images.data);
+    T* global = exists
+                    ? images.at<T>(corner.image, corner.channel + channel, y >> shift, x >> shift)
+                    : static_cast<T*>(images.data);
     return {elements_ + pixel * kPitch + channel, global, exists ? left : 0};
   }
 
@@ -109,14 +116,16 @@ struct Patch {
     return {place.image, slab * kTileChannels, place.y * kSide, place.x * kSide};
   }
   static WS_DEVICE Place input_corner(const Problem& problem, Place corner) {
-    return {corner.image, corner.channel, problem.down.source(corner.y, 0), problem.across.source(corner.x, 0)};
+    return {corner.image, corner.channel, problem.down.source(corner.y, 0),
+            problem.across.source(corner.x, 0)};
   }
 
   WS_DEVICE bool exists(const Problem& problem, Place corner) const {
     return problem.output.holds(corner.y + top, corner.x + left);
   }
 
-  // Calls multiply(input, y, x, tap) for each product of the patch. All but the first are constants.
+  // Calls multiply(input, y, x, tap) for each product of the patch. All but the first are
+  // constants.
   template <class T, class Multiply>
   WS_DEVICE void for_each_product(const ChannelTile<T, kHalo>& inputs, Multiply multiply) const {
 #pragma unroll
@@ -146,7 +155,8 @@ Status dispatch_depthwise(const Plan& plan, Body body) {
   return dispatch_floating(plan.dtype, [&](auto element) {
     const auto with_taps = [&](auto taps) {
       constexpr int kTaps = decltype(taps)::value;
-      return window.stride == 1 ? body(element, Tag<Patch<kTaps, 1>>{}) : body(element, Tag<Patch<kTaps, 2>>{});
+      return window.stride == 1 ? body(element, Tag<Patch<kTaps, 1>>{})
+                                : body(element, Tag<Patch<kTaps, 2>>{});
     };
     return window.taps == 3   ? with_taps(std::integral_constant<int, 3>{})
            : window.taps == 5 ? with_taps(std::integral_constant<int, 5>{})

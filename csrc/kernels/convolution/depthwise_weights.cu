@@ -9,7 +9,8 @@
 namespace warpsmith::convolution {
 
 template <class T, class P>
-__global__ void __launch_bounds__(kThreads, P::kBlocksAnSm) depthwise_weights(const __grid_constant__ Problem problem, unsigned slabs, float* partials) {
+__global__ void __launch_bounds__(kThreads, P::kBlocksAnSm)
+    depthwise_weights(const __grid_constant__ Problem problem, unsigned slabs, float* partials) {
   using Inputs = ChannelTile<T, P::kHalo>;
   const Inputs inputs(dynamic_shared<char>());
   const ChannelTile<T, P::kSide> gradients(dynamic_shared<char>() + Inputs::kBytes);
@@ -17,16 +18,20 @@ __global__ void __launch_bounds__(kThreads, P::kBlocksAnSm) depthwise_weights(co
   float sums[P::kFilterSize] = {};
   for (int64_t tile = blockIdx.x / slabs; tile < problem.places.count; tile += gridDim.x / slabs) {
     const Place corner = P::corner_of(problem, tile, blockIdx.x % slabs);
-    inputs.load(problem.input, P::input_corner(problem, corner));
-    gradients.load(problem.output, corner);
+    // Unrolled further, the copies would push a large filter's sums out of the registers.
+    constexpr int kUnroll = P::kFilterSize > 25 ? 2 : 4;
+    inputs.template load<kUnroll>(problem.input, P::input_corner(problem, corner));
+    gradients.template load<kUnroll>(problem.output, corner);
     ptx::wait_for_copies();
     __syncthreads();
     if (patch.exists(problem, corner)) {
       float own[P::kRows][P::kColumns];
 #pragma unroll
       for (int i = 0; i < P::kRows * P::kColumns; ++i)
-        own[i / P::kColumns][i % P::kColumns] = to_float(gradients(patch.top + i / P::kColumns, patch.left + i % P::kColumns));
-      patch.for_each_product(inputs, [&](float input, int y, int x, int tap) { sums[tap] += input * own[y][x]; });
+        own[i / P::kColumns][i % P::kColumns] =
+            to_float(gradients(patch.top + i / P::kColumns, patch.left + i % P::kColumns));
+      patch.for_each_product(
+          inputs, [&](float input, int y, int x, int tap) { sums[tap] += input * own[y][x]; });
     }
     __syncthreads();
   }
@@ -34,7 +39,8 @@ __global__ void __launch_bounds__(kThreads, P::kBlocksAnSm) depthwise_weights(co
   constexpr int kCount = kTileChannels * P::kFilterSize;
   float* of_warps = dynamic_shared<float>();
 #pragma unroll
-  for (int tap = 0; tap < P::kFilterSize; ++tap) of_warps[threadIdx.x * P::kFilterSize + tap] = sums[tap];
+  for (int tap = 0; tap < P::kFilterSize; ++tap)
+    of_warps[threadIdx.x * P::kFilterSize + tap] = sums[tap];
   __syncthreads();
   for (int i = threadIdx.x; i < kCount; i += kThreads) {
     float sum = 0;
@@ -46,7 +52,8 @@ __global__ void __launch_bounds__(kThreads, P::kBlocksAnSm) depthwise_weights(co
 
 // Each share of the tiles has left `pitch` sums, in the weight's order.
 template <class T>
-__global__ void __launch_bounds__(kThreads) merge_shares(const float* partials, int shares, int64_t pitch, T* weight, int count) {
+__global__ void __launch_bounds__(kThreads)
+    merge_shares(const float* partials, int shares, int64_t pitch, T* weight, int count) {
   const int64_t i = thread_in_grid();
   if (i >= count) return;
   float sum = 0;
@@ -61,11 +68,14 @@ Status launch_depthwise_weights(const Plan& plan, float* partials, Stream stream
   const int count = problem.output.channels * problem.filter_size();
   return dispatch_depthwise(plan, [&](auto element, auto patch) {
     using T = typename decltype(element)::Type;
-    WS_RETURN_IF_FAILED(launch_kernel("convolution::depthwise_weights", depthwise_weights<T, typename decltype(patch)::Type>,
-                                      {plan.blocks, kThreads, plan.shared_bytes}, stream, problem, slabs, partials));
-    return launch_kernel("convolution::merge_shares", merge_shares<T>, {ceil_div(count, kThreads), kThreads}, stream,
+    WS_RETURN_IF_FAILED(launch_kernel(
+        "convolution::depthwise_weights", depthwise_weights<T, typename decltype(patch)::Type>,
+        {plan.blocks, kThreads, plan.shared_bytes}, stream, problem, slabs, partials));
+    return launch_kernel("convolution::merge_shares", merge_shares<T>,
+                         {ceil_div(count, kThreads), kThreads}, stream,
                          static_cast<const float*>(partials), static_cast<int>(plan.blocks / slabs),
-                         int64_t{slabs} * kTileChannels * problem.filter_size(), static_cast<T*>(problem.weight), count);
+                         int64_t{slabs} * kTileChannels * problem.filter_size(),
+                         static_cast<T*>(problem.weight), count);
   });
 }
 
