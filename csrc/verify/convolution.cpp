@@ -35,25 +35,32 @@ void for_each_product(const Shape& shape, const Dims& output, Visit visit) {
     const int64_t channel = plane % output[1];
     const int64_t first = plane / output[1] * input[1] + channel / group_outputs * weight[1];
     for (int64_t tap = 0; tap < filter; ++tap) {
-      const int64_t y = result / output[3] % output[2] * shape.stride.y - shape.padding.y + tap / weight[3] % weight[2] * shape.dilation.y;
-      const int64_t x = result % output[3] * shape.stride.x - shape.padding.x + tap % weight[3] * shape.dilation.x;
+      const int64_t y = result / output[3] % output[2] * shape.stride.y - shape.padding.y +
+                        tap / weight[3] % weight[2] * shape.dilation.y;
+      const int64_t x = result % output[3] * shape.stride.x - shape.padding.x +
+                        tap % weight[3] * shape.dilation.x;
       if (y < 0 || y >= input[2] || x < 0 || x >= input[3]) continue;
-      visit(((first + tap / weight[3] / weight[2]) * input[2] + y) * input[3] + x, channel * filter + tap, result);
+      visit(((first + tap / weight[3] / weight[2]) * input[2] + y) * input[3] + x,
+            channel * filter + tap, result);
     }
   }
 }
 
 void check_pass(Checker& checker, DType dtype, const Shape& shape, Pass pass) {
   const Dims sizes{shape.input[0], shape.weight[0],
-                   convolution::output_size(shape.input[2], shape.weight[2], shape.stride.y, shape.padding.y, shape.dilation.y),
-                   convolution::output_size(shape.input[3], shape.weight[3], shape.stride.x, shape.padding.x, shape.dilation.x)};
-  const std::array tensors{Tensor::random(dtype, images(shape, shape.input)), Tensor::random(dtype, {shape.weight}),
+                   convolution::output_size(shape.input[2], shape.weight[2], shape.stride.y,
+                                            shape.padding.y, shape.dilation.y),
+                   convolution::output_size(shape.input[3], shape.weight[3], shape.stride.x,
+                                            shape.padding.x, shape.dilation.x)};
+  const std::array tensors{Tensor::random(dtype, images(shape, shape.input)),
+                           Tensor::random(dtype, {shape.weight}),
                            Tensor::random(dtype, images(shape, sizes))};
   const std::array values{tensors[0].values(), tensors[1].values(), tensors[2].values()};
   const Tensor bias = Tensor::random(dtype, {{sizes[1]}});
   const size_t written = pass == Pass::kInputGradient ? 0 : pass == Pass::kWeightGradient ? 1 : 2;
 
-  Expected expected{std::vector<double>(values[written].size()), std::vector<double>(values[written].size())};
+  Expected expected{std::vector<double>(values[written].size()),
+                    std::vector<double>(values[written].size())};
   const auto add = [&](size_t at, double term) {
     expected.values[at] += term;
     expected.floors[at] += 8 * kFloatEpsilon * std::abs(term);
@@ -65,13 +72,24 @@ void check_pass(Checker& checker, DType dtype, const Shape& shape, Pass pass) {
     add(at[written], values[first][at[first]] * values[second][at[second]]);
   });
   const std::vector<double> biases = bias.values();
-  for (size_t i = 0; pass == Pass::kOutput && i < expected.values.size(); ++i) add(i, biases[i / (sizes[2] * sizes[3]) % sizes[1]]);
+  for (size_t i = 0; pass == Pass::kOutput && i < expected.values.size(); ++i)
+    add(i, biases[i / (sizes[2] * sizes[3]) % sizes[1]]);
 
-  const convolution::Args args{tensors[0].view(), tensors[1].view(), tensors[2].view(), bias.view().data,
-                               shape.stride, shape.padding, shape.dilation, shape.input[1] / shape.weight[1], pass};
+  const convolution::Args args{tensors[0].view(),
+                               tensors[1].view(),
+                               tensors[2].view(),
+                               bias.view().data,
+                               shape.stride,
+                               shape.padding,
+                               shape.dilation,
+                               shape.input[1] / shape.weight[1],
+                               pass};
   constexpr std::array kNames{"conv2d's input gradient", "conv2d's weight gradient", "conv2d"};
-  checker.check({kNames[written], dtype, images(shape, shape.input).describe() + " by " + Layout{shape.weight}.describe(),
-                 tensors[0].view().count() * shape.weight[2], {{tensors[written], expected}}},
+  checker.check({kNames[written],
+                 dtype,
+                 images(shape, shape.input).describe() + " by " + Layout{shape.weight}.describe(),
+                 tensors[0].view().count() * shape.weight[2],
+                 {{tensors[written], expected}}},
                 args, convolution::kVariants);
 }
 
@@ -81,13 +99,15 @@ void check_convolution(Checker& checker) {
                             {{1, 35, 5, 4}, {35, 1, 3, 3}, true, {1, 1}, {4, 0}, {1, 1}, 1}};
   for (const int64_t taps : {3, 5, 7}) {
     for (const int64_t stride : {1, 2}) {
-      shapes.push_back({{1, 40, 9, 19}, {40, 1, taps, taps}, true, {stride, stride}, {taps / 2, taps / 2}});
+      shapes.push_back(
+          {{1, 40, 9, 19}, {40, 1, taps, taps}, true, {stride, stride}, {taps / 2, taps / 2}});
       shapes.push_back({{2, 3, 24, 8}, {3, 1, taps, taps}, false, {stride, stride}, {0, 1}});
     }
   }
   for (const Shape& shape : shapes) {
     for (const DType dtype : kFloatingTypes) {
-      for (const Pass pass : {Pass::kOutput, Pass::kInputGradient, Pass::kWeightGradient}) check_pass(checker, dtype, shape, pass);
+      for (const Pass pass : {Pass::kOutput, Pass::kInputGradient, Pass::kWeightGradient})
+        check_pass(checker, dtype, shape, pass);
     }
   }
 }

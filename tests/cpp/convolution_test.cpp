@@ -5,10 +5,17 @@
 namespace warpsmith::convolution {
 namespace {
 
-Args layer(DType dtype, int64_t channels, int64_t groups, int64_t taps, int64_t stride, int64_t side = 56) {
+Args layer(DType dtype, int64_t channels, int64_t groups, int64_t taps, int64_t stride,
+           int64_t side = 56) {
   const int64_t size = output_size(side, taps, stride, taps / 2, 1);
-  return {tensor(dtype, {4, channels, side, side}), tensor(dtype, {channels, channels / groups, taps, taps}),
-          tensor(dtype, {4, channels, size, size}), nullptr, {stride, stride}, {taps / 2, taps / 2}, {1, 1}, groups};
+  return {tensor(dtype, {4, channels, side, side}),
+          tensor(dtype, {channels, channels / groups, taps, taps}),
+          tensor(dtype, {4, channels, size, size}),
+          nullptr,
+          {stride, stride},
+          {taps / 2, taps / 2},
+          {1, 1},
+          groups};
 }
 
 TEST(ConvolutionSelection, TakesEveryPassOnEveryGpu) {
@@ -27,7 +34,9 @@ TEST(ConvolutionSelection, TakesEveryPassOnEveryGpu) {
 }
 
 TEST(ConvolutionSelection, LeavesAllButDepthwiseLayersToCudnn) {
-  const auto is_ours = [](const Args& args) { return slower_than_cudnn(select(args, kHopper).plan(), kHopper) == nullptr; };
+  const auto is_ours = [](const Args& args) {
+    return slower_than_cudnn(select(args, kHopper).plan(), kHopper) == nullptr;
+  };
   EXPECT_TRUE(is_ours(layer(DType::kBFloat16, 96, 96, 7, 1)));
   EXPECT_TRUE(is_ours(layer(DType::kFloat32, 96, 96, 3, 2)));
   EXPECT_FALSE(is_ours(layer(DType::kBFloat16, 96, 1, 3, 1)));

@@ -1,8 +1,8 @@
 // Step 3: the filter in constant memory, whose cache hands one word to a whole warp and leaves the
 // load units to the tile.
 //
-// A GPU has one copy of a __constant__ variable, so a second stream would overwrite the filter under
-// the first one's kernel. Its users therefore take turns, through an event.
+// A GPU has one copy of a __constant__ variable, so a second stream would overwrite the filter
+// under the first one's kernel. Its users therefore take turns, through an event.
 #include "kernels/convolution/halo_tile.cuh"
 #include "kernels/runtime/dispatch.cuh"
 #include "kernels/runtime/launch.h"
@@ -32,7 +32,8 @@ Status launch_constant(const Plan& plan, Stream stream) {
   return turns.take(kName, stream, [&] {
     const int bytes = problem.output.channels * problem.filter_size() * size_of(plan.dtype);
     WS_RETURN_IF_FAILED(check_cuda(cudaMemcpyToSymbolAsync(filter_words, problem.weight, bytes, 0,
-                                                           cudaMemcpyDeviceToDevice, stream.handle), kName));
+                                                           cudaMemcpyDeviceToDevice, stream.handle),
+                                   kName));
     return launch();
   });
 }

@@ -46,10 +46,13 @@ struct Images {
   int64_t strides[4] = {};
   bool has_vectors = false;  // each pixel's channels are whole, aligned 16-byte vectors
 
-  WS_HOST_DEVICE bool holds(int y, int x) const { return y >= 0 && y < height && x >= 0 && x < width; }
+  WS_HOST_DEVICE bool holds(int y, int x) const {
+    return y >= 0 && y < height && x >= 0 && x < width;
+  }
   template <class T>
   WS_HOST_DEVICE T* at(int image, int channel, int y, int x) const {
-    return static_cast<T*>(data) + image * strides[0] + channel * strides[1] + y * strides[2] + x * strides[3];
+    return static_cast<T*>(data) + image * strides[0] + channel * strides[1] + y * strides[2] +
+           x * strides[3];
   }
 };
 
@@ -60,9 +63,13 @@ struct Window {
   int padding = 0;
   int dilation = 1;
 
-  WS_HOST_DEVICE int source(int result, int tap) const { return result * stride - padding + tap * dilation; }
+  WS_HOST_DEVICE int source(int result, int tap) const {
+    return result * stride - padding + tap * dilation;
+  }
   // The inputs that this many neighbouring results read.
-  WS_HOST_DEVICE int reach(int results) const { return (results - 1) * stride + (taps - 1) * dilation + 1; }
+  WS_HOST_DEVICE int reach(int results) const {
+    return (results - 1) * stride + (taps - 1) * dilation + 1;
+  }
 };
 
 // A thread's element or a block's tile, each counted in its own units.
@@ -106,7 +113,9 @@ struct Problem {
   bool turns_filter = false;
 
   WS_HOST_DEVICE int filter_size() const { return group_inputs * down.taps * across.taps; }
-  WS_HOST_DEVICE int first_input(int output_channel) const { return output_channel / group_outputs * group_inputs; }
+  WS_HOST_DEVICE int first_input(int output_channel) const {
+    return output_channel / group_outputs * group_inputs;
+  }
 };
 
 struct Plan {
@@ -122,7 +131,8 @@ struct Plan {
 // The size of the output along an axis; below 1 if the filter does not fit.
 int64_t output_size(int64_t input, int64_t taps, int64_t stride, int64_t padding, int64_t dilation);
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional<Variant> variant = std::nullopt);
+Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                       std::optional<Variant> variant = std::nullopt);
 // `workspace` is 16-byte aligned and holds plan.workspace_bytes.
 Status launch(const Plan& plan, void* workspace, Stream stream);
 

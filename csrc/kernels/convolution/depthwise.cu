@@ -16,12 +16,14 @@ WS_DEVICE void stage_filters(const Problem& problem, int first_channel, float* f
   for (int first = 0; first < kTileChannels * Size; first += kThreads) {
     const int i = first + threadIdx.x;
     if (i >= kTileChannels * Size) break;
-    filters[problem.turns_filter ? i + Size - 1 - 2 * (i % Size) : i] = i < count ? to_float(weight[i]) : 0;
+    filters[problem.turns_filter ? i + Size - 1 - 2 * (i % Size) : i] =
+        i < count ? to_float(weight[i]) : 0;
   }
 }
 
 template <class T, class P>
-__global__ void __launch_bounds__(kThreads, P::kBlocksAnSm) depthwise(const __grid_constant__ Problem problem, unsigned slabs) {
+__global__ void __launch_bounds__(kThreads, P::kBlocksAnSm)
+    depthwise(const __grid_constant__ Problem problem, unsigned slabs) {
   using Inputs = ChannelTile<T, P::kHalo>;
   const Inputs inputs(dynamic_shared<char>());
   auto* filters = reinterpret_cast<float*>(dynamic_shared<char>() + Inputs::kBytes);
@@ -30,7 +32,8 @@ __global__ void __launch_bounds__(kThreads, P::kBlocksAnSm) depthwise(const __gr
   inputs.load(problem.input, P::input_corner(problem, corner), problem.spreads);
   stage_filters<T, P::kFilterSize>(problem, corner.channel, filters);
   const int channel = smaller(corner.channel + lane, problem.output.channels - 1);
-  const float bias = problem.bias == nullptr ? 0 : to_float(static_cast<const T*>(problem.bias)[channel]);
+  const float bias =
+      problem.bias == nullptr ? 0 : to_float(static_cast<const T*>(problem.bias)[channel]);
   ptx::wait_for_copies();
   __syncthreads();
 
@@ -41,8 +44,11 @@ __global__ void __launch_bounds__(kThreads, P::kBlocksAnSm) depthwise(const __gr
   if (patch.exists(problem, corner)) {
     float filter[P::kFilterSize];
 #pragma unroll
-    for (int tap = 0; tap < P::kFilterSize; ++tap) filter[tap] = filters[lane * P::kFilterSize + tap];
-    patch.for_each_product(inputs, [&](float input, int y, int x, int tap) { sums[y * P::kColumns + x] += input * filter[tap]; });
+    for (int tap = 0; tap < P::kFilterSize; ++tap)
+      filter[tap] = filters[lane * P::kFilterSize + tap];
+    patch.for_each_product(inputs, [&](float input, int y, int x, int tap) {
+      sums[y * P::kColumns + x] += input * filter[tap];
+    });
   }
 
   // The results take the inputs' place.
@@ -58,8 +64,10 @@ __global__ void __launch_bounds__(kThreads, P::kBlocksAnSm) depthwise(const __gr
 Status launch_depthwise(const Plan& plan, Stream stream) {
   const auto slabs = static_cast<unsigned>(ceil_div(plan.problem.output.channels, kTileChannels));
   return dispatch_depthwise(plan, [&](auto element, auto patch) {
-    return launch_kernel("convolution::depthwise", depthwise<typename decltype(element)::Type, typename decltype(patch)::Type>,
-                         {plan.blocks, kThreads, plan.shared_bytes}, stream, plan.problem, slabs);
+    return launch_kernel(
+        "convolution::depthwise",
+        depthwise<typename decltype(element)::Type, typename decltype(patch)::Type>,
+        {plan.blocks, kThreads, plan.shared_bytes}, stream, plan.problem, slabs);
   });
 }
 

@@ -23,7 +23,8 @@ WS_DEVICE void convolve_halo_tile(const Problem& problem, const T* weight) {
 
   weight += place.channel * problem.filter_size();
   const int first = problem.first_input(place.channel);
-  float sum = problem.bias == nullptr ? 0 : to_float(static_cast<const T*>(problem.bias)[place.channel]);
+  float sum =
+      problem.bias == nullptr ? 0 : to_float(static_cast<const T*>(problem.bias)[place.channel]);
   for (int input = first; input < first + problem.group_inputs; ++input) {
     // The padding becomes zeros here, so the products need no checks.
     for (int i = y; i < down.reach(kHaloTileRows); i += kHaloTileRows) {

@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kThreads) naive_inputs(const __grid_constant__
       const int row = reader_of(problem.down, y, i);
       const int column = reader_of(problem.across, x, j);
       if (!problem.output.holds(row, column)) continue;
-      const T* weight = static_cast<const T*>(problem.weight) + in_filter + i * problem.across.taps + j;
+      const T* weight =
+          static_cast<const T*>(problem.weight) + in_filter + i * problem.across.taps + j;
       for (int output = first; output < first + problem.group_outputs; ++output) {
         sum += to_float(*problem.output.at<T>(image, output, row, column)) *
                to_float(weight[output * problem.filter_size()]);
@@ -87,7 +88,8 @@ Status launch_naive(const Plan& plan, Stream stream) {
     const auto kernel = plan.pass == Pass::kOutput          ? naive<T>
                         : plan.pass == Pass::kInputGradient ? naive_inputs<T>
                                                             : naive_weights<T>;
-    return launch_kernel("convolution::naive", kernel, {plan.blocks, kThreads}, stream, plan.problem);
+    return launch_kernel("convolution::naive", kernel, {plan.blocks, kThreads}, stream,
+                         plan.problem);
   });
 }
 

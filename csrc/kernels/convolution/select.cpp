@@ -87,15 +87,18 @@ Selection<Plan> plan_halo_tiles(Plan plan, const DeviceFacts& facts) {
   Problem& problem = plan.problem;
   const Images& output = problem.output;
   if (plan.pass != Pass::kOutput) return Refusal{"it makes no gradients"};
-  const int64_t inputs = int64_t{problem.down.reach(kHaloTileRows)} * problem.across.reach(kHaloTileColumns);
-  if (inputs > facts.shared_bytes_per_block / 4) return Refusal{"a tile with its halo is too large for shared memory"};
+  const int64_t inputs =
+      int64_t{problem.down.reach(kHaloTileRows)} * problem.across.reach(kHaloTileColumns);
+  if (inputs > facts.shared_bytes_per_block / 4)
+    return Refusal{"a tile with its halo is too large for shared memory"};
   if (plan.variant == Variant::kConstant &&
       output.channels * problem.filter_size() > kConstantBytes / size_of(plan.dtype)) {
     return Refusal{"the weight is above 48 KiB"};
   }
   plan.shared_bytes = static_cast<int>(4 * inputs);
-  problem.places = places_of(problem.images, output.channels, ceil_div(output.height, kHaloTileRows),
-                             ceil_div(output.width, kHaloTileColumns));
+  problem.places =
+      places_of(problem.images, output.channels, ceil_div(output.height, kHaloTileRows),
+                ceil_div(output.width, kHaloTileColumns));
   return with_blocks(plan, problem.places.count);
 }
 
@@ -124,17 +127,22 @@ Selection<Plan> plan_depthwise(Plan plan, const DeviceFacts& facts) {
   const int halo = halo_side(taps, problem.down.stride);
   const int pixel = pixel_bytes(size_of(plan.dtype));
   const int filter_bytes = kTileChannels * taps * taps * 4;
-  plan.shared_bytes = plan.pass == Pass::kWeightGradient
-                          ? larger((halo * halo + side * side) * pixel, kThreads / kWarpSize * filter_bytes)
-                          : halo * halo * pixel + filter_bytes;
-  if (plan.shared_bytes > facts.shared_bytes_per_block) return Refusal{"its tile is too large for this GPU's shared memory"};
+  plan.shared_bytes =
+      plan.pass == Pass::kWeightGradient
+          ? larger((halo * halo + side * side) * pixel, kThreads / kWarpSize * filter_bytes)
+          : halo * halo * pixel + filter_bytes;
+  if (plan.shared_bytes > facts.shared_bytes_per_block)
+    return Refusal{"its tile is too large for this GPU's shared memory"};
 
   const Images& output = problem.output;
   const int64_t slabs = ceil_div(output.channels, kTileChannels);
-  problem.places = places_of(problem.images, 1, ceil_div(output.height, side), ceil_div(output.width, side));
+  problem.places =
+      places_of(problem.images, 1, ceil_div(output.height, side), ceil_div(output.width, side));
   if (plan.pass != Pass::kWeightGradient) return with_blocks(plan, slabs * problem.places.count);
   // One wave of blocks, each of which sums over its share of the tiles.
-  const int resident = facts.sm_count * std::clamp(facts.shared_bytes_per_sm / (plan.shared_bytes + 1024), 1, blocks_an_sm(taps));
+  const int resident =
+      facts.sm_count *
+      std::clamp(facts.shared_bytes_per_sm / (plan.shared_bytes + 1024), 1, blocks_an_sm(taps));
   const int64_t shares = larger<int64_t>(smaller(resident / slabs, problem.places.count), 1);
   plan.workspace_bytes = shares * slabs * filter_bytes;
   return with_blocks(plan, shares * slabs);
@@ -143,12 +151,14 @@ Selection<Plan> plan_depthwise(Plan plan, const DeviceFacts& facts) {
 Selection<Plan> plan_variant(Plan plan, Variant variant, const DeviceFacts& facts) {
   plan.variant = variant;
   if (variant == Variant::kNaive) return plan_naive(plan);
-  return variant == Variant::kDepthwise ? plan_depthwise(plan, facts) : plan_halo_tiles(plan, facts);
+  return variant == Variant::kDepthwise ? plan_depthwise(plan, facts)
+                                        : plan_halo_tiles(plan, facts);
 }
 
 }  // namespace
 
-int64_t output_size(int64_t input, int64_t taps, int64_t stride, int64_t padding, int64_t dilation) {
+int64_t output_size(int64_t input, int64_t taps, int64_t stride, int64_t padding,
+                    int64_t dilation) {
   const int64_t room = input + 2 * padding - (taps - 1) * dilation - 1;
   return room < 0 ? 0 : room / stride + 1;
 }

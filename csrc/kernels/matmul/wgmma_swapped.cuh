@@ -57,7 +57,9 @@ class SwappedResults {
   static WS_DEVICE int lane() { return threadIdx.x % kWarpSize; }
 
   // Barriers 1 and 2 are those at which alternating groups hand over.
-  WS_DEVICE void meet() const { ptx::barrier_wait(S::kGroups == 1 ? 3 : 3 + warp_ / 4, kWarpgroupSize); }
+  WS_DEVICE void meet() const {
+    ptx::barrier_wait(S::kGroups == 1 ? 3 : 3 + warp_ / 4, kWarpgroupSize);
+  }
 
   // The warp's 16 rows by 16 columns become 32 bytes in each of 16 lines.
   WS_DEVICE void stage(char* box, int first_line, const float* sums, const T (&bias)[2]) const {
