@@ -43,7 +43,7 @@ const char* refusal_of(const Tensor& input, const Tensor& weight, const Geometry
 }
 
 TensorView as_batch(const Tensor& images) {
-  const TensorView view = view_of(images);
+  TensorView view = view_of(images);
   if (view.rank() != 3) return view;
   return broadcast_view(view, {1, view.sizes[0], view.sizes[1], view.sizes[2]});
 }
