@@ -150,7 +150,10 @@ TEST(MatmulSelection, UsesTheBestUnitsThatTheGpuHas) {
   Args single = linear(DType::kFloat32, 1024, 1024, 1024);
   for (const DeviceFacts& gpu : kEveryGpu) {
     EXPECT_EQ(chosen(single, gpu), Variant::kPipelined);
-    EXPECT_EQ(chosen(linear(DType::kBFloat16, 16, 4096, 4096), gpu), Variant::kStreaming);
+    EXPECT_EQ(chosen(linear(DType::kBFloat16, 4, 4096, 4096), gpu), Variant::kStreaming);
+    EXPECT_EQ(chosen(linear(DType::kBFloat16, 16, 1024, 1024), gpu), Variant::kStreaming);
+    EXPECT_EQ(chosen(linear(DType::kBFloat16, 16, 4096, 4096), gpu),
+              gpu.has_hopper_kernels ? Variant::kWgmma : Variant::kStreaming);
   }
   single.allow_tf32 = true;
   EXPECT_EQ(chosen(single, kAda), Variant::kMma);
@@ -173,7 +176,9 @@ TEST(MatmulSelection, FoldsBatchesThatShareTheirWeightIntoRows) {
             tensor(DType::kFloat16, {6, 50, 72})};
   EXPECT_EQ(select(args, kHopper).plan().problem.batches, 6);
   args.b.strides[0] = 0;
-  EXPECT_EQ(select(args, kHopper).plan().problem.m, 300);
+  const Plan folded = select(args, kHopper).plan();
+  EXPECT_EQ(folded.problem.batches, 1);
+  EXPECT_EQ(folded.shared.swapped ? folded.problem.n : folded.problem.m, 300);
 }
 
 TEST(MatmulSelection, SaysWhyItRefusesOrIsSlower) {
