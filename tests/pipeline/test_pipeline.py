@@ -165,13 +165,17 @@ def test_stopping_early_and_running_again(threaded):
     results.close()
 
 
-def test_ctrl_c_while_the_source_blocks(threaded):
+def test_ctrl_c_while_the_source_blocks(threaded, request):
+    # A process that was started in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def camera():
         yield from numbers(2)
         time.sleep(0.3)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         time.sleep(0.3)
-        yield from numbers()
+        yield from numbers(100)
 
     results = []
     with pytest.raises(KeyboardInterrupt):
