@@ -13,17 +13,23 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
-from warpsmith.ops import SPECS
+from warpsmith.ops import FAMILIES, SPECS
 from warpsmith.testing import random_tensor
 
 ROOT = Path(__file__).resolve().parent.parent
 
-each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+# The image ops take other arguments and dtypes. tests/image holds them to the same promises.
+IMAGE_SPECS = {spec.name: spec for spec in FAMILIES["image"].specs}
+TENSOR_SPECS = {name: spec for name, spec in SPECS.items() if name not in IMAGE_SPECS}
+
+each_op = pytest.mark.parametrize("spec", TENSOR_SPECS.values(), ids=TENSOR_SPECS)
 each_differentiable_op = pytest.mark.parametrize(
     "spec", [spec for spec in SPECS.values() if spec.differentiable], ids=lambda spec: spec.name
 )
 each_memory_bound_op = pytest.mark.parametrize(
-    "spec", [spec for spec in SPECS.values() if not spec.count_flops], ids=lambda spec: spec.name
+    "spec",
+    [spec for spec in TENSOR_SPECS.values() if not spec.count_flops],
+    ids=lambda spec: spec.name,
 )
 each_float = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["f32", "f16", "bf16"]

@@ -23,7 +23,9 @@ class EagerOp {
     for (const c10::Argument& argument : op_.schema().arguments()) {
       const auto optional = argument.real_type()->cast<c10::OptionalType>();
       const auto type = optional ? optional->getElementType() : argument.real_type();
-      parameters_.push_back({type->kind(), optional != nullptr});
+      const auto list = type->cast<c10::ListType>();
+      parameters_.push_back(
+          {(list ? list->getElementType() : type)->kind(), optional != nullptr, list != nullptr});
     }
   }
 
@@ -50,8 +52,7 @@ class EagerOp {
     for (size_t i = 0; i < parameters_.size(); ++i) {
       if (!push(parameters_[i], arguments[i], stack)) return py::none();
     }
-    if (!stack[0].toTensor().is_cuda() || current_backend() == Backend::kReference)
-      return py::none();
+    if (!is_on_gpu(stack[0]) || current_backend() == Backend::kReference) return py::none();
     {
       const py::gil_scoped_release released;
       op_.callBoxed(stack);
@@ -65,7 +66,13 @@ class EagerOp {
   struct Parameter {
     c10::TypeKind kind;
     bool optional;
+    bool is_list;  // of that kind
   };
+
+  static bool is_on_gpu(const c10::IValue& first) {
+    if (first.isTensor()) return first.toTensor().is_cuda();
+    return !first.toListRef().empty() && is_on_gpu(first.toListRef().front());
+  }
 
   static std::optional<int64_t> as_integer(PyObject* object) {
     if (!PyLong_CheckExact(object)) return std::nullopt;
@@ -86,12 +93,31 @@ class EagerOp {
     return true;
   }
 
+  template <class Element>
+  static bool push_each(c10::TypeKind kind, PyObject* sequence, torch::jit::Stack& stack) {
+    c10::List<Element> values;
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(sequence); ++i) {
+      if (!push({kind, false, false}, PySequence_Fast_GET_ITEM(sequence, i), stack)) return false;
+      values.push_back(torch::jit::pop(stack).to<Element>());
+    }
+    stack.emplace_back(std::move(values));
+    return true;
+  }
+
+  static bool push_list(c10::TypeKind kind, PyObject* object, torch::jit::Stack& stack) {
+    if (kind == c10::TypeKind::IntType) return push_integers(object, stack);
+    if (!PyTuple_Check(object) && !PyList_Check(object)) return false;
+    if (kind == c10::TypeKind::TensorType) return push_each<Tensor>(kind, object, stack);
+    return kind == c10::TypeKind::FloatType && push_each<double>(kind, object, stack);
+  }
+
   static bool push(Parameter parameter, PyObject* object, torch::jit::Stack& stack) {
     const auto pushed = [&](auto&& value) {
       stack.emplace_back(std::forward<decltype(value)>(value));
       return true;
     };
     if (object == Py_None) return parameter.optional && pushed(c10::IValue());
+    if (parameter.is_list) return push_list(parameter.kind, object, stack);
     const auto integer = as_integer(object);
     switch (parameter.kind) {
       case c10::TypeKind::TensorType:
@@ -109,8 +135,6 @@ class EagerOp {
         return PyUnicode_Check(object) && pushed(py::handle(object).cast<std::string>());
       case c10::TypeKind::ScalarTypeType:
         return THPDtype_Check(object) && pushed(reinterpret_cast<THPDtype*>(object)->scalar_type);
-      case c10::TypeKind::ListType:
-        return push_integers(object, stack);
       default:
         return false;
     }

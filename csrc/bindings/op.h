@@ -42,9 +42,18 @@ bool is_tensor_and(const T& argument, Test test) {
     return argument.defined() && test(argument);
   } else if constexpr (std::is_same_v<T, std::optional<Tensor>>) {
     return argument && is_tensor_and(*argument, test);
+  } else if constexpr (std::is_same_v<T, at::TensorList>) {
+    return std::any_of(argument.begin(), argument.end(), test);
   } else {
     return false;
   }
+}
+
+inline const Tensor& first_of(const Tensor& tensor) {
+  return tensor;
+}
+inline const Tensor& first_of(at::TensorList tensors) {
+  return tensors.front();
 }
 
 // Autograd would take a list for several arguments, so it sees all but tensors through this.
@@ -93,6 +102,7 @@ struct Op<Self, Result(Arguments...)> {
   // Why `auto` should leave a call that the kernels can take to PyTorch, or null.
   static const char* slower(Arguments...) { return nullptr; }
   static constexpr bool kDifferentiable = true;
+  static constexpr const char* kWithoutBackward = "second derivatives come from PyTorch";
   // An op that stands in for another in its forward pass goes by that one's name in reports.
   static const char* shown_as() { return Self::kName; }
 
@@ -141,7 +151,7 @@ struct Op<Self, Result(Arguments...)> {
       constexpr std::string_view kName = Self::kName;
       constexpr bool is_gradient =
           kName.size() > kSuffix.size() && kName.substr(kName.size() - kSuffix.size()) == kSuffix;
-      Call call(Self::shown_as(), std::get<0>(std::tie(arguments...)), variant,
+      Call call(Self::shown_as(), detail::first_of(std::get<0>(std::tie(arguments...))), variant,
                 is_gradient ? Call::Insist::kNo : Call::Insist::kOnVariant);
       return Self::run(call, arguments...);
     } catch (Declined& declined) {
@@ -185,7 +195,7 @@ struct Op<Self, Result(Arguments...)> {
           current_backend();  // logs the choice before the node takes its number
           return Backward::apply(detail::hidden(arguments)..., detail::hidden(variant));
         } else {
-          return decline({"second derivatives come from PyTorch"}, arguments..., variant);
+          return decline({Self::kWithoutBackward}, arguments..., variant);
         }
       }
     }

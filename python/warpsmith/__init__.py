@@ -6,6 +6,7 @@ Importing this compiles nothing and leaves CUDA uninitialised.
 import importlib
 from types import ModuleType
 
+from . import image
 from ._backend import backend
 from ._native.status import status
 from ._observe import record
@@ -36,6 +37,7 @@ __all__ = [
     "gelu",
     "gelu_mul",
     "host_empty",
+    "image",
     "linear",
     "log_softmax",
     "matmul",

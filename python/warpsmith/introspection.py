@@ -5,10 +5,12 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from . import _observe
 from ._native import loader
 from .ops import find_spec
+from .ops._checks import BadArgument
 
 
 class Variants(dict[str, str]):
@@ -101,9 +103,14 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     It follows the real call up to the launch, so the output is allocated for a moment.
     """
     spec = find_spec(op)
-    arguments = spec.arguments(*args, **kwargs)
+    try:
+        arguments = spec.arguments(*args, **kwargs)
+    except BadArgument as bad:
+        raise bad.kind(f"warpsmith.{spec.name}: {bad}") from None
     cost = spec.cost(arguments)
-    on_gpu = any(isinstance(value, torch.Tensor) and value.is_cuda for value in arguments)
+    on_gpu = any(
+        isinstance(value, torch.Tensor) and value.is_cuda for value in tree_leaves(arguments)
+    )
     binding = loader.load() if on_gpu else None
 
     if binding is not None:

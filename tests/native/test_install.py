@@ -32,11 +32,13 @@ REPORT = """
 
 def copy_project(target, *, kernels=True):
     """Without `kernels` only the runtime is left, which builds in seconds."""
-    ignore = shutil.ignore_patterns(
-        "__pycache__", "*.egg-info", "_built", *([] if kernels else FAMILIES)
+    ignore = shutil.ignore_patterns("__pycache__", "*.egg-info", "_built")
+    shutil.copytree(
+        ROOT / "csrc",
+        target / "csrc",
+        ignore=shutil.ignore_patterns(*([] if kernels else FAMILIES)),
     )
-    for folder in ("csrc", "python"):
-        shutil.copytree(ROOT / folder, target / folder, ignore=ignore)
+    shutil.copytree(ROOT / "python", target / "python", ignore=ignore)
     for name in ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"):
         shutil.copy(ROOT / name, target)
     return target

@@ -10,10 +10,14 @@ from warpsmith.ops import FAMILIES
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_variants_are_those_of_the_library(family):
-    header = (ROOT / "csrc/kernels" / family.name / f"{family.name}.h").read_text()
-    names = re.findall(r'"(\w+)"', re.search(r"kVariants\{(.*?)\};", header, re.DOTALL)[1])
-    for spec in family.specs:
-        assert list(ws.variants(spec.function)) == names
+    headers = "".join(
+        path.read_text() for path in (ROOT / "csrc/kernels" / family.name).glob("*.h")
+    )
+    lists = [
+        re.findall(r'"(\w+)"', names)
+        for names in re.findall(r"k\w*Variants\{(.*?)\};", headers, re.DOTALL)
+    ]
+    assert {tuple(ws.variants(spec.function)) for spec in family.specs} == set(map(tuple, lists))
 
 
 def test_an_op_is_named_in_any_way():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support import drawing, each_memory_bound_op, each_op, strided
+from support import TENSOR_SPECS, drawing, each_memory_bound_op, each_op, strided
 from warpsmith.ops import SPECS
 from warpsmith.ops.spec import Sample
 from warpsmith.testing import LAYOUTS, check_sample
@@ -25,7 +25,8 @@ def test_samples(spec, layout, device):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("native")
 @pytest.mark.parametrize(
-    ("name", "variant"), [(name, v) for name, spec in SPECS.items() for v in spec.op.variants]
+    ("name", "variant"),
+    [(name, v) for name, spec in TENSOR_SPECS.items() for v in spec.op.variants],
 )
 def test_variants(name, variant):
     spec = SPECS[name]

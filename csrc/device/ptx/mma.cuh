@@ -35,4 +35,20 @@ WS_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32
 #endif
 }
 
+// The same over 16 bytes of K, with signed bytes in a and unsigned ones in b. It runs on Turing
+// too.
+//   a0 a1  rows g, g + 8              at K = t
+//   b      column g                   at K = t
+WS_DEVICE void mma_bytes(int (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.u8.s32"
+      " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+#else
+  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.u8.s32 {%0, %1}, {%4}, {%6}, {%0, %1};"
+      "mma.sync.aligned.m8n8k16.row.col.s32.s8.u8.s32 {%2, %3}, {%5}, {%6}, {%2, %3};"
+#endif
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a0), "r"(a1), "r"(b));
+}
+
 }  // namespace warpsmith::ptx

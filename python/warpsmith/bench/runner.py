@@ -16,7 +16,7 @@ from torch.cuda.nvtx import range as nvtx_range
 from .._backend import backend
 from ..introspection import Explanation, explain
 from ..ops import SPECS
-from ..ops.spec import Case, Sample
+from ..ops.spec import Case
 from ..testing.harness import check_tensors
 from ..testing.layouts import random_tensor
 from .timer import Contender, measure
@@ -27,6 +27,7 @@ OURS = "warpsmith"
 # Between two uses of a tensor, this many times the L2 cache passes through it.
 _CACHE_FLUSHES = 4
 _MOST_ROTATIONS = 16
+_MOST_COMPILED_TENSORS = 8
 
 
 class Workload:
@@ -50,10 +51,11 @@ class Workload:
     def _draw(self) -> list[Tensor]:
         case = self.case
         layouts = itertools.cycle(case.layout.split(","))
-        return [
+        drawn = [
             random_tensor(shape, case.dtype, self.device, layout)
             for shape, layout in zip(case.sample.shapes, layouts, strict=False)
         ]
+        return self.spec.suited(drawn)
 
     def ours(self, variant: str | None = None) -> Callable[..., Tensor]:
         return self.spec.ours(self.case.sample, variant)
@@ -117,10 +119,15 @@ def _against_peers(workload: Workload, contenders: dict[str, Contender], **optio
     return {**row, "variant": workload.chosen_variant(), "ratio": ratio, "bar": workload.case.bar}
 
 
+def is_worth_compiling(case: Case) -> bool:
+    """Users do not compile for a list of images, whose sizes change with every call."""
+    return case.separate is None and len(case.sample.shapes) <= _MOST_COMPILED_TENSORS
+
+
 def time_case(case: Case, *, compile_peer: bool = True) -> Row:
     workload = Workload(case, "cuda")
-    functions = {OURS: workload.ours(), "eager": workload.eager()}
-    if compile_peer:
+    functions = {OURS: workload.ours(), "eager": case.separate or workload.eager()}
+    if compile_peer and is_worth_compiling(case):
         functions["compile"] = workload.compiled()
     with backend("native"):
         workload.check()
@@ -181,7 +188,7 @@ def launch_once(case: Case, *, ladder: bool) -> Row:
 
 def compile_ahead(cases: Sequence[Case]) -> None:
     """Fills Inductor's cache on disk. Several processes can do this at once; timing cannot."""
-    for case in cases:
+    for case in filter(is_worth_compiling, cases):
         workload = Workload(case, "cuda")
         workload.contender(workload.compiled())()
         del workload
@@ -215,20 +222,7 @@ def product_ceilings() -> dict[str, float]:
 
 
 def shrunk(case: Case, elements: int) -> Case:
-    """The case with fewer leading rows, so that it has about `elements`."""
-    first = case.sample.shapes[0]
-    if SPECS[case.op].count_flops and "groups" not in case.sample.options:
-        # A matrix product's work grows with every size, so all are cut.
-        most = round(elements ** (1 / 3))
-        shapes = [tuple(min(size, most) for size in shape) for shape in case.sample.shapes]
-        return dataclasses.replace(case, sample=Sample(*shapes, **case.sample.options), bar=None)
-    rows = max(1, min(first[0], first[0] * elements // math.prod(first)))
-    if "groups" in case.sample.options:
-        case = dataclasses.replace(case, sample=copy.copy(case.sample), bar=None)
-        case.sample.shapes = ((rows, *first[1:]), *case.sample.shapes[1:])
-        return case
-    shapes = [
-        (rows, *s[1:]) if len(s) == len(first) and s[0] == first[0] else s
-        for s in case.sample.shapes
-    ]
-    return dataclasses.replace(case, sample=Sample(*shapes, **case.sample.options), bar=None)
+    """The case at a size that has about `elements`."""
+    sample = copy.copy(case.sample)
+    sample.shapes = case.sample.shrunk(elements, is_product=bool(SPECS[case.op].count_flops))
+    return dataclasses.replace(case, sample=sample, bar=None, separate=None)

@@ -35,7 +35,8 @@ def _verify(spec: Spec, variant: str | None, device: str) -> dict[str, Any]:
     """A forced variant skips what it does not fit. The op's own choice must take everything."""
     checked, worst, failures = 0, 0.0, []
     layouts = ("contiguous",) if variant else ("contiguous", "sliced")
-    for sample, dtype, layout in itertools.product(spec.samples, spec.dtypes, layouts):
+    typed = [(sample, dtype) for sample in spec.samples for dtype in spec.dtypes_of(sample)]
+    for (sample, dtype), layout in itertools.product(typed, layouts):
         try:
             worst = max(
                 worst, check_sample(spec, sample, dtype, device, layout=layout, variant=variant)

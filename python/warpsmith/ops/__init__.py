@@ -4,11 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 from . import convolution_specs, elementwise, matmul_specs, reduction, softmax, transpose
+from .image import specs as image
 from .spec import Family, Spec
 
 FAMILIES: dict[str, Family] = {
     module.FAMILY.name: module.FAMILY
-    for module in (elementwise, reduction, softmax, transpose, matmul_specs, convolution_specs)
+    for module in (
+        elementwise,
+        reduction,
+        softmax,
+        transpose,
+        matmul_specs,
+        convolution_specs,
+        image,
+    )
 }
 SPECS: dict[str, Spec] = {spec.name: spec for family in FAMILIES.values() for spec in family.specs}
 

@@ -105,7 +105,10 @@ class Op:
         self._tensor_places = [
             (index, parameter.type == torch.TensorType.get())
             for index, parameter in enumerate(parameters)
-            if str(parameter.type) in ("Tensor", "Optional[Tensor]")
+            if str(parameter.type) in ("Tensor", "Optional[Tensor]", "List[Tensor]")
+        ]
+        self._lists = [
+            i for i, _ in self._tensor_places if str(parameters[i].type) == "List[Tensor]"
         ]
         self.tensor_names = [parameters[index].name for index, _ in self._tensor_places]
 
@@ -143,8 +146,13 @@ class Op:
 
     def _tensors(self, arguments: Sequence[Any]) -> list[Any]:
         """Whatever was given where the schema has a tensor."""
-        places = self._tensor_places
-        return [arguments[i] for i, required in places if required or arguments[i] is not None]
+        found = []
+        for index, is_required in self._tensor_places:
+            if index in self._lists:
+                found += arguments[index]
+            elif is_required or arguments[index] is not None:
+                found.append(arguments[index])
+        return found
 
     def _check_variant(self, variant: object) -> None:
         if variant is not None and not (isinstance(variant, str) and variant in self.variants):
@@ -185,7 +193,7 @@ class Op:
             return self._dispatch(arguments)
         if _backend.current() == "reference":
             return self._fall_back(arguments, "the backend is 'reference'")
-        if not all(map(is_plain, tensors)):
+        if not (tensors and all(map(is_plain, tensors))):
             return self._fall_back(arguments, "an operand is not a plain, strided tensor")
         if not tensors[0].is_cuda:
             return self._fall_back(
@@ -207,7 +215,7 @@ class Op:
     def _fall_back(
         self, arguments: Sequence[Any], reason: str, kind: _Kind = _Kind.UNSUPPORTED
     ) -> Any:
-        tensors = [value for value in arguments if isinstance(value, Tensor)]
+        tensors = [value for value in self._tensors(arguments) if isinstance(value, Tensor)]
         outputs = self.outputs(arguments) if all(map(is_plain, tensors)) else None
         if _observe.thread.explaining:
             raise _observe.WouldFallBack(reason)

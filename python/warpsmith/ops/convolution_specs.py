@@ -35,6 +35,9 @@ def _depthwise(shape: Shape, taps: int, stride: int = 1, **options: Any) -> Samp
 
 
 class _Depthwise(Sample):
+    def shrunk(self, elements: int, *, is_product: bool) -> tuple[Shape, ...]:
+        return (self._rows_within(elements), *self.shapes[0][1:]), *self.shapes[1:]
+
     def __repr__(self) -> str:
         taps, stride = self.shapes[1][-1], self.options["stride"]
         return (

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ._op import Op
 
@@ -24,6 +25,22 @@ class Sample:
     def __init__(self, *shapes: Shape, **options: Any) -> None:
         self.shapes = shapes
         self.options = options
+
+    def shrunk(self, elements: int, *, is_product: bool) -> tuple[Shape, ...]:
+        """Shapes of about that many elements, by fewer leading rows."""
+        if is_product:
+            # A matrix product's work grows with every size, so all are cut.
+            most = round(elements ** (1 / 3))
+            return tuple(tuple(min(size, most) for size in shape) for shape in self.shapes)
+        first = self.shapes[0]
+        rows = self._rows_within(elements)
+        return tuple(
+            (rows, *s[1:]) if len(s) == len(first) and s[0] == first[0] else s for s in self.shapes
+        )
+
+    def _rows_within(self, elements: int) -> int:
+        first = self.shapes[0]
+        return max(1, min(first[0], first[0] * elements // math.prod(first)))
 
     def _sizes(self) -> str:
         shapes = ("x".join(map(str, shape)) or "scalar" for shape in self.shapes)
@@ -85,6 +102,8 @@ class Spec:
     count_flops: Callable[[Sequence[Any], Sequence[int]], int] | None = None
     # Of the samples' random values: wide enough to reach an op's tails, but not float16's end.
     input_scale: float = 3.0
+    # Added to the floor of a variant that is less exact by design. `auto` never picks those.
+    variant_floors: Mapping[str, Callable[[Evidence], float]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -99,6 +118,13 @@ class Spec:
     def keywords(self, sample: Sample, tensors: Sequence[Any]) -> dict[str, Any]:
         """The sample's call, with `tensors` for the op's tensor arguments in turn."""
         return dict(zip(self.op.tensor_names, tensors, strict=False)) | sample.options
+
+    def suited(self, tensors: list[Tensor]) -> list[Tensor]:
+        """A sample's random tensors, with any that the op cannot use as they are replaced."""
+        return tensors
+
+    def dtypes_of(self, sample: Sample) -> Sequence[torch.dtype]:
+        return self.dtypes
 
     def ours(self, sample: Sample, variant: str | None = None) -> Callable[..., Tensor]:
         """The op, as a function of the sample's tensors."""
@@ -115,7 +141,7 @@ class Spec:
 
     def cost(self, arguments: Sequence[Any]) -> Cost:
         outputs = self.op.outputs(arguments)
-        inputs = [value for value in arguments if isinstance(value, Tensor)]
+        inputs = [value for value in tree_leaves(arguments) if isinstance(value, Tensor)]
         written = sum(math.prod(output.shape) * output.dtype.itemsize for output in outputs)
         elements = max(math.prod(part.shape) for part in (*inputs, *outputs))  # type: ignore[attr-defined]
         count = self.count_flops
@@ -136,11 +162,14 @@ class Case:
     backward: bool = False
     # Timed together, each on tensors of its own, as a model's layers are.
     calls: int = 1
+    # The same work as several of our own calls, which are then the only peer.
+    separate: Callable[..., Tensor] | None = None
 
     def __str__(self) -> str:
         words = [self.op, str(self.sample), str(self.dtype).removeprefix("torch.")]
         words += [self.layout] if self.layout != "contiguous" else []
         words += [f"{self.calls} in a row"] if self.calls > 1 else []
+        words += ["against separate calls"] if self.separate else []
         return " ".join([*words, "with backward"] if self.backward else words)
 
 

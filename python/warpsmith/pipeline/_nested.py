@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import sys
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from types import SimpleNamespace
@@ -10,32 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
-
-def _from_numpy(array: Any) -> Tensor | None:
-    numpy = sys.modules["numpy"]
-    if array.dtype.kind not in "biufc" or numpy.ma.isMaskedArray(array):
-        return None
-    if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    elif not array.flags.writeable:
-        # PyTorch has no read-only tensors and would warn, though this one is only read.
-        interface = array.__array_interface__
-        writable = {**interface, "data": (interface["data"][0], False)}
-        array = numpy.asarray(SimpleNamespace(__array_interface__=writable, owner=array))
-    return torch.from_numpy(array)
-
-
-def as_tensor(value: object) -> Tensor | None:
-    """A view of it, if it is a tensor or an array of numbers."""
-    if isinstance(value, Tensor):
-        return value.detach()
-    if "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray):
-        return _from_numpy(value)
-    if hasattr(type(value), "__dlpack__"):
-        return from_dlpack(value)
-    return torch.as_tensor(value) if hasattr(type(value), "__cuda_array_interface__") else None
+from .._arrays import as_tensor
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]] | None:
@@ -66,7 +41,7 @@ def _rebuilt(container: Any, parts: list[tuple[Any, Any]]) -> Any:
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """`value` in containers of its own, with each tensor or array changed."""
     if (tensor := as_tensor(value)) is not None:
-        return change(tensor)
+        return change(tensor.detach())
     if (parts := _parts(value)) is None:
         return value
     return _rebuilt(value, [(key, map_tensors(change, part)) for key, part in parts])

@@ -30,7 +30,7 @@ def assert_right(
 
     `oracle` is the reference in float64. An element may differ from it by 2 ulps, plus twice the
     largest error that `peer` (PyTorch's own result) makes along `row_dim`, plus `floor`. NaN and
-    infinity must stand where the rounded oracle has them. Integers must be equal.
+    infinity must stand where the rounded oracle has them. Integers may differ by `floor` alone.
     """
     if actual.shape != oracle.shape:
         raise AssertionError(f"{what} has shape {tuple(actual.shape)}, not {tuple(oracle.shape)}")
@@ -49,7 +49,8 @@ def assert_right(
         )
         share = share.nan_to_num(torch.inf, torch.inf).masked_fill(same & ~rounded.isfinite(), 0)
     else:
-        share = torch.where(actual == oracle, 0.0, torch.inf)
+        share = torch.where(actual == oracle, 0.0, (actual.double() - oracle).abs() / floor)
+        share = share.nan_to_num(torch.inf, torch.inf)
 
     worst = share.max().item()
     if worst > 1:

@@ -109,6 +109,8 @@ def check_tensors(
         wide_inputs, sample.options, oracles[0], oracles[0] if wide_grad is None else wide_grad, eps
     )
     floors = [spec.floor(evidence)]
+    if variant in spec.variant_floors:
+        floors[0] += spec.variant_floors[variant](evidence)
     if grad is not None:
         floors += spec.grad_floors(evidence) if spec.grad_floors else [0.0] * len(inputs)
 
@@ -141,7 +143,12 @@ def check_sample(
     ]
     try:
         return check_tensors(
-            spec, sample, inputs, variant=variant, grad_layout=layout, generator=generator
+            spec,
+            sample,
+            spec.suited(inputs),
+            variant=variant,
+            grad_layout=layout,
+            generator=generator,
         )
     except AssertionError as failure:
         call = f"{spec.name}({sample}), {dtype}, {layout}, variant {variant}"

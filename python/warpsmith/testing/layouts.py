@@ -48,11 +48,12 @@ def random_tensor(
     scale: float = 1.0,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """Normal values times `scale`, or small integers."""
+    """Normal values times `scale`, or integers below 127, or any bytes."""
     if dtype.is_floating_point:
         values = torch.empty(shape, dtype=dtype, device=device).normal_(
             0, scale, generator=generator
         )
     else:
-        values = torch.randint(0, 127, shape, dtype=dtype, device=device, generator=generator)
+        end = 256 if dtype == torch.uint8 else 127
+        values = torch.randint(0, end, shape, dtype=dtype, device=device, generator=generator)
     return LAYOUTS[layout](values) if values.dim() > 0 else values

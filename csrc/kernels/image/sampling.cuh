@@ -1,0 +1,150 @@
+// Reading between pixels, bilinearly. What lies outside the image, or at no number, is 0.
+#pragma once
+
+#include "kernels/image/pixels.cuh"
+
+namespace warpsmith::image {
+
+// The first of the two pixels around a position on one axis, and the second one's weight.
+struct Between {
+  int first;
+  float fraction;
+
+  WS_DEVICE Between(float position, int size) {
+    // fmaxf also turns NaN into a place outside.
+    position = fminf(fmaxf(position, -2), static_cast<float>(size));
+    first = __float2int_rd(position);
+    fraction = position - static_cast<float>(first);
+  }
+};
+
+class Sampler {
+ public:
+  WS_DEVICE Sampler(Point point, const Frames& frames)
+      : frames_(frames), down_(point.y, frames.height), across_(point.x, frames.width) {}
+
+  template <class Reader>
+  WS_DEVICE Pixel operator()(const Reader& reader) const {
+    Pixel sum{};
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      const int y = down_.first + corner / 2;
+      const int x = across_.first + corner % 2;
+      const float weight = (corner / 2 ? down_.fraction : 1 - down_.fraction) *
+                           (corner % 2 ? across_.fraction : 1 - across_.fraction);
+      if (y >= 0 && y < frames_.height && x >= 0 && x < frames_.width)
+        sum.add(reader(y, x), weight);
+    }
+    return sum;
+  }
+
+ private:
+  const Frames& frames_;
+  Between down_;
+  Between across_;
+};
+
+// The straightened image, which exists only as it is read.
+template <class Reader>
+class LensReader {
+ public:
+  static constexpr bool kReadsBytes = Reader::kReadsBytes;
+
+  WS_DEVICE LensReader(const ResampleProblem& problem, const Frames& frames, int64_t image)
+      : reader_(problem, frames, image),
+        frames_(frames),
+        lens_(problem.lens),
+        zoom_(lens_.zoom_for(frames)) {}
+
+  WS_DEVICE Pixel operator()(int y, int x) const {
+    const Pixel pixel = Sampler(lens_.source_of(y, x, zoom_), frames_)(reader_);
+    return kReadsBytes ? rounded(pixel) : pixel;
+  }
+
+ private:
+  Reader reader_;
+  const Frames& frames_;
+  const Lens& lens_;
+  Zoom zoom_;
+};
+
+// For RGB bytes that have words, and two rows or more. All that depends on the place is worked out
+// once, so that each further image costs six loads, four shuffles and six dot products.
+class WordSampler {
+ public:
+  static constexpr int kShift = 16;
+
+  struct Words {
+    uint32_t rows[2][3];
+  };
+
+  WS_DEVICE WordSampler(Point point, const Frames& frames) {
+    const Pair down = inside(point.y, frames.height);
+    const Pair across = inside(point.x, frames.width);
+    const uint32_t byte = 3 * across.first;
+    const uint32_t skew = byte % 4;
+    offset_ = down.first * frames.strides[1] + (byte - skew);
+    // Six bytes lie in two words, or else the blue ones lie in the second and a third.
+    reaches_third_ = skew == 3;
+    red_green_ = 0x4130 + 0x1111 * skew;
+    blue_ = (0x52 + 0x11 * skew) & 0x77;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto fixed = [&](int column) {
+        const float weight = down.weights[row] * ((1 << kShift) - 1);
+        return __float_as_uint(weight * across.weights[column] + kWholeNumbers);
+      };
+      weights_[row] = __byte_perm(fixed(0), fixed(1), 0x5410);
+    }
+  }
+
+  WS_DEVICE int64_t offset() const { return offset_; }
+
+  // `place` is an image's first byte plus offset().
+  WS_DEVICE Words load(const uint8_t* place, int64_t pitch) const {
+    Words words;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto* first = reinterpret_cast<const uint32_t*>(place + row * pitch);
+      words.rows[row][0] = __ldg(first);
+      words.rows[row][1] = __ldg(first + 1);
+      words.rows[row][2] = reaches_third_ ? __ldg(first + 2) : 0;
+    }
+    return words;
+  }
+
+  // Adds the three levels, times 2^kShift.
+  WS_DEVICE void accumulate(const Words& words, uint32_t (&sums)[3]) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto& [first, second, third] = words.rows[row];
+      const uint32_t red_green = __byte_perm(first, second, red_green_);
+      const uint32_t blue = __byte_perm(reaches_third_ ? third : first, second, blue_);
+      sums[0] = __dp2a_lo(weights_[row], red_green, sums[0]);
+      sums[1] = __dp2a_hi(weights_[row], red_green, sums[1]);
+      sums[2] = __dp2a_lo(weights_[row], blue, sums[2]);
+    }
+  }
+
+ private:
+  struct Pair {
+    int first;
+    float weights[2];
+  };
+
+  // At an edge the pair moves inside, and a pixel that should not count gets no weight.
+  static WS_DEVICE Pair inside(float position, int size) {
+    const float first = fminf(fmaxf(floorf(position), 0), static_cast<float>(size - 2));
+    const float distance = position - first;
+    return {static_cast<int>(first),
+            {__saturatef(1 - fabsf(distance)), __saturatef(1 - fabsf(distance - 1))}};
+  }
+
+  int64_t offset_;
+  bool reaches_third_;
+  uint32_t red_green_;
+  uint32_t blue_;
+  uint32_t weights_[2];
+};
+
+}  // namespace warpsmith::image

@@ -1,0 +1,236 @@
+#include <cstdlib>
+#include <limits>
+
+#include "kernels/image/launchers.h"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::image {
+namespace {
+
+using Variant = ResampleVariant;
+
+int knob(const char* name, int otherwise) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : otherwise;
+}  // KNOB
+
+constexpr Refusal kNotAntialiased{"it is for antialiased filters"};
+constexpr Refusal kWindowTooLarge{"the image shrinks too much for a tile to hold a window"};
+// From here on, a warp shares a pixel of kDirect.
+constexpr int64_t kManyTaps = 4096;
+
+const char* complaint_about(const ResampleArgs& args) {
+  if (args.inputs.empty()) return "there are no images";
+  if (const char* complaint = complaint_about_output(args.output)) return complaint;
+  const Framing& framing = args.framing;
+  const Size crop = framing.crop.value_or(Size{1, 1});
+  if (std::min({framing.size.height, framing.size.width + 1, crop.height, crop.width}) < 1 ||
+      std::max({framing.size.height, framing.size.width, crop.height, crop.width}) > kLargestSide) {
+    return "a size is below 1 or above 2^24";
+  }
+  int64_t images = 0;
+  for (const Input& input : args.inputs) {
+    if (const char* complaint = complaint_about(input)) return complaint;
+    const Dims& sizes = input.pixels.sizes;
+    if (input.pixels.dtype != args.inputs[0].pixels.dtype ||
+        input.chroma.has_value() != args.inputs[0].chroma.has_value() ||
+        (args.inputs.size() > 1 && sizes[0] != 1)) {
+      return "the images of a list are not single ones of the same dtype and format";
+    }
+    const Placement placement = place({sizes[1], sizes[2]}, framing);
+    if (larger(placement.resized.height, placement.resized.width) > kLargestSide)
+      return "a resized side is above 2^24";
+    if (placement.output.height != args.output.sizes[1] ||
+        placement.output.width != args.output.sizes[2]) {
+      return "an image would not come out at the output's size";
+    }
+    if (args.output.sizes[3] == 4 && sizes[3] != 4) return "an image has no fourth channel";
+    images += sizes[0];
+  }
+  if (args.is_bgr && args.output.sizes[3] != 3) return "BGR needs an output of three channels";
+  return images == args.output.sizes[0] ? nullptr : "the output has another number of images";
+}
+
+Source source_of(const Input& input, const ResampleArgs& args) {
+  const Frames frames = frames_of(input);
+  const Placement placement = place({frames.height, frames.width}, args.framing);
+  const auto axis = [&](int size, int64_t resized, int64_t offset) {
+    return Axis{size / static_cast<double>(resized), size, static_cast<int>(resized),
+                static_cast<int>(offset), args.filter};
+  };
+  return {frames, axis(frames.height, placement.resized.height, placement.top),
+          axis(frames.width, placement.resized.width, placement.left)};
+}
+
+// BGR is written with its channels in reverse, so that no kernel needs to know of it.
+Target normalising_target(const ResampleArgs& args) {
+  Target target = target_of(args.output);
+  for (int c = 0; c < target.channels; ++c) {
+    target.scale[c] = args.scale[args.is_bgr ? 2 - c : c];
+    target.shift[c] = args.shift[args.is_bgr ? 2 - c : c];
+  }
+  if (args.is_bgr) {
+    target.data = static_cast<char*>(target.data) + 2 * target.strides[3] * size_of(target.dtype);
+    target.strides[3] = -target.strides[3];
+  }
+  return target;
+}
+
+// An axis that reaches at least as far as that of any source.
+Axis widest(const std::vector<Source>& sources, Axis Source::* which) {
+  Axis axis = sources[0].*which;
+  for (const Source& source : sources) {
+    axis.scale = larger(axis.scale, (source.*which).scale);
+    axis.size = larger(axis.size, (source.*which).size);
+  }
+  return axis;
+}
+
+class Planner {
+ public:
+  Planner(const ResampleArgs& args, const DeviceFacts& facts) : args_(args), facts_(facts) {
+    plan_.dtype = args.inputs[0].pixels.dtype;
+    plan_.has_lens = args.camera.has_value();
+    for (const Input& input : args.inputs) plan_.sources.push_back(source_of(input, args));
+    down_ = widest(plan_.sources, &Source::down);
+    across_ = widest(plan_.sources, &Source::across);
+    plan_.problem = {normalising_target(args), args.output.sizes[0],
+                     args.framing.letterbox.value_or(0),
+                     args.camera ? Lens::of(*args.camera) : Lens(), matrix_of(args.colours)};
+    plan_.problem.taps_down = down_.reach(1);
+    plan_.problem.taps_across = across_.reach(1);
+  }
+
+  Selection<ResamplePlan> plan(Variant variant) const {
+    ResamplePlan plan = plan_;
+    plan.variant = variant;
+    const std::optional<Refusal> refusal = variant == Variant::kBanded    ? fit_banded(plan)
+                                           : variant == Variant::kColumns ? fit_columns(plan)
+                                                                          : fit_direct(plan);
+    if (refusal) return *refusal;
+    if (plan.problem.tiles.count > kMaxBlocks) return kTooManyBlocks;
+    return plan;
+  }
+
+ private:
+  template <class Test>
+  bool every_source(Test test) const {
+    return std::all_of(plan_.sources.begin(), plan_.sources.end(), test);
+  }
+
+  std::optional<Refusal> fit_direct(ResamplePlan& plan) const {
+    const bool shares = int64_t{down_.reach(1)} * across_.reach(1) >= kManyTaps;
+    plan.problem.tiles = Tiles::of(args_.output, 1, kWarps, shares ? 1 : kWarpSize);
+    return {};
+  }
+
+  std::optional<Refusal> fit_columns(ResamplePlan& plan) const {
+    if (!is_antialiased(args_.filter)) return kNotAntialiased;
+    if (plan.dtype == kBytes && args_.filter == Filter::kCubic)
+      return Refusal{"it filters downwards first, and Pillow clamps bytes after filtering across"};
+    if (!every_source([](const Source& source) { return source.down.scale >= 1; }))
+      return Refusal{"an image grows taller, so that too many windows are open at once"};
+    if (across_.reach(1) > kThreads || down_.reach(1) > 4 * kThreads) return kWindowTooLarge;
+
+    ResampleProblem& problem = plan.problem;
+    plan.samples_words = plan.has_lens && every_source([](const Source& source) {
+                           return can_sample_words(source.frames);
+                         });
+    const bool shares_lens = plan.samples_words && plan.sources.size() == 1;
+    int images = !shares_lens                    ? 1
+                 : problem.images >= kLensImages ? kLensImages
+                 : problem.images >= 4           ? 4
+                                                 : 1;
+    if (shares_lens) images = knob("WS_G", images);  // KNOB
+    int width = smaller(problem.target.width, kThreads);
+    while (across_.reach(width) > kThreads) --width;
+    // Tiles overlap by a window, so they are as tall as two waves of blocks allow.
+    const int64_t strips = Tiles::of(args_.output, images, kLargestSide, width).count;
+    const int64_t wanted = int64_t{facts_.sm_count} * (images > 1 ? 4 : 16);
+    const int64_t down = larger<int64_t>(wanted / larger<int64_t>(strips, 1), 1);
+    int64_t height = std::clamp<int64_t>(ceil_div(problem.target.height, down), 2, 32);
+    height = knob("WS_TH", height);  // KNOB
+    for (; height > 0; height /= 2) {
+      problem.tiles = Tiles::of(args_.output, images, height, width);
+      plan.shared_bytes = ColumnsLayout(problem).bytes;
+      if (plan.shared_bytes <= facts_.shared_bytes_per_block) return {};
+    }
+    return kWindowTooLarge;
+  }
+
+  // In arbitrary units. Small tiles overlap more, and large ones leave an SM too few blocks to
+  // hide each other's waits.
+  double banded_cost(const ResampleProblem& problem, int shared_bytes) const {
+    const Tiles& tiles = problem.tiles;
+    const auto rows = static_cast<double>(round_up(problem.rows, kStageRows));
+    const double work = rows * (problem.columns + 4 * larger(tiles.width, kWarpSize) + 64) +
+                        8.0 * tiles.height * tiles.width + 8192;
+    const int resident = std::clamp(facts_.shared_bytes_per_sm / (shared_bytes + 1024), 1, 5);
+    const double blocks_an_sm = static_cast<double>(tiles.count) / facts_.sm_count;
+    return work * (larger(blocks_an_sm / resident, 1.0) + 0.5) * (resident + 2);
+  }
+
+  std::optional<Refusal> fit_banded(ResamplePlan& plan) const {
+    if (!is_antialiased(args_.filter)) return kNotAntialiased;
+    if (plan.dtype != kBytes) return Refusal{"it is for uint8"};
+    if (larger(down_.reach(1), across_.reach(1)) > kManyTaps) return kWindowTooLarge;
+    ResampleProblem problem = plan.problem;
+    for (const Source& source : plan.sources) {
+      const bool is_copied = source.frames.is_packed && !plan.has_lens;
+      problem.pixel_bytes =
+          larger<int>(problem.pixel_bytes, is_copied ? source.frames.channels : 4);
+    }
+    // Spans and bands begin up to 3 pixels early, on a word.
+    problem.steps_down = static_cast<int>(ceil_div(down_.reach(kBandOutputs) + 3, kStepTaps));
+    problem.steps_across = static_cast<int>(ceil_div(across_.reach(kBandOutputs) + 3, kStepTaps));
+    double least = std::numeric_limits<double>::infinity();
+    for (const int width : {8, 16, 32, 64, 128}) {
+      for (const int height : {8, 16, 24, 32, 48, 64}) {
+        if (width != knob("WS_TW", width) || height != knob("WS_TH", height)) continue;  // KNOB
+        problem.tiles = {1, height, width};
+        problem.tiles.count = problem.images * ceil_div(problem.target.height, height) *
+                              ceil_div(problem.target.width, width);
+        problem.rows = down_.reach(height);
+        problem.columns = across_.reach(width) + 3;
+        const int bytes = BandedLayout(problem).bytes;
+        if (bytes > facts_.shared_bytes_per_block || banded_cost(problem, bytes) >= least) continue;
+        least = banded_cost(problem, bytes);
+        plan.problem = problem;
+        plan.shared_bytes = bytes;
+      }
+    }
+    if (plan.shared_bytes == 0) return kWindowTooLarge;
+    plan.problem.tiles =
+        Tiles::of(args_.output, 1, plan.problem.tiles.height, plan.problem.tiles.width);
+    return {};
+  }
+
+  const ResampleArgs& args_;
+  const DeviceFacts& facts_;
+  ResamplePlan plan_;
+  Axis down_;
+  Axis across_;
+};
+
+}  // namespace
+
+Selection<ResamplePlan> select(const ResampleArgs& args, const DeviceFacts& facts,
+                               std::optional<ResampleVariant> variant) {
+  if (const char* complaint = complaint_about(args)) return Refusal{complaint};
+  const Planner planner(args, facts);
+  if (variant) return planner.plan(*variant);
+  const Variant first = args.camera ? Variant::kColumns : Variant::kBanded;
+  for (const Variant faster : {first, Variant::kBanded, Variant::kColumns}) {
+    if (auto selection = planner.plan(faster)) return selection;
+  }
+  return planner.plan(Variant::kDirect);
+}
+
+Status launch(const ResamplePlan& plan, void* /*workspace*/, Stream stream) {
+  if (plan.problem.tiles.count == 0) return {};
+  return plan.variant == Variant::kBanded    ? launch_banded(plan, stream)
+         : plan.variant == Variant::kColumns ? launch_columns(plan, stream)
+                                             : launch_direct(plan, stream);
+}
+
+}  // namespace warpsmith::image

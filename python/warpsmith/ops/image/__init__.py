@@ -1,0 +1,1 @@
+"""The image ops, which `warpsmith.image` exports."""
