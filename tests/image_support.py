@@ -36,8 +36,8 @@ def assert_within(found, expected, levels, mean=0.3):
     found, expected = (torch.as_tensor(each).cpu().double() for each in (found, expected))
     assert found.shape == expected.shape
     error = found - expected
-    assert error.abs().max() <= levels
-    assert error.numel() < 1000 or error.mean().abs() <= mean
+    assert error.abs().max() <= levels, (error.abs() > levels).nonzero()[:9].tolist()
+    assert error.numel() < 1000 or error.mean().abs() <= mean, error.mean()
 
 
 def by_each_variant(op, images, *args, **options):

@@ -89,6 +89,22 @@ def test_a_producer_overwrites_its_frame_only_after_it_is_read():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("native")
+def test_cupy_on_a_stream_of_its_own():
+    cupy = pytest.importorskip("cupy")
+    pixels = noise(600, 800, 3)
+    expected = image.resize(pixels.cuda(), 50)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        frame = cupy.zeros((600, 800, 3), "u1")
+        staged = cupy.asarray(pixels.numpy())
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            torch.cuda._sleep(10**8)
+        frame[:] = staged
+        assert torch.equal(image.resize(frame, 50), expected)
+        assert torch.equal(image.resize(frame[..., ::-1], 50), expected.flip(-1))
+
+
+@pytest.mark.gpu
 def test_a_gpu_array_that_runs_backwards():
     frame = noise(6, 8, 3, device="cuda")
     given = WithCudaInterface(frame, torch.cuda.default_stream())

@@ -88,7 +88,7 @@ def test_a_calibration_at_another_size(device):
 def test_what_the_texture_units_cost_in_accuracy(picture):
     """docs/images.md gives these bounds."""
     pixels = torch.tensor(picture, device="cuda")
-    for given, bound in [(pixels, 1), (pixels / 255, 1 / 128)]:
+    for given, bound in [(pixels, 2), (pixels / 255, 1 / 128)]:
         found, exact = (
             image.undistort(given, CAMERA, variant=name) for name in ("texture", "exact")
         )

@@ -74,6 +74,14 @@ def test_extreme_ratios(mode, device):
             assert_within(found, by_pillow(pixels.numpy(), size, mode), 1 + (mode == "bicubic"))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "area"])
+def test_the_tensor_cores_give_pillows_very_levels(picture, mode):
+    for size in SIZES[:5]:
+        found = image.resize(torch.tensor(picture, device="cuda"), size, mode, variant="banded")
+        assert_within(found, by_pillow(picture, size, mode), 0)
+
+
 def test_a_flat_image_stays_flat(device):
     for level in (0, 1, 254, 255):
         pixels = torch.full((301, 1999, 3), level, dtype=torch.uint8, device=device)

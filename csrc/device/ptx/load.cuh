@@ -12,6 +12,22 @@ WS_DEVICE void load_streaming(uint32_t (&words)[4], const void* global) {
                : "l"(global));
 }
 
+// A read-only word or, if it is not wanted, any bits: a default would take an instruction.
+WS_DEVICE uint32_t load_if(bool wanted, const uint32_t* global) {
+  uint32_t word;
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
+      : "=r"(word)
+      : "l"(global), "r"(int{wanted}));
+  return word;
+}
+
+// Hides how a pointer was worked out, so that the compiler keeps it and does not do so again.
+template <class T>
+WS_DEVICE const T* opaque(const T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 // Asks L2 for the line at this address. L2 is coherent, so this is safe even while another kernel
 // may still write there.
 WS_DEVICE void prefetch_to_l2(const void* global) {

@@ -35,10 +35,16 @@ WS_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32
 #endif
 }
 
-// The same over 16 bytes of K, with signed bytes in a and unsigned ones in b. It runs on Turing
-// too.
-//   a0 a1  rows g, g + 8              at K = t
+// 8 x 8 sums over 16 bytes of K, which are signed in a and unsigned in b. It runs on Turing too.
+//   a      row g                      at K = t
 //   b      column g                   at K = t
+WS_DEVICE void mma_bytes(int (&sums)[2], uint32_t a, uint32_t b) {
+  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.u8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+      : "+r"(sums[0]), "+r"(sums[1])
+      : "r"(a), "r"(b));
+}
+
+// Two of those with the same b.
 WS_DEVICE void mma_bytes(int (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.u8.s32"

@@ -1,7 +1,7 @@
 // A filter pass as a matrix product: 8 outputs' weights, which form a band, times 8 lines of bytes.
 //
-// A weight is 16 bits, and the tensor cores take 8. So its high and low bytes are two rows of the
-// left operand, and their sums are joined at the end.
+// Weights have Pillow's 22 fractional bits, so that every level equals Pillow's. The tensor cores
+// take 8. So a weight's three bytes are three rows of the left operand, whose sums are joined last.
 #pragma once
 
 #include "device/ptx/mma.cuh"
@@ -15,17 +15,18 @@ struct BandExtent {
   int steps;
 };
 
+inline constexpr int kWeightShift = 22;
+
+// A lane's four taps of one step: their low, middle and high bytes.
+struct Fragment {
+  uint32_t bytes[3];
+};
+
 // All the bands of a tile along one axis, in shared memory.
 struct Bands {
-  uint2* weights;  // for each band, step and lane: four high bytes and four low ones
+  Fragment* weights;  // for each band, step and lane
   BandExtent* extents;
   int pitch;  // in steps
-  int shift;  // of the fixed point
-
-  // The wider the filter, the smaller its weights, and the more bits they can be given.
-  static WS_DEVICE int shift_for(const Axis& axis) {
-    return 14 + smaller(31 - __clz(static_cast<int>(larger(axis.scale, 1.0))), 8);
-  }
 
   // Writes one output's weights over zeros. The tile has `count` outputs, from `first_output` on.
   WS_DEVICE void fill(const Axis& axis, int first_output, int count, int span_first,
@@ -39,22 +40,19 @@ struct Bands {
 
     auto* bytes =
         reinterpret_cast<int8_t*>(weights + band * pitch * kWarpSize + output % kBandOutputs * 4);
-    const float share = static_cast<float>(1 << shift) / window.total();
-    // Rounding the running total makes the weights add up to exactly 1.
-    float total = 0;
-    int given = 0;
+    const double share = (1 << kWeightShift) / window.total<double>();
     for (int tap = 0; tap < window.count; ++tap) {
-      total += window.weight(tap);
-      const int weight = __float2int_rn(total * share) - given;
-      given += weight;
+      const int weight = __double2int_rn(window.weight<double>(tap) * share);
       const int place = start + tap;
-      int8_t* high = bytes + place / kStepTaps * kStepBytes + place % kStepTaps / 4 * 8 + place % 4;
-      high[0] = static_cast<int8_t>((weight + 128) >> 8);
-      high[4] = static_cast<int8_t>(weight);
+      int8_t* low = bytes + place / kStepTaps * kStepBytes + place % kStepTaps / 4 * sizeof(Fragment) + place % 4;
+      // Each byte counts from -128 to 127, so it may have borrowed from the next.
+      low[0] = static_cast<int8_t>(weight);
+      low[4] = static_cast<int8_t>((weight + 0x80) >> 8);
+      low[8] = static_cast<int8_t>((weight + 0x8080) >> 16);
     }
   }
 
-  WS_DEVICE uint2 fragment(int band, int step) const {
+  WS_DEVICE Fragment fragment(int band, int step) const {
     return weights[(band * pitch + step) * kWarpSize + threadIdx.x % kWarpSize];
   }
 };
@@ -63,16 +61,20 @@ struct Bands {
 // next.
 class BandSums {
  public:
-  WS_DEVICE void add(uint2 weights, uint32_t taps) {
-    ptx::mma_bytes(sums_, weights.x, weights.y, taps);
+  WS_DEVICE void add(const Fragment& weights, uint32_t taps) {
+    ptx::mma_bytes(lower_, weights.bytes[0], weights.bytes[1], taps);
+    ptx::mma_bytes(high_, weights.bytes[2], taps);
   }
 
-  WS_DEVICE uint32_t level(int line, int shift) const {
-    return clamped_to_byte((sums_[line] * 256 + sums_[2 + line] + (1 << shift) / 2) >> shift);
+  // Rounded, and not yet clamped.
+  WS_DEVICE int level(int line) const {
+    const uint32_t upper = uint32_t{256} * high_[line] + lower_[2 + line];
+    return static_cast<int>(256 * upper + lower_[line] + (1 << kWeightShift) / 2) >> kWeightShift;
   }
 
  private:
-  int sums_[4] = {};
+  int lower_[4] = {};
+  int high_[2] = {};
 };
 
 // From four pixels as they lie in memory to a word for each channel.

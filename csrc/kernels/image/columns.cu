@@ -14,7 +14,8 @@ struct PixelColumn {
   static constexpr int kImages = 1;
   static constexpr int kChannels = kMostChannels;
   static constexpr int kOpenWindows = 4;
-  static constexpr int kRowsAtOnce = 4;
+  static constexpr int kRowsAtOnce = 2;
+  static constexpr int kBlocksAnSm = 3;
   static constexpr bool kReadsBytes = Reader::kReadsBytes;
   static constexpr float kUnit = 1;
 
@@ -35,7 +36,8 @@ struct LensColumn {
   static constexpr int kImages = Images;
   static constexpr int kChannels = 3;
   static constexpr int kOpenWindows = 2;
-  static constexpr int kRowsAtOnce = Images > 1 ? 1 : 4;
+  static constexpr int kRowsAtOnce = 1;
+  static constexpr int kBlocksAnSm = Images > 4 ? 2 : Images > 1 ? 3 : 4;
   static constexpr bool kReadsBytes = true;
   // The bits of an integer below 2^24 are that number times 2^-149 as a float. So the samples need
   // no conversion, if the weights down and across are each this much larger.
@@ -45,23 +47,29 @@ struct LensColumn {
   const Frames& frames;
   const Lens& lens;
   Zoom zoom;
-  const uint8_t* first;
+  int knob; // KNOB
+  const uint32_t* images[Images];
+  const uint32_t* own_image;
 
-  // The last images of a batch are made twice, if they do not fill a block.
-  WS_DEVICE LensColumn(const ResampleProblem& problem, const Frames& frames, int64_t image)
-      : frames(frames),
-        lens(problem.lens),
-        zoom(lens.zoom_for(frames)),
-        first(static_cast<const uint8_t*>(frames.data) + image * frames.strides[0]) {}
+  WS_DEVICE LensColumn(const ResampleProblem& problem, const Frames& frames, int64_t first)
+      : frames(frames), lens(problem.lens), zoom(lens.zoom_for(frames)) {
+    knob = problem.knob; // KNOB
+    const auto start_of = [&](int i) {
+      return ptx::opaque(static_cast<const uint32_t*>(frames.data) + (first + i) * (frames.strides[0] >> 2));
+    };
+#pragma unroll
+    for (int i = 0; i < Images; ++i) images[i] = start_of(i);
+    own_image = start_of(threadIdx.x % Images);
+  }
 
   template <class Visit>
   WS_DEVICE void read(int y, int x, Visit visit) const {
     const WordSampler sampler(lens.source_of(y, x, zoom), frames);
-    const uint8_t* place = first + sampler.offset();
+    // Each lane asks L2 for one image's later row. Otherwise every row would wait for memory.
+    ptx::prefetch_to_l2(sampler.below(own_image, knob));
     WordSampler::Words words[Images];
 #pragma unroll
-    for (int i = 0; i < Images; ++i, place += frames.strides[0])
-      words[i] = sampler.load(place, frames.strides[1]);
+    for (int i = 0; i < Images; ++i) words[i] = sampler.load(images[i]);
 #pragma unroll
     for (int i = 0; i < Images; ++i) {
       uint32_t sums[3] = {};
@@ -87,13 +95,14 @@ struct Taps {
 };
 
 template <class Column, int Capacity>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, Column::kBlocksAnSm)
     columns(const __grid_constant__ ResampleProblem problem,
             const __grid_constant__ Sources<Capacity> sources) {
   constexpr int kImages = Column::kImages;
   constexpr int kOpen = Column::kOpenWindows;
   constexpr int kPitch = kImages | 1;
   Tile tile = problem.tiles.at(blockIdx.x, problem.target);
+  // The last images of a batch are made twice, if they do not fill a block.
   tile.image = smaller(tile.image, problem.images - kImages);
   const Source& source = sources.of(tile);
   const Column column(problem, source.frames, sources.image_in_source(tile));

@@ -88,11 +88,9 @@ __global__ void __launch_bounds__(kThreads)
             __byte_perm(four.z, 0, order), __byte_perm(four.w, 0, order)};
     if (target.channels == 4) {
       *reinterpret_cast<uint4*>(words) = four;
-      return;
+    } else {
+      store_without_alpha(words, four);
     }
-    words[0] = __byte_perm(four.x, four.y, 0x4210);
-    words[1] = __byte_perm(four.y, four.z, 0x5421);
-    words[2] = __byte_perm(four.z, four.w, 0x6542);
   });
 }
 

@@ -8,8 +8,60 @@
 
 namespace warpsmith::image {
 
+// One tap or two along an axis. One stands for both, at half its weight.
+struct TwoTaps {
+  int first;
+  int second;
+  float fraction;
+
+  static WS_DEVICE TwoTaps of(const Window& window) {
+    return {window.first, window.end() - 1, window.count > 1 ? -static_cast<float>(window.start) : 0.5F};
+  }
+
+  WS_DEVICE TwoTaps of_lane(int lane) const {
+    return {__shfl_sync(0xffffffffU, first, lane), __shfl_sync(0xffffffffU, second, lane),
+            __shfl_sync(0xffffffffU, fraction, lane)};
+  }
+};
+
+template <class Reader>
+WS_DEVICE Pixel from_four_taps(const Reader& reader, const TwoTaps& down, const TwoTaps& across) {
+  Pixel sum{};
+#pragma unroll
+  for (int corner = 0; corner < 4; ++corner) {
+    const bool is_low = corner / 2;
+    const bool is_right = corner % 2;
+    sum.add(reader(is_low ? down.second : down.first, is_right ? across.second : across.first),
+            (is_low ? down.fraction : 1 - down.fraction) * (is_right ? across.fraction : 1 - across.fraction));
+  }
+  return sum;
+}
+
+// Of every `step`th row of the window, from `start` on.
+template <class Reader>
+WS_DEVICE Pixel from_every_tap(const Reader& reader, const Frames& frames, const Window& down,
+                               const Window& across, int start, int step) {
+  const float share_down = 1 / down.total();
+  const float share_across = 1 / across.total();
+  Pixel sum{};
+#pragma unroll 1
+  for (int i = start; i < down.count; i += step) {
+    const int y = smaller(larger(down.first + i, 0), frames.height - 1);
+    Pixel line{};
+#pragma unroll 2
+    for (int j = 0; j < across.count; ++j) {
+      const int x = smaller(larger(across.first + j, 0), frames.width - 1);
+      line.add(reader(y, x), across.weight(j) * share_across);
+    }
+    // Pillow keeps bytes between its passes, which cuts off a cubic's overshoot.
+    if (Reader::kReadsBytes && down.filter == Filter::kCubic) line = rounded(line);
+    sum.add(line, down.weight(i) * share_down);
+  }
+  return sum;
+}
+
 template <class Reader, int Capacity>
-__global__ void __launch_bounds__(kThreads, std::is_same_v<Reader, PlainReader<uint8_t>> ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, 3)
     direct(const __grid_constant__ ResampleProblem problem,
            const __grid_constant__ Sources<Capacity> sources) {
   const Tile tile = problem.tiles.at(blockIdx.x, problem.target);
@@ -17,35 +69,34 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Reader, PlainReader<u
   const Reader reader(problem, source.frames, sources.image_in_source(tile));
   const bool shares_pixel = problem.tiles.width == 1;
   const int lane = threadIdx.x % kWarpSize;
-  const int row = threadIdx.x / kWarpSize;
-  const int column = shares_pixel ? 0 : lane;
-  if (row >= tile.height || column >= tile.width) return;
+  const int warp = threadIdx.x / kWarpSize;
+  const int x = tile.left + smaller(lane, tile.width - 1);
+  const Window across = source.across.window(x);
+  const auto finish = [&](int row, const Pixel& sum) {
+    if (lane < tile.width)
+      write_or_pad(problem, source, tile.image, tile.top + row, x, Reader::kReadsBytes ? rounded(sum) : sum);
+  };
 
-  const Window down = source.down.window(tile.top + row);
-  const Window across = source.across.window(tile.left + column);
-  const float share_down = 1 / down.total();
-  const float share_across = 1 / across.total();
-  Pixel sum{};
+  if (across.filter == Filter::kNearest || across.filter == Filter::kSharpLinear) {
+    // A window takes longer than its taps, so each lane finds one row's for the whole warp.
+    const TwoTaps rows = TwoTaps::of(source.down.window(tile.top + warp + lane * kWarps));
 #pragma unroll 1
-  for (int i = shares_pixel ? lane : 0; i < down.count; i += shares_pixel ? kWarpSize : 1) {
-    const int y = smaller(larger(down.first + i, 0), source.down.size - 1);
-    Pixel line{};
-#pragma unroll 2
-    for (int j = 0; j < across.count; ++j) {
-      const int x = smaller(larger(across.first + j, 0), source.across.size - 1);
-      line.add(reader(y, x), across.weight(j) * share_across);
+    for (int row = warp; row < tile.height; row += kWarps) {
+      const TwoTaps down = rows.of_lane(row / kWarps);
+      finish(row, source.down.is_padding(tile.top + row) ? Pixel{}
+                  : across.filter == Filter::kNearest    ? reader(down.first, across.first)
+                                                         : from_four_taps(reader, down, TwoTaps::of(across)));
     }
-    // Pillow keeps bytes between its passes, which cuts off a cubic's overshoot.
-    if (Reader::kReadsBytes && is_antialiased(down.filter)) line = rounded(line);
-    sum.add(line, down.weight(i) * share_down);
+    return;
   }
+  if (warp >= tile.height) return;
+  Pixel sum = from_every_tap(reader, source.frames, source.down.window(tile.top + warp), across,
+                             shares_pixel ? lane : 0, shares_pixel ? kWarpSize : 1);
   if (shares_pixel) {
 #pragma unroll
     for (float& level : sum.channels) level = warp_reduce<Sum>(level);
-    if (lane > 0) return;
   }
-  write_or_pad(problem, source, tile.image, tile.top + row, tile.left + column,
-               Reader::kReadsBytes ? rounded(sum) : sum);
+  finish(warp, sum);
 }
 
 Status launch_direct(const ResamplePlan& plan, Stream stream) {

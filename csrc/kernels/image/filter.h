@@ -23,22 +23,24 @@ struct Span {
 
 struct Window : Span {
   Filter filter;
-  float start;  // the first tap's distance from the centre, in the filter's units
-  float step;
+  double start;  // the first tap's distance from the centre, in the filter's units
+  double step;
 
   // Not yet divided by total().
-  WS_HOST_DEVICE float weight(int tap) const {
+  template <class Real = float>
+  WS_HOST_DEVICE Real weight(int tap) const {
     if (filter == Filter::kNearest || filter == Filter::kBox) return 1;
-    const float x = fabsf(start + static_cast<float>(tap) * step);
-    if (filter == Filter::kLinear || filter == Filter::kSharpLinear) return fmaxf(1 - x, 0);
-    const float a = filter == Filter::kCubic ? -0.5F : -0.75F;
+    const Real x = std::fabs(static_cast<Real>(start) + static_cast<Real>(tap) * static_cast<Real>(step));
+    if (filter == Filter::kLinear || filter == Filter::kSharpLinear) return larger<Real>(1 - x, 0);
+    const Real a = filter == Filter::kCubic ? -0.5F : -0.75F;
     if (x < 1) return ((a + 2) * x - (a + 3)) * x * x + 1;
     return x < 2 ? a * (x - 1) * (x - 2) * (x - 2) : 0;
   }
 
-  WS_HOST_DEVICE float total() const {
-    float sum = 0;
-    for (int tap = 0; tap < count; ++tap) sum += weight(tap);
+  template <class Real = float>
+  WS_HOST_DEVICE Real total() const {
+    Real sum = 0;
+    for (int tap = 0; tap < count; ++tap) sum += weight<Real>(tap);
     return sum;
   }
 };
@@ -76,8 +78,7 @@ struct Axis {
     }
     return {{first, larger(end - first, 1)},
             filter,
-            static_cast<float>(distance(first)),
-            static_cast<float>(step)};
+            distance(first), step};
   }
 
   // What `count` neighbouring outputs read.

@@ -15,7 +15,8 @@ inline constexpr Refusal kNeedsWords{
     "it needs uint8 in aligned rows of a multiple of 4 pixels, and RGB if it interpolates"};
 
 inline bool can_sample_words(const Frames& frames) {
-  return frames.is_packed && frames.has_words && frames.channels == 3 && frames.height > 1;
+  return frames.is_packed && frames.has_words && frames.channels == 3 && frames.height > 1 &&
+ frames.height * frames.strides[1] < kShortPositions;
 }
 
 // Of a thread of convert.
@@ -48,9 +49,8 @@ struct ColumnsLayout {
 inline constexpr int kBandedThreads = 128;
 inline constexpr int kBandOutputs = 8;
 inline constexpr int kStepTaps = 16;
-inline constexpr int kStepBytes = 2 * kBandOutputs * kStepTaps;
+inline constexpr int kStepBytes = 3 * kBandOutputs * kStepTaps;
 inline constexpr int kStageRows = 16;
-inline constexpr int kStages = 2;
 
 struct BandedLayout {
   int stage_pitch;
@@ -72,7 +72,7 @@ struct BandedLayout {
       : stage_pitch(pitch_for((problem.columns + kStepTaps) * problem.pixel_bytes + 20)),
         line_pitch(pitch_for(problem.rows + kStepTaps)),
         result_pitch(problem.tiles.width + 8),
-        lines(larger(kStages * kStageRows * stage_pitch, 4 * problem.tiles.height * result_pitch)),
+        lines(larger(2 * kStageRows * stage_pitch, 4 * problem.tiles.height * result_pitch)),
         weights_across(lines + problem.target.channels * problem.tiles.width * line_pitch),
         weights_down(weights_across +
                      problem.tiles.width / kBandOutputs * problem.steps_across * kStepBytes),

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "device/numeric.cuh"
+#include "device/ptx/load.cuh"
+#include "device/ptx/saturate.cuh"
 #include "kernels/image/launchers.h"
 #include "kernels/runtime/dispatch.cuh"
 
@@ -50,8 +52,11 @@ WS_DEVICE Pixel rounded(Pixel pixel) {
   return pixel;
 }
 
-WS_DEVICE uint32_t clamped_to_byte(int level) {
-  return smaller(larger(level, 0), 255);
+// Four RGBA pixels as three words of RGB.
+WS_DEVICE void store_without_alpha(uint32_t* words, uint4 four) {
+  words[0] = __byte_perm(four.x, four.y, 0x4210);
+  words[1] = __byte_perm(four.y, four.z, 0x5421);
+  words[2] = __byte_perm(four.z, four.w, 0x6542);
 }
 
 template <class T>
@@ -100,6 +105,11 @@ class Nv12Reader {
     return unpacked(rgba(__ldg(luma), __ldg(chroma), __ldg(chroma + 1)));
   }
 
+  WS_DEVICE void prefetch(int y, int x) const {
+    ptx::prefetch_to_l2(luma_ + y * frames_.strides[1] + x);
+    ptx::prefetch_to_l2(chroma_ + int64_t{y / 2} * frames_.chroma_pitch + x);
+  }
+
   // Four pixels from a multiple of four on, a word each. Needs has_words.
   WS_DEVICE uint4 four(int y, int x) const {
     const uchar4 luma = __ldg(reinterpret_cast<const uchar4*>(luma_ + y * frames_.strides[1] + x));
@@ -113,12 +123,11 @@ class Nv12Reader {
   WS_DEVICE uint32_t rgba(int luma, int u, int v) const {
     const int grey = larger(luma - matrix_.black, 0) * matrix_.luma + (1 << YuvMatrix::kShift) / 2;
     const auto level = [&](int tint) {
-      return clamped_to_byte((grey + tint) >> YuvMatrix::kShift);
+      return (grey + tint) >> YuvMatrix::kShift;
     };
     u -= 128;
     v -= 128;
-    return word_of(level(matrix_.red_v * v), level(matrix_.green_u * u + matrix_.green_v * v),
-                   level(matrix_.blue_u * u), 255);
+        return ptx::pack_saturated(level(matrix_.red_v * v), level(matrix_.green_u * u + matrix_.green_v * v), ptx::pack_saturated(level(matrix_.blue_u * u), 255));
   }
 
   const Frames& frames_;

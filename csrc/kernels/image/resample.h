@@ -73,6 +73,8 @@ struct ResampleProblem {
   int pixel_bytes = 0;
   int steps_down = 0;
   int steps_across = 0;
+  bool writes_words = false;  // RGB levels go out as they are, four pixels at a time
+  int knob = 0; // KNOB
 };
 
 struct ResamplePlan {

@@ -83,7 +83,9 @@ class WordSampler {
     const Pair across = inside(point.x, frames.width);
     const uint32_t byte = 3 * across.first;
     const uint32_t skew = byte % 4;
-    offset_ = down.first * frames.strides[1] + (byte - skew);
+    pitch_ = static_cast<uint32_t>(frames.strides[1]) / 4;
+    word_ = down.first * pitch_ + byte / 4;
+    last_word_ = (frames.height - 1) * pitch_;
     // Six bytes lie in two words, or else the blue ones lie in the second and a third.
     reaches_third_ = skew == 3;
     red_green_ = 0x4130 + 0x1111 * skew;
@@ -98,17 +100,19 @@ class WordSampler {
     }
   }
 
-  WS_DEVICE int64_t offset() const { return offset_; }
+  // A place that will be read soon, if the reader is walking down.
+  WS_DEVICE const uint32_t* below(const uint32_t* image, int rows) const {
+    return image + smaller(word_ + rows * pitch_, last_word_);
+  }
 
-  // `place` is an image's first byte plus offset().
-  WS_DEVICE Words load(const uint8_t* place, int64_t pitch) const {
+  WS_DEVICE Words load(const uint32_t* image) const {
     Words words;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const auto* first = reinterpret_cast<const uint32_t*>(place + row * pitch);
+      const uint32_t* first = image + (word_ + row * pitch_);
       words.rows[row][0] = __ldg(first);
       words.rows[row][1] = __ldg(first + 1);
-      words.rows[row][2] = reaches_third_ ? __ldg(first + 2) : 0;
+      words.rows[row][2] = ptx::load_if(reaches_third_, first + 2);
     }
     return words;
   }
@@ -140,7 +144,9 @@ class WordSampler {
             {__saturatef(1 - fabsf(distance)), __saturatef(1 - fabsf(distance - 1))}};
   }
 
-  int64_t offset_;
+  uint32_t pitch_;
+  uint32_t word_;
+  uint32_t last_word_;
   bool reaches_third_;
   uint32_t red_green_;
   uint32_t blue_;

@@ -1,5 +1,4 @@
 #include <cstdlib>
-#include <limits>
 
 #include "kernels/image/launchers.h"
 #include "kernels/runtime/launch.h"
@@ -45,6 +44,7 @@ const char* complaint_about(const ResampleArgs& args) {
       return "an image would not come out at the output's size";
     }
     if (args.output.sizes[3] == 4 && sizes[3] != 4) return "an image has no fourth channel";
+    if (args.output.sizes[3] == 1 && (sizes[3] != 1 || input.chroma)) return "an image is not grey";
     images += sizes[0];
   }
   if (args.is_bgr && args.output.sizes[3] != 3) return "BGR needs an output of three channels";
@@ -120,7 +120,11 @@ class Planner {
 
   std::optional<Refusal> fit_direct(ResamplePlan& plan) const {
     const bool shares = int64_t{down_.reach(1)} * across_.reach(1) >= kManyTaps;
-    plan.problem.tiles = Tiles::of(args_.output, 1, kWarps, shares ? 1 : kWarpSize);
+    // With few taps, a thread takes several rows if the GPU is still filled twice over.
+    const int64_t waves = args_.output.count() / args_.output.sizes[3] / facts_.resident_threads();
+    const bool has_few_taps = args_.filter == Filter::kNearest || args_.filter == Filter::kSharpLinear;
+    const int64_t rows = has_few_taps ? std::clamp<int64_t>(waves / 2, 1, 8) : 1;
+    plan.problem.tiles = Tiles::of(args_.output, 1, rows * kWarps, shares ? 1 : kWarpSize);
     return {};
   }
 
@@ -142,6 +146,7 @@ class Planner {
                  : problem.images >= 4           ? 4
                                                  : 1;
     if (shares_lens) images = knob("WS_G", images);  // KNOB
+    problem.knob = knob("WS_K", 4); // KNOB
     int width = smaller(problem.target.width, kThreads);
     while (across_.reach(width) > kThreads) --width;
     // Tiles overlap by a window, so they are as tall as two waves of blocks allow.
@@ -158,16 +163,13 @@ class Planner {
     return kWindowTooLarge;
   }
 
-  // In arbitrary units. Small tiles overlap more, and large ones leave an SM too few blocks to
-  // hide each other's waits.
-  double banded_cost(const ResampleProblem& problem, int shared_bytes) const {
-    const Tiles& tiles = problem.tiles;
-    const auto rows = static_cast<double>(round_up(problem.rows, kStageRows));
-    const double work = rows * (problem.columns + 4 * larger(tiles.width, kWarpSize) + 64) +
-                        8.0 * tiles.height * tiles.width + 8192;
-    const int resident = std::clamp(facts_.shared_bytes_per_sm / (shared_bytes + 1024), 1, 5);
-    const double blocks_an_sm = static_cast<double>(tiles.count) / facts_.sm_count;
-    return work * (larger(blocks_an_sm / resident, 1.0) + 0.5) * (resident + 2);
+  bool writes_words() const {
+    const Target& target = plan_.problem.target;
+    const auto is = [](float wanted) { return [=](float value) { return value == wanted; }; };
+    return target.channels == 3 && frames_of({args_.output}).has_words && !args_.is_bgr &&
+           !args_.framing.crop && !args_.framing.letterbox &&
+           std::all_of(args_.scale.begin(), args_.scale.end(), is(1)) &&
+           std::all_of(args_.shift.begin(), args_.shift.end(), is(0));
   }
 
   std::optional<Refusal> fit_banded(ResamplePlan& plan) const {
@@ -176,33 +178,34 @@ class Planner {
     if (larger(down_.reach(1), across_.reach(1)) > kManyTaps) return kWindowTooLarge;
     ResampleProblem problem = plan.problem;
     for (const Source& source : plan.sources) {
-      const bool is_copied = source.frames.is_packed && !plan.has_lens;
-      problem.pixel_bytes =
-          larger<int>(problem.pixel_bytes, is_copied ? source.frames.channels : 4);
+      const Frames& frames = source.frames;
+      const bool keeps_channels = !plan.has_lens && (frames.is_packed || frames.has_words);
+      problem.pixel_bytes = larger(problem.pixel_bytes, keeps_channels ? int{frames.channels} : 4);
     }
+    problem.writes_words = writes_words();
+    problem.knob = knob("WS_K", 0); // KNOB
     // Spans and bands begin up to 3 pixels early, on a word.
     problem.steps_down = static_cast<int>(ceil_div(down_.reach(kBandOutputs) + 3, kStepTaps));
     problem.steps_across = static_cast<int>(ceil_div(across_.reach(kBandOutputs) + 3, kStepTaps));
-    double least = std::numeric_limits<double>::infinity();
-    for (const int width : {8, 16, 32, 64, 128}) {
-      for (const int height : {8, 16, 24, 32, 48, 64}) {
-        if (width != knob("WS_TW", width) || height != knob("WS_TH", height)) continue;  // KNOB
-        problem.tiles = {1, height, width};
-        problem.tiles.count = problem.images * ceil_div(problem.target.height, height) *
-                              ceil_div(problem.target.width, width);
-        problem.rows = down_.reach(height);
-        problem.columns = across_.reach(width) + 3;
-        const int bytes = BandedLayout(problem).bytes;
-        if (bytes > facts_.shared_bytes_per_block || banded_cost(problem, bytes) >= least) continue;
-        least = banded_cost(problem, bytes);
-        plan.problem = problem;
-        plan.shared_bytes = bytes;
-      }
+    // Large tiles overlap less. But it takes four blocks an SM to hide each other's waits, and a
+    // tile of under 32 columns leaves warps idle.
+    constexpr std::array<Size, 12> kTiles{{{64, 128}, {48, 128}, {64, 64}, {48, 64}, {64, 32}, {48, 32}, {32, 32}, {24, 32}, {16, 32}, {8, 32}, {8, 16}, {8, 8}}};
+    for (auto [height, width] : kTiles) {
+      height = knob("WS_TH", height); width = knob("WS_TW", width); // KNOB
+      problem.tiles = Tiles::of(args_.output, 1, height, width);
+      problem.rows = down_.reach(problem.tiles.height);
+      problem.columns = across_.reach(problem.tiles.width) + 3;
+      const int bytes = BandedLayout(problem).bytes;
+      const bool fills_gpu = 4 * (bytes + 1024) <= facts_.shared_bytes_per_sm &&
+                             problem.tiles.count >= int64_t{4} * facts_.sm_count;
+      if (bytes > facts_.shared_bytes_per_block || (height > kBandOutputs && !fills_gpu
+ && !knob("WS_TH", 0) // KNOB
+      )) continue;
+      plan.problem = problem;
+      plan.shared_bytes = bytes;
+      return {};
     }
-    if (plan.shared_bytes == 0) return kWindowTooLarge;
-    plan.problem.tiles =
-        Tiles::of(args_.output, 1, plan.problem.tiles.height, plan.problem.tiles.width);
-    return {};
+    return kWindowTooLarge;
   }
 
   const ResampleArgs& args_;

@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(kThreads)
   const int member = x % 4;
   const bool stores = member < 3 && x < target.width;
   const uint32_t own_and_next = member == 0 ? 0x4210 : member == 1 ? 0x5421 : 0x6542;
-  const uint8_t* from =
-      static_cast<const uint8_t*>(frames.data) + tile.image * frames.strides[0] + sampler.offset();
+  const int64_t stride = frames.strides[0] / 4;
+  const uint32_t* from = static_cast<const uint32_t*>(frames.data) + tile.image * stride;
   uint8_t* to = static_cast<uint8_t*>(target.data) + tile.image * target.strides[0] +
                 y * target.strides[1] + 3 * x + member;
 
@@ -52,13 +52,12 @@ __global__ void __launch_bounds__(kThreads)
   for (; left >= kAtOnce; left -= kAtOnce) {
     WordSampler::Words words[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i, from += frames.strides[0])
-      words[i] = sampler.load(from, frames.strides[1]);
+    for (int i = 0; i < kAtOnce; ++i, from += stride) words[i] = sampler.load(from);
 #pragma unroll
     for (const WordSampler::Words& each : words) finish(each);
   }
 #pragma unroll 1
-  for (; left > 0; --left, from += frames.strides[0]) finish(sampler.load(from, frames.strides[1]));
+  for (; left > 0; --left, from += stride) finish(sampler.load(from));
 }
 
 Status launch_warp(const WarpPlan& plan, Stream stream) {

@@ -21,6 +21,8 @@ VARIANTS = {
     "columns": "one axis at a time, so that each source pixel is read once",
     "banded": "uint8 on the tensor cores, as products with banded matrices",
 }
+_RADII = {"area": 0.5, "bilinear": 1, "bicubic": 2}
+_STEEPEST = 24
 
 
 def resize(
@@ -70,37 +72,46 @@ def _nearest(planes: Tensor, dim: int, count: int) -> Tensor:
     return planes.index_select(dim, centres.long().to(planes.device))
 
 
-def _boxed(planes: Tensor, dim: int, count: int) -> Tensor:
-    """The mean of the pixels whose centres lie in each box, in Pillow's arithmetic."""
+def _weights(distances: Tensor, mode: str) -> Tensor:
+    if mode == "area":
+        return ((distances > -0.5) & (distances <= 0.5)).double()
+    x = distances.abs()
+    if mode == "bilinear":
+        return (1 - x).clamp(min=0)
+    return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (x - 1) * (2 - x).clamp(min=0) ** 2)
+
+
+def _filtered(planes: Tensor, dim: int, count: int, mode: str) -> Tensor:
+    """One antialiased pass, in Pillow's arithmetic."""
     size = planes.shape[dim]
     stretch = max(size / count, 1.0)
-    centres = (torch.arange(count, dtype=torch.float64, device="cpu")[:, None] + 0.5) * (
-        size / count
-    )
-    pixels = (centres - stretch / 2 + 0.5).long() + torch.arange(
-        math.ceil(stretch) + 1, device="cpu"
-    )
-    distances = (pixels - centres + 0.5) * (1 / stretch)
-    inside = (distances > -0.5) & (distances <= 0.5) & (pixels < size)
-    inside &= pixels < (centres + stretch / 2 + 0.5).long()
-    inside = inside.to(planes.device)
+    radius = _RADII[mode] * stretch
+    outputs, offsets = (torch.arange(n, device="cpu") for n in (count, math.ceil(2 * radius) + 1))
+    centres = (outputs[:, None].double() + 0.5) * (size / count)
+    pixels = (centres - radius + 0.5).long().clamp(min=0) + offsets
+    inside = pixels < (centres + radius + 0.5).long().clamp(max=size)
+    weights = _weights((pixels - centres + 0.5) * (1 / stretch), mode) * inside
+    weights = (weights / weights.sum(-1, keepdim=True)).to(planes)
     taps = planes.movedim(dim, -1)[..., pixels.clamp(max=size - 1).to(planes.device)]
-    return (taps.where(inside, 0).sum(-1) / inside.sum(-1)).movedim(-1, dim)
+    return (taps * weights).where(weights != 0, 0).sum(-1).movedim(-1, dim)
 
 
 def resized(planes: Tensor, size: Pair, mode: str, antialias: bool, of_bytes: bool) -> Tensor:
-    if mode in ("nearest", "area"):
-        along = _nearest if mode == "nearest" else _boxed
-        return along(along(planes, -2, size[0]), -1, size[1])
+    if mode == "nearest":
+        return _nearest(_nearest(planes, -2, size[0]), -1, size[1])
+    if not antialias and mode != "area":
+        return F.interpolate(planes, size, mode=mode)
     # Pillow keeps bytes between its passes, which cuts off a cubic's overshoot.
-    clamps = of_bytes and mode == "bicubic"
-    if not antialias or not (clamps or size[1] == 1):
-        return F.interpolate(planes, size, mode=mode, antialias=antialias)
-    planes = F.interpolate(planes, (planes.shape[-2], size[1]), mode=mode, antialias=True)
-    planes = inputs.rounded(planes) if clamps else planes
-    if size[1] == 1:
-        # PyTorch's CPU kernel filters a single column wrongly, and a single row rightly.
-        return F.interpolate(planes.mT, (1, size[0]), mode=mode, antialias=True).mT
+    between = inputs.rounded if of_bytes and mode == "bicubic" else None
+    height, width = planes.shape[-2:]
+    # PyTorch's own filter is wrong for one column on the CPU. On a GPU it fails at large ratios
+    # and on an empty batch.
+    is_steep = height > _STEEPEST * size[0] or width > _STEEPEST * size[1]
+    if mode == "area" or size[1] == 1 or is_steep or planes.shape[0] == 0:
+        planes = _filtered(planes, -1, size[1], mode)
+        return _filtered(between(planes) if between else planes, -2, size[0], mode)
+    if between:
+        planes = between(F.interpolate(planes, (height, size[1]), mode=mode, antialias=True))
     return F.interpolate(planes, size, mode=mode, antialias=True)
 
 
