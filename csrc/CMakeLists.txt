@@ -14,6 +14,7 @@ include(cmake/architectures.cmake)
 # This nvcc's own runtime, ahead of another toolkit's in a system folder.
 list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_HOST_IMPLICIT_LINK_DIRECTORIES})
 find_package(CUDAToolkit 12.8 REQUIRED)
+find_package(Threads REQUIRED)
 
 # A new file joins the build by being there. Those named *_sm90a.cu are for Hopper alone.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cpp kernels/*.cpp)
@@ -34,7 +35,7 @@ add_library(warpsmith_kernels SHARED ${host_sources} ${portable_sources} ${hoppe
 add_library(warpsmith::kernels ALIAS warpsmith_kernels)
 # The CUDA runtime is linked in and hidden, so the library loads beside any other, with no driver.
 set_target_properties(warpsmith_kernels PROPERTIES EXPORT_NAME kernels CUDA_RUNTIME_LIBRARY None)
-target_link_libraries(warpsmith_kernels PRIVATE CUDA::cudart_static)
+target_link_libraries(warpsmith_kernels PRIVATE CUDA::cudart_static Threads::Threads)
 target_link_options(warpsmith_kernels PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined
                     LINKER:-Bsymbolic-functions)
 target_compile_features(warpsmith_kernels PUBLIC cxx_std_17 PRIVATE cuda_std_17)

@@ -1,7 +1,7 @@
 """Labels a folder of photographs with a pretrained timm classifier.
 
-It does so twice: through Pipeline and image.preprocess, and as a plain PyTorch loop with the model's
-own preprocessing. Both decode on the same number of threads.
+It does so twice: through Pipeline and image.preprocess, and as a plain PyTorch loop with the
+model's own preprocessing. Both decode on the same number of threads.
 """
 
 import argparse
@@ -43,7 +43,9 @@ class Run(NamedTuple):
 def files_in(folder: Path) -> list[Path]:
     """All but the hidden ones. Pillow tells an image by its contents, whatever its suffix."""
     found = (path for path in folder.rglob("*") if path.is_file())
-    return sorted(p for p in found if not any(n.startswith(".") for n in p.relative_to(folder).parts))
+    return sorted(
+        p for p in found if not any(n.startswith(".") for n in p.relative_to(folder).parts)
+    )
 
 
 def upright(path: Path) -> Image.Image:
@@ -56,7 +58,9 @@ def upright(path: Path) -> Image.Image:
     return photograph if photograph.mode in ("L", "RGB", "RGBA") else photograph.convert("RGB")
 
 
-def batches(paths: Sequence[Path], size: int, finish: Callable[[Image.Image], Any]) -> Iterator[Batch]:
+def batches(
+    paths: Sequence[Path], size: int, finish: Callable[[Image.Image], Any]
+) -> Iterator[Batch]:
     """Decodes one batch ahead. A file that cannot be read is named and left out."""
 
     def collect(pending: Iterable[tuple[Path, Future[Any]]]) -> Iterator[Batch]:
@@ -108,7 +112,7 @@ def pipelined(model: nn.Module, config: dict[str, Any], paths: Sequence[Path], s
     preprocess = preprocessing_for(config)
     pipe = ws.Pipeline(lambda batch: (batch[0], model(preprocess(batch[1]))))
     source = batches(paths, size, lambda photograph: np.atleast_3d(np.asarray(photograph)))
-    best = {}
+    best: dict[Path, tuple[int, float]] = {}
     for names, scores in with_progress(pipe(source), "warpsmith", len(paths), size):
         best.update(best_of(names, scores))
     stats = pipe.stats()
@@ -129,7 +133,7 @@ def plain(model: nn.Module, config: dict[str, Any], paths: Sequence[Path], size:
         return value
 
     source = batches(paths, size, lambda photograph: transform(photograph.convert("RGB")))
-    best = {}
+    best: dict[Path, tuple[int, float]] = {}
     for names, tensors in with_progress(source, "PyTorch", len(paths), size):
         stacked = ended("staging", torch.stack(ended("source", tensors)))
         scores = ended("compute", model(ended("upload", stacked.to(DEVICE))))
@@ -148,7 +152,9 @@ def report(ours: Run, theirs: Run) -> None:
         times = "".join(f"{run.stages[stage]:>13.2f}" for stage in STAGES)
         print(f"{name:<10}{len(run.best) / run.seconds:>10.1f}{times}")
     same = sum(ours.best[path][0] == best[0] for path, best in theirs.best.items())
-    print(f"The top class agrees for {same} of {len(ours.best)} photographs, on the {DEVICE} device.")
+    print(
+        f"The top class agrees for {same} of {len(ours.best)} photographs, on the {DEVICE} device."
+    )
 
 
 def main() -> int:

@@ -21,6 +21,7 @@ sys.path.insert(0, str(ROOT / "python"))
 from warpsmith.bench import report
 from warpsmith.bench.runner import OURS, Row
 from warpsmith.bench.suite import Results
+from warpsmith.bench.transfers import tables as transfer_tables
 from warpsmith.ops import FAMILIES
 
 Counters = dict[str, Any]
@@ -104,7 +105,7 @@ def headline(*cases: str) -> str:
         row = next(row for row in rows if row["case"].startswith(case.replace(",", " ")))
         times = [row["microseconds"][name] for name in (OURS, "eager", "compile")]
         lines.append([row["case"], *map(report.format_time, times), f"{row['ratio']:.2f}×"])
-    gpu = _results(rows[0]["family"])["gpu"]
+    gpu = " or ".join(sorted({_results(row["family"])["gpu"].split()[1] for row in rows}))
     return _markdown(
         [f"µs on an {gpu}", "warpsmith", "Eager", "`torch.compile`", "Speed-up"], lines
     )
@@ -140,7 +141,8 @@ def ops() -> str:
             if parameter.name != "variant"
         ]
         summary = " ".join((inspect.getdoc(spec.function) or "").split())
-        lines.append([f"`{spec.name}{inspect.Signature(shown)}`", summary])
+        prefix = "image." if spec in FAMILIES["image"].specs else ""
+        lines.append([f"`{prefix}{spec.name}{inspect.Signature(shown)}`", summary])
     return _markdown(["Op", "Meaning"], lines)
 
 
@@ -163,8 +165,15 @@ def workbench(name: str, *cases: str) -> str:
     return _markdown([machine, "Measured", "Bar"], lines)
 
 
+def transfers() -> str:
+    results = _results("transfers")
+    tables = [_markdown(table.header, table.lines) for table in transfer_tables(results)]
+    return f"On an {results['gpu']}, with {results['host_threads']} cores:\n\n" + "\n".join(tables)
+
+
 _TABLES: dict[str, Callable[..., str]] = {
-    table.__name__: table for table in (machines, peers, headline, ladder, ops, variants, workbench)
+    table.__name__: table
+    for table in (machines, peers, headline, ladder, ops, variants, workbench, transfers)
 }
 
 
@@ -182,7 +191,7 @@ def pages() -> list[Path]:
 
 def _steps_shown(family: str, index: int) -> list[str]:
     """A plot has the steps of its table, without the variants that are meant for other shapes."""
-    text = (ROOT / "docs" / "ladders" / f"{family}.md").read_text("utf-8")
+    text = "".join(page.read_text("utf-8") for page in pages())
     return re.findall(rf"<!-- table: ladder {family} {index} (\S+)", text)[0].split(",")
 
 

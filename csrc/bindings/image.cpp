@@ -144,8 +144,9 @@ struct Preprocess
 
   static Tensor run(Call& call, Images images, Ints size, Ints crop,
                     std::optional<double> letterbox, Name source, Floats mean, Floats deviation,
-                    Floats camera, Name mode, bool antialias, std::optional<at::ScalarType> named_dtype,
-                    bool channels_last, Name matrix, bool full_range, Planes uv) {
+                    Floats camera, Name mode, bool antialias,
+                    std::optional<at::ScalarType> named_dtype, bool channels_last, Name matrix,
+                    bool full_range, Planes uv) {
     const at::ScalarType dtype = named_dtype.value_or(at::kFloat);
     require(is_kernel_float(dtype), kNotKernelFloat);
     require(std::isfinite(letterbox.value_or(0)), "the padding is not finite");

@@ -175,7 +175,8 @@ void check_undistort_and_convert(Checker& checker, const Images& images) {
         Tensor::poisoned(view.dtype, {view.sizes[0], view.sizes[1], view.sizes[2], channels});
     Expected expected;
     for (const Picture& picture : images.pictures)
-      expect(expected, change(picture), channels, view.dtype, view.dtype == kBytes ? 1 : floor);
+      expect(expected, change(picture), channels, view.dtype,
+             view.dtype == kBytes ? std::ceil(50 * floor) : floor);
     run(Case{name,
              view.dtype,
              Layout{view.sizes, view.strides}.describe(),

@@ -42,7 +42,8 @@ TEST(ImageSelection, TakesAnyRatioOnEveryGpu) {
         for (int i = 0; i < 12; ++i) {
           const auto filter = static_cast<Filter>(i / 2);
           const DType dtype = i % 2 == 0 ? kBytes : DType::kFloat32;
-          const auto selection = select(resizing(dtype, {from, from + 5}, {to + 1, to}, filter), gpu);
+          const auto selection =
+              select(resizing(dtype, {from, from + 5}, {to + 1, to}, filter), gpu);
           ASSERT_TRUE(selection) << selection.reason();
           expect_room_for_every_tile(selection.plan(), gpu);
         }
@@ -66,7 +67,8 @@ TEST(ImageSelection, ChoosesByDtypeFilterAndLens) {
 
 TEST(ImageSelection, WordsNeedAlignedRows) {
   for (const int offset : {0, 1}) {
-    const WarpArgs args{tensor(kBytes, {2, 8, 8, 3}, offset), tensor(kBytes, {2, 8, 8, 3}), Camera()};
+    const WarpArgs args{tensor(kBytes, {2, 8, 8, 3}, offset), tensor(kBytes, {2, 8, 8, 3}),
+                        Camera()};
     EXPECT_EQ(select(args, kHopper).plan().variant,
               offset == 0 ? WarpVariant::kWords : WarpVariant::kExact);
   }

@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpsmith as ws
 from image_support import CAMERA, FILTERS, MATRIX, assert_within, noise
@@ -131,7 +130,10 @@ def test_one_graph_serves_every_size(device):
     compiler = "inductor" if device == "cuda" else "eager"
     compiled = torch.compile(EveryOp(), backend=compiler, fullgraph=True, dynamic=True)
     for count, height, width, stance in [(2, 40, 64, "default"), (5, 33, 90, "fail_on_recompile")]:
-        given = noise(count, height, width, 3, device=device), noise(height + 1, width + 2, 3, device=device)
+        given = (
+            noise(count, height, width, 3, device=device),
+            noise(height + 1, width + 2, 3, device=device),
+        )
         with torch.compiler.set_stance(stance):
             found = compiled(*given)
         assert_close(found, EveryOp()(*given))

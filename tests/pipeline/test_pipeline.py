@@ -3,11 +3,13 @@
 import collections
 import dataclasses
 import itertools
+import os
 import signal
 import threading
 import time
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,8 +17,8 @@ import torch
 
 import warpsmith as ws
 from warpsmith.cli import main
+from warpsmith.pipeline import _staging
 from warpsmith.pipeline._nested import signature
-from warpsmith.pipeline._staging import Copier
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -261,13 +263,27 @@ def test_items_share_a_graph_only_if_nothing_but_their_tensors_differs():
     assert signature((x, object())) is signature([x.to_sparse()]) is None
 
 
-def test_staging_copies_every_byte():
-    copier = Copier()
+@pytest.mark.parametrize("threads", [0, pytest.param(5, marks=pytest.mark.binding)])
+def test_staging_copies_every_byte_and_leaves_no_thread(threads, monkeypatch):
+    monkeypatch.setattr(
+        _staging, *(("_threads", lambda: threads) if threads else ("_library", lambda: None))
+    )
+    copier = _staging.Copier()
     sources = [
         torch.randint(256, (size,), dtype=torch.uint8) for size in (0, 1, 2**20 + 1, 9_000_001)
     ]
-    sources.append(sources[-1][::2])
-    pairs = [(torch.zeros_like(source), source) for source in sources]
-    copier.copy(pairs)
-    copier.close()
-    assert all(torch.equal(*pair) for pair in pairs)
+    sources += [sources[-1][::2], sources[-1][3:]]
+
+    def copies_rightly(_):
+        pairs = [
+            (torch.zeros(len(source) + 1, dtype=torch.uint8)[1:], source) for source in sources
+        ]
+        copier.copy(pairs)
+        return all(torch.equal(*pair) for pair in pairs)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(copies_rightly, range(20)))
+        running = set(os.listdir("/proc/self/task"))
+        copier.close()
+        time.sleep(0.1)
+        assert bool(running - set(os.listdir("/proc/self/task"))) == bool(threads)

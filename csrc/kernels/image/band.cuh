@@ -44,7 +44,8 @@ struct Bands {
     for (int tap = 0; tap < window.count; ++tap) {
       const int weight = __double2int_rn(window.weight<double>(tap) * share);
       const int place = start + tap;
-      int8_t* low = bytes + place / kStepTaps * kStepBytes + place % kStepTaps / 4 * sizeof(Fragment) + place % 4;
+      int8_t* low = bytes + place / kStepTaps * kStepBytes +
+                    place % kStepTaps / 4 * sizeof(Fragment) + place % 4;
       // Each byte counts from -128 to 127, so it may have borrowed from the next.
       low[0] = static_cast<int8_t>(weight);
       low[4] = static_cast<int8_t>((weight + 0x80) >> 8);

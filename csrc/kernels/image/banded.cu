@@ -25,8 +25,8 @@ class BandedBlock {
         copies_(std::is_same_v<Reader, PlainReader<uint8_t>> && source.frames.is_packed),
         across_{at<Fragment>(layout_.weights_across), at<BandExtent>(layout_.bands),
                 problem.steps_across},
-        down_{at<Fragment>(layout_.weights_down), across_.extents + problem.tiles.width / kBandOutputs,
-              problem.steps_down} {
+        down_{at<Fragment>(layout_.weights_down),
+              across_.extents + problem.tiles.width / kBandOutputs, problem.steps_down} {
     columns_ = {columns_.first & ~3, columns_.count + columns_.first % 4};
   }
 
@@ -111,12 +111,15 @@ class BandedBlock {
 #pragma unroll 1
       for (int first = 4 * part; first < columns_.count; first += 5 * 4 * kThreadsARow) {
         uint4 fours[5];
-        const auto x = [&](int i) { return smaller(first + 4 * kThreadsARow * i, (columns_.count - 1) & ~3); };
+        const auto x = [&](int i) {
+          return smaller(first + 4 * kThreadsARow * i, (columns_.count - 1) & ~3);
+        };
 #pragma unroll
         for (int i = 0; i < 5; ++i) fours[i] = reader.four(y, columns_.first + x(i));
 #pragma unroll
         for (int i = 0; i < 5; ++i) {
-          if (first + 4 * kThreadsARow * i < columns_.count) store_without_alpha(staged + x(i) / 4 * 3, fours[i]);
+          if (first + 4 * kThreadsARow * i < columns_.count)
+            store_without_alpha(staged + x(i) / 4 * 3, fours[i]);
         }
       }
     } else if constexpr (PixelBytes == 4) {
@@ -131,7 +134,8 @@ class BandedBlock {
     const uint8_t* first = packed_row(row) - skew(row);
     const int bytes = skew(row) + columns_.count * frames.channels;
     // The last vector takes in bytes that get no weight, unless they might be past the image.
-    const bool has_room = (frames.height - 1 - rows_.first - row) * frames.strides[1] >= kVectorBytes;
+    const bool has_room =
+        (frames.height - 1 - rows_.first - row) * frames.strides[1] >= kVectorBytes;
     const int vectors = (bytes + (has_room ? kVectorBytes - 1 : 0)) / kVectorBytes;
 #pragma unroll 1
     for (int i = part; i < vectors; i += kWarpSize * 2) {
@@ -144,7 +148,6 @@ class BandedBlock {
 #pragma unroll 1
     for (int i = vectors * kVectorBytes + part; i < bytes; i += kThreadsARow)
       reinterpret_cast<uint8_t*>(staged)[i] = first[i];
-    if (problem_.knob > 0 && part == 0 && row + problem_.knob * kStageRows < rows_.count - 1) ptx::prefetch_range_to_l2(first + problem_.knob * kStageRows * frames.strides[1], vectors * kVectorBytes); // KNOB
   }
 
   WS_DEVICE void fill_bands() const {
@@ -176,7 +179,8 @@ class BandedBlock {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         const int row = 8 * half + group();
-        firsts[half] = staged_row(chunk, row) + skew(row) + (extent.origin + 4 * member()) * PixelBytes;
+        firsts[half] =
+            staged_row(chunk, row) + skew(row) + (extent.origin + 4 * member()) * PixelBytes;
       }
       int step = 0;
 #pragma unroll 1
@@ -188,7 +192,8 @@ class BandedBlock {
           uint32_t words[PixelBytes];
 #pragma unroll
           for (int i = 0; i < PixelBytes; ++i)
-            words[i] = OnWords ? staged[i] : __funnelshift_r(staged[i], staged[i + 1], 8 * firsts[half]);
+            words[i] =
+                OnWords ? staged[i] : __funnelshift_r(staged[i], staged[i + 1], 8 * firsts[half]);
           split_channels(words);
 #pragma unroll
           for (int c = 0; c < PixelBytes; ++c) sums[half][c].add(weights, words[c]);

@@ -31,12 +31,14 @@ struct PixelColumn {
 };
 
 // The same straightened column of several images, for one evaluation of the lens.
-template <int Images>
+template <int Images, bool IsSimplePinhole = false>
 struct LensColumn {
   static constexpr int kImages = Images;
   static constexpr int kChannels = 3;
   static constexpr int kOpenWindows = 2;
   static constexpr int kRowsAtOnce = 1;
+  // Of the prefetch, which takes 6% off on an H100. 2 does as well, and 8 nothing.
+  static constexpr int kRowsAhead = 4;
   static constexpr int kBlocksAnSm = Images > 4 ? 2 : Images > 1 ? 3 : 4;
   static constexpr bool kReadsBytes = true;
   // The bits of an integer below 2^24 are that number times 2^-149 as a float. So the samples need
@@ -47,15 +49,14 @@ struct LensColumn {
   const Frames& frames;
   const Lens& lens;
   Zoom zoom;
-  int knob; // KNOB
   const uint32_t* images[Images];
   const uint32_t* own_image;
 
   WS_DEVICE LensColumn(const ResampleProblem& problem, const Frames& frames, int64_t first)
       : frames(frames), lens(problem.lens), zoom(lens.zoom_for(frames)) {
-    knob = problem.knob; // KNOB
     const auto start_of = [&](int i) {
-      return ptx::opaque(static_cast<const uint32_t*>(frames.data) + (first + i) * (frames.strides[0] >> 2));
+      return ptx::opaque(static_cast<const uint32_t*>(frames.data) +
+                         (first + i) * (frames.strides[0] >> 2));
     };
 #pragma unroll
     for (int i = 0; i < Images; ++i) images[i] = start_of(i);
@@ -64,9 +65,9 @@ struct LensColumn {
 
   template <class Visit>
   WS_DEVICE void read(int y, int x, Visit visit) const {
-    const WordSampler sampler(lens.source_of(y, x, zoom), frames);
+    const WordSampler sampler(lens.source_of<IsSimplePinhole>(y, x, zoom), frames);
     // Each lane asks L2 for one image's later row. Otherwise every row would wait for memory.
-    ptx::prefetch_to_l2(sampler.below(own_image, knob));
+    ptx::prefetch_to_l2(sampler.below(own_image, kRowsAhead));
     WordSampler::Words words[Images];
 #pragma unroll
     for (int i = 0; i < Images; ++i) words[i] = sampler.load(images[i]);
@@ -178,12 +179,16 @@ Status launch_columns(const ResamplePlan& plan, Stream stream) {
   };
   if (plan.samples_words) {
     const int images = plan.problem.tiles.images;
-    return run(images == kLensImages ? columns<LensColumn<kLensImages>, 1>
+    const Lens& lens = plan.problem.lens;
+    const auto for_most = lens.is_simple && !lens.is_fisheye
+                              ? columns<LensColumn<kLensImages, true>, 1>
+                              : columns<LensColumn<kLensImages>, 1>;
+    return run(images == kLensImages ? for_most
                : images == 4         ? columns<LensColumn<4>, 1>
                                      : columns<LensColumn<1>, 1>,
                columns<LensColumn<1>, kMostSources>);
   }
-  return dispatch_reader(plan, [&](auto reader) {
+  return dispatch_any_reader(plan, [&](auto reader) {
     using Column = PixelColumn<typename decltype(reader)::Type>;
     return run(columns<Column, 1>, columns<Column, kMostSources>);
   });

@@ -15,7 +15,8 @@ struct TwoTaps {
   float fraction;
 
   static WS_DEVICE TwoTaps of(const Window& window) {
-    return {window.first, window.end() - 1, window.count > 1 ? -static_cast<float>(window.start) : 0.5F};
+    return {window.first, window.end() - 1,
+            window.count > 1 ? -static_cast<float>(window.start) : 0.5F};
   }
 
   WS_DEVICE TwoTaps of_lane(int lane) const {
@@ -32,7 +33,8 @@ WS_DEVICE Pixel from_four_taps(const Reader& reader, const TwoTaps& down, const 
     const bool is_low = corner / 2;
     const bool is_right = corner % 2;
     sum.add(reader(is_low ? down.second : down.first, is_right ? across.second : across.first),
-            (is_low ? down.fraction : 1 - down.fraction) * (is_right ? across.fraction : 1 - across.fraction));
+            (is_low ? down.fraction : 1 - down.fraction) *
+                (is_right ? across.fraction : 1 - across.fraction));
   }
   return sum;
 }
@@ -74,7 +76,8 @@ __global__ void __launch_bounds__(kThreads, 3)
   const Window across = source.across.window(x);
   const auto finish = [&](int row, const Pixel& sum) {
     if (lane < tile.width)
-      write_or_pad(problem, source, tile.image, tile.top + row, x, Reader::kReadsBytes ? rounded(sum) : sum);
+      write_or_pad(problem, source, tile.image, tile.top + row, x,
+                   Reader::kReadsBytes ? rounded(sum) : sum);
   };
 
   if (across.filter == Filter::kNearest || across.filter == Filter::kSharpLinear) {
@@ -84,8 +87,9 @@ __global__ void __launch_bounds__(kThreads, 3)
     for (int row = warp; row < tile.height; row += kWarps) {
       const TwoTaps down = rows.of_lane(row / kWarps);
       finish(row, source.down.is_padding(tile.top + row) ? Pixel{}
-                  : across.filter == Filter::kNearest    ? reader(down.first, across.first)
-                                                         : from_four_taps(reader, down, TwoTaps::of(across)));
+                  : across.filter == Filter::kNearest
+                      ? reader(down.first, across.first)
+                      : from_four_taps(reader, down, TwoTaps::of(across)));
     }
     return;
   }

@@ -30,7 +30,8 @@ struct Window : Span {
   template <class Real = float>
   WS_HOST_DEVICE Real weight(int tap) const {
     if (filter == Filter::kNearest || filter == Filter::kBox) return 1;
-    const Real x = std::fabs(static_cast<Real>(start) + static_cast<Real>(tap) * static_cast<Real>(step));
+    const Real x =
+        std::fabs(static_cast<Real>(start) + static_cast<Real>(tap) * static_cast<Real>(step));
     if (filter == Filter::kLinear || filter == Filter::kSharpLinear) return larger<Real>(1 - x, 0);
     const Real a = filter == Filter::kCubic ? -0.5F : -0.75F;
     if (x < 1) return ((a + 2) * x - (a + 3)) * x * x + 1;
@@ -76,9 +77,7 @@ struct Axis {
       first += distance(first) <= -0.5 ? 1 : 0;
       end -= distance(end - 1) > 0.5 ? 1 : 0;
     }
-    return {{first, larger(end - first, 1)},
-            filter,
-            distance(first), step};
+    return {{first, larger(end - first, 1)}, filter, distance(first), step};
   }
 
   // What `count` neighbouring outputs read.

@@ -16,7 +16,7 @@ inline constexpr Refusal kNeedsWords{
 
 inline bool can_sample_words(const Frames& frames) {
   return frames.is_packed && frames.has_words && frames.channels == 3 && frames.height > 1 &&
- frames.height * frames.strides[1] < kShortPositions;
+         frames.height * frames.strides[1] < kShortPositions;
 }
 
 // Of a thread of convert.

@@ -49,26 +49,29 @@ struct Lens {
             {size.x / calibrated.x, size.y / calibrated.y}};
   }
 
+  // A caller that knows of is_simple, for a pinhole, is spared the branches.
+  template <bool IsSimplePinhole = false>
   WS_HOST_DEVICE Point source_of(int row, int column, const Zoom& zoom) const {
     const float u = (static_cast<float>(column) + 0.5F) * zoom.in.x;
     const float v = (static_cast<float>(row) + 0.5F) * zoom.in.y;
     const Point ray{to_ray[0] * u + to_ray[2] + to_ray[1] * v, to_ray[3] * v + to_ray[4]};
-    const Point bent = is_fisheye ? fisheye(ray) : pinhole(ray);
+    const Point bent =
+        !IsSimplePinhole && is_fisheye ? fisheye(ray) : pinhole(ray, IsSimplePinhole || is_simple);
     const auto times_row = [&](int i) {
       return to_sensor[i] * bent.x + (to_sensor[i + 1] * bent.y + to_sensor[i + 2]);
     };
-    const float depth = is_simple ? 1 : 1 / times_row(6);
+    const float depth = IsSimplePinhole || is_simple ? 1 : 1 / times_row(6);
     return {times_row(0) * depth * zoom.out.x - 0.5F, times_row(3) * depth * zoom.out.y - 0.5F};
   }
 
  private:
-  WS_HOST_DEVICE Point pinhole(Point ray) const {
+  WS_HOST_DEVICE Point pinhole(Point ray, bool ends_at_k3) const {
     const auto [x, y] = ray;
     const float r2 = x * x + y * y;
     float radial = 1 + r2 * (k[0] + r2 * (k[1] + r2 * k[4]));
     Point shift{2 * k[2] * x * y + k[3] * (r2 + 2 * x * x),
                 2 * k[3] * x * y + k[2] * (r2 + 2 * y * y)};
-    if (!is_simple) {
+    if (!ends_at_k3) {
       radial /= 1 + r2 * (k[5] + r2 * (k[6] + r2 * k[7]));
       shift = {shift.x + r2 * (k[8] + r2 * k[9]), shift.y + r2 * (k[10] + r2 * k[11])};
     }

@@ -122,12 +122,12 @@ class Nv12Reader {
  private:
   WS_DEVICE uint32_t rgba(int luma, int u, int v) const {
     const int grey = larger(luma - matrix_.black, 0) * matrix_.luma + (1 << YuvMatrix::kShift) / 2;
-    const auto level = [&](int tint) {
-      return (grey + tint) >> YuvMatrix::kShift;
-    };
+    const auto level = [&](int tint) { return (grey + tint) >> YuvMatrix::kShift; };
     u -= 128;
     v -= 128;
-        return ptx::pack_saturated(level(matrix_.red_v * v), level(matrix_.green_u * u + matrix_.green_v * v), ptx::pack_saturated(level(matrix_.blue_u * u), 255));
+    return ptx::pack_saturated(level(matrix_.red_v * v),
+                               level(matrix_.green_u * u + matrix_.green_v * v),
+                               ptx::pack_saturated(level(matrix_.blue_u * u), 255));
   }
 
   const Frames& frames_;

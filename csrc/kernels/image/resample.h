@@ -74,14 +74,13 @@ struct ResampleProblem {
   int steps_down = 0;
   int steps_across = 0;
   bool writes_words = false;  // RGB levels go out as they are, four pixels at a time
-  int knob = 0; // KNOB
 };
 
 struct ResamplePlan {
   ResampleVariant variant = ResampleVariant::kDirect;
   DType dtype = kBytes;
   bool has_lens = false;
-  bool samples_words = false;  // kColumns reads through WordSampler
+  bool samples_words = false;  // the lens is read through WordSampler
   ResampleProblem problem;
   std::vector<Source> sources;
   int shared_bytes = 0;

@@ -29,12 +29,18 @@ WS_DEVICE void write_or_pad(const ResampleProblem& problem, const Source& source
 
 // Calls body(the reader's tag).
 template <class Body>
-Status dispatch_reader(const ResamplePlan& plan, Body body) {
+Status dispatch_any_reader(const ResamplePlan& plan, Body body) {
   const auto through_lens = [&](auto reader) {
     return plan.has_lens ? body(Tag<LensReader<typename decltype(reader)::Type>>{}) : body(reader);
   };
   if (plan.sources[0].frames.chroma != nullptr) return through_lens(Tag<Nv12Reader>{});
   return dispatch_plain(plan.dtype, through_lens);
+}
+
+// The same, with the faster reader where it fits.
+template <class Body>
+Status dispatch_reader(const ResamplePlan& plan, Body body) {
+  return plan.samples_words ? body(Tag<WordLensReader>{}) : dispatch_any_reader(plan, body);
 }
 
 // Launches `for_batch`, or else `for_list` as often as the list needs.

@@ -130,6 +130,14 @@ class WordSampler {
     }
   }
 
+  // Rounded, in a word's three low bytes.
+  WS_DEVICE uint32_t pixel(const Words& words) const {
+    constexpr uint32_t kHalf = (1 << kShift) / 2;
+    uint32_t sums[3] = {kHalf, kHalf, kHalf};
+    accumulate(words, sums);
+    return __byte_perm(__byte_perm(sums[0], sums[1], 0x62), sums[2], 0x7610);
+  }
+
  private:
   struct Pair {
     int first;
@@ -151,6 +159,29 @@ class WordSampler {
   uint32_t red_green_;
   uint32_t blue_;
   uint32_t weights_[2];
+};
+
+// As LensReader, for what WordSampler takes.
+class WordLensReader {
+ public:
+  static constexpr bool kReadsBytes = true;
+
+  WS_DEVICE WordLensReader(const ResampleProblem& problem, const Frames& frames, int64_t image)
+      : first_(static_cast<const uint32_t*>(frames.data) + image * (frames.strides[0] / 4)),
+        frames_(frames),
+        lens_(problem.lens),
+        zoom_(lens_.zoom_for(frames)) {}
+
+  WS_DEVICE Pixel operator()(int y, int x) const {
+    const WordSampler sampler(lens_.source_of(y, x, zoom_), frames_);
+    return unpacked(sampler.pixel(sampler.load(first_)));
+  }
+
+ private:
+  const uint32_t* first_;
+  const Frames& frames_;
+  const Lens& lens_;
+  Zoom zoom_;
 };
 
 }  // namespace warpsmith::image

@@ -1,5 +1,3 @@
-#include <cstdlib>
-
 #include "kernels/image/launchers.h"
 #include "kernels/runtime/launch.h"
 
@@ -7,11 +5,6 @@ namespace warpsmith::image {
 namespace {
 
 using Variant = ResampleVariant;
-
-int knob(const char* name, int otherwise) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : otherwise;
-}  // KNOB
 
 constexpr Refusal kNotAntialiased{"it is for antialiased filters"};
 constexpr Refusal kWindowTooLarge{"the image shrinks too much for a tile to hold a window"};
@@ -92,6 +85,9 @@ class Planner {
     plan_.dtype = args.inputs[0].pixels.dtype;
     plan_.has_lens = args.camera.has_value();
     for (const Input& input : args.inputs) plan_.sources.push_back(source_of(input, args));
+    plan_.samples_words = plan_.has_lens && every_source([](const Source& source) {
+                            return can_sample_words(source.frames);
+                          });
     down_ = widest(plan_.sources, &Source::down);
     across_ = widest(plan_.sources, &Source::across);
     plan_.problem = {normalising_target(args), args.output.sizes[0],
@@ -122,7 +118,8 @@ class Planner {
     const bool shares = int64_t{down_.reach(1)} * across_.reach(1) >= kManyTaps;
     // With few taps, a thread takes several rows if the GPU is still filled twice over.
     const int64_t waves = args_.output.count() / args_.output.sizes[3] / facts_.resident_threads();
-    const bool has_few_taps = args_.filter == Filter::kNearest || args_.filter == Filter::kSharpLinear;
+    const bool has_few_taps =
+        args_.filter == Filter::kNearest || args_.filter == Filter::kSharpLinear;
     const int64_t rows = has_few_taps ? std::clamp<int64_t>(waves / 2, 1, 8) : 1;
     plan.problem.tiles = Tiles::of(args_.output, 1, rows * kWarps, shares ? 1 : kWarpSize);
     return {};
@@ -137,24 +134,19 @@ class Planner {
     if (across_.reach(1) > kThreads || down_.reach(1) > 4 * kThreads) return kWindowTooLarge;
 
     ResampleProblem& problem = plan.problem;
-    plan.samples_words = plan.has_lens && every_source([](const Source& source) {
-                           return can_sample_words(source.frames);
-                         });
     const bool shares_lens = plan.samples_words && plan.sources.size() == 1;
-    int images = !shares_lens                    ? 1
-                 : problem.images >= kLensImages ? kLensImages
-                 : problem.images >= 4           ? 4
-                                                 : 1;
-    if (shares_lens) images = knob("WS_G", images);  // KNOB
-    problem.knob = knob("WS_K", 4); // KNOB
+    const int images = !shares_lens                    ? 1
+                       : problem.images >= kLensImages ? kLensImages
+                       : problem.images >= 4           ? 4
+                                                       : 1;
     int width = smaller(problem.target.width, kThreads);
     while (across_.reach(width) > kThreads) --width;
-    // Tiles overlap by a window, so they are as tall as two waves of blocks allow.
+    // Tiles overlap by a window, so they are as tall as two waves of blocks allow. On an H100,
+    // half or twice that height took 5% longer.
     const int64_t strips = Tiles::of(args_.output, images, kLargestSide, width).count;
     const int64_t wanted = int64_t{facts_.sm_count} * (images > 1 ? 4 : 16);
     const int64_t down = larger<int64_t>(wanted / larger<int64_t>(strips, 1), 1);
     int64_t height = std::clamp<int64_t>(ceil_div(problem.target.height, down), 2, 32);
-    height = knob("WS_TH", height);  // KNOB
     for (; height > 0; height /= 2) {
       problem.tiles = Tiles::of(args_.output, images, height, width);
       plan.shared_bytes = ColumnsLayout(problem).bytes;
@@ -183,24 +175,31 @@ class Planner {
       problem.pixel_bytes = larger(problem.pixel_bytes, keeps_channels ? int{frames.channels} : 4);
     }
     problem.writes_words = writes_words();
-    problem.knob = knob("WS_K", 0); // KNOB
     // Spans and bands begin up to 3 pixels early, on a word.
     problem.steps_down = static_cast<int>(ceil_div(down_.reach(kBandOutputs) + 3, kStepTaps));
     problem.steps_across = static_cast<int>(ceil_div(across_.reach(kBandOutputs) + 3, kStepTaps));
     // Large tiles overlap less. But it takes four blocks an SM to hide each other's waits, and a
     // tile of under 32 columns leaves warps idle.
-    constexpr std::array<Size, 12> kTiles{{{64, 128}, {48, 128}, {64, 64}, {48, 64}, {64, 32}, {48, 32}, {32, 32}, {24, 32}, {16, 32}, {8, 32}, {8, 16}, {8, 8}}};
-    for (auto [height, width] : kTiles) {
-      height = knob("WS_TH", height); width = knob("WS_TW", width); // KNOB
+    constexpr std::array<Size, 12> kTiles{{{64, 128},
+                                           {48, 128},
+                                           {64, 64},
+                                           {48, 64},
+                                           {64, 32},
+                                           {48, 32},
+                                           {32, 32},
+                                           {24, 32},
+                                           {16, 32},
+                                           {8, 32},
+                                           {8, 16},
+                                           {8, 8}}};
+    for (const auto [height, width] : kTiles) {
       problem.tiles = Tiles::of(args_.output, 1, height, width);
       problem.rows = down_.reach(problem.tiles.height);
       problem.columns = across_.reach(problem.tiles.width) + 3;
       const int bytes = BandedLayout(problem).bytes;
       const bool fills_gpu = 4 * (bytes + 1024) <= facts_.shared_bytes_per_sm &&
                              problem.tiles.count >= int64_t{4} * facts_.sm_count;
-      if (bytes > facts_.shared_bytes_per_block || (height > kBandOutputs && !fills_gpu
- && !knob("WS_TH", 0) // KNOB
-      )) continue;
+      if (bytes > facts_.shared_bytes_per_block || (height > kBandOutputs && !fills_gpu)) continue;
       plan.problem = problem;
       plan.shared_bytes = bytes;
       return {};

@@ -38,10 +38,7 @@ __global__ void __launch_bounds__(kThreads)
                 y * target.strides[1] + 3 * x + member;
 
   const auto finish = [&](const WordSampler::Words& words) {
-    constexpr uint32_t kHalf = (1 << WordSampler::kShift) / 2;
-    uint32_t sums[3] = {kHalf, kHalf, kHalf};
-    sampler.accumulate(words, sums);
-    const uint32_t pixel = __byte_perm(__byte_perm(sums[0], sums[1], 0x62), sums[2], 0x610);
+    const uint32_t pixel = sampler.pixel(words);
     const uint32_t word = __byte_perm(pixel, __shfl_down_sync(0xffffffffU, pixel, 1), own_and_next);
     if (stores) *reinterpret_cast<uint32_t*>(to) = word;
     to += target.strides[0];

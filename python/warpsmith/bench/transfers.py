@@ -20,6 +20,8 @@ _BATCHES = 48
 _COPY_BYTES = 256 << 20
 _DEPTH = 3
 _ROUNDS = 7
+# One loop's time moves by a tenth from run to run.
+_RACES = 31
 _BARS = {"pinned": 0.98, "pageable": 1.0}
 
 Work = Callable[[], object]
@@ -110,7 +112,7 @@ def _race(loops: Mapping[str, Loop], batches: Sequence[Tensor]) -> dict[str, flo
         if [result[:8].tolist() for result in loop(batches)] != corners:
             raise RuntimeError(f"{name} gave wrong results")
     samples = collections.defaultdict(list)
-    for turn in range(_ROUNDS):
+    for turn in range(_RACES):
         for name, loop in loops.items():
             if turn == 0 or loop is not _plain_loop:
                 samples[name].append(_seconds(partial(collections.deque, loop(batches), 0)))

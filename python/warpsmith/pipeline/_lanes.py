@@ -110,6 +110,7 @@ class GpuLane:
         )
         self._pinned_results: list[list[StorageWeakRef]] = []
         self._last_end: torch.cuda.Event | None = None
+        self._last_upload: torch.cuda.Event | None = None
 
     def begin(self) -> None:
         # The items may be the work of kernels that the caller has only queued.
@@ -136,9 +137,11 @@ class GpuLane:
         stats.staging += time.perf_counter() - start
 
         with torch.cuda.stream(self._uploading):
-            begun = _mark(self._uploading)
+            # Each mark leaves a gap between two copies, so one that is still to come serves twice.
+            last = self._last_upload
+            begun = _mark(self._uploading) if last is None or last.query() else last
             sent = map_tensors(lambda t: t.to(self._device, non_blocking=True, copy=True), staged)
-            ended = _mark(self._uploading)
+            ended = self._last_upload = _mark(self._uploading)
         job = Job(sent, [staged, tensors_of(sent)], {"upload": (begun, ended)})
         if in_place and not self._borrows:
             self.await_upload(job)

@@ -134,7 +134,7 @@ class Schedule:
             self._stopped = True
             self._changed.notify()
 
-    def _results(self) -> Iterator[Any]:
+    def _results(self, finisher: threading.Thread) -> Iterator[Any]:
         ended: _Ended | None = None
         unfinished = 0
         while ended is None or unfinished:
@@ -149,6 +149,7 @@ class Schedule:
                 continue
             elif isinstance(message, _Ended):
                 ended = message
+                self._launched.put(None)  # the finisher then ends with its last result
             else:
                 try:
                     message.lane.launch(message.job)
@@ -158,6 +159,8 @@ class Schedule:
                 else:
                     unfinished += 1
                     self._launched.put(message)
+                    if finisher.ident is None:
+                        finisher.start()  # only now, so that it does not hold up the first upload
         if ended.error is not None:
             raise ended.error
 
@@ -174,8 +177,7 @@ class Schedule:
         finisher = threading.Thread(target=self._finish, name="warpsmith-results", daemon=True)
         try:
             feeder.start()
-            finisher.start()
-            yield from self._results()
+            yield from self._results(finisher)
         finally:
             self._stop_feeding()
             self._launched.put(None)

@@ -109,8 +109,8 @@ def check_tensors(
         wide_inputs, sample.options, oracles[0], oracles[0] if wide_grad is None else wide_grad, eps
     )
     floors = [spec.floor(evidence)]
-    if variant in spec.variant_floors:
-        floors[0] += spec.variant_floors[variant](evidence)
+    if variant is not None and variant in spec.variant_floors:
+        floors[0] = floors[0] + spec.variant_floors[variant](evidence)
     if grad is not None:
         floors += spec.grad_floors(evidence) if spec.grad_floors else [0.0] * len(inputs)
 

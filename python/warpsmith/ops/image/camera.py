@@ -122,7 +122,9 @@ def maps_of(parameters: Sequence[float], planes: Tensor) -> tuple[Tensor, Tensor
     """Where each pixel of the undistorted `planes` lies in the distorted ones: x, then y."""
     fx, skew, cx, fy, cy, calibrated_height, calibrated_width, is_fisheye = parameters[:8]
     height, width = planes.shape[-2:]
-    zoom_x, zoom_y = (calibrated_width / width, calibrated_height / height) if calibrated_width else (1, 1)
+    zoom_x, zoom_y = (
+        (calibrated_width / width, calibrated_height / height) if calibrated_width else (1, 1)
+    )
 
     def centres(count: int, zoom: float) -> Tensor:
         return (torch.arange(count, dtype=planes.dtype, device=planes.device) + 0.5) * zoom - 0.5

@@ -97,7 +97,7 @@ def _floats(name: str, given: Any, default: float) -> list[float]:
 
 def _is_pair_of_planes(images: Sequence[Any]) -> bool:
     """Two NV12 frames are told from (y, uv) by their shapes: uv has half of y's rows."""
-    shapes = [getattr(image, "shape", ()) for image in images]
+    shapes: list[Sequence[int]] = [getattr(image, "shape", ()) for image in images]
     if len(shapes) != 2 or min(map(len, shapes)) < 2:
         return False
     luma, uv = shapes

@@ -78,7 +78,9 @@ def _weights(distances: Tensor, mode: str) -> Tensor:
     x = distances.abs()
     if mode == "bilinear":
         return (1 - x).clamp(min=0)
-    return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (x - 1) * (2 - x).clamp(min=0) ** 2)
+    return torch.where(
+        x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (x - 1) * (2 - x).clamp(min=0) ** 2
+    )
 
 
 def _filtered(planes: Tensor, dim: int, count: int, mode: str) -> Tensor:

@@ -224,14 +224,17 @@ _PHOTOGRAPHS = [(375 + 37 * i % 700, 500 + 61 * i % 900, 3) for i in range(64)]
 FAMILY = Family(
     "image",
     specs=_SPECS,
-    cases=[_for_a_model(_VIDEO, bar=8.0), _fused(_VIDEO, bar=2.0)],
+    cases=[
+        _for_a_model(_VIDEO, bar=8.0),
+        _fused(_VIDEO, bar=2.0),
+        _fused(_VIDEO, bar=2.0, antialias=False),
+    ],
     sweep=[
         _for_a_model(_VIDEO, size=256, crop=224, mode="bicubic"),
         _for_a_model(_VIDEO, size=640, letterbox=114, antialias=False),
         _for_a_model((32, 1620, 1920), source="nv12"),
         _for_a_model(*_PHOTOGRAPHS, size=256, crop=224),
         _for_a_model(_VIDEO[1:]),
-        _fused(_VIDEO, antialias=False),
         _fused(_VIDEO[1:]),
         _case("resize", _VIDEO, size=720),
         _case("resize", (8, *_VIDEO[1:]), size=256, pixels=torch.float32),
