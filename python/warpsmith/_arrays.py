@@ -1,5 +1,6 @@
 """Other libraries' arrays as tensors, with no copy and in their own streams' order."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+_CUDA_INTERFACE = "__cuda_array_interface__"
 _LEGACY_DEFAULT_STREAM = 1
 
 _lock = threading.Lock()
@@ -31,7 +33,9 @@ def _from_numpy(array: Any) -> Tensor | None:
 
 
 def _cuda_interface(value: object) -> dict[str, Any]:
-    return getattr(value, "__cuda_array_interface__", {})
+    # Past any __getattr__, which in a pipeline's items may mean anything.
+    is_there = inspect.getattr_static(value, _CUDA_INTERFACE, None) is not None
+    return getattr(value, _CUDA_INTERFACE, {}) if is_there else {}
 
 
 def _stream_of(interface: dict[str, Any], device: torch.device) -> torch.cuda.Stream | None:

@@ -287,3 +287,12 @@ def test_staging_copies_every_byte_and_leaves_no_thread(threads, monkeypatch):
         copier.close()
         time.sleep(0.1)
         assert bool(running - set(os.listdir("/proc/self/task"))) == bool(threads)
+
+
+def test_an_item_whose_attributes_are_its_keys():
+    class Record(dict):
+        def __getattr__(self, name):
+            return self[name] if "array" in name else super().__getattribute__(name)
+
+    (found,) = ws.Pipeline(lambda item: item["x"] + 1)([Record(x=torch.ones(2))])
+    assert found.tolist() == [2, 2]
