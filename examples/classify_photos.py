@@ -58,6 +58,16 @@ def upright(path: Path) -> Image.Image:
     return photograph if photograph.mode in ("L", "RGB", "RGBA") else photograph.convert("RGB")
 
 
+def pixels_of(photograph: Image.Image) -> Tensor:
+    """np.asarray would hold Python's lock for its copy, and so make the threads take turns."""
+    mode, channels = ("L", 1) if photograph.mode == "L" else ("RGBA", 4)
+    pixels = np.empty((photograph.height, photograph.width, channels), np.uint8)
+    view = Image.frombuffer(mode, photograph.size, pixels, "raw", mode, 0, 1)
+    view.readonly = 0
+    view.paste(photograph)
+    return torch.from_numpy(pixels)
+
+
 def batches(
     paths: Sequence[Path], size: int, finish: Callable[[Image.Image], Any]
 ) -> Iterator[Batch]:
@@ -111,7 +121,7 @@ def with_progress(results: Iterable[Any], name: str, files: int, size: int) -> I
 def pipelined(model: nn.Module, config: dict[str, Any], paths: Sequence[Path], size: int) -> Run:
     preprocess = preprocessing_for(config)
     pipe = ws.Pipeline(lambda batch: (batch[0], model(preprocess(batch[1]))))
-    source = batches(paths, size, lambda photograph: np.atleast_3d(np.asarray(photograph)))
+    source = batches(paths, size, pixels_of)
     best: dict[Path, tuple[int, float]] = {}
     for names, scores in with_progress(pipe(source), "warpsmith", len(paths), size):
         best.update(best_of(names, scores))

@@ -43,10 +43,10 @@ def test_a_borrowed_item_may_be_overwritten_once_its_result_has_come():
 def test_the_stages_overlap():
     batches = [ws.host_empty(4 * SIZE, torch.float32)] * 24
     overlaps = []
-    for depth in (1, 3):
-        pipe = ws.Pipeline(slowly, depth=depth, borrow=True)
+    pipe = ws.Pipeline(slowly, borrow=True)
+    for count in (1, 24):
         for _ in range(2):
-            assert sum(1 for _ in pipe(batches)) == 24
+            assert sum(1 for _ in pipe(batches[:count])) == count
         overlaps.append(pipe.stats().overlap)
     assert overlaps[0] < 0.05 and overlaps[1] > 0.2
     pipe = ws.Pipeline(lambda x: x[:1], borrow=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pickle
 import sys
 import time
 
@@ -12,7 +13,7 @@ import warpsmith as ws
 from support import ROOT, run
 from warpsmith.bench import runner
 from warpsmith.cli import main
-from warpsmith.ops import SPECS
+from warpsmith.ops import FAMILIES, SPECS
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -160,3 +161,8 @@ def test_the_demo_learns_and_says_what_ran(any_device):
     accuracies = [float(line.split()[1].rstrip("%")) for line in output.splitlines()[3:5]]
     assert min(accuracies) > 90
     assert ("fallback" in output, "vectorized" in output) == (not on_gpu, on_gpu)
+
+
+def test_every_case_can_be_sent_to_a_process_that_compiles():
+    cases = [case for family in FAMILIES.values() for case in (*family.cases, *family.sweep)]
+    assert list(map(str, pickle.loads(pickle.dumps(cases)))) == list(map(str, cases))

@@ -8,6 +8,7 @@ import queue
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ._stats import Stats
 
 # A thread that is inside the source cannot be stopped. It ends when the source returns.
 _SECONDS_FOR_THE_SOURCE = 1.0
+_NEVER_BLOCKING: tuple[type, ...] = (type(iter([])), type(iter(())))
 
 
 class _Uploaded(NamedTuple):
@@ -57,10 +59,14 @@ class Schedule:
         )
         self._launched: queue.SimpleQueue[_Uploaded | None] = queue.SimpleQueue()
         self._uploading = threading.Lock()
+        self._turn = 0
+        self._latest_uploads: deque[_Uploaded] = deque(maxlen=room)
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
         # It guards the rest.
         self._changed = threading.Condition()
-        self._room = room
+        # While the caller waits for a result, the item that will take its place may be uploaded
+        # already, which hides the threads' handovers. A camera's frames would only age by that.
+        self._room = room if drop_stale else room + 1
         self._waiting: _Uploaded | None = None
         self._stopped = False
 
@@ -70,6 +76,10 @@ class Schedule:
 
     def _feed_one(self, lane: Lane) -> bool:
         """Returns whether there may be more."""
+        if len(self._latest_uploads) == self._latest_uploads.maxlen:
+            # A source that lends `depth` buffers in turn is about to fill this one again.
+            oldest = self._latest_uploads[0]
+            oldest.lane.await_upload(oldest.job)
         start = time.perf_counter()
         try:
             item = next(self._source)
@@ -81,6 +91,7 @@ class Schedule:
                 return False
             uploaded = _Uploaded(lane, lane.upload(item, self._copier, self._stats))
             self._jobs.add(uploaded.job)
+            self._latest_uploads.append(_Uploaded(lane, Job(None, spans=uploaded.job.spans)))
             if self._drop_stale:
                 lane.await_upload(uploaded.job)  # or a fast source would queue up without end
             with self._changed:
@@ -92,14 +103,15 @@ class Schedule:
         return True
 
     def _feed(self) -> None:
-        ended, turn = _Ended(), 0
+        ended = _Ended()
         try:
             while True:
                 with self._changed:
                     self._changed.wait_for(lambda: self._room or self._drop_stale or self._stopped)
                     # An item that may replace the waiting one goes to the same lane.
-                    turn += self._waiting is None
-                if self._stopped or not self._feed_one(self._lanes[(turn - 1) % len(self._lanes)]):
+                    self._turn += self._waiting is None
+                lane = self._lanes[(self._turn - 1) % len(self._lanes)]
+                if self._stopped or not self._feed_one(lane):
                     break
         except BaseException as error:
             ended = _Ended(error)
@@ -143,8 +155,11 @@ class Schedule:
                 raise message.error
             if isinstance(message, _Finished):
                 unfinished -= 1
-                self._make_room()
+                if self._drop_stale:
+                    self._make_room()
                 yield message.lane.hand_over(message.job)
+                if not self._drop_stale:
+                    self._make_room()
             elif ended is not None:
                 continue
             elif isinstance(message, _Ended):
@@ -176,6 +191,9 @@ class Schedule:
         feeder = threading.Thread(target=self._feed, name="warpsmith-source", daemon=True)
         finisher = threading.Thread(target=self._finish, name="warpsmith-results", daemon=True)
         try:
+            if isinstance(self._source, _NEVER_BLOCKING):
+                # The first upload need not wait for a thread to start.
+                self._turn = int(self._feed_one(self._lanes[0]))
             feeder.start()
             yield from self._results(finisher)
         finally:

@@ -208,15 +208,14 @@ def _for_a_model(*shapes: Shape, bar: float | None = None, **options: Any) -> Ca
     return Case("preprocess", _Frames(*shapes, **options), torch.uint8, bar)
 
 
+def _three_calls(images: Tensor, **options: Any) -> Tensor:
+    small = resizing.resize(warping.undistort(images, _LENS), (224, 224), **options)
+    return colours.convert(small, "bgr", "rgb")
+
+
 def _fused(shape: Shape, bar: float | None = None, **options: Any) -> Case:
     case = _for_a_model(shape, source="bgr", camera=_LENS, **options)
-
-    def three_calls(images: Tensor) -> Tensor:
-        straight = warping.undistort(images, _LENS)
-        small = resizing.resize(straight, (224, 224), **options)
-        return colours.convert(small, "bgr", "rgb")
-
-    return Case(case.op, case.sample, case.dtype, bar, separate=three_calls)
+    return Case(case.op, case.sample, case.dtype, bar, separate=partial(_three_calls, **options))
 
 
 _PHOTOGRAPHS = [(375 + 37 * i % 700, 500 + 61 * i % 900, 3) for i in range(64)]
