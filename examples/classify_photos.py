@@ -49,8 +49,9 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def upright(path: Path) -> Image.Image:
-    with Image.open(path) as stored:
-        photograph = ImageOps.exif_transpose(stored)
+    with path.open("rb") as file:
+        photograph = Image.open(file)
+        ImageOps.exif_transpose(photograph, in_place=True)
     if photograph.mode.startswith("I"):
         # Pillow would clip 16-bit levels to 255.
         return Image.fromarray((np.asarray(photograph) >> 8).astype(np.uint8))
@@ -59,13 +60,13 @@ def upright(path: Path) -> Image.Image:
 
 
 def pixels_of(photograph: Image.Image) -> Tensor:
-    """np.asarray would hold Python's lock for its copy, and so make the threads take turns."""
+    """In pinned memory, which needs no staging. np.asarray would copy under Python's lock."""
     mode, channels = ("L", 1) if photograph.mode == "L" else ("RGBA", 4)
-    pixels = np.empty((photograph.height, photograph.width, channels), np.uint8)
-    view = Image.frombuffer(mode, photograph.size, pixels, "raw", mode, 0, 1)
+    pixels = ws.host_empty((photograph.height, photograph.width, channels), torch.uint8)
+    view = Image.frombuffer(mode, photograph.size, pixels.numpy(), "raw", mode, 0, 1)
     view.readonly = 0
     view.paste(photograph)
-    return torch.from_numpy(pixels)
+    return pixels
 
 
 def batches(
@@ -120,7 +121,7 @@ def with_progress(results: Iterable[Any], name: str, files: int, size: int) -> I
 
 def pipelined(model: nn.Module, config: dict[str, Any], paths: Sequence[Path], size: int) -> Run:
     preprocess = preprocessing_for(config)
-    pipe = ws.Pipeline(lambda batch: (batch[0], model(preprocess(batch[1]))))
+    pipe = ws.Pipeline(lambda batch: (batch[0], model(preprocess(batch[1]))), borrow=True)
     source = batches(paths, size, pixels_of)
     best: dict[Path, tuple[int, float]] = {}
     for names, scores in with_progress(pipe(source), "warpsmith", len(paths), size):
