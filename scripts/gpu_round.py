@@ -69,6 +69,11 @@ class Round:
         missed = [row for row in results["rows"] if row.get("ratio", 0) < (row.get("bar") or 0)]
         for row in missed:
             print(f"below its bar of {row['bar']}: {row['case']}, at {row['ratio']}")
+        for row in results["rows"]:
+            peaks = row.get("peak_megabytes", {})
+            if "memory_bar" in row and peaks["warpsmith"] > row["memory_bar"] * peaks["eager"]:
+                print(f"above its share of eager's memory: {row['case']}, at {peaks}")
+                missed.append(row)
         return finished.returncode == 0 and results["native"] and not missed
 
     def build(self) -> bool:

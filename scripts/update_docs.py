@@ -93,8 +93,12 @@ def machines() -> str:
 
 
 def peers(section: str, *families: str) -> str:
-    tables = [report.peer_table("", _rows(name, section), *_ceilings(name)) for name in families]
-    return _markdown(tables[0].header, [line for table in tables for line in table.lines])
+    """Families with the same columns share a table."""
+    lines: dict[tuple[str, ...], list[Sequence[str]]] = {}
+    for name in families:
+        for table in report.peer_tables("", _rows(name, section), *_ceilings(name)):
+            lines.setdefault(tuple(table.header), []).extend(table.lines)
+    return "\n".join(_markdown(*table) for table in lines.items())
 
 
 def headline(*cases: str) -> str:
@@ -203,7 +207,10 @@ def draw_plots() -> None:
         for index, row in enumerate(_rows(family, "ladder")):
             shown = [*_steps_shown(family, index), "eager"]
             rows.append(row | {"microseconds": {step: row["microseconds"][step] for step in shown}})
-        save_plot({**_results(family), "rows": rows}, ROOT / "docs" / "images" / f"{family}.png")
+        if rows:
+            save_plot(
+                {**_results(family), "rows": rows}, ROOT / "docs" / "images" / f"{family}.png"
+            )
 
 
 def main() -> int:

@@ -19,7 +19,9 @@ from _native import architectures, driver, sources, toolchain, tools  # noqa: E4
 from _native.errors import BuildError, UnavailableError  # noqa: E402
 
 CSRC = ROOT / "csrc"
-FAMILIES = sorted(path.parent.name for path in CSRC.glob("kernels/*/select.cpp"))
+FAMILIES = sorted(
+    path.stem for path in CSRC.glob("verify/*.cpp") if (CSRC / "kernels" / path.stem).is_dir()
+)
 HOPPER = "9.0a"
 
 

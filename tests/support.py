@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,9 +25,14 @@ each_op = pytest.mark.parametrize("spec", TENSOR_SPECS.values(), ids=TENSOR_SPEC
 each_differentiable_op = pytest.mark.parametrize(
     "spec", [spec for spec in SPECS.values() if spec.differentiable], ids=lambda spec: spec.name
 )
-each_memory_bound_op = pytest.mark.parametrize(
+# Those whose tensors may all have any one shape. The other families' files test their sizes.
+each_op_of_any_shape = pytest.mark.parametrize(
     "spec",
-    [spec for spec in TENSOR_SPECS.values() if not spec.count_flops],
+    [
+        spec
+        for name in ("elementwise", "reduction", "softmax", "transpose")
+        for spec in FAMILIES[name].specs
+    ],
     ids=lambda spec: spec.name,
 )
 each_float = pytest.mark.parametrize(
@@ -47,19 +51,39 @@ def typical_sample(spec):
     )
 
 
+def joined(result):
+    """Several results as one tensor."""
+    return result if isinstance(result, torch.Tensor) else torch.cat([x.flatten() for x in result])
+
+
 class Example:
-    """A typical call: `ours(*inputs)` should equal `reference(*inputs)`."""
+    """A typical call: `ours(*inputs)` should equal `reference(*inputs)`.
+
+    `tensors` are all of the op's, and `inputs` leave out its constants.
+    """
 
     def __init__(self, spec, device, dtype=torch.float32, requires_grad=False):
+        self.spec = spec
         self.sample = typical_sample(spec)
-        self.ours = partial(spec.function, **self.sample.options)
-        self.reference = spec.reference(self.sample)
-        self.inputs = [
-            random_tensor(shape, dtype, device, scale=spec.input_scale / 3).requires_grad_(
-                requires_grad and spec.differentiable
-            )
-            for shape in self.sample.shapes
-        ]
+        scale = spec.input_scale / 3
+        self.tensors = spec.suited(
+            [random_tensor(shape, dtype, device, scale=scale) for shape in self.sample.shapes]
+        )
+        self.inputs = spec.variables(self.tensors)
+        for tensor in self.inputs:
+            tensor.requires_grad_(requires_grad and spec.differentiable)
+        self.keywords = spec.keywords(self.sample, self.tensors)
+
+    def _with_constants(self, inputs):
+        given = iter(inputs)
+        named = zip(self.spec.op.tensor_names, self.tensors, strict=False)
+        return [x if name in self.spec.constants else next(given) for name, x in named]
+
+    def ours(self, *inputs, variant=None):
+        return joined(self.spec.ours(self.sample, variant)(*self._with_constants(inputs)))
+
+    def reference(self, *inputs):
+        return joined(self.spec.reference(self.sample)(*self._with_constants(inputs)))
 
     def assert_matches(self, transform):
         """`transform(function)` gives the same with our op as with PyTorch's."""

@@ -1,4 +1,4 @@
-// For ops that CUDA autocast runs in its lower precision. Each has an on_autocast().
+// For ops that CUDA autocast runs in another precision. Each has an on_autocast().
 #pragma once
 
 #include <ATen/autocast_mode.h>
@@ -9,6 +9,11 @@ namespace warpsmith::binding {
 template <class MaybeTensor>
 MaybeTensor autocast(const MaybeTensor& tensor) {
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCUDA), tensor);
+}
+
+template <class MaybeTensor>
+MaybeTensor autocast_to_float(const MaybeTensor& tensor) {
+  return at::autocast::cached_cast(at::kFloat, tensor);
 }
 
 template <class... Ops>

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include <atomic>
+#include <utility>
 
 #include "bindings/backend.h"
 #include "kernels/runtime/devices.h"
@@ -16,26 +17,6 @@ std::atomic<bool> is_observing{false};
 Observer& observer() {
   static auto* const instance = new Observer;
   return *instance;
-}
-
-DType dtype_of(const Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case at::kFloat:
-      return DType::kFloat32;
-    case at::kHalf:
-      return DType::kFloat16;
-    case at::kBFloat16:
-      return DType::kBFloat16;
-    case at::kLong:
-      return DType::kInt64;
-    default:
-      break;
-  }
-  const int64_t bytes = tensor.element_size();
-  return bytes == 1   ? DType::kBits8
-         : bytes == 2 ? DType::kBits16
-         : bytes == 4 ? DType::kBits32
-                      : DType::kBits64;
 }
 
 }  // namespace
@@ -57,13 +38,33 @@ bool is_kernel_float(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16;
 }
 
+DType dtype_of(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kFloat:
+      return DType::kFloat32;
+    case at::kHalf:
+      return DType::kFloat16;
+    case at::kBFloat16:
+      return DType::kBFloat16;
+    case at::kLong:
+      return DType::kInt64;
+    default:
+      break;
+  }
+  const size_t bytes = c10::elementSize(dtype);
+  return bytes == 1   ? DType::kBits8
+         : bytes == 2 ? DType::kBits16
+         : bytes == 4 ? DType::kBits32
+                      : DType::kBits64;
+}
+
 TensorView view_of(const Tensor& tensor) {
   // Not mutable_data_ptr(), which would copy an input that is shared copy-on-write.
   void* data = const_cast<void*>(tensor.const_data_ptr());
-  if (tensor.dim() == 0) return {data, dtype_of(tensor), {1}, {1}};
+  if (tensor.dim() == 0) return {data, dtype_of(tensor.scalar_type()), {1}, {1}};
   const at::IntArrayRef sizes = tensor.sizes();
   const at::IntArrayRef strides = tensor.strides();
-  return {data, dtype_of(tensor), Dims(sizes.begin(), sizes.end()),
+  return {data, dtype_of(tensor.scalar_type()), Dims(sizes.begin(), sizes.end()),
           Dims(strides.begin(), strides.end())};
 }
 
@@ -104,7 +105,8 @@ void Call::check(const Status& status) const {
   TORCH_CHECK(status.ok(), "warpsmith.", op_, ": ", status.message());
 }
 
-void Call::ran(const char* variant) const {
+void Call::ran(const char* variant) {
+  if (std::exchange(has_reported_, true)) return;
   if (auto& description = thread_description()) {
     description->variant = variant;
   } else if (is_observing) {

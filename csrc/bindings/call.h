@@ -36,7 +36,9 @@ void set_observer(Observer observer);
 void set_observing(bool observing);
 
 bool is_kernel_float(at::ScalarType dtype);
-// A scalar is seen as one element of rank 1. Dtypes that are not floating are seen as raw bits.
+// Dtypes that are not floating are seen as raw bits.
+DType dtype_of(at::ScalarType dtype);
+// A scalar is seen as one element of rank 1.
 TensorView view_of(const Tensor& tensor);
 
 class Call {
@@ -47,8 +49,8 @@ class Call {
   // Switches to the tensor's device. Throws Declined if the library cannot run there.
   Call(const char* op, const Tensor& tensor, VariantName variant, Insist insist);
 
-  // Runs the op's main kernel. Returns false, having done nothing, only if the tensors have too
-  // many axes, which a contiguous copy cures.
+  // Runs the op's main kernel; of several, the first is reported. Returns false, having done
+  // nothing, only if the tensors have too many axes, which a contiguous copy cures.
   template <class Args, class Variant, size_t Count>
   [[nodiscard]] bool try_run(const Args& args, const VariantNames<Variant, Count>& names) {
     const auto forced = variant_ ? names.find(*variant_) : std::nullopt;
@@ -76,6 +78,11 @@ class Call {
     return true;
   }
 
+  template <class Args>
+  void prepare(const Args& args) {
+    if (!try_prepare(args)) throw Declined{kTooManyAxes.reason};
+  }
+
   // As Op::slower, for a rule that needs the plan: rule(plan, facts) gives the reason.
   template <class Args, class Rule>
   const char* slower(const Args& args, Rule rule) const {
@@ -89,6 +96,7 @@ class Call {
   static bool is_watched();
 
   VariantName variant() const { return variant_; }
+  const DeviceFacts& facts() const { return facts_; }
 
  private:
   template <class Plan>
@@ -102,7 +110,7 @@ class Call {
   Tensor allocate_workspace(size_t bytes) const;
   bool refused(const char* reason) const;
   void check(const Status& status) const;
-  void ran(const char* variant) const;
+  void ran(const char* variant);
 
   const char* op_;
   c10::DeviceGuard guard_;
@@ -110,6 +118,7 @@ class Call {
   Insist insist_;
   DeviceFacts facts_;
   Stream stream_;
+  bool has_reported_ = false;
 };
 
 }  // namespace warpsmith::binding

@@ -58,7 +58,7 @@ const char* unary_refusal(const Tensor& input, Name activation = "silu") {
 }
 
 const char* binary_refusal(const Tensor& a, const Tensor& b, Name activation = "silu") {
-  if (a.device() != b.device()) return "the tensors are on different devices";
+  if (a.device() != b.device()) return kDifferentDevices;
   if (!is_kernel_float(b.scalar_type())) return kNotKernelFloat;
   if (!can_broadcast(a.sym_sizes(), b.sym_sizes())) return "the shapes do not broadcast";
   return unary_refusal(a, activation);
@@ -153,8 +153,6 @@ struct ActivationBackward : Op<ActivationBackward, Tensor(const Tensor&, const T
     return output;
   }
 };
-
-using TensorPair = std::tuple<Tensor, Tensor>;
 
 struct GateBackward
     : Op<GateBackward, TensorPair(const Tensor&, const Tensor&, const Tensor&, Name)> {

@@ -11,7 +11,6 @@
 namespace warpsmith::binding {
 namespace {
 
-using OptionalTensor = std::optional<Tensor>;
 using Ints = at::IntArrayRef;
 using Name = std::string_view;
 using at::TensorList;
@@ -93,7 +92,10 @@ inline constexpr bool kIsList = std::is_same_v<Images, TensorList>;
 template <class Images>
 struct Resize : ImageOp<Resize<Images>, Images, Ints, Name, bool> {
   static constexpr const char* kName = kIsList<Images> ? "_resize_list" : "resize";
-  static const char* shown_as() { return "resize"; }
+  template <class... Any>
+  static const char* shown_as(const Any&...) {
+    return "resize";
+  }
 
   static const char* refusal(Images images, Ints /*size*/, Name /*mode*/, bool /*antialias*/) {
     return refusal_of(images);
@@ -135,7 +137,10 @@ struct Preprocess
     : ImageOp<Preprocess<Images, Planes>, Images, Ints, Ints, std::optional<double>, Name, Floats,
               Floats, Floats, Name, bool, std::optional<at::ScalarType>, bool, Name, bool, Planes> {
   static constexpr const char* kName = kIsList<Images> ? "_preprocess_list" : "preprocess";
-  static const char* shown_as() { return "preprocess"; }
+  template <class... Any>
+  static const char* shown_as(const Any&...) {
+    return "preprocess";
+  }
 
   template <class... Others>
   static const char* refusal(Images images, const Others&... others) {

@@ -20,6 +20,15 @@ bool repeats_elements(const Tensor& tensor) {
 
 }  // namespace
 
+bool may_equal(const c10::SymInt& a, const c10::SymInt& b) {
+  return TORCH_GUARD_OR_TRUE(a.sym_eq(b));
+}
+
+bool may_equal(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [](const auto& left, const auto& right) { return may_equal(left, right); });
+}
+
 bool can_broadcast(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   for (size_t back = 1; back <= std::min(a.size(), b.size()); ++back) {
     const c10::SymInt& left = a[a.size() - back];
@@ -77,6 +86,17 @@ Tensor Reorderer::operator()(const Tensor& input) {
   if (!call_.try_prepare(transpose::Args{view_of(input), view_of(copy)})) return input;
   output_is_free_ = output_is_free_ && !into_output;
   return copy;
+}
+
+RowParameter::RowParameter(const std::optional<Tensor>& tensor, at::ScalarType dtype) {
+  if (!tensor) return;
+  const bool is_readable = tensor->scalar_type() == dtype || tensor->scalar_type() == at::kFloat;
+  tensor_ = (is_readable ? *tensor : tensor->to(at::kFloat)).contiguous();
+}
+
+rows::Parameter RowParameter::get() const {
+  if (!tensor_.defined()) return {};
+  return {tensor_.const_data_ptr(), tensor_.scalar_type() == at::kFloat};
 }
 
 }  // namespace warpsmith::binding

@@ -8,7 +8,6 @@ namespace {
 
 using Name = std::string_view;
 using OptionalName = std::optional<Name>;
-using TensorPair = std::tuple<Tensor, Tensor>;
 
 // An operand is needed only for the other's gradient.
 Tensor if_needed_for(const Tensor& operand, const Tensor& other) {
@@ -112,7 +111,10 @@ struct Fused : Op<Self, Result(Arguments...)> {
 template <class Self, class Result>
 struct LinearForm : Fused<Self, Result, const Tensor&, const Tensor&, const OptionalTensor&,
                           OptionalName, const OptionalTensor&> {
-  static const char* shown_as() { return "linear"; }
+  template <class... Any>
+  static const char* shown_as(const Any&...) {
+    return "linear";
+  }
   static Product product(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                          OptionalName activation, const OptionalTensor& residual) {
     return {input,     weight, true, {}, bias.value_or(Tensor()), residual.value_or(Tensor()),
@@ -151,7 +153,7 @@ struct Linear : LinearForm<Linear, Tensor> {
     Tensor inner = grad;
     if (data.count("activation") != 0) {
       // The kept sums have no history, which a second derivative needs.
-      const OptionalTensor bias = saved[2].defined() ? OptionalTensor(saved[2]) : std::nullopt;
+      const OptionalTensor bias = if_defined(saved[2]);
       const Tensor sums = c10::GradMode::is_enabled() ? call(saved[0], saved[1], bias, std::nullopt,
                                                              std::nullopt, std::nullopt)
                                                       : saved[3];
@@ -186,7 +188,10 @@ struct Linear : LinearForm<Linear, Tensor> {
 
 template <class Self, class Result>
 struct GatedForm : Fused<Self, Result, const Tensor&, const Tensor&, const Tensor&, Name> {
-  static const char* shown_as() { return "gated_linear"; }
+  template <class... Any>
+  static const char* shown_as(const Any&...) {
+    return "gated_linear";
+  }
   static Product product(const Tensor& input, const Tensor& gate, const Tensor& up,
                          Name activation) {
     return {input, gate, true, up, {}, {}, activation};

@@ -105,7 +105,8 @@ class EagerOp {
   }
 
   static bool push_list(c10::TypeKind kind, PyObject* object, torch::jit::Stack& stack) {
-    if (kind == c10::TypeKind::IntType) return push_integers(object, stack);
+    if (kind == c10::TypeKind::IntType || kind == c10::TypeKind::SymIntType)
+      return push_integers(object, stack);
     if (!PyTuple_Check(object) && !PyList_Check(object)) return false;
     if (kind == c10::TypeKind::TensorType) return push_each<Tensor>(kind, object, stack);
     return kind == c10::TypeKind::FloatType && push_each<double>(kind, object, stack);

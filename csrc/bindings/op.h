@@ -11,7 +11,8 @@
 //
 // The signature is the schema's, less its last argument, `variant`. All but run() see traced
 // tensors too, so they use symbolic sizes and never read data. An op without backward() is either
-// not differentiable or itself a gradient, whose derivative comes from its reference.
+// not differentiable or itself a gradient, whose derivative comes from its reference. With a pair
+// of results, backward() gets a list of their gradients.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -25,8 +26,29 @@ namespace warpsmith::binding {
 
 using Context = torch::autograd::AutogradContext;
 using Gradients = torch::autograd::variable_list;
+using OptionalTensor = std::optional<Tensor>;
+using OptionalDtype = std::optional<at::ScalarType>;
+using TensorPair = std::tuple<Tensor, Tensor>;
+using TensorTriple = std::tuple<Tensor, Tensor, Tensor>;
 
 inline constexpr const char* kNotKernelFloat = "the dtype is not float32, float16 or bfloat16";
+inline constexpr const char* kDifferentDevices = "the tensors are on different devices";
+inline constexpr const char* kShapesDiffer = "the shapes do not fit each other";
+
+inline OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+// Why `other`, if given, cannot go into a kernel with `input`, or null. Their dtypes may differ.
+inline const char* refusal_beside(const Tensor& input, const OptionalTensor& other) {
+  if (!other) return nullptr;
+  if (other->device() != input.device()) return kDifferentDevices;
+  return is_kernel_float(other->scalar_type()) ? nullptr : kNotKernelFloat;
+}
+
+inline bool wants_gradient(const OptionalTensor& tensor) {
+  return tensor && tensor->requires_grad() && c10::GradMode::is_enabled();
+}
 
 // The variant of the forward pass.
 inline VariantName saved_variant(Context& context) {
@@ -104,7 +126,7 @@ struct Op<Self, Result(Arguments...)> {
   static constexpr bool kDifferentiable = true;
   static constexpr const char* kWithoutBackward = "second derivatives come from PyTorch";
   // An op that stands in for another in its forward pass goes by that one's name in reports.
-  static const char* shown_as() { return Self::kName; }
+  static const char* shown_as(Arguments...) { return Self::kName; }
 
   // In place of save(), an op whose gradient needs more than its output defines this.
   static Result forward(Context& context, Arguments... arguments, VariantName variant) {
@@ -151,8 +173,8 @@ struct Op<Self, Result(Arguments...)> {
       constexpr std::string_view kName = Self::kName;
       constexpr bool is_gradient =
           kName.size() > kSuffix.size() && kName.substr(kName.size() - kSuffix.size()) == kSuffix;
-      Call call(Self::shown_as(), detail::first_of(std::get<0>(std::tie(arguments...))), variant,
-                is_gradient ? Call::Insist::kNo : Call::Insist::kOnVariant);
+      Call call(Self::shown_as(arguments...), detail::first_of(std::get<0>(std::tie(arguments...))),
+                variant, is_gradient ? Call::Insist::kNo : Call::Insist::kOnVariant);
       return Self::run(call, arguments...);
     } catch (Declined& declined) {
       return decline(std::move(declined), arguments..., variant);
@@ -164,18 +186,32 @@ struct Op<Self, Result(Arguments...)> {
     return call(arguments..., variant);
   }
 
+  static constexpr bool kIsPair = std::is_same_v<Result, TensorPair>;
+  using Recorded = std::conditional_t<kIsPair, Gradients, Result>;
+
   // Its name is what a tensor's grad_fn shows.
   struct Backward : torch::autograd::Function<Backward> {
-    static Result forward(Context* context, detail::AsHidden<std::decay_t<Arguments>>... arguments,
-                          detail::Hidden<VariantName> hidden_variant) {
+    static Recorded forward(Context* context,
+                            detail::AsHidden<std::decay_t<Arguments>>... arguments,
+                            detail::Hidden<VariantName> hidden_variant) {
       const VariantName variant = hidden_variant;
       if (variant) context->saved_data["variant"] = std::string(*variant);
       const at::AutoDispatchBelowADInplaceOrView guard;
-      return Self::forward(*context, arguments..., variant);
+      Result result = Self::forward(*context, arguments..., variant);
+      if constexpr (kIsPair) {
+        return {std::get<0>(result), std::get<1>(result)};
+      } else {
+        return result;
+      }
     }
 
     static Gradients backward(Context* context, Gradients grads) {
-      Gradients gradients = Self::backward(*context, grads[0]);
+      Gradients gradients;
+      if constexpr (kIsPair) {
+        gradients = Self::backward(*context, grads);
+      } else {
+        gradients = Self::backward(*context, {grads[0]});
+      }
       gradients.resize(sizeof...(Arguments) + 1);
       return gradients;
     }
@@ -193,7 +229,12 @@ struct Op<Self, Result(Arguments...)> {
           any_tensor([](const Tensor& t) { return t.requires_grad(); }, arguments...)) {
         if constexpr (detail::kHasBackward<Self>) {
           current_backend();  // logs the choice before the node takes its number
-          return Backward::apply(detail::hidden(arguments)..., detail::hidden(variant));
+          Recorded result = Backward::apply(detail::hidden(arguments)..., detail::hidden(variant));
+          if constexpr (kIsPair) {
+            return {result[0], result[1]};
+          } else {
+            return result;
+          }
         } else {
           return decline({Self::kWithoutBackward}, arguments..., variant);
         }

@@ -17,10 +17,6 @@ Sizes batch_of(Sizes sizes) {
   return sizes.slice(0, std::max<size_t>(sizes.size(), 2) - 2);
 }
 
-bool may_equal(const c10::SymInt& a, const c10::SymInt& b) {
-  return TORCH_GUARD_OR_TRUE(a.sym_eq(b));
-}
-
 // A vector is one row on the left and one column on the right, which the output then lacks.
 TensorView as_matrices(const Tensor& tensor, bool swapped, Dims sizes) {
   TensorView view = view_of(tensor);
@@ -39,11 +35,6 @@ Tensor with_every_batch(const Tensor& tensor, at::DimVector batch) {
   if (tensor.dim() <= 2) return tensor;
   batch.append({tensor.size(-2), tensor.size(-1)});
   return tensor.expand(batch).contiguous();
-}
-
-bool tf32_is_allowed() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-         at::Float32Precision::TF32;
 }
 
 // `source` as a contiguous, aligned tensor like `model`: itself, or else a copy in `model`.
@@ -76,26 +67,30 @@ struct MatmulBackward
 
 }  // namespace
 
+bool tf32_is_allowed() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
+}
+
 const char* Product::refusal() const {
   if (!is_kernel_float(input.scalar_type())) return kNotKernelFloat;
   if (activation && !find_activation(*activation)) return kUnknownActivation;
   for (const Tensor* tensor : {&other, &up, &bias, &residual}) {
     if (!tensor->defined()) continue;
-    if (tensor->device() != input.device()) return "the tensors are on different devices";
+    if (tensor->device() != input.device()) return kDifferentDevices;
     if (tensor->dtype() != input.dtype()) return "the tensors have different dtypes";
   }
-  constexpr const char* kMismatch = "the shapes do not fit each other";
   if (input.dim() == 0 || other.dim() == 0 || (other_is_weight && other.dim() > 2))
-    return kMismatch;
+    return kShapesDiffer;
   const bool ends_with_k = other_is_weight || other.dim() == 1;
   if (!may_equal(input.sym_size(-1), other.sym_size(ends_with_k ? -1 : -2)) ||
       !can_broadcast(batch_of(input.sym_sizes()), batch_of(other.sym_sizes()))) {
-    return kMismatch;
+    return kShapesDiffer;
   }
   if (up.defined() &&
       (other.dim() != 2 || up.dim() != 2 || !may_equal(up.sym_size(0), other.sym_size(0)) ||
        !may_equal(up.sym_size(1), other.sym_size(1)))) {
-    return kMismatch;
+    return kShapesDiffer;
   }
   if (bias.defined() && (bias.dim() > 1 || other.dim() != 2))
     return "the bias is not one number a column";

@@ -5,7 +5,7 @@
 
 namespace warpsmith::binding {
 
-using OptionalTensor = std::optional<Tensor>;
+bool tf32_is_allowed();
 
 // As torch.matmul(input, other), with the epilogue of kernels/matmul/matmul.h. Undefined tensors
 // are absent.

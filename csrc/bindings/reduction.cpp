@@ -16,7 +16,6 @@ namespace {
 using reduction::Function;
 using DimList = at::OptionalIntArrayRef;
 using DimMask = std::bitset<kMaxRank>;
-using OptionalDtype = std::optional<at::ScalarType>;
 
 // No list, or an empty one, means every dimension. Empty if one is out of range or repeated.
 std::optional<DimMask> find_mask(const Tensor& input, DimList dims) {

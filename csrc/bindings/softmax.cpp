@@ -7,28 +7,19 @@ namespace warpsmith::binding {
 namespace {
 
 using softmax::Function;
-using OptionalDtype = std::optional<at::ScalarType>;
 
 const char* softmax_refusal(const Tensor& input, int64_t dim, at::ScalarType dtype) {
   if (!is_kernel_float(input.scalar_type()) || !is_kernel_float(dtype)) return kNotKernelFloat;
   return is_valid_dim(input, dim) ? nullptr : kBadDim;
 }
 
-Tensor run_softmax(Call& call, Function function, Tensors inputs, int64_t dim,
+Tensor run_softmax(Call& call, Function function, at::TensorList inputs, int64_t dim,
                    at::ScalarType dtype) {
-  const Tensor& first = *inputs.begin();
+  const Tensor& first = inputs.front();
   Tensor output = new_tensor(first.sizes(), dtype);
   softmax::Args args{
       function, {}, view_of(output), static_cast<int>(c10::maybe_wrap_dim(dim, first.dim()))};
-
-  Reorderer reorder(call, output);
-  c10::SmallVector<Tensor, softmax::kMaxInputs> ready;
-  for (const Tensor& input : inputs)
-    args.inputs.push_back(view_of(ready.emplace_back(reorder(input))));
-  if (call.try_run(args, softmax::kVariants)) return output;
-  for (int i = 0; i < args.inputs.size(); ++i)
-    args.inputs[i] = view_of(ready[i] = ready[i].contiguous());
-  call.run(args, softmax::kVariants);
+  run_reordered(call, args, inputs, output, softmax::kVariants);
   return output;
 }
 
@@ -37,7 +28,7 @@ struct SoftmaxBackward
   static constexpr const char* kName = "_softmax_backward";
   static const char* refusal(const Tensor& grad, const Tensor& output, int64_t dim,
                              at::ScalarType input_dtype, bool /*log*/) {
-    if (grad.device() != output.device()) return "the tensors are on different devices";
+    if (grad.device() != output.device()) return kDifferentDevices;
     return softmax_refusal(grad, dim, input_dtype);
   }
   static Tensor run(Call& call, const Tensor& grad, const Tensor& output, int64_t dim,

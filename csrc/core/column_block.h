@@ -15,6 +15,11 @@ struct ColumnBlock {
   int inverse_across = 1 << kFractionBits;
   int inverse_down = 1 << kFractionBits;
 
+  static WS_HOST_DEVICE constexpr ColumnBlock of(int across, int down, int groups = 1) {
+    return {across, down, groups, static_cast<int>(ceil_div(1 << kFractionBits, across)),
+            static_cast<int>(ceil_div(1 << kFractionBits, down))};
+  }
+
   WS_HOST_DEVICE int threads() const { return across * down * groups; }
   WS_HOST_DEVICE int columns() const { return across * groups; }
   WS_HOST_DEVICE int column_of(int thread) const {
@@ -31,15 +36,11 @@ struct ColumnBlock {
 // least `min_across` wide where there are that many, and aims for `rows_per_thread` rows a thread.
 WS_HOST_DEVICE constexpr ColumnBlock column_block(int threads, int64_t adjacent, int64_t rows,
                                                   int min_across, int rows_per_thread) {
-  ColumnBlock block;
   const int64_t wanted_down = ceil_power_of_two(ceil_div(rows, rows_per_thread));
   const int64_t widest = larger<int64_t>(min_across, threads / wanted_down);
-  block.across = static_cast<int>(larger<int64_t>(1, smaller(adjacent, widest)));
-  block.down = static_cast<int>(smaller<int64_t>(wanted_down, threads / block.across));
-  block.groups = threads / (block.across * block.down);
-  block.inverse_across = static_cast<int>(ceil_div(block.inverse_across, block.across));
-  block.inverse_down = static_cast<int>(ceil_div(block.inverse_down, block.down));
-  return block;
+  const auto across = static_cast<int>(larger<int64_t>(1, smaller(adjacent, widest)));
+  const auto down = static_cast<int>(smaller<int64_t>(wanted_down, threads / across));
+  return ColumnBlock::of(across, down, threads / (across * down));
 }
 
 }  // namespace warpsmith

@@ -26,6 +26,10 @@ WS_DEVICE float minus_infinity() {
   return __uint_as_float(0xff800000U);
 }
 
+WS_DEVICE float not_a_number() {
+  return __uint_as_float(0x7fffffffU);
+}
+
 WS_DEVICE float to_float(float x) {
   return x;
 }
@@ -48,7 +52,13 @@ WS_DEVICE T from_float(float x) {
   }
 }
 
-// For a store so rare that its dtype is not worth a template argument.
+// For a load or a store so rare that its dtype is not worth a template argument.
+WS_DEVICE float load_as(DType dtype, const void* data, int64_t offset) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[offset];
+  if (dtype == DType::kFloat16) return to_float(static_cast<const Half*>(data)[offset]);
+  return to_float(static_cast<const BFloat16*>(data)[offset]);
+}
+
 WS_DEVICE void store_as(DType dtype, void* data, int64_t offset, float x) {
   if (dtype == DType::kFloat32) {
     static_cast<float*>(data)[offset] = x;

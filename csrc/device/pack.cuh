@@ -80,6 +80,13 @@ WS_DEVICE Pack<T, N> gather_pack(const T* pointer, int64_t step) {
   return Pack<T, N>::of(elements);
 }
 
+// Needs no alignment either.
+template <class T, int N>
+WS_DEVICE void scatter(T* pointer, const float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pointer[i] = from_float<T>(values[i]);
+}
+
 namespace detail {
 
 // A bfloat16 is the top half of a float32, so widening it is a shift or a mask.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/numeric.cuh"
+#include "device/warp.cuh"
 
 namespace warpsmith {
 
@@ -13,6 +14,76 @@ struct Sum {
   static WS_DEVICE State merge(State a, State b) { return a + b; }
   static WS_DEVICE State push(State state, float x, int64_t) { return state + x; }
 };
+
+// Two sums side by side.
+struct SumOfPairs {
+  using State = float2;
+  static WS_DEVICE State identity() { return {0.0F, 0.0F}; }
+  static WS_DEVICE State merge(State a, State b) { return {a.x + b.x, a.y + b.y}; }
+};
+
+// The mean, and the sum of squared distances from it, in one pass (Welford's method, and Chan's to
+// merge). Only differences are added up, so a large common offset neither cancels nor overflows,
+// and equal elements give their very value.
+struct Moments {
+  struct State {
+    float count;
+    float mean;
+    float squares;
+  };
+  static WS_DEVICE State identity() { return {0.0F, 0.0F, 0.0F}; }
+  // From the larger part's mean, which an empty part then leaves exactly as it is.
+  static WS_DEVICE State merge(State a, State b) {
+    const float count = a.count + b.count;
+    const bool a_leads = a.count >= b.count;
+    const float mean = a_leads ? a.mean : b.mean;
+    const float distance = (a_leads ? b.mean : a.mean) - mean;
+    const float shift =
+        distance * (fminf(a.count, b.count) * ptx::reciprocal_approx(fmaxf(count, 1.0F)));
+    return {count, mean + shift,
+            fmaf(distance, shift * fmaxf(a.count, b.count), a.squares + b.squares)};
+  }
+  template <int N>
+  static WS_DEVICE State push_all(State state, const float (&x)[N]) {
+    const float pivot = state.count > 0 ? state.mean : x[0];
+    float sum = 0.0F;
+    float squares = 0.0F;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      sum += x[i] - pivot;
+      squares = fmaf(x[i] - pivot, x[i] - pivot, squares);
+    }
+    const float count = state.count + N;
+    const float shift = sum * ptx::reciprocal_approx(count);
+    return {count, pivot + shift, state.squares + fmaf(-sum, shift, squares)};
+  }
+  // Plain sums in two rounds, about the first lane's mean and then about the group's.
+  template <int N>
+  static WS_DEVICE void merge_lanes(State (&states)[N], int lanes) {
+    float pivots[N];
+    float2 sums[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      pivots[i] = __shfl_sync(0xffffffffU, states[i].mean, 0, smaller(lanes, kWarpSize));
+      sums[i] = {states[i].count, states[i].count * (states[i].mean - pivots[i])};
+    }
+    warp_reduce_each<SumOfPairs>(sums, lanes);
+    float squares[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float mean = fmaf(sums[i].y, ptx::reciprocal_approx(fmaxf(sums[i].x, 1.0F)), pivots[i]);
+      const float distance = states[i].mean - mean;
+      squares[i] = fmaf(states[i].count * distance, distance, states[i].squares);
+      states[i] = {sums[i].x, mean};
+    }
+    warp_reduce_each<Sum>(squares, lanes);
+#pragma unroll
+    for (int i = 0; i < N; ++i) states[i].squares = squares[i];
+  }
+};
+
+template <>
+inline constexpr bool kMergesLanes<Moments> = true;
 
 struct Max {
   using State = float;

@@ -27,15 +27,23 @@ WS_DEVICE int lanes_for(int count) {
   return 1 << (32 - __clz(count - 1));
 }
 
+// Whether Reducer::merge_lanes(states, lanes) does a warp's merging in fewer instructions.
+template <class Reducer>
+inline constexpr bool kMergesLanes = false;
+
 // Merges within each aligned group of `lanes` lanes, a power of two, and gives every lane its
 // group's result, for N reductions side by side. All 32 lanes must call it.
 template <class Reducer, int N>
 WS_DEVICE void warp_reduce_each(typename Reducer::State (&states)[N], int lanes) {
+  if constexpr (kMergesLanes<Reducer>) {
+    Reducer::merge_lanes(states, lanes);
+  } else {
 #pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance >= lanes) break;
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      if (distance >= lanes) break;
 #pragma unroll
-    for (auto& state : states) state = Reducer::merge(state, shuffle_xor(state, distance));
+      for (auto& state : states) state = Reducer::merge(state, shuffle_xor(state, distance));
+    }
   }
 }
 

@@ -48,6 +48,15 @@ class Checker {
     }
   }
 
+  // For a step that has one kernel.
+  template <class Args>
+  void check(const Case& test, const Args& args) {
+    const auto selection = select(args, facts_);
+    if (!selection) return fail(test, selection.reason());
+    const auto workspace = allocate_on_device(selection.plan().workspace_bytes);
+    run(test, "only", [&] { return launch(selection.plan(), workspace.get(), Stream{}); });
+  }
+
   // Prints the lines gathered so far and starts afresh.
   void report();
   int checks() const { return checks_; }

@@ -63,6 +63,10 @@ Tensor::Tensor(DType dtype, const Layout& layout)
   view_.data = static_cast<char*>(memory_.get()) + layout.offset * size_of(dtype);
 }
 
+void Tensor::fill_from(const void* host) const {
+  copy(view_.data, host, view_.span() * size_of(view_.dtype));
+}
+
 Tensor Tensor::random(DType dtype, const Layout& layout, double scale) {
   static std::mt19937 generator;  // NOLINT(cert-msc51-cpp): the same data on every run
   std::normal_distribution<float> normal(0, static_cast<float>(scale));
@@ -77,7 +81,7 @@ Tensor Tensor::random(DType dtype, const Layout& layout, double scale) {
         element = static_cast<T>(normal(generator));
       }
     }
-    copy(tensor.view_.data, host.data(), host.size() * sizeof(T));
+    tensor.fill_from(host.data());
   });
   return tensor;
 }

@@ -27,6 +27,14 @@ class Tensor {
  public:
   // Normal values times `scale`, or small whole numbers for raw bits.
   static Tensor random(DType dtype, const Layout& layout, double scale = 1);
+  // A vector of int64, or else of float32.
+  template <class T>
+  static Tensor holding(const std::vector<T>& values) {
+    Tensor tensor(sizeof(T) == 8 ? DType::kInt64 : DType::kFloat32,
+                  {{static_cast<int64_t>(values.size())}});
+    tensor.fill_from(values.data());
+    return tensor;
+  }
   // Contiguous, and filled with bits that no kernel should leave: NaN, or -1.
   static Tensor poisoned(DType dtype, const Dims& sizes);
 
@@ -37,6 +45,7 @@ class Tensor {
 
  private:
   Tensor(DType dtype, const Layout& layout);
+  void fill_from(const void* host) const;
 
   TensorView view_;
   std::shared_ptr<void> memory_;

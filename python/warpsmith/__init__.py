@@ -6,7 +6,7 @@ Importing this compiles nothing and leaves CUDA uninitialised.
 import importlib
 from types import ModuleType
 
-from . import image
+from . import image, nn
 from ._backend import backend
 from ._native.status import status
 from ._observe import record
@@ -14,9 +14,13 @@ from .errors import FallbackWarning, UnsupportedError
 from .introspection import explain, variants
 from .memory import host_empty
 from .ops.convolution import conv2d
+from .ops.cross_entropy import cross_entropy
 from .ops.elementwise import add, gelu, gelu_mul, silu, silu_mul
+from .ops.linear_cross_entropy import linear_cross_entropy
 from .ops.matmul import gated_linear, linear, matmul
+from .ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .ops.reduction import amax, argmax, mean, sum
+from .ops.rope import rope
 from .ops.softmax import log_softmax, softmax
 from .ops.transpose import transpose
 from .pipeline import Pipeline
@@ -28,21 +32,29 @@ __all__ = [
     "Pipeline",
     "UnsupportedError",
     "add",
+    "add_layer_norm",
+    "add_rms_norm",
     "amax",
     "argmax",
     "backend",
     "conv2d",
+    "cross_entropy",
     "explain",
     "gated_linear",
     "gelu",
     "gelu_mul",
     "host_empty",
     "image",
+    "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "matmul",
     "mean",
+    "nn",
     "record",
+    "rms_norm",
+    "rope",
     "silu",
     "silu_mul",
     "softmax",

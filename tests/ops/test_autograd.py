@@ -68,7 +68,10 @@ def test_autocast_gives_pytorchs_dtypes(spec, device, dtype):
     with torch.autocast(device, torch.bfloat16):
         ours, expected = example.ours(*example.inputs), example.reference(*example.inputs)
     assert ours.dtype == expected.dtype
-    torch.testing.assert_close(ours, expected, rtol=2e-2, atol=1e-4)
+    # PyTorch rounds each of rope's two products, which may then cancel.
+    torch.testing.assert_close(
+        ours, expected, rtol=2e-2, atol=3e-2 if spec.name == "rope" else 1e-4
+    )
     if spec.differentiable:
         assert {grad.dtype for grad in gradients(ours, example.inputs)} == {dtype}
 

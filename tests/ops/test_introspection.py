@@ -44,7 +44,7 @@ def test_explain_checks_arguments(any_device):
 def test_explain_names_what_runs(spec):
     example = Example(spec, "cuda")
     with ws.record() as calls:
-        found = ws.explain(spec.name, *example.inputs, **example.sample.options)
+        found = ws.explain(spec.name, **example.keywords)
         example.ours(*example.inputs)
     assert calls == [(spec.name, found.variant, None)]
     assert found.grid > 0

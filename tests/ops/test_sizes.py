@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import each_memory_bound_op, typical_sample
+from support import each_op_of_any_shape, typical_sample
 from warpsmith.ops import SPECS
 from warpsmith.ops.spec import Sample
 from warpsmith.testing import assert_right, check_sample
@@ -12,7 +12,7 @@ from warpsmith.testing import assert_right, check_sample
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("native")]
 
 
-@each_memory_bound_op
+@each_op_of_any_shape
 def test_a_batch_of_70000(spec):
     like = typical_sample(spec)
     options = {"dim": -1} if "dim" in like.options else {}
@@ -21,7 +21,7 @@ def test_a_batch_of_70000(spec):
         check_sample(spec, sample, torch.bfloat16, "cuda", variant=variant)
 
 
-@each_memory_bound_op
+@each_op_of_any_shape
 def test_more_axes_than_an_indexer_has(spec):
     like = typical_sample(spec)
     options = {"dim": 4} if "dim" in like.options else {}
@@ -32,7 +32,7 @@ def test_more_axes_than_an_indexer_has(spec):
     torch.testing.assert_close(spec.function(*inputs, **options), spec.reference(sample)(*inputs))
 
 
-@each_memory_bound_op
+@each_op_of_any_shape
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "reversed_dims"])
 @pytest.mark.parametrize("dim", [1, -1])
 def test_sizes_that_fill_the_gpu(spec, layout, dim):
@@ -62,7 +62,7 @@ def ends(x):
 @pytest.mark.large
 @pytest.mark.xdist_group("large")
 class TestPast2To31Elements:
-    @each_memory_bound_op
+    @each_op_of_any_shape
     def test_the_last_row_is_right(self, spec, huge):
         like = typical_sample(spec)
         options = {"dim": 1} if "dim" in like.options else {}

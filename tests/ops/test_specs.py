@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support import TENSOR_SPECS, drawing, each_memory_bound_op, each_op, strided
+from support import TENSOR_SPECS, drawing, each_op, each_op_of_any_shape, strided
 from warpsmith.ops import SPECS
 from warpsmith.ops.spec import Sample
 from warpsmith.testing import LAYOUTS, check_sample
@@ -88,7 +88,7 @@ def check_drawn_call(spec, device, data):
     check_tensors(spec, sample, inputs, grad_layout=data.draw(st.sampled_from(list(LAYOUTS))))
 
 
-@each_memory_bound_op
+@each_op_of_any_shape
 def test_drawn_shapes_and_strides(spec, device):
     @drawing(device)
     @given(st.data())

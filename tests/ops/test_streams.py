@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import Example, assert_close, each_memory_bound_op, each_op, gradients, run_python
+from support import Example, assert_close, each_op, each_op_of_any_shape, gradients, run_python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("native")]
 
@@ -89,7 +89,7 @@ def test_a_gpu_that_is_not_the_current_one(spec):
     assert torch.cuda.current_device() == 0
 
 
-@each_memory_bound_op
+@each_op_of_any_shape
 def test_workspaces_are_small(spec):
     example = Example(spec, "cuda", torch.bfloat16)
     inputs = [

@@ -7,8 +7,17 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import warpsmith as ws
-from support import Example, assert_close, each_differentiable_op, each_op, gradients, run_python
+from support import (
+    Example,
+    assert_close,
+    each_differentiable_op,
+    each_op,
+    gradients,
+    joined,
+    run_python,
+)
 from warpsmith.testing import LAYOUTS, random_tensor
+from warpsmith.testing.harness import as_list
 
 
 class EveryOp(torch.nn.Module):
@@ -44,7 +53,7 @@ def fresh_compiler():
 @each_op
 def test_opcheck(spec, device):
     example = Example(spec, device, requires_grad=True)
-    arguments = spec.arguments(*example.inputs, **example.sample.options)
+    arguments = spec.arguments(**example.keywords)
     names = [parameter.name for parameter in spec.op.torch_op._schema.arguments]
     report = torch.library.opcheck(spec.op.torch_op, (), dict(zip(names, arguments, strict=True)))
     assert set(report.values()) == {"SUCCESS"}
@@ -104,13 +113,16 @@ def test_the_first_call_of_a_process_is_compiled(any_device):
 def test_meta_tensors_get_the_real_layout(spec):
     for sample in spec.samples:
         for layout in LAYOUTS:
-            real = [random_tensor(shape, torch.float16, "cpu", layout) for shape in sample.shapes]
+            real = spec.suited(
+                [random_tensor(shape, torch.float16, "cpu", layout) for shape in sample.shapes]
+            )
             meta = [
                 torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in real
             ]
-            found, expected = (spec.ours(sample)(*x) for x in (meta, real))
-            assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-            assert found.is_contiguous() == expected.is_contiguous()
+            results = (as_list(spec.ours(sample)(*x)) for x in (meta, real))
+            for found, expected in zip(*results, strict=True):
+                assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+                assert found.is_contiguous() == expected.is_contiguous()
 
 
 @pytest.mark.binding
@@ -119,7 +131,8 @@ def test_fake_cuda_tensors_pass_through_the_binding(spec):
     example = Example(spec, "cpu")
     expected = example.reference(*example.inputs)
     with FakeTensorMode(), ws.record() as calls:
-        found = example.ours(*(torch.empty(x.shape, device="cuda") for x in example.inputs))
+        fakes = (torch.empty(x.shape, dtype=x.dtype, device="cuda") for x in example.tensors)
+        found = joined(spec.ours(example.sample)(*fakes))
     assert (found.shape, found.dtype, found.device.type) == (expected.shape, expected.dtype, "cuda")
     assert calls == []
 
@@ -130,13 +143,18 @@ def test_traced_gradients_use_symbolic_sizes(spec):
     example = Example(spec, "cuda", requires_grad=True)
 
     def backward(function):
-        return lambda *inputs: torch.autograd.grad(function(*inputs).square().sum(), inputs)
+        return lambda *tensors: torch.autograd.grad(
+            joined(function(*tensors)).square().sum(), spec.variables(tensors)
+        )
 
-    graph = make_fx(backward(example.ours), tracing_mode="symbolic")(*example.inputs)
-    larger = [x.detach().repeat(*[2] * x.dim()).requires_grad_() for x in example.inputs]
-    if spec.name == "conv2d":  # its groups fix the channels
-        larger = [
-            example.inputs[0].detach().repeat(2, 1, 2, 2).requires_grad_(),
-            *example.inputs[1:],
-        ]
-    assert_close(graph(*larger), backward(example.reference)(*larger))
+    def doubled(name, x):
+        repeats = [2] * x.dim()
+        if spec.name == "conv2d":  # its groups fix the channels
+            repeats = [2, 1, 2, 2] if name == "input" else [1] * x.dim()
+        elif "normalized_shape" in example.keywords:
+            repeats[-1] = 1
+        return x.detach().repeat(repeats)
+
+    graph = make_fx(backward(spec.ours(example.sample)), tracing_mode="symbolic")(*example.tensors)
+    larger = spec.tracked([*map(doubled, spec.op.tensor_names, example.tensors)])
+    assert_close(graph(*larger), backward(spec.reference(example.sample))(*larger))

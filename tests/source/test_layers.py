@@ -27,6 +27,7 @@ PYTHON_LAYERS = [
     "_arrays",
     "ops",
     "image",
+    "nn",
     "introspection",
     "memory",
     "pipeline",

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/softmax/column_access.cuh"
-#include "kernels/softmax/packed_row.cuh"
+#include "kernels/softmax/held.cuh"
 #include "kernels/softmax/scalar_row.cuh"
 
 namespace warpsmith::softmax {

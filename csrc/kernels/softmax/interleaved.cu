@@ -5,8 +5,8 @@
 // block has a multiple of `inner` threads, and so each place in a thread's vector meets the same
 // column at every step. Three launches reduce the pieces, merge their states and map them.
 #include "device/unaligned.cuh"
+#include "kernels/softmax/held.cuh"
 #include "kernels/softmax/merge_column_pieces.cuh"
-#include "kernels/softmax/packed_row.cuh"
 
 namespace warpsmith::softmax {
 

@@ -31,22 +31,17 @@ Status launch(const Plan& plan, void* workspace, Stream stream) {
       return (input_count(plan.function) == 1 ? launch_three_pass : launch_online)(plan, stream);
     case Variant::kOnline:
       return launch_online(plan, stream);
-    case Variant::kRegisters:
-      return (plan.short_rows ? launch_short_rows : launch_registers)(plan, stream);
-    case Variant::kShared:
-      return launch_shared(plan, stream);
-    case Variant::kCluster:
 #if WS_HOPPER_KERNELS
+    case Variant::kCluster:
       return launch_cluster(plan, stream);
-#else
-      return Status::failure("softmax::cluster: the library was built without 9.0a");
 #endif
-    case Variant::kSplit:
-      return launch_split(plan, workspace, stream);
+    case Variant::kColumns:
+      return launch_columns(plan, workspace, stream);
     case Variant::kStaged:
       return launch_staged(plan, stream);
     default:
-      return launch_columns(plan, workspace, stream);
+      return (input_count(plan.function) == 1 ? launch_rows_forward : launch_rows_backward)(
+          plan, workspace, stream);
   }
 }
 

@@ -4,12 +4,12 @@
 
 namespace warpsmith::softmax {
 
+using rows::kMaxThreads;
+
 inline constexpr int kLadderThreads = 256;
-inline constexpr int kMaxThreads = 512;
 inline constexpr int kColumnThreads = 256;
 inline constexpr int kLongestShortColumn = 32;
 inline constexpr int kMostShortColumns = 4;  // of one thread
-inline constexpr int kPacksPerLine = 8;
 // The size of a row's statistics, at most.
 inline constexpr int kStateBytes = 8;
 
@@ -31,11 +31,9 @@ WS_HOST_DEVICE constexpr int staggered_columns(int pack_width, int sector) {
 
 Status launch_three_pass(const Plan& plan, Stream stream);
 Status launch_online(const Plan& plan, Stream stream);
-Status launch_registers(const Plan& plan, Stream stream);
-Status launch_short_rows(const Plan& plan, Stream stream);
-Status launch_shared(const Plan& plan, Stream stream);
+Status launch_rows_forward(const Plan& plan, void* partials, Stream stream);
+Status launch_rows_backward(const Plan& plan, void* partials, Stream stream);
 Status launch_cluster(const Plan& plan, Stream stream);
-Status launch_split(const Plan& plan, void* partials, Stream stream);
 Status launch_staged(const Plan& plan, Stream stream);
 Status launch_short_columns(const Plan& plan, Stream stream);
 Status launch_columns_packed(const Plan& plan, void* partials, Stream stream);

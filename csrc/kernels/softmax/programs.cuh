@@ -125,14 +125,19 @@ Status dispatch_forward(const Plan& plan, Body&& body) {
 }
 
 template <class Body>
-Status dispatch(const Plan& plan, Body&& body) {
-  if (input_count(plan.function) == 1) return dispatch_forward(plan, body);
+Status dispatch_backward(const Plan& plan, Body&& body) {
   return dispatch_floating(plan.output_dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
     const bool log = plan.function == Function::kLogSoftmaxBackward;
     return plan.input_dtype == DType::kFloat32 ? detail::with_log<Backward, float, T>(log, body)
                                                : detail::with_log<Backward, T, T>(log, body);
   });
+}
+
+template <class Body>
+Status dispatch(const Plan& plan, Body&& body) {
+  return input_count(plan.function) == 1 ? dispatch_forward(plan, body)
+                                         : dispatch_backward(plan, body);
 }
 
 }  // namespace warpsmith::softmax

@@ -5,7 +5,7 @@
 namespace warpsmith::softmax {
 namespace {
 
-constexpr int kLineBytes = kPacksPerLine * kVectorBytes;
+constexpr int kLineBytes = rows::kPacksPerLine * kVectorBytes;
 // Of a block. Twice this measured 2% slower on an H100, and four times this 10%.
 constexpr int kInterleavedBytes = 32 * 1024;
 
@@ -79,7 +79,7 @@ std::optional<Plan> plan_interleaved(const Situation& situation) {
   plan.shared_bytes = column_scratch_bytes(plan.columns.block, pack_width(plan));
   const int64_t pieces =
       ceil_div(problem.width * inner * situation.input_bytes(), kInterleavedBytes);
-  cut_rows(problem, pieces, int64_t{plan.columns.block.down} * 4 * pack_width(plan));
+  rows::cut(problem, pieces, int64_t{plan.columns.block.down} * 4 * pack_width(plan));
   plan.workspace_bytes = problem.pieces.value() * problem.rows * kStateBytes;
   return plan;
 }
@@ -104,7 +104,7 @@ Selection<Plan> plan_columns(const Situation& situation) {
   };
 
   // The widest tile, down to half a line, that leaves room for a second block on the SM.
-  const int64_t room = situation.facts.shared_bytes_per_sm / 2 - 2 * kSharedMargin;
+  const int64_t room = situation.facts.shared_bytes_per_sm / 2 - 2 * rows::kSharedMargin;
   for (const int across : {threads.a_line, is_staggered ? threads.a_line : threads.a_line / 2}) {
     arrange(across);
     const int64_t tile_bytes = ceil_div(problem.width, block.down) * plan.threads *
@@ -112,7 +112,7 @@ Selection<Plan> plan_columns(const Situation& situation) {
     if (plan.shared_bytes + tile_bytes <= room) {
       plan.keep_columns = true;
       plan.shared_bytes += static_cast<int>(tile_bytes);
-      cut_rows(problem, 1, 1);
+      rows::cut(problem, 1, 1);
       return plan;
     }
   }
@@ -125,7 +125,7 @@ Selection<Plan> plan_columns(const Situation& situation) {
   // Long pieces keep their states a small share of the traffic.
   const int64_t pieces =
       larger<int64_t>(1, smaller(filling, problem.width / larger(64, block.down * 8)));
-  cut_rows(problem, pieces, int64_t{block.down} * 4);
+  rows::cut(problem, pieces, int64_t{block.down} * 4);
   if (problem.pieces.value() > 1) {
     plan.workspace_bytes =
         problem.pieces.value() * tiles * block.columns() * threads.columns * kStateBytes;

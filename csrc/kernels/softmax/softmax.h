@@ -14,6 +14,7 @@
 #include "core/slabs.h"
 #include "core/status.h"
 #include "core/tensor_view.h"
+#include "kernels/rows/rows.h"
 #include "kernels/runtime/stream.h"
 
 namespace warpsmith::softmax {
@@ -38,7 +39,7 @@ enum class Variant : uint8_t {
 inline constexpr VariantNames<Variant, 8> kVariants{
     {"three_pass", "online", "registers", "shared", "cluster", "split", "staged", "columns"}};
 
-inline constexpr int kMaxInputs = 2;
+using rows::kMaxInputs;
 
 constexpr int input_count(Function function) {
   return function == Function::kSoftmax || function == Function::kLogSoftmax ? 1 : 2;
@@ -51,26 +52,11 @@ struct Args {
   int dim = 0;  // from 0 to rank - 1
 };
 
-// A row is the elements along `dim`. Rows are numbered in the output's order.
-struct RowSource {
-  const void* data = nullptr;
-  Indexer row_start;
-  int64_t span = 0;
-  int64_t step = 0;
-  int64_t row_gap = 0;  // from one row to the next, along the fastest other dimension
-};
+using RowSource = rows::Source;
 
-struct Problem {
-  RowSource inputs[kMaxInputs];
-  void* output = nullptr;
-  int64_t output_row_gap = 0;
-  int64_t rows = 0;
-  int64_t width = 0;
+// A row is the elements along `dim`.
+struct Problem : rows::Problem {
   Divisor inner;  // elements in the dimensions after `dim`, which is the output's step
-
-  // A row that several blocks share is cut into pieces.
-  Divisor pieces;
-  int64_t piece_length = 0;
 
   WS_HOST_DEVICE int64_t output_start(int64_t row) const {
     const QuotientRemainder split = inner.divide(row);
@@ -94,23 +80,17 @@ struct ColumnLayout {
   Divisor tiles;      // blocks side by side
 };
 
-struct Plan {
+struct Plan : rows::Shape {
   Variant variant = Variant::kRegisters;
   Function function = Function::kSoftmax;
   DType input_dtype = DType::kFloat32;
   DType output_dtype = DType::kFloat32;
   Problem problem;
-  int threads = 0;
-  int shared_bytes = 0;
-  int team = 0;              // threads that share a row: kRegisters and kStaged
-  int packs_per_thread = 0;  // kRegisters
-  bool short_rows = false;   // kRegisters: a lane for each pack
-  Slabs slabs;               // kStaged
+  Slabs slabs;  // kStaged
   // The rest are kColumns'.
   ColumnAccess access = ColumnAccess::kPacked;
   ColumnLayout columns;
   bool keep_columns = false;  // in shared memory, between the two passes
-  size_t workspace_bytes = 0;
 };
 
 Selection<Plan> select(const Args& args, const DeviceFacts& facts,

@@ -44,7 +44,14 @@ def _rate(
 
 
 def misses_bar(row: Row) -> bool:
+    peaks = row.get("peak_megabytes", {})
+    if "memory_bar" in row and peaks[OURS] > row["memory_bar"] * peaks["eager"]:
+        return True
     return row.get("bar") is not None and row["ratio"] < row["bar"]
+
+
+def _peaks(row: Row) -> str:
+    return " / ".join(f"{peak:,.0f}" for peak in row.get("peak_megabytes", {}).values())
 
 
 def peer_table(
@@ -61,6 +68,8 @@ def peer_table(
         "Ratio",
         "Bar",
     ]
+    has_peaks = any("peak_megabytes" in row for row in rows)
+    header += ["Peak MB: ours / eager / compiled"] * has_peaks
     lines = []
     for row in rows:
         times = row["microseconds"]
@@ -77,9 +86,18 @@ def peer_table(
                 format_time(times.get("compile")),
                 f"{row['ratio']:.2f}",
                 bar,
+                *[_peaks(row)] * has_peaks,
             ]
         )
     return Table(title, header, lines)
+
+
+def peer_tables(
+    title: str, rows: Sequence[Row], ceiling: float | None, teraflops: Ceilings = None
+) -> list[Table]:
+    """Products have a table of their own."""
+    groups = ([row for row in rows if ("flops" in row) == products] for products in (False, True))
+    return [peer_table(title, group, ceiling, teraflops) for group in groups if group]
 
 
 def ladder_table(row: Row, ceiling: float | None, teraflops: Ceilings = None) -> Table:
@@ -106,7 +124,5 @@ def tables(results: Results) -> list[Table]:
     teraflops = results.get("ceiling_teraflops")
     found = [ladder_table(row, ceiling, teraflops) for row in rows if row["section"] == "ladder"]
     title = f"{results['gpu']}, ceiling {ceiling:,} GB/s. Ratio: the best peer's time over ours"
-    for products in (False, True):
-        compared = [r for r in rows if r["section"] != "ladder" and ("flops" in r) == products]
-        found += [peer_table(title, compared, ceiling, teraflops)] if compared else []
+    found += peer_tables(title, [r for r in rows if r["section"] != "ladder"], ceiling, teraflops)
     return found

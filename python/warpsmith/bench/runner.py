@@ -17,7 +17,7 @@ from .._backend import backend
 from ..introspection import Explanation, explain
 from ..ops import SPECS
 from ..ops.spec import Case
-from ..testing.harness import check_tensors
+from ..testing.harness import as_list, check_tensors
 from ..testing.layouts import random_tensor
 from .timer import Contender, measure
 
@@ -45,8 +45,8 @@ class Workload:
             wanted = _CACHE_FLUSHES * torch.cuda.get_device_properties().L2_cache_size
             copies = min(_MOST_ROTATIONS, math.ceil(wanted / max(self.bytes, 1)))
             self.inputs += [self._draw() for _ in range(max(copies, case.calls) - 1)]
-        output = self.spec.op.outputs(arguments)[0]
-        self.grad = random_tensor(output.shape, output.dtype, device) if case.backward else None
+        outputs = self.spec.op.outputs(arguments) if case.backward else []
+        self.grads = [random_tensor(output.shape, output.dtype, device) for output in outputs]
 
     def _draw(self) -> list[Tensor]:
         case = self.case
@@ -61,7 +61,7 @@ class Workload:
         return self.spec.ours(self.case.sample, variant)
 
     def eager(self) -> Callable[..., Tensor]:
-        return self.spec.reference(self.case.sample)
+        return self.spec.reference(self.case.sample, as_peer=True)
 
     def compiled(self) -> Callable[..., Tensor]:
         torch.compiler.reset()
@@ -73,14 +73,24 @@ class Workload:
         turns = itertools.cycle(self.inputs)
         # Holding the latest outputs makes the allocator rotate those too.
         outputs: collections.deque[object] = collections.deque(maxlen=len(self.inputs) - 1)
-        if self.grad is None:
-            return lambda: outputs.extend(function(*next(turns)) for _ in range(self.case.calls))
+        return lambda: outputs.extend(
+            self._run(function, next(turns)) for _ in range(self.case.calls)
+        )
 
-        def forward_and_backward() -> None:
-            leaves = [tensor.detach().requires_grad_() for tensor in next(turns)]
-            outputs.append(torch.autograd.grad(function(*leaves), leaves, self.grad))
+    def _run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> object:
+        if not self.grads:
+            return function(*inputs)
+        leaves = self.spec.tracked(inputs)
+        return torch.autograd.grad(
+            as_list(function(*leaves)), self.spec.variables(leaves), self.grads
+        )
 
-        return forward_and_backward
+    def peak_megabytes(self, function: Callable[..., Tensor]) -> float:
+        """Of one call, beyond its inputs."""
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        self._run(function, self.inputs[0])
+        return round((torch.cuda.max_memory_allocated() - before) / 1e6, 1)
 
     def check(self, variant: str | None = None) -> None:
         grad_layout = "contiguous" if self.case.backward else None
@@ -129,12 +139,12 @@ def time_case(case: Case, *, compile_peer: bool = True) -> Row:
     functions = {OURS: workload.ours(), "eager": case.separate or workload.eager()}
     if compile_peer and is_worth_compiling(case):
         functions["compile"] = workload.compiled()
-    with backend("native"):
+    with backend(case.backend):
         workload.check()
         with nvtx_range(str(case)):
-            return _against_peers(
-                workload, {k: workload.contender(f) for k, f in functions.items()}
-            )
+            row = _against_peers(workload, {k: workload.contender(f) for k, f in functions.items()})
+        row["peak_megabytes"] = {k: workload.peak_megabytes(f) for k, f in functions.items()}
+    return row | ({"memory_bar": round(case.memory_bar, 4)} if case.memory_bar else {})
 
 
 def time_host(case: Case) -> Row:

@@ -3,7 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import convolution_specs, elementwise, matmul_specs, reduction, softmax, transpose
+from . import (
+    convolution_specs,
+    cross_entropy_specs,
+    elementwise,
+    matmul_specs,
+    norm_specs,
+    reduction,
+    rope,
+    softmax,
+    transpose,
+)
 from .image import specs as image
 from .spec import Family, Spec
 
@@ -15,6 +25,9 @@ FAMILIES: dict[str, Family] = {
         softmax,
         transpose,
         matmul_specs,
+        norm_specs,
+        rope,
+        cross_entropy_specs,
         convolution_specs,
         image,
     )

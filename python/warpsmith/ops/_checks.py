@@ -25,6 +25,10 @@ def tensor(name: str, value: object) -> None:
     instance(name, value, Tensor, "a tensor")
 
 
+def number(name: str, value: object) -> None:
+    instance(name, value, (numbers.Real, torch.SymFloat, torch.SymInt), "a number")
+
+
 def floating(name: str, dtype: torch.dtype) -> None:
     if not dtype.is_floating_point:
         raise BadArgument(NotImplementedError, name, f"has dtype {dtype}", "a floating-point one")
@@ -87,13 +91,15 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype
 
 
-def beside(input: Tensor, name: str, other: Tensor, *, promotes: bool = False) -> None:
+def beside(
+    input: Tensor, name: str, other: Tensor, *, promotes: bool = False, first: str = "input"
+) -> None:
     tensor(name, other)
     if other.device != input.device:
-        wanted = f"the same device as `input`, {input.device}"
+        wanted = f"the same device as `{first}`, {input.device}"
         raise BadArgument(RuntimeError, name, f"is on {other.device}", wanted)
     if not promotes and product_dtype(other) != product_dtype(input):
-        wanted = f"the same dtype as `input`, {input.dtype}"
+        wanted = f"the same dtype as `{first}`, {input.dtype}"
         raise BadArgument(RuntimeError, name, f"has dtype {other.dtype}", wanted)
 
 

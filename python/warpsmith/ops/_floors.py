@@ -1,4 +1,4 @@
-"""What the specs of ops that sum products share, to bound their errors."""
+"""What several specs share, to bound their errors and to suit their inputs."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,6 +13,11 @@ def sum_error(total: Tensor, magnitudes: Tensor, terms: float) -> Tensor:
     grows, every addition may round the same way.
     """
     return EPS32 * (8 * magnitudes + terms / 4 * total.abs())
+
+
+def change_in_place(tensor: Tensor, change: Callable[[Tensor], object]) -> None:
+    """Through the memory that it views, which keeps its layout even if it repeats elements."""
+    change(tensor if tensor._base is None else tensor._base)
 
 
 def gradients(

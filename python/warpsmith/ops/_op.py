@@ -78,7 +78,8 @@ class Op:
 
     `describe` checks the other arguments and gives the outputs; `reference` computes them. Both
     take every argument by position, as does `call`. An op that stands in for another
-    is `shown_as` that one in errors and records.
+    is `shown_as` that one in errors and records. An eager fallback prefers `frugal`, which gives
+    the reference's result in less memory.
     """
 
     def __init__(
@@ -87,10 +88,12 @@ class Op:
         describe: Callable[..., Output | list[Output]],
         reference: Callable[..., Any],
         variants: Mapping[str, str],
-        shown_as: str | None = None,
+        shown_as: str | Callable[..., str] | None = None,
+        frugal: Callable[..., Any] | None = None,
     ) -> None:
         self.name = schema.partition("(")[0]
         self._shown_as = shown_as or self.name
+        self._frugal = frugal
         self.describe = describe
         self.reference = reference
         self.variants = variants
@@ -141,8 +144,12 @@ class Op:
             self._check_variant(variant)
             described = self.describe(*operands)
         except BadArgument as bad:
-            raise bad.kind(f"warpsmith.{self._shown_as}: {bad}") from None
+            raise bad.kind(f"warpsmith.{self._name_for(arguments)}: {bad}") from None
         return described if isinstance(described, list) else [described]
+
+    def _name_for(self, arguments: Sequence[Any]) -> str:
+        shown = self._shown_as
+        return shown if isinstance(shown, str) else shown(*arguments[:-1])
 
     def _tensors(self, arguments: Sequence[Any]) -> list[Any]:
         """Whatever was given where the schema has a tensor."""
@@ -212,6 +219,16 @@ class Op:
         reason, kind = loader.module.declined()
         return self._fall_back(arguments, reason, _Kind(kind))
 
+    def _fallback_for(self, tensors: Sequence[Tensor]) -> Callable[..., Any]:
+        if self._frugal is None or _backend.current() == "reference":
+            return self.reference
+        is_eager = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
+        return (
+            self._frugal
+            if is_eager and not torch._C._are_functorch_transforms_active()
+            else self.reference
+        )
+
     def _fall_back(
         self, arguments: Sequence[Any], reason: str, kind: _Kind = _Kind.UNSUPPORTED
     ) -> Any:
@@ -224,12 +241,14 @@ class Op:
         if not is_gradient and (
             kind is _Kind.VARIANT_DOES_NOT_FIT or _backend.current() == "native"
         ):
-            raise UnsupportedError(f"warpsmith.{self._shown_as} cannot run this natively: {reason}")
+            raise UnsupportedError(
+                f"warpsmith.{self._name_for(arguments)} cannot run this natively: {reason}"
+            )
         if kind is _Kind.UNUSABLE_BUILD:
             _warn_once(reason)
-        _observe.note(self._shown_as, None, reason)
+        _observe.note(self._name_for(arguments), None, reason)
 
-        result = self.reference(*arguments[:-1])
+        result = self._fallback_for(tensors)(*arguments[:-1])
         if outputs is None:
             return result
         if len(outputs) == 1:

@@ -29,6 +29,10 @@ class Output(NamedTuple):
         return in_memory_order.contiguous().permute(inverse)
 
 
+# What an op returns in place of a result that is not wanted.
+NOTHING = Output((0,), torch.float32)
+
+
 def layout_like(models: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Output:
     """In the order of the first model that has the whole shape and repeats nothing.
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,6 +59,7 @@ class Evidence(NamedTuple):
     output: Tensor
     grad: Tensor  # of the output
     eps: float  # of the coarser of the input's and the output's dtype
+    grads: Sequence[Tensor] = ()  # of every output
 
 
 class Cost(NamedTuple):
@@ -85,11 +86,12 @@ def _distinct_bytes(tensor: Tensor) -> int:
 @dataclass(frozen=True)
 class Spec:
     op: Op
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
     samples: Sequence[Sample]
     # For each element of the largest tensor; an exponential counts as one.
     flops_per_element: int
-    floor: Callable[[Evidence], Tensor | float] = lambda _: 0.0
+    # One, or a list with one for each output.
+    floor: Callable[[Evidence], Any] = lambda _: 0.0
     grad_floors: Callable[[Evidence], Sequence[Tensor]] | None = None
     # The dimension along which results share their rounding errors, or None.
     row_dim: Callable[[Mapping[str, Any]], int | None] = lambda _: -1
@@ -104,6 +106,10 @@ class Spec:
     input_scale: float = 3.0
     # Added to the floor of a variant that is less exact by design. `auto` never picks those.
     variant_floors: Mapping[str, Callable[[Evidence], float]] = field(default_factory=dict)
+    # The tensor arguments that have no gradient.
+    constants: frozenset[str] = frozenset()
+    # What benchmarks time in place of a reference that does more than PyTorch's users would.
+    peer: Callable[..., Any] | None = None
 
     @property
     def name(self) -> str:
@@ -119,6 +125,18 @@ class Spec:
         """The sample's call, with `tensors` for the op's tensor arguments in turn."""
         return dict(zip(self.op.tensor_names, tensors, strict=False)) | sample.options
 
+    def variables(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Those of a sample's tensors that have gradients."""
+        names = self.op.tensor_names
+        return [x for name, x in zip(names, tensors, strict=False) if name not in self.constants]
+
+    def tracked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The same tensors, with the variables as new leaves."""
+        detached = [tensor.detach() for tensor in tensors]
+        for variable in self.variables(detached):
+            variable.requires_grad_()
+        return detached
+
     def suited(self, tensors: list[Tensor]) -> list[Tensor]:
         """A sample's random tensors, with any that the op cannot use as they are replaced."""
         return tensors
@@ -126,15 +144,15 @@ class Spec:
     def dtypes_of(self, sample: Sample) -> Sequence[torch.dtype]:
         return self.dtypes
 
-    def ours(self, sample: Sample, variant: str | None = None) -> Callable[..., Tensor]:
+    def ours(self, sample: Sample, variant: str | None = None) -> Callable[..., Any]:
         """The op, as a function of the sample's tensors."""
         return lambda *tensors: self.function(**self.keywords(sample, tensors), variant=variant)
 
-    def reference(self, sample: Sample) -> Callable[..., Tensor]:
+    def reference(self, sample: Sample, *, as_peer: bool = False) -> Callable[..., Any]:
         """Plain PyTorch, as a function of the sample's tensors."""
         slots = [_Slot(index) for index in range(len(sample.shapes))]
         arguments = self.arguments(**self.keywords(sample, slots))[:-1]
-        reference = self.op.reference
+        reference = self.peer if as_peer and self.peer else self.op.reference
         return lambda *tensors: reference(
             *(tensors[value.place] if isinstance(value, _Slot) else value for value in arguments)
         )
@@ -164,6 +182,9 @@ class Case:
     calls: int = 1
     # The same work as several of our own calls, which are then the only peer.
     separate: Callable[..., Tensor] | None = None
+    backend: Literal["native", "auto"] = "native"
+    # The most that our peak memory should be, as a share of eager's.
+    memory_bar: float | None = None
 
     def __str__(self) -> str:
         words = [self.op, str(self.sample), str(self.dtype).removeprefix("torch.")]

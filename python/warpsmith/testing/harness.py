@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,15 +45,20 @@ def _significant_strides(tensor: Tensor) -> list[int]:
     return [stride for size, stride in pairs if size > 1 and tensor.numel() > 0]
 
 
+def as_list(result: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
 def _results(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor | None
+    spec: Spec, function: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The output, and then each input's gradient if `grad` is given."""
-    if grad is None:
-        return [function(*inputs)]
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    output = function(*leaves)
-    return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
+    """The outputs, and then each variable's gradient if `grads` are given."""
+    if not grads:
+        return as_list(function(*inputs))
+    leaves = spec.tracked(inputs)
+    outputs = as_list(function(*leaves))
+    gradients = torch.autograd.grad(outputs, spec.variables(leaves), grads)
+    return [*(output.detach() for output in outputs), *gradients]
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -73,52 +79,55 @@ def check_tensors(
     It runs under the caller's backend. With `grad_layout=None` gradients are left out. Returns the
     largest share of a tolerance that was used.
     """
-    described = spec.op.outputs(spec.arguments(**spec.keywords(sample, inputs)))[0]
+    described = spec.op.outputs(spec.arguments(**spec.keywords(sample, inputs)))
     device = inputs[0].device
-    grad = None
-    if grad_layout is not None and spec.differentiable and described.dtype.is_floating_point:
-        grad = random_tensor(
-            described.shape, described.dtype, device, grad_layout, generator=generator
-        )
-    given = [*inputs] if grad is None else [*inputs, grad]
+    grads = []
+    if grad_layout is not None and spec.differentiable and described[0].dtype.is_floating_point:
+        grads = [
+            random_tensor(output.shape, output.dtype, device, grad_layout, generator=generator)
+            for output in described
+        ]
+    given = [*inputs, *grads]
     bits_before = [_bits(tensor) for tensor in given]
 
     ours = spec.ours(sample, variant)
     with poisoned_allocations():
-        results = _results(ours, inputs, grad)
+        results = _results(spec, ours, inputs, grads)
     _require(all(map(torch.equal, map(_bits, given), bits_before)), "an input was overwritten")
-    _require(
-        _significant_strides(results[0])
-        == _significant_strides(described.empty(torch.device("meta"))),
-        f"the output's strides, {results[0].stride()}, are not the fake kernel's",
-    )
+    for result, output in zip(results, described, strict=False):
+        _require(
+            _significant_strides(result)
+            == _significant_strides(output.empty(torch.device("meta"))),
+            f"the output's strides, {result.stride()}, are not the fake kernel's",
+        )
     if variant not in spec.unrepeatable:
-        again = _results(ours, inputs, grad)
-        _require(same_bits(results, again), "a second run differs")
+        _require(same_bits(results, _results(spec, ours, inputs, grads)), "a second run differs")
 
-    peers = _results(spec.reference(sample), inputs, grad)
+    peers = _results(spec, spec.reference(sample), inputs, grads)
     # The oracle stays in float64, whatever dtype the sample asks for.
     exact = Sample(*sample.shapes, **{k: v for k, v in sample.options.items() if k != "dtype"})
     wide_inputs = [_widened(tensor) for tensor in inputs]
-    wide_grad = None if grad is None else grad.double()
-    oracles = _results(spec.reference(exact), wide_inputs, wide_grad)
+    wide_grads = [grad.double() for grad in grads]
+    oracles = _results(spec, spec.reference(exact), wide_inputs, wide_grads)
 
     floats = [tensor.dtype for tensor in (*inputs, results[0]) if tensor.is_floating_point()]
     eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
-    evidence = Evidence(
-        wide_inputs, sample.options, oracles[0], oracles[0] if wide_grad is None else wide_grad, eps
-    )
-    floors = [spec.floor(evidence)]
+    first_grad = wide_grads[0] if grads else oracles[0]
+    evidence = Evidence(wide_inputs, sample.options, oracles[0], first_grad, eps, wide_grads)
+    floors = floor if isinstance(floor := spec.floor(evidence), list) else [floor]
     if variant is not None and variant in spec.variant_floors:
         floors[0] = floors[0] + spec.variant_floors[variant](evidence)
-    if grad is not None:
+    if grads:
         floors += spec.grad_floors(evidence) if spec.grad_floors else [0.0] * len(inputs)
+    names = (
+        ["the output"] if len(described) == 1 else [f"output {i}" for i in range(len(described))]
+    )
+    names += [f"the gradient of input {i}" for i in range(len(results) - len(described))]
 
     worst = 0.0
-    for i, (result, peer, oracle, floor) in enumerate(
-        zip(results, peers, oracles, floors, strict=True)
+    for what, result, peer, oracle, floor in zip(
+        names, results, peers, oracles, floors, strict=True
     ):
-        what = "the output" if i == 0 else f"the gradient of input {i - 1}"
         _require(result.dtype == peer.dtype, f"{what} has dtype {result.dtype}, not {peer.dtype}")
         row_dim = spec.row_dim(sample.options)
         share = assert_right(result, oracle, peer=peer, floor=floor, row_dim=row_dim, what=what)

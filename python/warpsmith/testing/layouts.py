@@ -30,6 +30,7 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "stepped": lambda x: _within(x, 2 * x.shape[-1], slice(None, None, 2)),
     "reversed_dims": lambda x: _permuted(x, range(x.dim())[::-1]),
     "channels_last": lambda x: _permuted(x, [0, *range(2, x.dim()), 1][: x.dim()]),
+    "middle_swapped": lambda x: _permuted(x, [0, 2, 1, *range(3, x.dim())]) if x.dim() > 2 else x,
     "broadcast": lambda x: x[:1].expand(x.shape),
     "constant_rows": lambda x: x[..., :1].expand(x.shape),
 }

@@ -3,13 +3,17 @@
 
 #include "device/block.cuh"
 #include "device/ptx/async_copy.cuh"
-#include "kernels/softmax/packed_row.cuh"
+#include "kernels/rows/packed_row.cuh"
 
-namespace warpsmith::softmax {
+namespace warpsmith::rows {
 
 // A block has threads enough for the longer head that lets each warp move whole 128-byte lines.
 template <class Program>
 using WideRow = PackedRow<Program, kPacksPerLine>;
+
+// Left to itself, ptxas holds a long program to 40 registers, and spills.
+template <class Program>
+inline constexpr int kSharedBlocksAnSm = Program::kSkipsPadding ? 2 : 0;
 
 // `reduce` takes this thread's state to the whole row's. A thread reads back only what it copied
 // itself, so shared memory serves as more registers and needs no barrier.
@@ -34,6 +38,7 @@ WS_DEVICE void through_shared_memory(const WideRow<Program>& row, Reduce reduce)
     }
   }
   const auto edge = row.load_edge();
+  const Program program = row.program();
   ptx::wait_for_copies();
 
   const auto batch_at = [&](int first) {
@@ -52,15 +57,16 @@ WS_DEVICE void through_shared_memory(const WideRow<Program>& row, Reduce reduce)
 
   auto state = Program::Reducer::identity();
   for (int first = threadIdx.x; first < packs; first += kBatch * blockDim.x) {
-    state = batch_at(first).push(state);
+    state = program.push(state, batch_at(first), row.places(first, blockDim.x));
   }
-  if (row.has_edge()) state = edge.push(state);
-  const typename Program::Map map(reduce(state));
+  state = reduce(row.push_edge(program, state, edge));
+  if (row.is_first()) program.record(state);
 
+  const auto map = program.map(state);
   for (int first = threadIdx.x; first < packs; first += kBatch * blockDim.x) {
-    row.store(batch_at(first), first, blockDim.x, map);
+    row.store(batch_at(first), row.places(first, blockDim.x), map);
   }
   row.store_edge(edge, map);
 }
 
-}  // namespace warpsmith::softmax
+}  // namespace warpsmith::rows

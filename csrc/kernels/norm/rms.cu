@@ -1,0 +1,12 @@
+#include "kernels/norm/programs.cuh"
+#include "kernels/rows/launch.cuh"
+
+namespace warpsmith::norm {
+
+Status launch_rms(const Plan& plan, void* partials, Stream stream) {
+  return dispatch_forward</*Centred=*/false>(plan, [&](auto tag) {
+    return rows::launch<typename decltype(tag)::Type>(plan, plan.problem, partials, stream);
+  });
+}
+
+}  // namespace warpsmith::norm

@@ -1,0 +1,236 @@
+"""The losses' samples, error bounds and benchmark cases."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._criterion import DEFAULT_IGNORE_INDEX, Criterion
+from ._floors import change_in_place
+from .cross_entropy import CROSS_ENTROPY, class_dim, cross_entropy
+from .linear_cross_entropy import LINEAR_CROSS_ENTROPY, Head, linear_cross_entropy
+from .spec import EPS32, Case, Evidence, Family, Sample, Shape, SizeOption, Spec, any_shape, rows_of
+
+_IGNORED_EVERY = 7
+_TINY = torch.finfo(torch.float32).tiny
+
+
+class Labelled(Sample):
+    """Logits of this shape, their targets, and perhaps the classes' weights."""
+
+    def __init__(self, shape: Shape, *, weighted: bool = False, **options: Any) -> None:
+        dim = min(len(shape) - 1, 1)
+        weights = [shape[dim : dim + 1]] * weighted
+        super().__init__(shape, shape[:dim] + shape[dim + 1 :], *weights, **options)
+
+    def shrunk(self, elements: int, *, is_product: bool) -> tuple[Shape, ...]:
+        rows = self._rows_within(elements)
+        return (*((rows, *shape[1:]) for shape in self.shapes[:2]), *self.shapes[2:])
+
+    def _sizes(self) -> str:
+        return "x".join(map(str, self.shapes[0])) + " weighted" * (len(self.shapes) > 2)
+
+
+class Projected(Sample):
+    """With one extra, there is a bias; with two, the classes have weights too."""
+
+    def __init__(
+        self, rows: Shape, hidden: int, classes: int, extras: int = 0, **options: Any
+    ) -> None:
+        super().__init__(
+            (*rows, hidden), (classes, hidden), rows, *[(classes,)] * extras, **options
+        )
+
+    def _sizes(self) -> str:
+        extras = ["", " with a bias", " with a bias, weighted"][len(self.shapes) - 3]
+        return "x".join(map(str, self.shapes[0])) + f" to {self.shapes[1][0]}{extras}"
+
+
+def _targets_like(tensor: Tensor, classes: int) -> Tensor:
+    generator = torch.Generator(tensor.device).manual_seed(0)
+    targets = torch.randint(classes, (tensor.numel(),), generator=generator, device=tensor.device)
+    targets[1::_IGNORED_EVERY] = DEFAULT_IGNORE_INDEX
+    return torch.empty_like(tensor, dtype=torch.int64).copy_(targets.view(tensor.shape))
+
+
+def _make_positive(weights: Sequence[Tensor]) -> None:
+    for tensor in weights:
+        change_in_place(tensor, lambda x: x.abs_().add_(0.125))
+
+
+class _LossSpec(Spec):
+    def suited(self, tensors: list[Tensor]) -> list[Tensor]:
+        logits, target, *weights = tensors
+        _make_positive(weights)
+        return [logits, _targets_like(target, logits.shape[class_dim(logits)]), *weights]
+
+
+class _HeadSpec(Spec):
+    def suited(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The logits come out about as large as the input."""
+        input, weight, target, *extras = tensors
+        change_in_place(weight, lambda x: x.div_(math.sqrt(max(weight.shape[1], 1))))
+        _make_positive(extras[1:])
+        return [input, weight, _targets_like(target, len(weight)), *extras]
+
+
+def _criterion(call: Evidence, target: Tensor, weights: Sequence[Tensor]) -> Criterion:
+    option = call.options.get
+    return Criterion(
+        target,
+        next(iter(weights), None),
+        option("ignore_index", DEFAULT_IGNORE_INDEX),
+        option("reduction", "mean"),
+        option("label_smoothing", 0.0),
+    )
+
+
+def _loss_floor(call: Evidence, criterion: Criterion, error: Tensor | float) -> Tensor:
+    """Where each log-probability is off by `error`, as well as by its own roundings."""
+    weight = 1.0 if criterion.weight is None else criterion.weight.max()
+    if criterion.reduction == "mean" and criterion.weight is not None:
+        weight = weight / criterion.weight.min()
+    rows = criterion.target.numel() if criterion.reduction == "sum" else 1
+    return 32 * EPS32 * call.output.abs() + (8 * EPS32 + error) * weight * rows
+
+
+def _logits_floor(
+    logits: Tensor, criterion: Criterion, grad: Tensor, error: Tensor | float
+) -> tuple[Tensor, Tensor]:
+    """The error of the logits' gradient, and the size of its two terms."""
+    of_softmax, rest = (term.abs_() for term in criterion.gradient_terms(logits, grad))
+    exponent = logits.log_softmax(-1).clamp_(min=-200).neg_().add_(32).mul_(EPS32)
+    return exponent.add_(error).mul_(of_softmax).add_(rest, alpha=32 * EPS32).add_(
+        _TINY
+    ), rest.add_(of_softmax)
+
+
+def _grad_floors(call: Evidence) -> list[Tensor]:
+    input, target, *weights = call.inputs
+    logits = input.movedim(class_dim(input), -1)
+    floor, _ = _logits_floor(logits, _criterion(call, target, weights), call.grad, 0.0)
+    return [floor.movedim(-1, class_dim(input))]
+
+
+def _head_parts(call: Evidence) -> tuple[Tensor, Tensor, Criterion, Tensor]:
+    """In float32, as the logits are large: the rows, the logits, the criterion and their error."""
+    input, weight, target, *extras = (
+        x.float() if x.is_floating_point() else x for x in call.inputs
+    )
+    rows = input.reshape(target.numel(), input.shape[-1])
+    logits = F.linear(rows, weight, *extras[:1])
+    # Each logit is a float32 sum, and is rounded to the input's dtype.
+    terms = rows.norm(dim=1) * weight.norm(dim=1).max()
+    error = call.eps / 2 * logits.abs().amax(1) + 8 * EPS32 * terms
+    return rows, logits, _criterion(call, target.flatten(), extras[1:]), error
+
+
+def _head_floor(call: Evidence) -> Tensor:
+    _, _, criterion, error = _head_parts(call)
+    error = error.view(call.output.shape) if criterion.reduction == "none" else error.mean()
+    return _loss_floor(call, criterion, error)
+
+
+def _head_grad_floors(call: Evidence) -> list[Tensor]:
+    input, weight, _, *extras = call.inputs
+    rows, logits, criterion, error = _head_parts(call)
+    floor, sizes = _logits_floor(logits, criterion, call.grad.flatten().float(), error[:, None])
+    # That gradient is rounded too, in float16 perhaps to a subnormal number.
+    subnormal = 2**-25 if call.eps == torch.finfo(torch.float16).eps else 0
+    floor.add_(sizes, alpha=call.eps / 2 + 8 * EPS32).add_(subnormal)
+    floors = [(floor @ weight.float().abs()).view(input.shape), floor.T @ rows.abs(), floor.sum(0)]
+    return floors[: 2 + len(extras[:1])]
+
+
+def _head_as_pytorch(*arguments: Any) -> Tensor:
+    head = Head(*arguments).flattened()
+    return head.criterion().as_pytorch(head.logits())
+
+
+_SAMPLES = [
+    Labelled((7,)),
+    Labelled((0, 3), reduction="sum"),
+    Labelled((5, 1)),
+    Labelled((700, 3), weighted=True),
+    Labelled((70, 8), reduction="none"),
+    Labelled((37, 197), weighted=True, label_smoothing=0.1),
+    Labelled((40, 128), reduction="sum", label_smoothing=0.25, dtype=torch.float32),
+    Labelled((9000, 10)),
+    Labelled((5, 3001), weighted=True, reduction="none", label_smoothing=0.5),
+    Labelled((4, 8192), dtype=torch.float32),
+    Labelled((3, 50257), weighted=True, label_smoothing=0.1),
+    Labelled((2, 21, 5, 33), weighted=True, reduction="none"),
+    Labelled((2, 600, 40), label_smoothing=0.1),
+]
+_HEAD_SAMPLES = [
+    Projected((), 8, 5),
+    Projected((0,), 8, 16, 1, reduction="sum"),
+    Projected((5,), 0, 3, 1),
+    Projected((37,), 64, 200),
+    Projected((3, 50), 40, 131, 1, reduction="sum", dtype=torch.float32),
+    Projected((2, 9), 33, 1000, 2, reduction="none"),
+    Projected((130,), 128, 8, 2, label_smoothing=0.1),
+    Projected((5,), 16, 9001, 2),
+    Projected((3,), 8, 50257),
+]
+_VOCABULARY = Labelled((4096, 128256), dtype=torch.float32)
+
+
+def _head(*sizes: Any, **options: Any) -> Case:
+    return Case("linear_cross_entropy", Projected(*sizes), backward=True, backend="auto", **options)
+
+
+FAMILY = Family(
+    "cross_entropy",
+    specs=[
+        _LossSpec(
+            CROSS_ENTROPY,
+            cross_entropy,
+            _SAMPLES,
+            flops_per_element=4,
+            floor=lambda call: _loss_floor(
+                call, _criterion(call, call.inputs[1], call.inputs[2:]), 0
+            ),
+            grad_floors=_grad_floors,
+            row_dim=lambda _: None,
+            constants=frozenset(["target", "weight"]),
+            peer=lambda input, *criterion: Criterion(*criterion).as_pytorch(input),
+        ),
+        _HeadSpec(
+            LINEAR_CROSS_ENTROPY,
+            linear_cross_entropy,
+            _HEAD_SAMPLES,
+            flops_per_element=0,
+            floor=_head_floor,
+            grad_floors=_head_grad_floors,
+            count_flops=lambda arguments, _: 2 * arguments[0].numel() * len(arguments[1]),
+            input_scale=1.0,
+            constants=frozenset(["target", "weight"]),
+            peer=_head_as_pytorch,
+        ),
+    ],
+    cases=[
+        Case("cross_entropy", _VOCABULARY, bar=1.25, backward=True),
+        _head((8192,), 2048, 128256, bar=0.95, memory_bar=1 / 3),
+    ],
+    sweep=[
+        any_shape("cross_entropy", _VOCABULARY),
+        *(
+            any_shape("cross_entropy", Labelled(rows_of(classes, 2**26)), backward=True)
+            for classes in (10, 100, 1000, 50257)
+        ),
+        any_shape("cross_entropy", Labelled((2048, 32000), label_smoothing=0.1), backward=True),
+        any_shape("cross_entropy", Labelled((2048, 32000)), torch.float32, backward=True),
+        any_shape("cross_entropy", Labelled((16, 21, 512, 512), weighted=True), backward=True),
+        _head((16384,), 768, 50257),
+    ],
+    ladder=[Case("cross_entropy", Labelled(rows_of(8192)))],
+    size_option=SizeOption(
+        "--cross-entropy",
+        ["ROWS", "CLASSES"],
+        lambda *shape: [Case("cross_entropy", Labelled(shape), backward=True)],
+    ),
+)
