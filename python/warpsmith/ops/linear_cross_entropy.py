@@ -1,7 +1,7 @@
 """A model's output layer and its loss together, without the whole matrix of logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -151,7 +151,7 @@ class Head(NamedTuple):
     def gradients(self, grad: Tensor, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
         flat = self.flattened()
         of_logits = flat.criterion().gradient(flat.logits(), grad.flatten())
-        formulas = (
+        formulas: tuple[Callable[[], Tensor], ...] = (
             lambda: (of_logits @ self.linear_weight).reshape(self.input.shape),
             lambda: of_logits.T.float() @ flat.input.float(),
             lambda: of_logits.sum(0, dtype=torch.float32),

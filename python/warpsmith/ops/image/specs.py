@@ -29,7 +29,7 @@ class ImageSpec(Spec):
             return super().keywords(sample, tensors)
         return {"images": tensors[0] if len(tensors) == 1 else list(tensors), **sample.options}
 
-    def reference(self, sample: Sample) -> Callable[..., Tensor]:
+    def reference(self, sample: Sample, *, as_peer: bool = False) -> Callable[..., Tensor]:
         stand_ins = [
             torch.empty(shape, dtype=torch.uint8, device="meta") for shape in sample.shapes
         ]
