@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import warpsmith as ws
 from support import assert_close, drawing, strided
 from warpsmith.ops import SPECS
-from warpsmith.ops.rope import sample_of
+from warpsmith.ops.rope import Rotated
 from warpsmith.testing import LAYOUTS, assert_right, check_sample
 from warpsmith.testing.harness import check_tensors
 
@@ -44,7 +44,7 @@ def test_float32_tables_keep_a_bfloat16_models_angles(device):
 
 @pytest.mark.parametrize("rotated", [64, 24, 6])
 def test_float32_tables_beside_16_bits(device, rotated):
-    sample = sample_of((2, 5, 9, 64), 2, rotated)
+    sample = Rotated((2, 5, 9, 64), 2, rotated)
     dtypes = [torch.bfloat16] * 2 + [torch.float32] * 2
     tensors = [
         torch.randn(s, device=device).to(d) for s, d in zip(sample.shapes, dtypes, strict=True)
@@ -78,7 +78,7 @@ def test_drawn_shapes_and_strides(device):
         torch.manual_seed(0)
         batch, heads, key_heads, tokens = (data.draw(st.integers(0, 6)) for _ in range(4))
         width = data.draw(st.sampled_from([2, 5, 8, 16, 24, 64, 80, 128]))
-        sample = sample_of(
+        sample = Rotated(
             (batch, heads, tokens, width),
             key_heads,
             width // data.draw(st.sampled_from([2, 2, 4, 8])) * 2,
@@ -97,7 +97,7 @@ def test_drawn_shapes_and_strides(device):
 class TestOnAGpu:
     @pytest.mark.parametrize("shape", [(70_000, 2, 1, 16), (1, 70_000, 2, 16), (1, 2, 70_000, 16)])
     def test_sizes(self, shape):
-        check_sample(SPEC, sample_of(shape, 1), torch.bfloat16, "cuda")
+        check_sample(SPEC, Rotated(shape, 1), torch.bfloat16, "cuda")
 
     @pytest.mark.large
     @pytest.mark.xdist_group("large")

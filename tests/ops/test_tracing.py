@@ -15,6 +15,7 @@ from support import (
     gradients,
     joined,
     run_python,
+    typical_sample,
 )
 from warpsmith.testing import LAYOUTS, random_tensor
 from warpsmith.testing.harness import as_list
@@ -57,6 +58,17 @@ def test_opcheck(spec, device):
     names = [parameter.name for parameter in spec.op.torch_op._schema.arguments]
     report = torch.library.opcheck(spec.op.torch_op, (), dict(zip(names, arguments, strict=True)))
     assert set(report.values()) == {"SUCCESS"}
+
+
+@each_op
+def test_a_reference_is_one_graph(spec):
+    """Without a build it is what `torch.compile` sees, and the benchmark compiles it as a peer."""
+    for sample in (typical_sample(spec), max(spec.samples, key=lambda s: len(s.shapes))):
+        tensors = spec.suited([random_tensor(s, torch.float16, "cpu") for s in sample.shapes])
+        for function in (spec.reference(sample), spec.reference(sample, as_peer=True)):
+            torch.compiler.reset()
+            compiled = torch.compile(function, fullgraph=True, backend="eager")
+            assert_close(compiled(*tensors), function(*tensors))
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])

@@ -1,6 +1,7 @@
 """Times one case: checks it, then sets our kernel against PyTorch eager and `torch.compile`."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -199,9 +200,11 @@ def launch_once(case: Case, *, ladder: bool) -> Row:
 def compile_ahead(cases: Sequence[Case]) -> None:
     """Fills Inductor's cache on disk. Several processes can do this at once; timing cannot."""
     for case in filter(is_worth_compiling, cases):
-        workload = Workload(case, "cuda")
-        workload.contender(workload.compiled())()
-        del workload
+        # The case then fails again when it is timed, where that is reported.
+        with contextlib.suppress(RuntimeError):
+            workload = Workload(case, "cuda")
+            workload.contender(workload.compiled())()
+            del workload
         torch.cuda.empty_cache()
 
 

@@ -81,9 +81,11 @@ def broadcast_shapes(first: torch.Size, other: torch.Size) -> Sequence[int]:
 
 def is_autocast(tensor: Tensor) -> bool:
     device = tensor.device.type
-    return torch.amp.autocast_mode.is_autocast_available(device) and torch.is_autocast_enabled(
+    # Dynamo cannot trace the general question.
+    has_autocast = device in ("cpu", "cuda") or torch.amp.autocast_mode.is_autocast_available(
         device
     )
+    return has_autocast and torch.is_autocast_enabled(device)
 
 
 def product_dtype(tensor: Tensor) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Rotary position embedding."""
 
+import math
 from functools import partial
 
 import torch
@@ -94,28 +95,43 @@ def _floors(call: Evidence, operands: list[Tensor]) -> list[Tensor]:
     return [EPS32 * x.norm(dim=-1, keepdim=True) * (cos + sin) / root for x in operands]
 
 
-def sample_of(
-    q: Shape, key_heads: int, rotated: int | None = None, *, batch: Shape = (), **options: bool
-) -> Sample:
-    table = (*batch, q[2], q[3] if rotated is None else rotated)
-    return Sample(q, (q[0], key_heads, *q[2:]), table, table, **options)
+class Rotated(Sample):
+    """Queries of this shape, keys with that many heads, and tables with a `batch` or none."""
+
+    def __init__(
+        self,
+        q: Shape,
+        key_heads: int,
+        rotated: int | None = None,
+        *,
+        batch: Shape = (),
+        **options: bool,
+    ) -> None:
+        table = (*batch, q[2], q[3] if rotated is None else rotated)
+        super().__init__(q, (q[0], key_heads, *q[2:]), table, table, **options)
+
+    def shrunk(self, elements: int, *, is_product: bool) -> tuple[Shape, ...]:
+        """By fewer tokens."""
+        q = self.shapes[0]
+        tokens = max(1, min(q[2], q[2] * elements // math.prod(q)))
+        return tuple((*shape[:-2], tokens, shape[-1]) for shape in self.shapes)
 
 
 _SAMPLES = [
-    sample_of((0, 2, 3, 8), 1),
-    sample_of((2, 2, 0, 8), 1),
-    sample_of((2, 3, 2, 16), 0),
-    sample_of((1, 2, 3, 8), 1, 0),
-    sample_of((5, 6, 7, 64), 5),
-    sample_of((2, 8, 33, 128), 2, batch=(2,)),
-    sample_of((3, 4, 9, 64), 9, batch=(1,), interleaved=True),
-    sample_of((2, 5, 9, 72), 1, 16, batch=(2,)),
-    sample_of((2, 3, 5, 80), 3, 24, interleaved=True),
-    sample_of((2, 3, 5, 22), 1, 20),
-    sample_of((2, 3, 5, 7), 2, 6),
-    sample_of((2, 1, 5, 13), 2, 10, interleaved=True),
+    Rotated((0, 2, 3, 8), 1),
+    Rotated((2, 2, 0, 8), 1),
+    Rotated((2, 3, 2, 16), 0),
+    Rotated((1, 2, 3, 8), 1, 0),
+    Rotated((5, 6, 7, 64), 5),
+    Rotated((2, 8, 33, 128), 2, batch=(2,)),
+    Rotated((3, 4, 9, 64), 9, batch=(1,), interleaved=True),
+    Rotated((2, 5, 9, 72), 1, 16, batch=(2,)),
+    Rotated((2, 3, 5, 80), 3, 24, interleaved=True),
+    Rotated((2, 3, 5, 22), 1, 20),
+    Rotated((2, 3, 5, 7), 2, 6),
+    Rotated((2, 1, 5, 13), 2, 10, interleaved=True),
 ]
-_LLAMA = sample_of((8, 32, 2048, 128), 8)
+_LLAMA = Rotated((8, 32, 2048, 128), 8)
 # As models have them: [B, S, H, D] in memory.
 _VIEWS = "middle_swapped,middle_swapped,contiguous,contiguous"
 
@@ -138,13 +154,13 @@ FAMILY = Family(
     ],
     sweep=[
         any_shape("rope", _LLAMA),
-        any_shape("rope", sample_of((4, 32, 2048, 64), 8, batch=(4,)), layout=_VIEWS),
-        any_shape("rope", sample_of((8, 16, 2048, 256), 16, 64, interleaved=True), layout=_VIEWS),
-        any_shape("rope", sample_of((8, 14, 2048, 80), 2, 20), layout=_VIEWS),
-        any_shape("rope", sample_of((4, 32, 2048, 128), 8), torch.float32, layout=_VIEWS),
+        any_shape("rope", Rotated((4, 32, 2048, 64), 8, batch=(4,)), layout=_VIEWS),
+        any_shape("rope", Rotated((8, 16, 2048, 256), 16, 64, interleaved=True), layout=_VIEWS),
+        any_shape("rope", Rotated((8, 14, 2048, 80), 2, 20), layout=_VIEWS),
+        any_shape("rope", Rotated((4, 32, 2048, 128), 8), torch.float32, layout=_VIEWS),
     ],
     ladder=[Case("rope", _LLAMA, layout=_VIEWS)],
     size_option=SizeOption(
-        "--rope", ["B", "H", "S", "D"], lambda *shape: [Case("rope", sample_of(shape, shape[1]))]
+        "--rope", ["B", "H", "S", "D"], lambda *shape: [Case("rope", Rotated(shape, shape[1]))]
     ),
 )
