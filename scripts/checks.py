@@ -59,7 +59,7 @@ def lint() -> bool:
 
 
 def build() -> bool:
-    """compiling every kernel and the binding, unless they are built (10 minutes on two cores)"""
+    """compiling every kernel and the binding, unless built (10 minutes an architecture on two cores)"""
     try:
         loader.build()
     except BuildError as failure:
@@ -89,7 +89,7 @@ def cpp() -> bool:
 
 
 def tidy() -> bool:
-    """clang-tidy on the host code (8 minutes on two cores)"""
+    """clang-tidy on the host code (20 minutes on two cores)"""
     prefix = _library().prefix
     pytorch = Path(torch.__file__).parent / "include"
     fetched = Path("build/tests/cpp/_deps/googletest-src/googletest/include")
@@ -122,7 +122,7 @@ def tidy() -> bool:
 
 
 def pytest() -> bool:
-    """the Python tests, which also build and install the package (15 minutes on two cores)"""
+    """the Python tests, which also build and install the package (40 minutes on two cores)"""
     # Workers that each spin a thread for every core take many times as long.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     return _python("pytest", "-q", f"-n{min(tools.job_count(), 8)}", "--dist=loadgroup")

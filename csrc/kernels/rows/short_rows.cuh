@@ -14,8 +14,10 @@ namespace warpsmith::rows {
 
 inline constexpr int kRowsPerTeam = 2;
 
+// Left to itself, ptxas holds a long program of two inputs to 64 registers, and spills.
 template <class Program>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads,
+                                  Program::kSkipsPadding&& Program::kInputs == 2 ? 1 : 0)
     short_rows(const __grid_constant__ typename Program::Problem problem, int team_bits) {
   using In = typename Program::In;
   using Out = typename Program::Out;
