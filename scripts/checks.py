@@ -59,7 +59,7 @@ def lint() -> bool:
 
 
 def build() -> bool:
-    """compiling every kernel and the binding, unless built (10 minutes an architecture on two cores)"""
+    """compiling every kernel and the binding, unless built (10 minutes an architecture)"""
     try:
         loader.build()
     except BuildError as failure:
