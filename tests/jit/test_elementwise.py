@@ -105,7 +105,9 @@ def test_each_function_and_its_slopes_are_pytorchs(function, kernel_device):
         ours = op(*inputs)
         our_grads = gradients(ours, inputs)
     theirs = FUNCTIONS[function].torch(*inputs)
-    assert_close(ours, theirs)
+    # On some CPUs PyTorch's gelu of infinity is NaN.
+    is_infinite = (rows[:, 0] == torch.inf) & (function == "gelu")
+    assert_close(ours, theirs.masked_fill(is_infinite, torch.inf))
     zeros = [torch.zeros_like(ours)] * len(inputs)
     their_grads = (
         gradients(theirs, inputs, materialize_grads=True) if theirs.requires_grad else zeros

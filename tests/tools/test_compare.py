@@ -69,9 +69,11 @@ def test_new_tensors_are_poisoned(any_device):
 def test_no_floor_lets_a_small_error_through(spec):
     def off_a_little(*args, **kwargs):
         result = spec.function(*args, **kwargs)
+        if isinstance(result, tuple):
+            return result[0] * 1.0002, result[1]
         return result * 1.0002 if result.is_floating_point() else result + 1
 
-    with pytest.raises(AssertionError, match="the output is wrong"):
+    with pytest.raises(AssertionError, match=r"(the output|output 0) is wrong"):
         check_sample(
             dataclasses.replace(spec, function=wraps(spec, off_a_little)),
             typical_sample(spec),
