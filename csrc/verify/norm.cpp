@@ -172,6 +172,8 @@ void check_norm(Checker& checker) {
       }
     }
   }
+  // Enough rows for a thread to take five packs.
+  check_forward(checker, {true, false, DType::kBFloat16, {{36000, 136}}});
   // Enough rows for the persistent kernel's stages to come round again.
   check_backward(checker, {true, true, DType::kBFloat16, {{1500, 4104}}});
 }

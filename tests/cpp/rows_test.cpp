@@ -14,7 +14,8 @@ void expect_covers(const rows::Shape& shape, const rows::Problem& problem, DType
   EXPECT_GE(problem.pieces.value() * problem.piece_length, problem.width);
   EXPECT_TRUE(shape.kernel != rows::Kernel::kCluster || gpu.has_hopper_kernels);
   if (shape.kernel == rows::Kernel::kRegisters) {
-    EXPECT_LE(shape.packs_per_thread, 4);
+    const bool may_stretch = shape.even_rows && problem.inputs[1].data == nullptr;
+    EXPECT_LE(shape.packs_per_thread, may_stretch ? rows::kStretchedPacks : rows::kPacksPerThread);
     EXPECT_GE(shape.team * shape.packs_per_thread, problem.width / vector_width(dtype));
     EXPECT_GE(shape.team, problem.width % vector_width(dtype));
   }
@@ -58,6 +59,17 @@ TEST(NormSelection, TakesEveryMatrixOnEveryGpu) {
     EXPECT_LE(block.threads(), norm::kColumnThreads);
     expect_covers(plan, plan.problem, input.dtype, gpu);
   });
+}
+
+TEST(NormSelection, StretchesWhereThatHalvesTheTeam) {
+  const auto shape_of = [](int64_t width) {
+    const TensorView input = tensor(DType::kBFloat16, {65536, width});
+    const norm::Plan plan = select(norm::Args{true, {input}, input}, kHopper).plan();
+    return std::pair(plan.team, plan.packs_per_thread);
+  };
+  EXPECT_EQ(shape_of(520), std::pair(16, 5));
+  EXPECT_EQ(shape_of(768), std::pair(32, 3));
+  EXPECT_EQ(shape_of(1280), std::pair(32, 5));
 }
 
 TEST(NormSelection, SweepsOnceWhereParametersWantGradientsAndRowsAreVectors) {

@@ -22,6 +22,15 @@ def test_float16_squares_do_not_overflow(device):
     assert ws.rms_norm(x, 4096).unique().tolist() == [1]
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("native")
+@each_float
+@pytest.mark.parametrize("width", [136, 520, 1280])
+def test_many_rows_just_wider_than_a_power_of_two(dtype, width):
+    for spec in FAMILIES["norm"].specs[:2]:
+        check_sample(spec, Normed(spec.name, (40_001, width)), dtype, "cuda")
+
+
 def test_the_default_epsilon_of_rms_norm_is_float32s(device):
     x = torch.full((2, 8), 2**-12, dtype=torch.bfloat16, device=device)
     assert_right(ws.rms_norm(x, [8]), torch.full_like(x, 3**-0.5, dtype=torch.float64))

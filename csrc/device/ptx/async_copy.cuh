@@ -38,6 +38,32 @@ WS_DEVICE void copy_async_zero_filled(void* shared, const void* global, int byte
 #endif
 }
 
+// The same for a whole vector or none, which L2 should evict first.
+WS_DEVICE void copy_async_once(void* shared, const void* global, bool exists) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, policy; }"
+      :
+      : "r"(shared_address(shared)), "l"(global), "r"(exists ? kVectorBytes : 0)
+      : "memory");
+#else
+  copy_async_zero_filled(shared, global, exists ? kVectorBytes : 0);
+#endif
+}
+
+// A vector of a long run, for which L2 should fetch 256 bytes at a time.
+WS_DEVICE void copy_async_in_run(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;"
+               :
+               : "r"(shared_address(shared)), "l"(global)
+               : "memory");
+#else
+  copy_async_zero_filled(shared, global, kVectorBytes);
+#endif
+}
+
 WS_DEVICE void copy_async_or_zero(float* shared, const float* global, bool exists) {
 #if __CUDA_ARCH__ >= 800
   asm volatile(

@@ -12,6 +12,11 @@
 
 namespace warpsmith::norm {
 
+// The rows are taken from the last back, since the kernel before has left its last ones in L2.
+WS_DEVICE int64_t from_the_end(const GradientProblem& problem, int64_t count) {
+  return larger<int64_t>(problem.rows - 1 - count, 0);
+}
+
 // Over a team: part of a warp, or whole warps. Turns alternate between two sets of slots, so one
 // barrier a turn is enough.
 WS_DEVICE float2 team_sums(float2 sums, int team, int line, int turn) {
@@ -44,12 +49,13 @@ struct RowRing {
     const auto* row = reinterpret_cast<const Pack<T>*>(static_cast<const T*>(data) + start);
 #pragma unroll
     for (int i = 0; i < kPersistentPacks; ++i) {
-      if (places.exists(i)) ptx::copy_async(&at(stage, tensor, i), row + places.pack(i));
+      if (places.exists(i)) ptx::copy_async_in_run(&at(stage, tensor, i), row + places.pack(i));
     }
   }
 
-  WS_DEVICE void fetch(int stage, int64_t row) const {
-    if (row < problem.rows) {
+  WS_DEVICE void fetch(int stage, int64_t count) const {
+    if (count < problem.rows) {
+      const int64_t row = from_the_end(problem, count);
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         copy(stage, i, problem.inputs[i].data, problem.inputs[i].row_start(row));
@@ -110,7 +116,7 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
   const int rows_a_turn = gridDim.x * block.down;
   int64_t row = blockIdx.x * block.down + line;
   const auto statistics_of = [&](int64_t row) {
-    return problem.statistics[smaller(row, problem.rows - 1)];
+    return problem.statistics[from_the_end(problem, row)];
   };
   ptx::await_previous_grid();
 
@@ -153,7 +159,7 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
     if constexpr (!Centred) sums.x = 0.0F;
     const float2 means = formula.means(problem, team_sums(sums, block.across, line, turn));
 
-    T* output = static_cast<T*>(problem.output) + row * problem.width;
+    T* output = static_cast<T*>(problem.output) + from_the_end(problem, row) * problem.width;
     each_pack([&](int i, auto& grad, auto& weight, auto& normed) {
       float results[N];
       widen(ring.tensors() == 3 ? ring.at(stage, 2, i) : Pack<T>{}, results);

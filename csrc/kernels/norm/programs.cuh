@@ -13,6 +13,7 @@ template <class T, bool Centred, int Inputs>
 struct Forward : rows::ProgramOf<Problem, T, Inputs> {
   using Reducer = std::conditional_t<Centred, Moments, Sum>;
   using State = typename Reducer::State;
+  static constexpr bool kStretches = Inputs == 1;
 
   const Problem& problem;
   int64_t row;

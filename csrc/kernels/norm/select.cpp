@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "kernels/norm/launchers.h"
 
 namespace warpsmith::norm {
@@ -7,6 +9,8 @@ constexpr int kStateBytes = 12;
 // More than softmax's: with no exponentials to hide, a norm needs less occupancy, and shared memory
 // would take the L1 cache from its weights.
 constexpr int kRegisterPacks = 2048;
+// Of an SM, in the backward sweep. Twice as many measured 1% slower on an H100.
+constexpr int kBytesInFlight = 64 * 1024;
 constexpr int kColumnBlocksAnSm = 4;
 constexpr int kFewestRowsAThread = 8;
 
@@ -26,6 +30,7 @@ Selection<rows::Shape> shape_of_rows(rows::Situation situation, rows::Problem& p
                                      std::optional<rows::Kernel> kernel) {
   situation.state_bytes = kStateBytes;
   situation.most_register_packs = kRegisterPacks;
+  situation.stretches = situation.inputs == 1;
   return rows::shape_for(situation, problem, kernel);
 }
 
@@ -35,8 +40,11 @@ size_t bytes_of_partials(const GradientProblem& problem) {
 
 // Lanes of a narrow team move a whole line together, since the copies pass by the L1 cache.
 int persistent_team(int64_t packs) {
-  const int64_t team =
-      larger(ceil_div(packs, kPersistentPacks), smaller<int64_t>(packs, rows::kPacksPerLine));
+  // Wide rows take smaller turns: 6 us less of 480 at 16384 x 8192, on an H100.
+  const bool is_wide =
+      packs > kPersistentThreads / 2 * 3 && packs <= int64_t{2} * kPersistentThreads;
+  const int64_t team = larger(ceil_div(packs, is_wide ? 2 : kPersistentPacks),
+                              smaller<int64_t>(packs, rows::kPacksPerLine));
   return static_cast<int>(team <= kWarpSize ? ceil_power_of_two(team) : round_up(team, kWarpSize));
 }
 
@@ -71,7 +79,7 @@ Selection<GradientPlan> plan_persistent(GradientPlan plan, const GradientArgs& a
       static_cast<int>(round_up(ceil_div(problem.rows, turns * facts.sm_count), teams_a_warp));
   problem.block = ColumnBlock::of(plan.team, teams);
   problem.parts = static_cast<int>(smaller<int64_t>(facts.sm_count, ceil_div(problem.rows, teams)));
-  problem.stages = smaller(kMostStages, room / (teams * team_bytes));
+  problem.stages = std::clamp(smaller(room, kBytesInFlight) / (teams * team_bytes), 2, kMostStages);
   plan.threads = problem.block.threads();
   plan.shared_bytes = weight_bytes + problem.stages * teams * team_bytes;
   plan.workspace_bytes = bytes_of_partials(problem);

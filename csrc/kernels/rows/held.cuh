@@ -4,6 +4,7 @@
 //   kInputs, kPackWidth     how many rows it reads, and how many elements move together
 //   kReduces, kMaps         a program may leave out either step
 //   kSkipsPadding           it spends nothing on packs that do not exist
+//   kStretches              as Situation::stretches
 //   Reducer, padding()      how states merge, and what stands in for packs past the row's end
 //   Program(problem, row)
 //   push(state, held, places)    adds this thread's packs
@@ -96,6 +97,7 @@ struct ProgramOf {
   static constexpr bool kReduces = true;
   static constexpr bool kMaps = true;
   static constexpr bool kSkipsPadding = true;
+  static constexpr bool kStretches = false;
 
   static WS_DEVICE float padding() { return 0.0F; }
 };

@@ -42,6 +42,9 @@ auto registers_for(const Shape& shape) {
   const int packs = shape.packs_per_thread;
   if constexpr (Program::kSkipsPadding) {
     constexpr int kUsual = kPacksPerThread / Program::kInputs;
+    if constexpr (Program::kStretches) {
+      if (packs == kStretchedPacks) return registers<Program, kStretchedPacks, EvenRow<Program>>;
+    }
     if (packs > kUsual) return registers<Program, kPacksPerThread>;
     return shape.even_rows ? registers<Program, kUsual, EvenRow<Program>>
                            : registers<Program, kUsual>;

@@ -18,6 +18,8 @@ inline constexpr int kMaxThreads = 512;
 // At most. With two, a width just past a power of two leaves half the lanes idle: a bfloat16
 // softmax of width 520 took 312 us against 193 on an H100.
 inline constexpr int kPacksPerThread = 4;
+// A program that takes one more fills its lanes at widths just past a power of two.
+inline constexpr int kStretchedPacks = kPacksPerThread + 1;
 inline constexpr int kPacksPerLine = 8;
 // For the kernels' own static shared memory.
 inline constexpr int kSharedMargin = 1024;
@@ -76,6 +78,7 @@ struct Situation {
   bool even_vectors = false;  // in every tensor, the rows are whole packs and evenly spaced
   bool dense = false;         // every tensor is contiguous, and begins on a vector
   bool holds_rows = true;     // the program both reduces and maps
+  bool stretches = false;     // it takes kStretchedPacks of even rows
   // Of all inputs together. Longer rows wait in shared memory, where they cost no occupancy.
   int most_register_packs = 512;
 };

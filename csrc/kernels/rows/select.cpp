@@ -45,7 +45,9 @@ class Chooser {
     }
     // Few rows get more threads each, down to one pack a thread.
     const int64_t filling = smaller(packs_, facts_.resident_threads() / 2 / problem_.rows);
-    int64_t team = larger(ceil_div(packs_, per_thread), filling);
+    const bool stretches =
+        situation_.stretches && shape.even_rows && packs_ <= int64_t{kWarpSize} * kStretchedPacks;
+    int64_t team = larger(ceil_div(packs_, stretches ? kStretchedPacks : per_thread), filling);
     // Lanes move a sector together, or two in longer rows. Each edge needs a thread of its own.
     const int64_t together = smaller<int64_t>(packs_, packs_ < 8 ? 2 : 4);
     const int64_t edges = smaller<int64_t>(max_edges(situation_.pack_width), problem_.width);

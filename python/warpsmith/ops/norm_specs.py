@@ -108,7 +108,7 @@ def _case(name: str, shape: Shape, *args: Any, **options: Any) -> Case:
 
 
 _LARGE = (16384, 8192)
-_WIDTHS = (3, 8, 47, 128, 520, 1024, 3001, 16384, 65536, 262144)
+_WIDTHS = (3, 8, 47, 128, 520, 1024, 1152, 3001, 16384, 65536, 262144)
 
 FAMILY = Family(
     "norm",
