@@ -89,7 +89,7 @@ def cpp() -> bool:
 
 
 def tidy() -> bool:
-    """clang-tidy on the host code (20 minutes on two cores)"""
+    """clang-tidy on the host code"""
     prefix = _library().prefix
     pytorch = Path(torch.__file__).parent / "include"
     fetched = Path("build/tests/cpp/_deps/googletest-src/googletest/include")
@@ -107,7 +107,21 @@ def tidy() -> bool:
         '-DWS_ARCHITECTURES=""',
         "-DWS_HOPPER_KERNELS=1",
         "-DTORCH_EXTENSION_NAME=binding",
+        # At full depth the analyser spends minutes a file inside PyTorch's and GoogleTest's code.
+        *("-Xclang", "-analyzer-config", "-Xclang", "mode=shallow"),
     ]
+    # The binding as one file, to go through PyTorch's headers once. The analyser follows the
+    # includes of a file only if it has this name.
+    files = _cpp_files(".cpp")
+    bindings = [file for file in files if file.parent.name == "bindings"]
+    together = Path("build/UnifiedSource-binding.cpp")
+    together.write_text(
+        "".join(
+            f'#include "bindings/{file.name}"  // NOLINT(bugprone-suspicious-include)\n'
+            for file in bindings
+        )
+    )
+    files = [together, *(file for file in files if file not in bindings)]
 
     def check(file: Path) -> bool:
         standard = "-std=c++20" if "binding" in str(file) else "-std=c++17"
@@ -118,7 +132,7 @@ def tidy() -> bool:
         return finished.returncode == 0
 
     with ThreadPoolExecutor(tools.job_count()) as pool:
-        return all(list(pool.map(check, _cpp_files(".cpp"))))
+        return all(list(pool.map(check, files)))
 
 
 def pytest() -> bool:

@@ -66,14 +66,12 @@ class Round:
         )
         results = json.loads(finished.stdout)
         self._record(sections, results)
-        missed = [row for row in results["rows"] if row.get("ratio", 0) < (row.get("bar") or 0)]
+        from warpsmith.bench.report import misses_bar
+
+        missed = [row for row in results["rows"] if "error" not in row and misses_bar(row)]
         for row in missed:
-            print(f"below its bar of {row['bar']}: {row['case']}, at {row['ratio']}")
-        for row in results["rows"]:
-            peaks = row.get("peak_megabytes", {})
-            if "memory_bar" in row and peaks["warpsmith"] > row["memory_bar"] * peaks["eager"]:
-                print(f"above its share of eager's memory: {row['case']}, at {peaks}")
-                missed.append(row)
+            peaks = f", in {row['peak_megabytes']} MB" if "memory_bar" in row else ""
+            print(f"misses its bar of {row['bar']}: {row['case']}, at {row['ratio']}{peaks}")
         return finished.returncode == 0 and results["native"] and not missed
 
     def build(self) -> bool:
@@ -89,9 +87,11 @@ class Round:
 
     def sanitizer(self) -> bool:
         """The self-check program alone, under memcheck and under racecheck, all side by side."""
-        built = self._run(
-            sys.executable, "scripts/verify_cuda_kernels.py", "--build-only", capture=True
-        )
+        from warpsmith._native import loader
+
+        library = loader.find_library()
+        flags = ["--build-only", *([f"--library={library.file}"] if library else [])]
+        built = self._run(sys.executable, "scripts/verify_cuda_kernels.py", *flags, capture=True)
         tools = [
             ["compute-sanitizer", "--error-exitcode=1", f"--tool={tool}"]
             for tool in ("memcheck", "racecheck")
@@ -152,6 +152,7 @@ def main() -> int:
     options.folder.mkdir(parents=True, exist_ok=True)
     this_round = Round(options.folder.absolute(), options.families, options.timeout)
     os.chdir(ROOT)
+    sys.path.insert(0, str(ROOT / "python"))
     os.environ.update(checkout_variables(), WARPSMITH_TEST_GPU="1", OMP_NUM_THREADS="1")
 
     failed = []

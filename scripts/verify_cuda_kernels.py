@@ -5,6 +5,7 @@ It exits with 0 if all match, 1 on a mismatch or a failed build, and 3 if there 
 """
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -25,11 +26,11 @@ FAMILIES = sorted(
 HOPPER = "9.0a"
 
 
-def files_for(families: list[str]) -> list[Path]:
+def files_for(families: list[str], *folders: str) -> list[Path]:
     left_out = set(FAMILIES) - set(families)
     return [
         path
-        for path in sources.source_files(CSRC, "core", "kernels", "verify")
+        for path in sources.source_files(CSRC, *folders)
         if path.suffix in (".cpp", ".cu") and left_out.isdisjoint([path.parent.name, path.stem])
     ]
 
@@ -44,18 +45,19 @@ def gencode(architecture: str, file: Path) -> str:
     return f"-gencode=arch=compute_{number},code=[sm_{number},compute_{number}]"
 
 
-def build(families: list[str], folder: Path, keep: bool) -> Path:
+def build(families: list[str], folder: Path, keep: bool, library: Path | None) -> Path:
     compiler = toolchain.find_cuda_compiler()
     targets = [HOPPER]  # with no GPU, the one for which every file compiles
     if driver.visible_capabilities():
         targets = architectures.choose(toolchain.supported_capabilities(compiler.nvcc))
     has_hopper = any(target.startswith(HOPPER) for target in targets)
-    files = [path for path in files_for(families) if has_hopper or not path.stem.endswith("_sm90a")]
+    files = files_for(families, *([] if library else ["core", "kernels"]), "verify")
+    files = [path for path in files if has_hopper or not path.stem.endswith("_sm90a")]
     contents = sources.hash_files(
         CSRC, sources.source_files(CSRC, "core", "device", "kernels", "verify")
     )
     work = folder.absolute() / sources.digest(
-        contents, families, compiler.nvcc.version, targets, keep
+        contents, families, compiler.nvcc.version, targets, keep, str(library)
     )
     program = work / "warpsmith_verify"
     if program.exists():
@@ -90,7 +92,9 @@ def build(families: list[str], folder: Path, keep: bool) -> Path:
     with ThreadPoolExecutor(tools.job_count()) as pool:
         objects = list(pool.map(compile_file, files))
     libraries = [f"-L{folder}" for folder in compiler.toolkit.libraries]
-    run_nvcc("Linking", work, "-arch=sm_75", *libraries, *objects, "-o", "linked")
+    if library:
+        libraries += [str(library), "-Xlinker", f"-rpath={library.parent}"]
+    run_nvcc("Linking", work, "-arch=sm_75", *objects, *libraries, "-o", "linked")
     return (work / "linked").rename(program)
 
 
@@ -101,11 +105,16 @@ def main() -> int:
     add("--build-dir", type=Path, default=ROOT / "build" / "verify", help="kept for the next run")
     add("--build-only", action="store_true", help="print the program's path, and do not run it")
     add("--keep", action="store_true", help="keep each file's PTX and its use of registers")
+    add("--library", type=os.path.abspath, help="check this libwarpsmith_kernels.so, already built")
     options = parser.parse_args()
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"{', '.join(sorted(unknown))} is no family; wanted {', '.join(FAMILIES)}")
+    if options.library and not os.path.isfile(options.library):
+        parser.error(f"{options.library} is no file; wanted a built kernel library")
+    families = sorted(set(options.families)) or FAMILIES
+    library = options.library and Path(options.library)
     try:
-        program = build(sorted(set(options.families)) or FAMILIES, options.build_dir, options.keep)
+        program = build(families, options.build_dir, options.keep, library)
     except (BuildError, UnavailableError) as error:
         print(error, file=sys.stderr)
         return 1 if isinstance(error, BuildError) else 3

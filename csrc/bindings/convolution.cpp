@@ -11,7 +11,6 @@ namespace warpsmith::binding {
 namespace {
 
 using convolution::Pass;
-using Ints = at::IntArrayRef;
 
 // Each list has one number for both axes, or one for each.
 struct Geometry {

@@ -3,7 +3,6 @@
 
 namespace warpsmith::binding {
 
-using cross_entropy::Function;
 using cross_entropy::LogSum;
 using cross_entropy::Totals;
 
@@ -91,8 +90,6 @@ void Criterion::add_up(const Tensor& losses, const Tensor& result, const Tensor&
 
 namespace {
 
-using Name = std::string_view;
-
 int64_t class_dim(const Tensor& input) {
   return input.dim() > 1 ? 1 : 0;
 }
@@ -142,7 +139,7 @@ struct CrossEntropyBackward
                     static_cast<LogSum*>(view_of(kept).data),
                     criterion.per_row(upstream),
                     static_cast<const Totals*>(totals.const_data_ptr())},
-                   Function::kGradient,
+                   cross_entropy::Function::kGradient,
                    {},
                    view_of(classes_last(gradient))},
                   input);

@@ -10,7 +10,6 @@
 namespace warpsmith::binding {
 
 using elementwise::Formula;
-using elementwise::Function;
 
 std::optional<Activation> find_activation(std::string_view name) {
   if (name == "silu") return Activation::kSilu;
@@ -42,9 +41,7 @@ void run_elementwise(Call& call, const Formula& formula, Tensors inputs, Tensors
 
 namespace {
 
-using Name = std::string_view;
-
-Formula formula_of(Function function, Name activation) {
+Formula formula_of(elementwise::Function function, Name activation) {
   return {function, find_activation(activation).value_or(Activation::kSilu)};
 }
 
@@ -91,7 +88,8 @@ struct Scale : Op<Scale, Tensor(const Tensor&, const at::Scalar&)> {
     return unary_refusal(grad);
   }
   static Tensor run(Call& call, const Tensor& grad, const at::Scalar& factor) {
-    return run_unary(call, {Function::kAffine, {}, static_cast<float>(factor.toDouble())}, grad);
+    return run_unary(
+        call, {elementwise::Function::kAffine, {}, static_cast<float>(factor.toDouble())}, grad);
   }
 };
 
@@ -114,10 +112,10 @@ struct Add : Op<Add, Tensor(const Tensor&, const Tensor&, const at::Scalar&)> {
   static Tensor run(Call& call, const Tensor& input, const Tensor& other, const at::Scalar& alpha) {
     if (is_number(input, other)) {
       const auto shift = static_cast<float>(alpha.toDouble() * other.item().toDouble());
-      return run_unary(call, {Function::kAffine, {}, 1.0F, shift}, input);
+      return run_unary(call, {elementwise::Function::kAffine, {}, 1.0F, shift}, input);
     }
-    return run_binary(call, {Function::kAdd, {}, static_cast<float>(alpha.toDouble())}, input,
-                      other);
+    return run_binary(call, {elementwise::Function::kAdd, {}, static_cast<float>(alpha.toDouble())},
+                      input, other);
   }
   static void save(Context& context, const Tensor& /*output*/, const Tensor& input,
                    const Tensor& other, const at::Scalar& alpha) {
@@ -148,8 +146,8 @@ struct ActivationBackward : Op<ActivationBackward, Tensor(const Tensor&, const T
   }
   static Tensor run(Call& call, const Tensor& grad, const Tensor& input, Name activation) {
     Tensor output = empty_binary_output(input, grad);
-    run_elementwise(call, formula_of(Function::kActivateBackward, activation), {grad, input},
-                    {output});
+    run_elementwise(call, formula_of(elementwise::Function::kActivateBackward, activation),
+                    {grad, input}, {output});
     return output;
   }
 };
@@ -169,8 +167,8 @@ struct GateBackward
     TORCH_CHECK(at::is_expandable_to(gate.sizes(), grad.sizes()) &&
                     at::is_expandable_to(up.sizes(), grad.sizes()),
                 "warpsmith._gate_backward: `grad` must have the output's shape");
-    run_elementwise(call, formula_of(Function::kGateBackward, activation), {grad, gate, up},
-                    {gate_grad, up_grad});
+    run_elementwise(call, formula_of(elementwise::Function::kGateBackward, activation),
+                    {grad, gate, up}, {gate_grad, up_grad});
     return {gate_grad, up_grad};
   }
 };
@@ -182,7 +180,8 @@ struct Activate : Op<Self, Tensor(const Tensor&, Options...)> {
     return unary_refusal(input, Self::activation(options...));
   }
   static Tensor run(Call& call, const Tensor& input, Options... options) {
-    return run_unary(call, formula_of(Function::kActivate, Self::activation(options...)), input);
+    return run_unary(
+        call, formula_of(elementwise::Function::kActivate, Self::activation(options...)), input);
   }
   static void save(Context& context, const Tensor& /*output*/, const Tensor& input,
                    Options... options) {
@@ -202,7 +201,8 @@ struct Gate : Op<Self, Tensor(const Tensor&, const Tensor&, Options...)> {
     return binary_refusal(gate, up, Self::activation(options...));
   }
   static Tensor run(Call& call, const Tensor& gate, const Tensor& up, Options... options) {
-    return run_binary(call, formula_of(Function::kGate, Self::activation(options...)), gate, up);
+    return run_binary(call, formula_of(elementwise::Function::kGate, Self::activation(options...)),
+                      gate, up);
   }
   static void save(Context& context, const Tensor& /*output*/, const Tensor& gate, const Tensor& up,
                    Options... options) {

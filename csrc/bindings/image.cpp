@@ -11,8 +11,6 @@
 namespace warpsmith::binding {
 namespace {
 
-using Ints = at::IntArrayRef;
-using Name = std::string_view;
 using at::TensorList;
 
 template <class Self, class... Arguments>
@@ -27,7 +25,7 @@ TensorList list_of(const OptionalTensor& tensor) {
   return tensor ? TensorList(*tensor) : TensorList();
 }
 
-const char* refusal_of(TensorList images, TensorList uv = {}) {
+const char* refusal_of_images(TensorList images, TensorList uv = {}) {
   if (images.empty() || (!uv.empty() && uv.size() != images.size())) return "a plane is missing";
   const at::ScalarType dtype = images[0].scalar_type();
   if (dtype != at::kByte && dtype != at::kHalf && dtype != at::kFloat)
@@ -98,7 +96,7 @@ struct Resize : ImageOp<Resize<Images>, Images, Ints, Name, bool> {
   }
 
   static const char* refusal(Images images, Ints /*size*/, Name /*mode*/, bool /*antialias*/) {
-    return refusal_of(images);
+    return refusal_of_images(images);
   }
 
   static Tensor run(Call& call, Images images, Ints size, Name mode, bool antialias) {
@@ -144,7 +142,7 @@ struct Preprocess
 
   template <class... Others>
   static const char* refusal(Images images, const Others&... others) {
-    return refusal_of(images, list_of(std::get<sizeof...(others) - 1>(std::tie(others...))));
+    return refusal_of_images(images, list_of(std::get<sizeof...(others) - 1>(std::tie(others...))));
   }
 
   static Tensor run(Call& call, Images images, Ints size, Ints crop,
@@ -188,7 +186,7 @@ struct Convert : ImageOp<Convert, const Tensor&, Name, Name, Name, bool, const O
 
   static const char* refusal(const Tensor& images, Name /*source*/, Name /*target*/,
                              Name /*matrix*/, bool /*full_range*/, const OptionalTensor& uv) {
-    return refusal_of(images, list_of(uv));
+    return refusal_of_images(images, list_of(uv));
   }
 
   static Tensor run(Call& call, const Tensor& images, Name source, Name target, Name matrix,
@@ -215,7 +213,7 @@ struct Remap : ImageOp<Remap, const Tensor&, const Tensor&, const Tensor&> {
       if (map.device() != images.device() || map.dim() != 2 || !map.is_floating_point())
         return "a map is not a matrix of floats on the images' device";
     }
-    return refusal_of(images);
+    return refusal_of_images(images);
   }
 
   static Tensor run(Call& call, const Tensor& images, const Tensor& map_x, const Tensor& map_y) {
@@ -232,7 +230,9 @@ struct Remap : ImageOp<Remap, const Tensor&, const Tensor&, const Tensor&> {
 struct Undistort : ImageOp<Undistort, const Tensor&, Floats> {
   static constexpr const char* kName = "undistort";
 
-  static const char* refusal(const Tensor& images, Floats /*camera*/) { return refusal_of(images); }
+  static const char* refusal(const Tensor& images, Floats /*camera*/) {
+    return refusal_of_images(images);
+  }
 
   static Tensor run(Call& call, const Tensor& images, Floats camera) {
     Tensor output = new_tensor(images.sizes(), images.scalar_type());

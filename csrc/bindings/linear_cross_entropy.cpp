@@ -13,8 +13,6 @@
 namespace warpsmith::binding {
 namespace {
 
-using cross_entropy::Function;
-using Name = std::string_view;
 using OptionalIndex = std::optional<int64_t>;
 // Of the input, the weight and the bias.
 using Wanted = std::array<bool, 3>;
@@ -140,7 +138,7 @@ class Sweep {
 
   void run_loss(int64_t first, const Tensor& logits) {
     cross_entropy::Args args{{criterion_.labels(first), criterion_.per_row(losses_, first)},
-                             Function::kLoss,
+                             cross_entropy::Function::kLoss,
                              {view_of(logits)},
                              view_of(logits)};
     const bool fuses =
@@ -155,7 +153,7 @@ class Sweep {
       args.log_sums = static_cast<cross_entropy::LogSum*>(log_sums.data_ptr());
       call_.run(args, cross_entropy::kLinearVariants);
     }
-    args.function = fuses ? Function::kBoth : Function::kGradient;
+    args.function = fuses ? cross_entropy::Function::kBoth : cross_entropy::Function::kGradient;
     call_.run(args, cross_entropy::kLinearVariants);
   }
 

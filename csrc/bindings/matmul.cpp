@@ -6,7 +6,6 @@
 namespace warpsmith::binding {
 namespace {
 
-using Name = std::string_view;
 using OptionalName = std::optional<Name>;
 
 // An operand is needed only for the other's gradient.

@@ -124,6 +124,7 @@ class EagerOp {
       case c10::TypeKind::TensorType:
         return THPVariable_CheckExact(object) && pushed(THPVariable_Unpack(object));
       case c10::TypeKind::IntType:
+      case c10::TypeKind::SymIntType:
         return integer && pushed(*integer);
       case c10::TypeKind::NumberType:
         if (integer) return pushed(*integer);

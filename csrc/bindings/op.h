@@ -26,6 +26,8 @@ namespace warpsmith::binding {
 
 using Context = torch::autograd::AutogradContext;
 using Gradients = torch::autograd::variable_list;
+using Name = std::string_view;
+using Ints = at::IntArrayRef;
 using OptionalTensor = std::optional<Tensor>;
 using OptionalDtype = std::optional<at::ScalarType>;
 using TensorPair = std::tuple<Tensor, Tensor>;
@@ -123,6 +125,8 @@ struct Op<Self, Result(Arguments...)> {
 
   // Why `auto` should leave a call that the kernels can take to PyTorch, or null.
   static const char* slower(Arguments...) { return nullptr; }
+  // The same for a call and its backward pass together. It sees traced tensors.
+  static const char* slower_to_train(Arguments...) { return nullptr; }
   static constexpr bool kDifferentiable = true;
   static constexpr const char* kWithoutBackward = "second derivatives come from PyTorch";
   // An op that stands in for another in its forward pass goes by that one's name in reports.
@@ -228,7 +232,11 @@ struct Op<Self, Result(Arguments...)> {
       if (c10::GradMode::is_enabled() &&
           any_tensor([](const Tensor& t) { return t.requires_grad(); }, arguments...)) {
         if constexpr (detail::kHasBackward<Self>) {
-          current_backend();  // logs the choice before the node takes its number
+          // Asking for the backend also logs the choice, before the node takes its number.
+          if (current_backend() == Backend::kAuto && !variant) {
+            if (const char* reason = Self::slower_to_train(arguments...))
+              return decline({reason}, arguments..., variant);
+          }
           Recorded result = Backward::apply(detail::hidden(arguments)..., detail::hidden(variant));
           if constexpr (kIsPair) {
             return {result[0], result[1]};

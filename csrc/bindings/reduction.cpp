@@ -13,7 +13,6 @@
 namespace warpsmith::binding {
 namespace {
 
-using reduction::Function;
 using DimList = at::OptionalIntArrayRef;
 using DimMask = std::bitset<kMaxRank>;
 
@@ -51,8 +50,9 @@ const char* maximum_refusal(const Tensor& input, DimList dims) {
 }
 
 // The second result is for kMaxAndTies alone.
-std::tuple<Tensor, Tensor> reduce_to_both(Call& call, Function function, const Tensor& input,
-                                          DimList dims, bool keepdim, at::ScalarType dtype) {
+std::tuple<Tensor, Tensor> reduce_to_both(Call& call, reduction::Function function,
+                                          const Tensor& input, DimList dims, bool keepdim,
+                                          at::ScalarType dtype) {
   const DimMask mask = mask_of(input, dims);
   reduction::Args args{function, view_of(input)};
   Dims kept_sizes = args.input.sizes;
@@ -64,7 +64,7 @@ std::tuple<Tensor, Tensor> reduce_to_both(Call& call, Function function, const T
   const Tensor output = new_tensor(sizes, dtype);
   args.output = TensorView::contiguous(output.data_ptr(), view_of(output).dtype, kept_sizes);
   Tensor ties;
-  if (function == Function::kMaxAndTies) {
+  if (function == reduction::Function::kMaxAndTies) {
     ties = new_tensor(sizes, at::kFloat);
     args.ties = ties.data_ptr<float>();
   }
@@ -84,8 +84,8 @@ std::tuple<Tensor, Tensor> reduce_to_both(Call& call, Function function, const T
   return {output, ties};
 }
 
-Tensor reduce(Call& call, Function function, const Tensor& input, DimList dims, bool keepdim,
-              at::ScalarType dtype) {
+Tensor reduce(Call& call, reduction::Function function, const Tensor& input, DimList dims,
+              bool keepdim, at::ScalarType dtype) {
   return std::get<0>(reduce_to_both(call, function, input, dims, keepdim, dtype));
 }
 
@@ -106,7 +106,7 @@ Tensor with_dims_kept(Context& context, Tensor tensor) {
   return tensor;
 }
 
-template <class Self, Function Kind>
+template <class Self, reduction::Function Kind>
 struct Total : Op<Self, Tensor(const Tensor&, DimList, bool, OptionalDtype)> {
   static const char* refusal(const Tensor& input, DimList dims, bool /*keepdim*/,
                              OptionalDtype dtype) {
@@ -133,7 +133,7 @@ struct Total : Op<Self, Tensor(const Tensor&, DimList, bool, OptionalDtype)> {
   static Gradients backward(Context& context, const Tensor& grad) {
     const auto sizes = context.saved_data["sizes"].toSymIntVector();
     Tensor share = with_dims_kept(context, grad);
-    if (Kind == Function::kMean) {
+    if (Kind == reduction::Function::kMean) {
       c10::SymInt length = 1;
       for (const int64_t dim : context.saved_data["dims"].toIntVector()) length *= sizes[dim];
       share = share.div(length);
@@ -142,7 +142,7 @@ struct Total : Op<Self, Tensor(const Tensor&, DimList, bool, OptionalDtype)> {
   }
 };
 
-struct Sum : Total<Sum, Function::kSum> {
+struct Sum : Total<Sum, reduction::Function::kSum> {
   static constexpr const char* kName = "sum";
 
   static Tensor on_autocast(const Tensor& input, DimList dims, bool keepdim, OptionalDtype dtype,
@@ -152,7 +152,7 @@ struct Sum : Total<Sum, Function::kSum> {
   }
 };
 
-struct Mean : Total<Mean, Function::kMean> {
+struct Mean : Total<Mean, reduction::Function::kMean> {
   static constexpr const char* kName = "mean";
 };
 
@@ -164,7 +164,8 @@ struct AmaxWithTies : Op<AmaxWithTies, std::tuple<Tensor, Tensor>(const Tensor&,
     return maximum_refusal(input, dims);
   }
   static auto run(Call& call, const Tensor& input, DimList dims, bool keepdim) {
-    return reduce_to_both(call, Function::kMaxAndTies, input, dims, keepdim, input.scalar_type());
+    return reduce_to_both(call, reduction::Function::kMaxAndTies, input, dims, keepdim,
+                          input.scalar_type());
   }
 };
 
@@ -196,7 +197,7 @@ struct Amax : Op<Amax, Tensor(const Tensor&, DimList, bool)> {
     return maximum_refusal(input, dims);
   }
   static Tensor run(Call& call, const Tensor& input, DimList dims, bool keepdim) {
-    return reduce(call, Function::kMax, input, dims, keepdim, input.scalar_type());
+    return reduce(call, reduction::Function::kMax, input, dims, keepdim, input.scalar_type());
   }
   static Tensor forward(Context& context, const Tensor& input, DimList dims, bool keepdim,
                         VariantName variant) {
@@ -226,7 +227,7 @@ struct Argmax : Op<Argmax, Tensor(const Tensor&, std::optional<int64_t>, bool)> 
     return maximum_refusal(input, as_list(dim));
   }
   static Tensor run(Call& call, const Tensor& input, std::optional<int64_t> dim, bool keepdim) {
-    return reduce(call, Function::kArgMax, input, as_list(dim), keepdim, at::kLong);
+    return reduce(call, reduction::Function::kArgMax, input, as_list(dim), keepdim, at::kLong);
   }
 };
 

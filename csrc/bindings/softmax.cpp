@@ -6,14 +6,12 @@
 namespace warpsmith::binding {
 namespace {
 
-using softmax::Function;
-
 const char* softmax_refusal(const Tensor& input, int64_t dim, at::ScalarType dtype) {
   if (!is_kernel_float(input.scalar_type()) || !is_kernel_float(dtype)) return kNotKernelFloat;
   return is_valid_dim(input, dim) ? nullptr : kBadDim;
 }
 
-Tensor run_softmax(Call& call, Function function, at::TensorList inputs, int64_t dim,
+Tensor run_softmax(Call& call, softmax::Function function, at::TensorList inputs, int64_t dim,
                    at::ScalarType dtype) {
   const Tensor& first = inputs.front();
   Tensor output = new_tensor(first.sizes(), dtype);
@@ -33,14 +31,15 @@ struct SoftmaxBackward
   }
   static Tensor run(Call& call, const Tensor& grad, const Tensor& output, int64_t dim,
                     at::ScalarType input_dtype, bool log) {
-    const Function function = log ? Function::kLogSoftmaxBackward : Function::kSoftmaxBackward;
+    const softmax::Function function =
+        log ? softmax::Function::kLogSoftmaxBackward : softmax::Function::kSoftmaxBackward;
     const at::ScalarType dtype =
         grad.scalar_type() == at::kFloat ? input_dtype : grad.scalar_type();
     return run_softmax(call, function, {grad, output}, dim, dtype).to(input_dtype);
   }
 };
 
-template <class Self, Function Kind>
+template <class Self, softmax::Function Kind>
 struct Normalise : Op<Self, Tensor(const Tensor&, int64_t, OptionalDtype)> {
   static const char* refusal(const Tensor& input, int64_t dim, OptionalDtype dtype) {
     return softmax_refusal(input, dim, dtype.value_or(input.scalar_type()));
@@ -61,7 +60,7 @@ struct Normalise : Op<Self, Tensor(const Tensor&, int64_t, OptionalDtype)> {
     return {SoftmaxBackward::call(grad, context.get_saved_variables()[0],
                                   context.saved_data["dim"].toInt(),
                                   context.saved_data["dtype"].toScalarType(),
-                                  Kind == Function::kLogSoftmax, saved_variant(context))};
+                                  Kind == softmax::Function::kLogSoftmax, saved_variant(context))};
   }
   static Tensor on_autocast(const Tensor& input, int64_t dim, OptionalDtype dtype,
                             VariantName variant) {
@@ -70,11 +69,11 @@ struct Normalise : Op<Self, Tensor(const Tensor&, int64_t, OptionalDtype)> {
   }
 };
 
-struct Softmax : Normalise<Softmax, Function::kSoftmax> {
+struct Softmax : Normalise<Softmax, softmax::Function::kSoftmax> {
   static constexpr const char* kName = "softmax";
 };
 
-struct LogSoftmax : Normalise<LogSoftmax, Function::kLogSoftmax> {
+struct LogSoftmax : Normalise<LogSoftmax, softmax::Function::kLogSoftmax> {
   static constexpr const char* kName = "log_softmax";
 };
 

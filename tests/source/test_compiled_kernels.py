@@ -1,55 +1,80 @@
-"""What the compilers make of the kernels."""
+"""What the compilers made of the kernels in the built library."""
 
+import importlib.metadata
 import re
+import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from support import ROOT, run
+from warpsmith._native import loader
 
 pytestmark = [pytest.mark.binding, pytest.mark.xdist_group("compiled")]
 
-SCRIPT = ROOT / "scripts" / "verify_cuda_kernels.py"
 # -I and -S leave the script the standard library alone.
-COMMAND = [sys.executable, "-I", "-S", SCRIPT, "--keep"]
+SELF_CHECK = [sys.executable, "-I", "-S", ROOT / "scripts" / "verify_cuda_kernels.py"]
+
+
+def tool(name):
+    """From the toolkit, or else from its package."""
+    if found := shutil.which(name):
+        return found
+    return next(
+        f.locate() for f in importlib.metadata.files(f"nvidia-cuda-{name}") if f.name == name
+    )
+
+
+def cuobjdump(*options):
+    folder = str(tool("nvdisasm")).removesuffix("nvdisasm")
+    return run(tool("cuobjdump"), *options, loader.find_library().file, NVDISASM_PATH=folder).stdout
 
 
 @pytest.fixture(scope="module")
-def build():
-    return Path(run(*COMMAND, "--build-only").stdout.strip()).parent
+def hopper_code():
+    """The instructions that the tests below ask about, by kernel."""
+    if not any(name.startswith("9.0") for name in loader.find_library().manifest.architectures):
+        pytest.skip("needs a library built for Hopper")
+    wanted = re.compile(r"ACQBULK|LDG\S*CONSTANT|HGMMA[^;]*")
+    kernels = cuobjdump("--dump-sass", "--gpu-architecture=sm_90").split("Function : ")[1:]
+    return {kernel.partition("\n")[0]: wanted.findall(kernel) for kernel in kernels}
 
 
-@pytest.mark.usefixtures("build")
-def test_the_self_check_passes_or_says_that_it_cannot_run():
+@pytest.mark.parametrize("compiles_kernels", [False, True])
+def test_the_self_check_passes_or_says_that_it_cannot_run(compiles_kernels):
+    command = [
+        *SELF_CHECK,
+        "rope" if compiles_kernels else f"--library={loader.find_library().file}",
+    ]
     if torch.cuda.is_available():
-        assert run(*COMMAND).stdout.endswith(" passed, 0 failed\n")
+        assert run(*command).stdout.endswith(" passed, 0 failed\n")
     else:
-        assert "No kernel was checked" in run(*COMMAND, code=3).stderr
+        assert "No kernel was checked" in run(*command, code=3).stderr
 
 
-def test_no_kernel_uses_local_memory(build):
-    log = "".join(path.read_text() for path in build.glob("*/log.txt"))
-    frames = re.findall(r"Function properties for (\S+)\s+(\d+) bytes stack frame", log)
+def test_no_kernel_uses_local_memory():
+    if not any(name.startswith("9.0") for name in loader.find_library().manifest.architectures):
+        pytest.skip("needs a library built for Hopper")
+    usage = cuobjdump("--dump-resource-usage", "--gpu-architecture=sm_90")
+    frames = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
     assert len(frames) > 500
     assert [name for name, size in frames if size != "0"] == []
 
 
-def test_no_wgmma_is_serialised(build):
-    """ptxas only remarks on it, and the kernel then waits after every instruction."""
-    log = "".join(path.read_text() for path in build.glob("*/log.txt"))
-    if "matmul5wgmma" not in log:
-        pytest.skip("wgmma is built for 9.0a only")
-    assert "instructions are serialized" not in log
+def test_no_wgmma_is_serialised(hopper_code):
+    """ptxas only remarks on it. Every product then ends a group, which the kernel waits for."""
+    products = {
+        name: found
+        for name, code in hopper_code.items()
+        if (found := [i for i in code if "HGMMA" in i])
+    }
+    assert len(products) > 20
+    assert [name for name, found in products.items() if all("gsb0" in i for i in found)] == []
 
 
-def test_kernels_that_start_early_read_through_the_coherent_cache(build):
-    """A read-only load may be moved above the wait for the previous kernel."""
-    kernels = [
-        kernel for path in build.glob("*/*.ptx") for kernel in path.read_text().split(".entry ")
-    ]
-    early = [kernel for kernel in kernels if "griddepcontrol.wait" in kernel]
-    if not early:
-        pytest.skip("kernels start early from compute capability 9.0 on")
-    assert [kernel.split("(")[0] for kernel in early if "ld.global.nc" in kernel] == []
+def test_kernels_that_start_early_read_through_the_coherent_cache(hopper_code):
+    """A read-only load may be moved above the wait for the previous kernel, ACQBULK."""
+    early = {name: code for name, code in hopper_code.items() if "ACQBULK" in code}
+    assert len(early) > 500
+    assert [name for name, code in early.items() if any("CONSTANT" in i for i in code)] == []

@@ -1,6 +1,7 @@
 """Includes and imports point one way."""
 
 import ast
+import collections
 import re
 
 import pytest
@@ -52,6 +53,21 @@ def test_includes(layer):
         assert path.suffix in (".cu", ".cuh") or '.cuh"' not in text, path
         assert path.parent.name == "ptx" or not re.search(r"\basm\b", text), path
         assert "__global__" not in text or "namespace warpsmith" in text, path
+
+
+def test_no_two_files_of_the_binding_define_one_name():
+    """They are compiled together, in groups that depend on the machine."""
+    definition = r"^\w[\w:<>&*, ]*? (\w+)(?:\(| =| :| \{|$)"
+    names = collections.Counter(
+        name
+        for path in CSRC.glob("bindings/*.cpp")
+        for private in re.findall(
+            r"^namespace \{$(.*?)^\}  // namespace$", path.read_text(), re.S | re.M
+        )
+        for name in set(re.findall(definition, private, re.M))
+    )
+    assert len(names) > 100
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def imported_layers(path):

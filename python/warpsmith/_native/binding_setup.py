@@ -4,8 +4,20 @@ It goes through setuptools rather than `cpp_extension.load`, which cannot link f
 spaces, needs Ninja, and leaves its lock behind when killed.
 """
 
+import os
 import sys
 from pathlib import Path
+
+
+def gathered(files: list[Path], jobs: int) -> list[str]:
+    """One source for each job, since PyTorch's headers are most of the work in any one file."""
+    by_size = sorted(files, key=lambda path: (-path.stat().st_size, path.name))
+    count = min(max(jobs, 2), len(files))  # all in one would take more than a job's memory
+    parts = [Path(f"part_{index}.cpp") for index in range(count)]
+    for index, part in enumerate(parts):
+        included = (f'#include "bindings/{path.name}"\n' for path in by_size[index::count])
+        part.write_text("".join(included))
+    return [str(part) for part in parts]
 
 
 def main(name: str, sources: str, library_folder: str) -> None:
@@ -18,7 +30,7 @@ def main(name: str, sources: str, library_folder: str) -> None:
         Path(link).symlink_to(target)
     extension = CppExtension(  # type: ignore[no-untyped-call]
         name,
-        sorted(str(path) for path in Path("csrc/bindings").glob("*.cpp")),
+        gathered(list(Path("csrc/bindings").glob("*.cpp")), int(os.environ["MAX_JOBS"])),
         include_dirs=[str(Path("csrc").absolute())],
         library_dirs=["kernels"],
         libraries=["warpsmith_kernels"],
