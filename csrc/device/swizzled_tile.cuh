@@ -2,7 +2,7 @@
 // from an address that is a multiple of 1024.
 //
 // Where K is contiguous, a line is 64 of K in one row. Where the tile is transposed, a line is 64
-// rows at one K, and each further 64 rows begin after all 64 lines of the last.
+// rows at one K. Each further 64 begin after all the `Lines` of the last.
 #pragma once
 
 #include "core/swizzle.h"
@@ -12,7 +12,7 @@ namespace warpsmith {
 
 inline constexpr int kWarpgroupSize = 4 * kWarpSize;
 
-template <bool Transposed>
+template <bool Transposed, int Lines = 64>
 class TileDescriptor {
  public:
   WS_DEVICE explicit TileDescriptor(const void* tile)
@@ -23,8 +23,9 @@ class TileDescriptor {
 
   // The operand of one wgmma: from `row`, a multiple of 64, and from `k`, a multiple of 16.
   WS_DEVICE uint64_t at(int row, int k) const {
-    const int offset = row * kSwizzledLineBytes + k * (Transposed ? kSwizzledLineBytes : 2);
-    constexpr uint32_t kToNextRows = in_units(64 * kSwizzledLineBytes) << 16;
+    const int line = Transposed ? (Lines == 64 ? row : row / 64 * Lines) + k : k / 64 * Lines + row;
+    const int offset = line * kSwizzledLineBytes + (Transposed ? 0 : k % 64 * 2);
+    constexpr uint32_t kToNextRows = in_units(Lines * kSwizzledLineBytes) << 16;
     constexpr uint32_t kToNextLines = in_units(8 * kSwizzledLineBytes);
     constexpr uint32_t kSwizzle128 = 1U << 30;
     return uint64_t{kSwizzle128 | kToNextLines} << 32 | (start_ + in_units(offset) + kToNextRows);

@@ -22,6 +22,16 @@ WS_DEVICE T shuffle_xor(const T& value, int lane_mask) {
   return result;
 }
 
+// Of this lane's value and those of the lanes before it.
+WS_DEVICE int warp_running_total(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(0xffffffffU, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += earlier;
+  }
+  return value;
+}
+
 // The smallest group that has a lane for each of `count` values.
 WS_DEVICE int lanes_for(int count) {
   return 1 << (32 - __clz(count - 1));

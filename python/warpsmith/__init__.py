@@ -13,12 +13,14 @@ from ._observe import record
 from .errors import FallbackWarning, UnsupportedError
 from .introspection import explain, variants
 from .memory import host_empty
+from .ops.attention import scaled_dot_product_attention, varlen_attention
 from .ops.convolution import conv2d
 from .ops.cross_entropy import cross_entropy
 from .ops.elementwise import add, gelu, gelu_mul, silu, silu_mul
 from .ops.linear_cross_entropy import linear_cross_entropy
 from .ops.matmul import gated_linear, linear, matmul
 from .ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from .ops.paged_attention import append_kv, paged_attention
 from .ops.reduction import amax, argmax, mean, sum
 from .ops.rope import rope
 from .ops.softmax import log_softmax, softmax
@@ -35,6 +37,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "amax",
+    "append_kv",
     "argmax",
     "backend",
     "conv2d",
@@ -52,9 +55,11 @@ __all__ = [
     "matmul",
     "mean",
     "nn",
+    "paged_attention",
     "record",
     "rms_norm",
     "rope",
+    "scaled_dot_product_attention",
     "silu",
     "silu_mul",
     "softmax",
@@ -62,6 +67,7 @@ __all__ = [
     "sum",
     "transpose",
     "variants",
+    "varlen_attention",
 ]
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warpsmith as ws
 from support import Example, assert_close, each_differentiable_op, each_op, gradients
@@ -32,9 +33,10 @@ def test_second_derivatives(spec, device):
         first = gradients(function(*example.inputs).sin(), example.inputs, create_graph=True)
         return torch.autograd.grad(sum(grad.square().sum() for grad in first), example.inputs)
 
-    torch.testing.assert_close(
-        second(example.ours), second(example.reference), rtol=1e-3, atol=1e-3
-    )
+    # PyTorch's other attention kernels have no second derivative.
+    with sdpa_kernel(SDPBackend.MATH):
+        found, expected = second(example.ours), second(example.reference)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("op", [ws.add, ws.silu_mul, ws.gelu_mul])
@@ -68,10 +70,9 @@ def test_autocast_gives_pytorchs_dtypes(spec, device, dtype):
     with torch.autocast(device, torch.bfloat16):
         ours, expected = example.ours(*example.inputs), example.reference(*example.inputs)
     assert ours.dtype == expected.dtype
-    # PyTorch rounds each of rope's two products, which may then cancel.
-    torch.testing.assert_close(
-        ours, expected, rtol=2e-2, atol=3e-2 if spec.name == "rope" else 1e-4
-    )
+    # These round their terms, which may then cancel.
+    cancels = spec.name == "rope" or "attention" in spec.name
+    torch.testing.assert_close(ours, expected, rtol=2e-2, atol=3e-2 if cancels else 1e-4)
     if spec.differentiable:
         assert {grad.dtype for grad in gradients(ours, example.inputs)} == {dtype}
 

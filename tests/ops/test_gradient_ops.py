@@ -68,3 +68,24 @@ def test_linear_cross_entropy(reduction):
     if reduction != "none":
         _, *formed = ops._linear_cross_entropy_keeping(*arguments, [True] * 3)
         assert_close([ops._formed_backward(x, grad, torch.float32) for x in formed], expected)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_attention(packed):
+    shapes = [(9, 4, 8), (7, 2, 8), (7, 2, 5)] if packed else [(3, 4, 9, 8), *[(1, 2, 7, 8)] * 2]
+    tensors = leaves(*shapes)
+    starts = [torch.tensor([0, 4, 9]), torch.tensor([0, 2, 7])] if packed else [None, None]
+    arguments = (*tensors, None if packed else torch.randn(9, 7), *starts, 5, True, 0.3, 3)
+    output, statistics = ops._attention_keeping(*arguments)
+    # The first query to see any key sees key 0 alone.
+    first = (
+        (tensors[0][2, 0] @ tensors[1][0, 0])
+        if packed
+        else (tensors[0][0, 0, 0] @ tensors[1][0, 0, 0])
+    )
+    kept = statistics[0, 2] if packed else statistics[0, 0, 0]
+    assert_close(kept.sum(), 0.3 * first + (0 if packed else arguments[3][0, 0]))
+
+    grad = torch.randn_like(output)
+    expected = torch.autograd.grad(output, tensors, grad)
+    assert_close(ops._attention_backward(grad, output, statistics, *arguments), expected)

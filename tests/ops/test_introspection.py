@@ -17,7 +17,10 @@ def test_variants_are_those_of_the_library(family):
         re.findall(r'"(\w+)"', names)
         for names in re.findall(r"k\w*Variants\{(.*?)\};", headers, re.DOTALL)
     ]
-    assert {tuple(ws.variants(spec.function)) for spec in family.specs} == set(map(tuple, lists))
+    found = [list(ws.variants(spec.function)) for spec in family.specs]
+    assert all(names in found for names in lists)
+    # An op may leave out those that never fit it.
+    assert all(any([n for n in names if n in own] == own for names in lists) for own in found)
 
 
 def test_an_op_is_named_in_any_way():

@@ -165,6 +165,8 @@ def test_traced_gradients_use_symbolic_sizes(spec):
             repeats = [2, 1, 2, 2] if name == "input" else [1] * x.dim()
         elif "normalized_shape" in example.keywords:
             repeats[-1] = 1
+        elif name.startswith("cu_seqlens"):
+            return 2 * x
         return x.detach().repeat(repeats)
 
     graph = make_fx(backward(spec.ours(example.sample)), tracing_mode="symbolic")(*example.tensors)

@@ -64,7 +64,7 @@ def test_bad_arguments(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("family", ["norm", "rope", "cross_entropy"])
+@pytest.mark.parametrize("family", ["norm", "rope", "cross_entropy", "attention"])
 def test_cases_cut_down_for_the_cpu_keep_their_shapes_together(family):
     for case in (*FAMILIES[family].cases, *FAMILIES[family].sweep):
         runner.Workload(runner.shrunk(case, 2**12), "cpu").check()

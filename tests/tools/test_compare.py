@@ -69,6 +69,8 @@ def test_new_tensors_are_poisoned(any_device):
 def test_no_floor_lets_a_small_error_through(spec):
     def off_a_little(*args, **kwargs):
         result = spec.function(*args, **kwargs)
+        if result is None:  # it works in place
+            return kwargs["k_cache"].mul_(1.0002)
         if isinstance(result, tuple):
             return result[0] * 1.0002, result[1]
         return result * 1.0002 if result.is_floating_point() else result + 1

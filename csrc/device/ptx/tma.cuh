@@ -68,6 +68,22 @@ WS_DEVICE void tma_store_range(void* global, const void* shared, int bytes) {
                : "memory");
 }
 
+WS_DEVICE void tma_load_range(void* shared, const void* global, int bytes, uint64_t* barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier))
+      : "memory");
+}
+
+// As tma_store_range(), but L2 adds each float to what is there, atomically.
+WS_DEVICE void tma_add_range(float* global, const void* shared, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               :
+               : "l"(global), "r"(shared_address(shared)), "r"(bytes)
+               : "memory");
+}
+
 // Waits until this thread's stores have read their shared memory, which may then be reused.
 WS_DEVICE void tma_wait_for_sources() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");

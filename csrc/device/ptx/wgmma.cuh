@@ -106,6 +106,32 @@ WS_DEVICE void wgmma(float (&sums)[Count], uint64_t a, uint64_t b, bool add) {
   WS_WGMMA(240, "%120", "%121", "%122", "%123, %124");
   WS_WGMMA(256, "%128", "%129", "%130", "%131, %132");
 }
+
+#define WS_WGMMA_FROM_REGISTERS_OF(TYPES, N, A, B, ADD)                                         \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0;"                                 \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32" TYPES " {" WS_NAMES_##N "}, {"  \
+               A "}, " B ", add, 1, 1, 1; }"                                                    \
+               : WS_SUMS_##N                                                                    \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}))
+#define WS_WGMMA_FROM_REGISTERS(N, ...)                                                         \
+  if constexpr (2 * Count == (N) && kIsHalf)                                                    \
+    WS_WGMMA_FROM_REGISTERS_OF(".f16.f16", N, __VA_ARGS__);                                     \
+  if constexpr (2 * Count == (N) && !kIsHalf)                                                   \
+    WS_WGMMA_FROM_REGISTERS_OF(".bf16.bf16", N, __VA_ARGS__)
+
+// The same with `a` in registers, as ptx::mma takes it, and a transposed `b`. The registers must
+// keep their values until the product has been waited for.
+template <class T, int Count>
+WS_DEVICE void wgmma_from_registers(float (&sums)[Count], const uint32_t (&a)[4], uint64_t b,
+                                    bool add) {
+  static_assert(Count == 32 || Count == 48 || Count == 64 || Count == 96 || Count == 128);
+  constexpr bool kIsHalf = kDTypeOf<T> == DType::kFloat16;
+  WS_WGMMA_FROM_REGISTERS(64, "%32, %33, %34, %35", "%36", "%37");
+  WS_WGMMA_FROM_REGISTERS(96, "%48, %49, %50, %51", "%52", "%53");
+  WS_WGMMA_FROM_REGISTERS(128, "%64, %65, %66, %67", "%68", "%69");
+  WS_WGMMA_FROM_REGISTERS(192, "%96, %97, %98, %99", "%100", "%101");
+  WS_WGMMA_FROM_REGISTERS(256, "%128, %129, %130, %131", "%132", "%133");
+}
 // clang-format on
 
 }  // namespace warpsmith::ptx

@@ -1,13 +1,13 @@
 """Results as bar charts. Needs matplotlib, which is imported only here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .report import format_time
-from .runner import Row
+from .runner import OURS, Row
 from .suite import Results
 
 _OURS, _PEER = "#1f77b4", "#a0a0a0"
@@ -40,7 +40,7 @@ def _ladder(axes: Axes, row: Row, ceiling: float) -> None:
         for name, time in row["microseconds"].items()
     ]
     if "flops" in row:
-        _bars(axes, bars, row["case"], "TFLOP/s (eager: cuBLAS)")
+        _bars(axes, bars, row["case"], "TFLOP/s")
         return
     axes.axvline(ceiling, color="black", linewidth=0.8, linestyle=":")
     _bars(axes, bars, row["case"], "GB/s (dotted: a plain copy)")
@@ -71,4 +71,31 @@ def save_plot(results: Results, path: Path) -> None:
     if others:
         (_ratios if results["native"] else _reference_times)(panels[-1], others)
     figure.suptitle(f"{results['gpu'] or 'No GPU'}, PyTorch {results['torch']}", fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def save_length_plot(results: Results, rows: Mapping[int, Row], path: Path) -> None:
+    """Attention's speed and memory, from a row for each length."""
+    names = {
+        OURS: OURS,
+        "cudnn": "cuDNN",
+        "flash": "FlashAttention-2",
+        "unfused": "PyTorch, scores in memory",
+    }
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    speed, memory = figure.subplots(1, 2)
+    for name, label in names.items():
+        own = {length: row for length, row in rows.items() if name in row["microseconds"]}
+        rates = [row["flops"] / row["microseconds"][name] / 1e6 for row in own.values()]
+        style = "o-" if name == OURS else ".--"
+        speed.plot([*own], rates, style, label=label)
+        memory.plot([*own], [row["peak_megabytes"][name] for row in own.values()], style)
+    memory.set_yscale("log")
+    for axes, unit in ((speed, "TFLOP/s"), (memory, "Peak MB, beyond the inputs")):
+        axes.set_xscale("log", base=2)
+        axes.set_xticks([*rows], [f"{length:,}" for length in rows])
+        axes.set(xlabel="Tokens", ylabel=unit)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.suptitle(f"{results['gpu']}, PyTorch {results['torch']}", fontsize=10)
     figure.savefig(path, dpi=110)

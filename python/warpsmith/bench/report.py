@@ -8,6 +8,13 @@ from .suite import Results
 
 Ceilings = Mapping[str, float] | None
 
+_PEER_TITLES = {
+    "eager": "Eager",
+    "compile": "Compiled",
+    "cudnn": "cuDNN",
+    "flash": "FlashAttention-2",
+}
+
 
 class Table(NamedTuple):
     title: str
@@ -51,25 +58,23 @@ def misses_bar(row: Row) -> bool:
 
 
 def _peaks(row: Row) -> str:
-    return " / ".join(f"{peak:,.0f}" for peak in row.get("peak_megabytes", {}).values())
+    peaks = row.get("peak_megabytes", {})
+    return " / ".join(f"{peaks[name]:,.0f}" for name in (OURS, "eager", "compile") if name in peaks)
+
+
+def _peers_of(row: Row) -> tuple[str, ...]:
+    return ("eager", "cudnn", "flash") if row.get("has_rivals") else ("eager", "compile")
 
 
 def peer_table(
     title: str, rows: Sequence[Row], ceiling: float | None, teraflops: Ceilings = None
 ) -> Table:
-    """The rows are all of products, or none is."""
-    header = [
-        "Case",
-        "Kernel",
-        "µs",
-        *_rate_header(rows[0]),
-        "Eager µs",
-        "Compiled µs",
-        "Ratio",
-        "Bar",
-    ]
+    """The rows have the same peers, and are all of products or none is."""
+    peers = _peers_of(rows[0])
+    titles = [f"{_PEER_TITLES[peer]} µs" for peer in peers]
+    header = ["Case", "Kernel", "µs", *_rate_header(rows[0]), *titles, "Ratio", "Bar"]
     has_peaks = any("peak_megabytes" in row for row in rows)
-    header += ["Peak MB: ours / eager / compiled"] * has_peaks
+    header += ["Peak MB: ours / eager" + " / compiled" * ("compile" in peers)] * has_peaks
     lines = []
     for row in rows:
         times = row["microseconds"]
@@ -82,8 +87,7 @@ def peer_table(
                 row["variant"],
                 format_time(times[OURS]),
                 *_rate(row, times[OURS], ceiling, teraflops),
-                format_time(times["eager"]),
-                format_time(times.get("compile")),
+                *(format_time(times.get(peer)) for peer in peers),
                 f"{row['ratio']:.2f}",
                 bar,
                 *[_peaks(row)] * has_peaks,
@@ -95,9 +99,11 @@ def peer_table(
 def peer_tables(
     title: str, rows: Sequence[Row], ceiling: float | None, teraflops: Ceilings = None
 ) -> list[Table]:
-    """Products have a table of their own."""
-    groups = ([row for row in rows if ("flops" in row) == products] for products in (False, True))
-    return [peer_table(title, group, ceiling, teraflops) for group in groups if group]
+    """Rows with other columns have a table of their own."""
+    groups: dict[tuple[bool, tuple[str, ...]], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(("flops" in row, _peers_of(row)), []).append(row)
+    return [peer_table(title, groups[key], ceiling, teraflops) for key in sorted(groups)]
 
 
 def ladder_table(row: Row, ceiling: float | None, teraflops: Ceilings = None) -> Table:

@@ -17,7 +17,7 @@ from torch.cuda.nvtx import range as nvtx_range
 from .._backend import backend
 from ..introspection import Explanation, explain
 from ..ops import SPECS
-from ..ops.spec import Case
+from ..ops.spec import Case, Spec
 from ..testing.harness import as_list, check_tensors
 from ..testing.layouts import random_tensor
 from .timer import Contender, measure
@@ -56,7 +56,7 @@ class Workload:
             random_tensor(shape, case.dtype, self.device, layout)
             for shape, layout in zip(case.sample.shapes, layouts, strict=False)
         ]
-        return self.spec.suited(drawn)
+        return case.sample.suited(self.spec.suited(drawn))
 
     def ours(self, variant: str | None = None) -> Callable[..., Tensor]:
         return self.spec.ours(self.case.sample, variant)
@@ -130,14 +130,23 @@ def _against_peers(workload: Workload, contenders: dict[str, Contender], **optio
     return {**row, "variant": workload.chosen_variant(), "ratio": ratio, "bar": workload.case.bar}
 
 
+def _has_rivals(case: Case) -> bool:
+    return type(SPECS[case.op]).rivals is not Spec.rivals
+
+
 def is_worth_compiling(case: Case) -> bool:
     """Users do not compile for a list of images, whose sizes change with every call."""
-    return case.separate is None and len(case.sample.shapes) <= _MOST_COMPILED_TENSORS
+    return (
+        not _has_rivals(case)
+        and case.separate is None
+        and len(case.sample.shapes) <= _MOST_COMPILED_TENSORS
+    )
 
 
 def time_case(case: Case, *, compile_peer: bool = True) -> Row:
     workload = Workload(case, "cuda")
     functions = {OURS: workload.ours(), "eager": case.separate or workload.eager()}
+    functions |= workload.spec.rivals(case.sample, workload.inputs)
     if compile_peer and is_worth_compiling(case):
         functions["compile"] = workload.compiled()
     with backend(case.backend):
@@ -145,6 +154,7 @@ def time_case(case: Case, *, compile_peer: bool = True) -> Row:
         with nvtx_range(str(case)):
             row = _against_peers(workload, {k: workload.contender(f) for k, f in functions.items()})
         row["peak_megabytes"] = {k: workload.peak_megabytes(f) for k, f in functions.items()}
+    row |= {"has_rivals": True} if _has_rivals(case) else {}
     return row | ({"memory_bar": round(case.memory_bar, 4)} if case.memory_bar else {})
 
 
@@ -199,7 +209,7 @@ def launch_once(case: Case, *, ladder: bool) -> Row:
 
 def compile_ahead(cases: Sequence[Case]) -> None:
     """Fills Inductor's cache on disk. Several processes can do this at once; timing cannot."""
-    for case in filter(is_worth_compiling, cases):
+    for case in cases:
         # The case then fails again when it is timed, where that is reported.
         with contextlib.suppress(RuntimeError):
             workload = Workload(case, "cuda")

@@ -85,6 +85,7 @@ def _compile_in_this_process() -> None:
 def compile_peers(tasks: Sequence[Task], jobs: int) -> None:
     """Compiles the `torch.compile` peers in up to `jobs` processes, ahead of the timing."""
     cases = [t.case for t in tasks if t.section != "ladder" and t.run is not runner.time_host]
+    cases = list(filter(runner.is_worth_compiling, cases))
     jobs = min(jobs, len(cases), torch.cuda.mem_get_info()[0] // _BYTES_PER_COMPILER)
     if jobs < 2:
         return

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import (
+    attention_specs,
     convolution_specs,
     cross_entropy_specs,
     elementwise,
@@ -28,6 +29,7 @@ FAMILIES: dict[str, Family] = {
         norm_specs,
         rope,
         cross_entropy_specs,
+        attention_specs,
         convolution_specs,
         image,
     )

@@ -191,7 +191,7 @@ class Op:
         devices = [tensor.device for tensor in self._tensors(arguments)]
         device = max(devices, key=lambda device: device.type != "cpu")
         results = tuple(output.empty(device) for output in self.outputs(arguments))
-        return results if len(results) > 1 else results[0]
+        return results[0] if len(results) == 1 else results or None
 
     def _without_kernel(self, arguments: Sequence[Any]) -> Any:
         """A call that has not reached the C++ kernels, perhaps because they are not loaded yet."""
@@ -249,7 +249,7 @@ class Op:
         _observe.note(self._name_for(arguments), None, reason)
 
         result = self._fallback_for(tensors)(*arguments[:-1])
-        if outputs is None:
+        if not outputs:
             return result
         if len(outputs) == 1:
             return outputs[0].laid_out(result)

@@ -26,6 +26,10 @@ class Sample:
         self.shapes = shapes
         self.options = options
 
+    def suited(self, tensors: list[Tensor]) -> list[Tensor]:
+        """As `Spec.suited`, and after it, for what only this sample asks of its tensors."""
+        return tensors
+
     def shrunk(self, elements: int, *, is_product: bool) -> tuple[Shape, ...]:
         """Shapes of about that many elements, by fewer leading rows."""
         if is_product:
@@ -99,6 +103,8 @@ class Spec:
     dtypes: Sequence[torch.dtype] = FLOAT_DTYPES
     # Variants whose bits may differ from run to run. `auto` never picks them.
     unrepeatable: frozenset[str] = frozenset()
+    # Its gradients are repeatable only under `torch.use_deterministic_algorithms`.
+    has_atomics: bool = False
     # For an op that arithmetic bounds, in place of flops_per_element: from the arguments and the
     # output's shape. Its speed is then given in TFLOP/s.
     count_flops: Callable[[Sequence[Any], Sequence[int]], int] | None = None
@@ -156,6 +162,15 @@ class Spec:
         return lambda *tensors: reference(
             *(tensors[value.place] if isinstance(value, _Slot) else value for value in arguments)
         )
+
+    def rivals(
+        self, sample: Sample, inputs: Sequence[Sequence[Tensor]]
+    ) -> dict[str, Callable[..., Any]]:
+        """PyTorch's kernels by name, if they and not `torch.compile` are the peers.
+
+        They will be called on each of `inputs`, and may prepare for that here, untimed.
+        """
+        return {}
 
     def cost(self, arguments: Sequence[Any]) -> Cost:
         outputs = self.op.outputs(arguments)

@@ -100,8 +100,15 @@ def check_tensors(
             == _significant_strides(output.empty(torch.device("meta"))),
             f"the output's strides, {result.stride()}, are not the fake kernel's",
         )
+    # Poisoning is PyTorch's deterministic mode. An op with atomics has another path without it.
+    paths = [results]
     if variant not in spec.unrepeatable:
-        _require(same_bits(results, _results(spec, ours, inputs, grads)), "a second run differs")
+        with poisoned_allocations() if spec.has_atomics else contextlib.nullcontext():
+            _require(
+                same_bits(results, _results(spec, ours, inputs, grads)), "a second run differs"
+            )
+    if spec.has_atomics and grads:
+        paths.append(_results(spec, ours, inputs, grads))
 
     peers = _results(spec, spec.reference(sample), inputs, grads)
     # The oracle stays in float64, whatever dtype the sample asks for.
@@ -119,19 +126,21 @@ def check_tensors(
         floors[0] = floors[0] + spec.variant_floors[variant](evidence)
     if grads:
         floors += spec.grad_floors(evidence) if spec.grad_floors else [0.0] * len(inputs)
-    names = (
-        ["the output"] if len(described) == 1 else [f"output {i}" for i in range(len(described))]
-    )
-    names += [f"the gradient of input {i}" for i in range(len(results) - len(described))]
+    outputs = len(grads or results)
+    names = ["the output"] if outputs == 1 else [f"output {i}" for i in range(outputs)]
+    names += [f"the gradient of input {i}" for i in range(len(results) - outputs)]
 
     worst = 0.0
-    for what, result, peer, oracle, floor in zip(
-        names, results, peers, oracles, floors, strict=True
+    row_dim = spec.row_dim(sample.options)
+    for what, peer, oracle, floor, *found in zip(
+        names, peers, oracles, floors, *paths, strict=True
     ):
-        _require(result.dtype == peer.dtype, f"{what} has dtype {result.dtype}, not {peer.dtype}")
-        row_dim = spec.row_dim(sample.options)
-        share = assert_right(result, oracle, peer=peer, floor=floor, row_dim=row_dim, what=what)
-        worst = max(worst, share)
+        for result in found:
+            _require(
+                result.dtype == peer.dtype, f"{what} has dtype {result.dtype}, not {peer.dtype}"
+            )
+            share = assert_right(result, oracle, peer=peer, floor=floor, row_dim=row_dim, what=what)
+            worst = max(worst, share)
     return worst
 
 
@@ -154,7 +163,7 @@ def check_sample(
         return check_tensors(
             spec,
             sample,
-            spec.suited(inputs),
+            sample.suited(spec.suited(inputs)),
             variant=variant,
             grad_layout=layout,
             generator=generator,

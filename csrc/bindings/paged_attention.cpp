@@ -1,0 +1,83 @@
+#include "bindings/heads.h"
+#include "kernels/attention/append.h"
+
+namespace warpsmith::binding {
+namespace {
+
+struct PagedAttention
+    : Op<PagedAttention, Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                                const Tensor&, OptionalScale, OptionalWindow)> {
+  static constexpr const char* kName = "paged_attention";
+  static constexpr const char* kWithoutBackward = "its gradients come from PyTorch";
+
+  static const char* refusal(const Tensor& query, const Tensor& keys, const Tensor& values,
+                             const Tensor& table, const Tensor& lengths, OptionalScale scale,
+                             OptionalWindow window) {
+    if (const char* reason = heads_refusal(query, keys, values, scale, window)) return reason;
+    if (const char* reason = indices_refusal(query, table, 2)) return reason;
+    if (const char* reason = indices_refusal(query, lengths, 1)) return reason;
+    const bool fits = query.dim() == 3 && keys.dim() == 4 &&
+                      may_share_heads(query.sym_size(1), keys.sym_size(2)) &&
+                      may_equal(table.sym_size(0), query.sym_size(0)) &&
+                      may_equal(lengths.sym_size(0), query.sym_size(0));
+    return fits ? nullptr : kShapesDiffer;
+  }
+
+  static Tensor run(Call& call, const Tensor& query, const Tensor& keys, const Tensor& values,
+                    const Tensor& table, const Tensor& lengths, OptionalScale scale,
+                    OptionalWindow window) {
+    Tensor output = new_tensor({query.size(0), query.size(1), values.size(3)}, query.scalar_type());
+    // A cache is too large to copy for the sake of its alignment.
+    const auto readable = [](const Tensor& cache) {
+      return cache.stride(3) == 1 ? cache : cache.contiguous();
+    };
+    const bool reads_table = table.dtype() == at::kInt && table.stride(1) == 1;
+    const Tensor ready[] = {with_whole_heads(query), readable(keys), readable(values),
+                            reads_table ? table : as_int32(table), as_int32(lengths)};
+    attention::Args args{rearranged(ready[0], {0, 1, -1, 2}),
+                         rearranged(ready[1], {0, 2, 1, 3}),
+                         rearranged(ready[2], {0, 2, 1, 3}),
+                         rearranged(output, {0, 1, -1, 2}),
+                         scale_for(query, scale),
+                         /*causal=*/true,
+                         window.value_or(0)};
+    args.pages = {ready[3].const_data_ptr<int>(), ready[3].stride(0), table.size(1),
+                  ready[4].const_data_ptr<int>()};
+    call.run(args, attention::kVariants);
+    return output;
+  }
+};
+
+struct AppendKv : Op<AppendKv, void(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                                    const Tensor&)> {
+  static constexpr const char* kName = "append_kv";
+  static constexpr const char* kWithoutBackward = "its gradients come from PyTorch";
+
+  static const char* refusal(const Tensor& keys, const Tensor& values, const Tensor& key_cache,
+                             const Tensor& value_cache, const Tensor& slots) {
+    for (const Tensor* tensor : {&keys, &values, &key_cache, &value_cache}) {
+      if (const char* reason = refusal_beside(keys, *tensor)) return reason;
+    }
+    return indices_refusal(keys, slots, 1);
+  }
+
+  static void run(Call& call, const Tensor& keys, const Tensor& values, const Tensor& key_cache,
+                  const Tensor& value_cache, const Tensor& slots) {
+    for (const Tensor* cache : {&key_cache, &value_cache}) {
+      cache->mutable_data_ptr();  // parts it from any tensor that shares it copy-on-write
+      cache->unsafeGetTensorImpl()->bump_version();
+    }
+    call.run(attention::AppendArgs{{view_of(keys), view_of(values)},
+                                   {view_of(key_cache), view_of(value_cache)},
+                                   view_of(slots)},
+             attention::kAppendVariants);
+  }
+};
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
+  register_ops<PagedAttention, AppendKv>(library);
+}
+
+}  // namespace warpsmith::binding

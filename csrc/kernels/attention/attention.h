@@ -1,0 +1,110 @@
+// softmax(scale q kᵀ + mask) v, and its gradients, without ever holding the scores.
+//
+// Tensors are [B, H, S, D] with any strides but the last, which is 1, and all float32, float16 or
+// bfloat16. The keys' H divides the queries', the values may differ in D, and D is at most 256.
+// The tensor cores need 16-bit rows of whole, aligned vectors. A query that sees no key gives
+// zeros.
+#pragma once
+
+#include "core/device_facts.h"
+#include "core/selection.h"
+#include "core/status.h"
+#include "core/tensor_view.h"
+#include "kernels/attention/problem.h"
+#include "kernels/runtime/stream.h"
+
+namespace warpsmith::attention {
+
+enum class Variant : uint8_t { kNaive, kTiled, kMma, kWgmma, kDecoding };
+inline constexpr VariantNames<Variant, 5> kVariants{{"naive", "tiled", "mma", "wgmma", "decoding"}};
+
+inline constexpr int kWidestHead = 256;
+// Of the scale, and of its inverse.
+inline constexpr float kLeastScale = 1e-30F;
+
+// Sequences end to end in one sample, each ending with its last query beside its last key. Both
+// arrays have `sequences` + 1 entries. If either falls or leaves the tensor, every result is NaN.
+struct Packing {
+  const int* query_starts = nullptr;
+  const int* key_starts = nullptr;
+  int64_t sequences = 0;
+  int64_t most_keys = 0;  // a hint, for the order of the work
+};
+
+// One query a sample, which is its sequence's last token. The keys and values are
+// [pages, H, page size, D]. A length or a needed page that is out of range makes that sample NaN.
+struct Pages {
+  const int* table = nullptr;
+  int64_t table_pitch = 0;
+  int64_t table_width = 0;
+  const int* lengths = nullptr;
+};
+
+struct Args {
+  TensorView query;
+  TensorView key;
+  TensorView value;
+  TensorView output;
+  float scale = 1;  // above 0
+  bool causal = false;
+  int64_t window = 0;  // with `causal`, the keys that a query sees, or 0 for all
+  // [B, H, queries, keys]. A boolean one is kBits8, with any strides. An additive one is float32 or
+  // of the queries' dtype, and its last stride is 1.
+  std::optional<TensorView> mask;
+  // For the backward pass, or null: [B, H, queries, 2]. A weight is exp(score - first - second);
+  // one number would lose the sum beside a huge bias.
+  float* statistics = nullptr;
+  std::optional<Packing> packing;
+  std::optional<Pages> pages;
+};
+
+struct GradientArgs {
+  Args forward;  // after it has run
+  TensorView of_output;
+  TensorView of_query;
+  TensorView of_key;
+  TensorView of_value;
+  bool repeatable = false;  // rules out wgmma, which adds to the queries' gradients atomically
+};
+
+// In a plan, pointers into the workspace are still offsets.
+struct Plan {
+  Variant variant = Variant::kNaive;
+  Problem problem;
+  Schedule schedule;
+  Paging paging;
+  Split split;
+  bool tensor_cores = false;
+  int width = 0;  // to which the kernel pads a head
+  int shape = 0;  // among wgmma's
+  int blocks = 0;
+  int warps = 0;  // of a decoding block, and its shared memory
+  int shared_bytes = 0;
+  size_t workspace_bytes = 0;
+};
+
+struct GradientPlan {
+  Variant variant = Variant::kTiled;
+  GradientProblem problem;
+  int width = 0;
+  size_t workspace_bytes = 0;
+};
+
+Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                       std::optional<Variant> variant = std::nullopt);
+Selection<GradientPlan> select(const GradientArgs& args, const DeviceFacts& facts,
+                               std::optional<Variant> variant = std::nullopt);
+// Why PyTorch's own kernels should take such a call, or null. `scores` counts all heads'.
+struct Workload {
+  DType dtype;
+  int64_t width;
+  int64_t queries;
+  double scores;
+  bool with_backward;
+};
+const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts);
+
+Status launch(const Plan& plan, void* workspace, Stream stream);
+Status launch(const GradientPlan& plan, void* workspace, Stream stream);
+
+}  // namespace warpsmith::attention

@@ -1,0 +1,34 @@
+// Each takes a plan whose workspace is in place.
+#pragma once
+
+#include "core/tensor_map.h"
+#include "kernels/attention/planning.h"
+
+namespace warpsmith::attention {
+
+Status launch_naive(const Problem& problem, float* scores, Stream stream);
+Status launch_tiled(const Plan& plan, Stream stream);
+Status launch_mma(const Plan& plan, Stream stream);
+Status launch_decoding(const Plan& plan, Stream stream);
+Status launch_tiled(const GradientPlan& plan, Stream stream);
+Status launch_mma(const GradientPlan& plan, Stream stream);
+
+// Before and after the main kernels.
+Status launch_scheduling(const Problem& problem, const Schedule& schedule, Stream stream);
+Status launch_mask_summary(const Problem& problem, Stream stream);
+Status launch_merge(const Plan& plan, Stream stream);
+Status launch_terms(const GradientProblem& problem, Stream stream);
+Status launch_query_gradients(const GradientProblem& problem, int width, Stream stream);
+
+struct ForwardMaps {
+  TensorMap query, key, value, output, bias;
+};
+struct BackwardMaps {
+  TensorMap query, key, value, of_output, of_key, of_value;
+};
+
+Status launch_wgmma_narrow(const Plan& plan, const ForwardMaps& maps, Stream stream);
+Status launch_wgmma_wide(const Plan& plan, const ForwardMaps& maps, Stream stream);
+Status launch_wgmma(const GradientPlan& plan, const BackwardMaps& maps, Stream stream);
+
+}  // namespace warpsmith::attention

@@ -1,0 +1,115 @@
+// Joins the parts of a sequence whose keys were cut, by the online softmax's own rule.
+//
+// A block takes one query. Its warps take the parts in turn, and meet in shared memory. Latency
+// bounds it, so each warp asks for all of a batch of parts before it uses one.
+#include "device/ptx/dependent_launch.cuh"
+#include "kernels/attention/decoded_rows.cuh"
+#include "kernels/attention/launchers.h"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::attention {
+
+inline constexpr int kMostMergingWarps = 16;
+inline constexpr int kPartsInBatch = 8;
+
+// A lane's N columns.
+template <int N>
+struct Part {
+  float values[N] = {};
+  float top = minus_infinity();
+  float sum = 0;
+
+  WS_DEVICE void read(const float* partial) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = partial[i * kWarpSize + lane()];
+    top = partial[N * kWarpSize];
+    sum = partial[N * kWarpSize + 1];
+  }
+
+  WS_DEVICE void write(float* partial) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) partial[i * kWarpSize + lane()] = values[i];
+    if (lane() > 0) return;
+    partial[N * kWarpSize] = top;
+    partial[N * kWarpSize + 1] = sum;
+  }
+
+  // Those at first, first + pitch, and so on.
+  WS_DEVICE void absorb(const float* first, int64_t pitch, int count, const Exponents& exponents) {
+    for (; count > 0; count -= kPartsInBatch, first += kPartsInBatch * pitch) {
+      Part parts[kPartsInBatch];
+      float highest = top;
+#pragma unroll
+      for (int i = 0; i < kPartsInBatch; ++i) {
+        if (i < count) parts[i].read(first + i * pitch);
+      }
+#pragma unroll
+      for (const Part& part : parts) highest = fmaxf(highest, part.top);
+      Part total{{}, highest};
+      total.add(*this, exponents);
+#pragma unroll
+      for (const Part& part : parts) total.add(part, exponents);
+      *this = total;
+    }
+  }
+
+  WS_DEVICE void add(const Part& lower, const Exponents& exponents) {
+    const float factor = exponents.between(lower.top, top);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = fmaf(lower.values[i], factor, values[i]);
+    sum = fmaf(lower.sum, factor, sum);
+  }
+};
+
+template <int N>
+__global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 1)
+    merge(const __grid_constant__ Problem problem, const __grid_constant__ Split split) {
+  constexpr int kPitch = N * kWarpSize + 2;
+  __shared__ float of_warp[kMostMergingWarps * kPitch];
+  const int sample = blockIdx.x / (problem.heads * problem.queries);
+  const int row = blockIdx.x % (problem.heads * problem.queries);
+  const int warp = threadIdx.x / kWarpSize;
+  const int warps = blockDim.x / kWarpSize;
+  const Exponents exponents(problem);
+  const int64_t pitch = split.partial(problem, warps, 0) - split.partials;
+  const int64_t offset = offset_of_row(problem, problem.output, sample, row);
+  ptx::await_previous_grid();
+  const auto [first, parts] = split.parts != nullptr
+                                  ? reinterpret_cast<const int2*>(split.parts)[sample]
+                                  : int2{sample * split.ranges, split.ranges};
+  if (parts == 1) return;
+
+  Part<N> part;
+  part.absorb(split.partial(problem, first + warp, row), pitch, (parts - warp + warps - 1) / warps,
+              exponents);
+  part.write(of_warp + warp * kPitch);
+  __syncthreads();
+  if (warp > 0) return;
+  part.absorb(of_warp + kPitch, kPitch, warps - 1, exponents);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const int column = i * kWarpSize + lane();
+    if (column >= problem.output.width) break;
+    store_as(problem.dtype, problem.output.data, offset + column,
+             part.values[i] * inverse_or_zero(part.sum));
+  }
+  if (lane() == 0) keep_statistics(problem, sample, row, part.top, part.sum);
+}
+
+Status launch_merge(const Plan& plan, Stream stream) {
+  const Problem& problem = plan.problem;
+  if (plan.split.ranges <= 1) return {};
+  // About one batch each. Pages may hold uneven sequences, of which a few have most of the parts.
+  const double sharers =
+      plan.paging.lengths != nullptr ? std::sqrt(problem.samples) : problem.samples;
+  const int parts = plan.split.parts == nullptr ? plan.split.ranges
+                                                : static_cast<int>(plan.split.ranges / sharers) + 2;
+  const int64_t warps = ceil_div(parts, kPartsInBatch);
+  const LaunchShape shape{int64_t{problem.samples} * problem.heads * problem.queries,
+                          static_cast<int>(smaller<int64_t>(warps, kMostMergingWarps)) * kWarpSize};
+  const auto kernel = plan.width == 64 ? merge<2> : plan.width == 128 ? merge<4> : merge<8>;
+  return launch_kernel("attention::merge", kernel, shape.starting_early(), stream, problem,
+                       plan.split);
+}
+
+}  // namespace warpsmith::attention

@@ -1,0 +1,193 @@
+#include <cmath>
+
+#include "kernels/attention/planning.h"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::attention {
+namespace {
+
+// With more, a tile of wgmma's is worth its empty rows.
+constexpr int kMostDecodingQueries = 16;
+// Up to here the launch is most of any kernel's time.
+constexpr double kFewScores = 1 << 16;
+// Merging the pieces takes about as long as this many.
+constexpr int kFewestTilesInPiece = 6;
+// With less work, fewer parts to merge are worth more than more loads in flight: on an H100, 51 us
+// against 53 at half of this, and 185 against 182 at twice.
+constexpr int kFewChunksAnSm = 256;
+constexpr int kSampledJobs = 8;
+
+// In proportion to its time.
+double cost_of(const WgmmaShape& shape, const Problem& problem, int sms) {
+  const int sequences = larger(problem.sequences, 1);
+  Job job;
+  job.queries.length = static_cast<int>(ceil_div(problem.queries, sequences));
+  job.keys.length = static_cast<int>(ceil_div(problem.keys, sequences));
+  const Band band = problem.band(job);
+  const int64_t tiles = ceil_div(job.queries.length, shape.rows());
+  const int64_t sampled = smaller<int64_t>(tiles, kSampledJobs);
+  int64_t steps = 0;
+  for (int i = 0; i < sampled; ++i) {
+    const int row = static_cast<int>((2 * i + 1) * tiles / (2 * sampled)) * shape.rows();
+    const int end = band.end(smaller(row + shape.rows(), job.queries.length) - 1);
+    steps += larger<int64_t>(1, ceil_div(end, shape.columns) - band.begin(row) / shape.columns);
+  }
+  double turns =
+      1.0 * problem.samples * problem.heads * sequences * static_cast<double>(tiles) / sms;
+  // Uneven jobs fill the last turn's gaps.
+  turns = problem.reach_ahead == 0 ? larger(turns, 1.0) : std::ceil(turns);
+  // A block's first step overlaps with nothing.
+  const double all_steps = turns * static_cast<double>(steps) / static_cast<double>(sampled) + 1;
+  return all_steps * shape.rows() * shape.columns * shape.width / shape.teraflops;
+}
+
+int fastest_shape(const Problem& problem, int sms) {
+  const int width = larger(problem.query.width, problem.value.width);
+  int best = -1;
+  double least = 0;
+  for (int i = 0; i < static_cast<int>(std::size(kWgmmaShapes)); ++i) {
+    const WgmmaShape& shape = kWgmmaShapes[i];
+    if (shape.width < width || (problem.mask.data != nullptr && !shape.masked)) continue;
+    const double cost = cost_of(shape, problem, sms);
+    if (best < 0 || cost < least) {
+      best = i;
+      least = cost;
+    }
+  }
+  return best;
+}
+
+void reserve_partials(Plan& plan, int64_t count, WorkspaceLayout& layout) {
+  plan.split.partial_width = plan.width;
+  layout.reserve(plan.split.partials,
+                 count * plan.problem.heads * plan.problem.queries * plan.split.pitch());
+}
+
+// Where the queries alone would leave most SMs idle.
+void cut_keys(Plan& plan, int sms, WorkspaceLayout& layout) {
+  Schedule& schedule = plan.schedule;
+  const int columns = kWgmmaShapes[plan.shape].columns;
+  const int64_t tiles = ceil_div(plan.problem.keys, columns);
+  const int64_t most = smaller<int64_t>(sms / schedule.jobs, tiles / kFewestTilesInPiece);
+  if (most < 2) return;
+  schedule.piece_keys = static_cast<int>(ceil_div(tiles, most) * columns);
+  schedule.pieces = static_cast<int>(ceil_div(plan.problem.keys, schedule.piece_keys));
+  schedule.jobs *= schedule.pieces;
+  plan.split.ranges = schedule.pieces;
+  reserve_partials(plan, int64_t{plan.problem.samples} * schedule.pieces, layout);
+}
+
+Selection<Plan> plan_naive(Plan plan) {
+  const Problem& problem = plan.problem;
+  if (problem.is_packed()) return Refusal{"it takes no packed sequences"};
+  const double scores = 1.0 * problem.samples * problem.heads * problem.queries * problem.keys;
+  if (scores > 0x1p36) return Refusal{"the scores would take more than 256 GiB"};
+  plan.workspace_bytes = static_cast<size_t>(scores) * sizeof(float);
+  return plan;
+}
+
+Selection<Plan> plan_tiles(Plan plan, const Args& args, const DeviceFacts& facts) {
+  Problem& problem = plan.problem;
+  plan.tensor_cores = plan.variant != Variant::kTiled;
+  if (plan.tensor_cores) {
+    if (const char* reason = tensor_core_refusal(plan.variant, problem, {}, facts))
+      return Refusal{reason};
+  }
+  const Tiles tiles = forward_tiles(plan.tensor_cores, plan.width);
+  if (tiles.forward_bytes() > facts.shared_bytes_per_block) return kNoRoom;
+  const bool is_wgmma = plan.variant == Variant::kWgmma;
+  if (is_wgmma) plan.shape = fastest_shape(problem, facts.sm_count);
+
+  WorkspaceLayout layout;
+  const int rows = is_wgmma ? kWgmmaShapes[plan.shape].rows() : tiles.rows;
+  const auto schedule = schedule_of(args, problem, rows, /*rows_are_keys=*/false, layout);
+  if (!schedule) return Refusal{schedule.reason()};
+  plan.schedule = schedule.plan();
+  if (is_wgmma && !args.causal && !args.packing) cut_keys(plan, facts.sm_count, layout);
+  plan.blocks = is_wgmma ? smaller(plan.schedule.jobs, facts.sm_count) : plan.schedule.jobs;
+  const bool is_uneven = args.causal || args.mask || args.packing;
+  if (is_uneven && plan.blocks < plan.schedule.jobs) layout.reserve(plan.schedule.taken, 1);
+  reserve_cells(problem, /*by_queries=*/true, /*by_keys=*/false, layout);
+  plan.workspace_bytes = layout.bytes();
+  return plan;
+}
+
+Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& facts) {
+  Problem& problem = plan.problem;
+  if (problem.is_packed()) return Refusal{"it takes no packed sequences"};
+  if (problem.queries > kMostDecodingQueries) return Refusal{"there are more than 16 queries"};
+  if (const auto& pages = args.pages) {
+    plan.paging = {pages->table, pages->table_pitch, pages->lengths,
+                   static_cast<int>(args.key.sizes[0]), Divisor(problem.keys)};
+    problem.keys = static_cast<int>(smaller<int64_t>(pages->table_width * problem.keys, kLongest));
+  }
+  plan.tensor_cores = tensor_core_refusal(Variant::kMma, problem, {}, facts) == nullptr;
+  Split& split = plan.split;
+  // With 8 warps, 64 KiB are on their way to an SM.
+  split.stages = plan.tensor_cores && plan.width == kPanelWidth ? 3 : 2;
+  const int bytes = decoding_bytes(plan.tensor_cores, plan.width, split.stages);
+  if (bytes > facts.shared_bytes_per_block) return kNoRoom;
+
+  split.row_tiles = static_cast<int>(ceil_div(int64_t{problem.group} * problem.queries, kWarpRows));
+  const int64_t rows = int64_t{problem.heads} * problem.queries;
+  const int64_t streams = int64_t{problem.heads / problem.group} * split.row_tiles;
+  const int64_t chunks =
+      problem.samples * (ceil_div(problem.keys, kChunkKeys) + kChunksToStart + 1);
+  if (chunks > kMaxBlocks / 2 || rows > kMaxBlocks / larger(problem.samples, 1))
+    return kTooManyJobs;
+  if (streams * problem.samples == 0) return plan;
+
+  int most_warps = smaller(kMostDecodingWarps, facts.shared_bytes_per_block / bytes);
+  const int64_t chunks_an_sm = chunks * streams / facts.sm_count;
+  if (plan.tensor_cores && plan.width > kPanelWidth && chunks_an_sm < kFewChunksAnSm)
+    most_warps = smaller(most_warps, kMostDecodingWarps / 2);
+  const int64_t ranges = larger<int64_t>(1, int64_t{facts.sm_count} * most_warps / streams);
+  split.streams = static_cast<int>(streams);
+  split.ranges = static_cast<int>(smaller(ranges, chunks / kFewestChunks));
+  const int64_t workers = split.ranges * streams;
+  plan.warps = static_cast<int>(smaller<int64_t>(most_warps, ceil_div(workers, facts.sm_count)));
+  plan.blocks = static_cast<int>(ceil_div(workers, plan.warps));
+  // Over half an SM's. Starting early, beside another kernel, blocks would else bunch on some SMs.
+  plan.shared_bytes = larger(plan.warps * bytes, facts.shared_bytes_per_sm / 2);
+  if (split.ranges == 1) return plan;
+  WorkspaceLayout layout;
+  layout.reserve(split.parts, int64_t{2} * problem.samples);
+  reserve_partials(plan, int64_t{split.ranges} + problem.samples, layout);
+  plan.workspace_bytes = layout.bytes();
+  return plan;
+}
+
+Selection<Plan> plan_for(Variant variant, const Args& args, const Problem& problem,
+                         const DeviceFacts& facts) {
+  Plan plan{variant, problem};
+  plan.width = padded_width(problem);
+  if (variant == Variant::kDecoding) return plan_decoding(plan, args, facts);
+  if (args.pages) return Refusal{"it takes no pages"};
+  return variant == Variant::kNaive ? plan_naive(plan) : plan_tiles(plan, args, facts);
+}
+
+}  // namespace
+
+Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional<Variant> variant) {
+  const auto problem = describe(args);
+  if (!problem) return Refusal{problem.reason()};
+  if (variant || args.pages)
+    return plan_for(variant.value_or(Variant::kDecoding), args, problem.plan(), facts);
+  for (const Variant faster : {Variant::kDecoding, Variant::kWgmma, Variant::kMma}) {
+    if (auto plan = plan_for(faster, args, problem.plan(), facts)) return plan;
+  }
+  return plan_for(Variant::kTiled, args, problem.plan(), facts);
+}
+
+const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts) {
+  if (!facts.has_hopper_kernels) return "attention was measured on Hopper alone";
+  if (work.scores <= kFewScores) return nullptr;
+  if (work.queries <= kMostDecodingQueries && !work.with_backward) return nullptr;
+  if (work.dtype == DType::kFloat32 || work.width % vector_width(work.dtype) != 0)
+    return "PyTorch is faster for float32, and for head sizes that are no multiple of 8";
+  if (work.with_backward && work.width > kWidestWgmmaBackward)
+    return "PyTorch's backward pass is faster for head sizes above 128";
+  return nullptr;
+}
+
+}  // namespace warpsmith::attention

@@ -1,0 +1,105 @@
+// The kernels' tiles, which selection and the kernels must agree on.
+#pragma once
+
+#include "core/swizzle.h"
+#include "kernels/attention/problem.h"
+
+namespace warpsmith::attention {
+
+// Of the portable kernels. A block owns `rows`, and takes `columns` at a time.
+struct Tiles {
+  int line_bytes;
+  int warps;
+  int rows;
+  int columns;
+
+  constexpr int threads() const { return warps * kWarpSize; }
+  constexpr int forward_bytes() const {
+    return (rows + 2 * columns) * line_bytes + static_cast<int>(sizeof(Job));
+  }
+  constexpr int backward_bytes() const { return 2 * (rows + columns) * line_bytes; }
+};
+
+// The tensor cores' tiles are swizzled. The others are floats, with a vector of padding.
+constexpr int line_bytes(bool tensor_cores, int width) {
+  return tensor_cores ? 2 * width : 4 * width + kVectorBytes;
+}
+
+// Two blocks of rows a warp halve its reads of the keys, where the registers allow.
+constexpr Tiles forward_tiles(bool tensor_cores, int width) {
+  const int bytes = line_bytes(tensor_cores, width);
+  if (tensor_cores) return {bytes, 4, width <= 128 ? 128 : 64, width == 64 ? 64 : 32};
+  return width <= 128 ? Tiles{bytes, 4, 64, width == 64 ? 32 : 16} : Tiles{bytes, 2, 32, 16};
+}
+
+// The widest still fit in the 99 KiB of an Ada block.
+constexpr Tiles backward_tiles(bool tensor_cores, int width) {
+  const int bytes = line_bytes(tensor_cores, width);
+  return tensor_cores ? Tiles{bytes, 4, 64, 4096 / width} : Tiles{bytes, 2, 32, 16};
+}
+
+// The keys' and values' gradients fill the registers at this width, so wider heads take two blocks.
+inline constexpr int kWidestKeyGradients = 128;
+
+// The decoding kernel takes this many keys at a time, and counts a new sequence as that many more.
+inline constexpr int kChunkKeys = 16;
+inline constexpr int kChunksToStart = 2;
+inline constexpr int kFewestChunks = 2;
+
+inline constexpr int kMostDecodingWarps = 8;
+
+// Of one warp.
+constexpr int decoding_bytes(bool tensor_cores, int width, int stages) {
+  return (kWarpRows + 2 * kChunkKeys * stages) * line_bytes(tensor_cores, width);
+}
+
+// A tile for wgmma is panels of 64 columns, side by side.
+inline constexpr int kPanelWidth = 64;
+inline constexpr int kGroupRows = 64;
+inline constexpr int kHopperSharedBytes = 227 * 1024;
+inline constexpr int kControlBytes = 1024;
+
+constexpr int panels_of(int width) {
+  return static_cast<int>(ceil_div(width, kPanelWidth));
+}
+
+struct WgmmaShape {
+  int width;
+  int groups;  // of consumers
+  int columns;
+  bool masked;
+  int teraflops;  // on an H100, in long sequences with no mask
+
+  constexpr int rows() const { return groups * kGroupRows; }
+  constexpr int threads() const { return (groups + 1) * 4 * kWarpSize; }
+  constexpr int query_bytes() const { return rows() * panels_of(width) * kSwizzledLineBytes; }
+  constexpr int stage_bytes() const { return columns * panels_of(width) * kSwizzledLineBytes; }
+  // A job's queries make way for its results, which leave during the next job.
+  constexpr int query_stages() const { return width <= 64 ? 4 : 2; }
+  constexpr int stages() const {
+    const int room = kHopperSharedBytes - kControlBytes - query_stages() * query_bytes();
+    return smaller(8, room / stage_bytes());
+  }
+  constexpr int shared_bytes() const {
+    return query_stages() * query_bytes() + stages() * stage_bytes() + kControlBytes;
+  }
+};
+
+// A masked shape's tiles are whole cells.
+inline constexpr WgmmaShape kWgmmaShapes[] = {
+    {64, 2, 128, false, 410}, {64, 3, 128, false, 490}, {64, 2, 208, false, 470},
+    {64, 3, 96, false, 465},  {96, 2, 128, false, 560}, {128, 2, 128, false, 630},
+    {192, 2, 96, false, 680}, {64, 2, 128, true, 400},  {128, 2, 128, true, 620},
+    {256, 2, 64, true, 700},
+};
+
+// The backward pass: a block owns 128 keys, and takes the queries whose gradients are 64 x 128.
+inline constexpr int kWgmmaKeys = 128;
+inline constexpr int kQuerySumsATile = 64 * 128;
+inline constexpr int kWidestWgmmaBackward = 128;
+
+constexpr int wgmma_backward_queries(int width) {
+  return kQuerySumsATile / width;
+}
+
+}  // namespace warpsmith::attention

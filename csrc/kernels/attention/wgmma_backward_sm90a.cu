@@ -1,0 +1,216 @@
+// Hopper's backward pass, in five products. backward.cuh has the formulas.
+//
+// A block keeps 128 keys and values, 64 for each consumer warpgroup, and their gradients stay in
+// registers while the queries pass through. The scores are made transposed, so that Pᵀ and dSᵀ are
+// left operands as they stand. dQ needs all 128 keys of dS: the groups meet in shared memory, and
+// each makes half. TMA then adds that to float32 sums in global memory, in no fixed order.
+#include "kernels/attention/wgmma_tiles.cuh"
+
+namespace warpsmith::attention {
+
+inline constexpr int kBackwardWarps = 8;
+inline constexpr int kBackwardThreads = 3 * kWarpgroupSize;
+inline constexpr int kBackwardStages = 2;
+inline constexpr int kWarpSums = kQuerySumsATile / kBackwardWarps;
+
+// A block's shared memory.
+template <int Width, bool Masked>
+struct Backward {
+  static constexpr int kWidth = Width;
+  static constexpr bool kMasked = Masked;
+  static constexpr int kQueries = kQuerySumsATile / Width;
+
+  Panels<kWgmmaKeys, Width> keys;
+  Panels<kWgmmaKeys, Width> values;
+  Panels<kQueries, Width> queries[kBackwardStages];
+  Panels<kQueries, Width> of_outputs[kBackwardStages];
+  // Steps alternate between the two, so one barrier a step is enough.
+  Panels<kWgmmaKeys, kQueries> of_scores[2];
+  float4 of_queries[kBackwardWarps][kWarpSums / 4];
+  float terms[kBackwardStages][kTerms * kQueries];
+  PipelineBarriers barriers;
+  uint64_t keys_landed;
+  Step steps[kBackwardStages];
+  int heads[kBackwardStages];
+  float* sums[kBackwardStages];
+  Job job;
+};
+
+template <class S>
+WS_DEVICE void produce(const GradientProblem& problem, const BackwardMaps& maps, S& shared,
+                       Pipeline& ring) {
+  const Job& job = shared.job;
+  if (ptx::is_elected()) {
+    const ptx::Corner at = corner_of<true>(problem, job, job.head, job.row);
+    shared.keys.load(maps.key, at, &shared.keys_landed);
+    shared.values.load(maps.value, at, &shared.keys_landed);
+    ptx::mbarrier_arrive_expecting(&shared.keys_landed, 2 * sizeof(shared.keys));
+  }
+  for (int head = job.head * problem.group; head < (job.head + 1) * problem.group; ++head) {
+    TileWalk<kWgmmaKeys, S::kQueries, /*RowsAreKeys=*/true, S::kMasked> walk(problem, job, head);
+    const int64_t first_tile = problem.query_tile(job, head, 0);
+    while (const Tile tile = walk.next()) {
+      const int64_t index = first_tile + tile.column / S::kQueries;
+      const ptx::Corner at = corner_of<false>(problem, job, head, tile.column);
+      uint64_t* barrier = ring.acquire();
+      if (const int stage = ring.stage(); ptx::is_elected()) {
+        shared.steps[stage] = Step::of(tile);
+        shared.heads[stage] = head;
+        shared.sums[stage] = problem.query_sums + index * kQuerySumsATile;
+        shared.queries[stage].load(maps.query, at, barrier);
+        shared.of_outputs[stage].load(maps.of_output, at, barrier);
+        ptx::tma_load_range(shared.terms[stage], problem.terms + index * kTerms * S::kQueries,
+                            sizeof(shared.terms[0]), barrier);
+        ptx::mbarrier_arrive_expecting(barrier,
+                                       2 * sizeof(shared.queries[0]) + sizeof(shared.terms[0]));
+      }
+      ring.advance();
+    }
+  }
+  uint64_t* barrier = ring.acquire();
+  if (!ptx::is_elected()) return;
+  shared.steps[ring.stage()] = {Step::kStop};
+  ptx::mbarrier_arrive(barrier);
+}
+
+// This group's 64 x 64 of dS K: half of the columns or, for narrow heads, half of the queries.
+template <class T, class S>
+WS_DEVICE void start_query_gradients(float (&sums)[32], const S& shared, int turn, int group) {
+  const auto a = shared.of_scores[turn].template operand<true>();
+  const auto b = shared.keys.template operand<true>();
+  const int query = S::kWidth == kPanelWidth ? group * kGroupRows : 0;
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kWgmmaKeys; k += 16)
+    ptx::wgmma<T, true, true>(sums, a.at(query, k), b.at(group * kGroupRows - query, k), k > 0);
+  ptx::wgmma_commit();
+}
+
+// As the registers hold them. query_gradients() in terms.cu puts them in order.
+WS_DEVICE void add_to_sums(float* sums, float4* staging, const float (&gradients)[32]) {
+  await_stores();
+#pragma unroll
+  for (int i = 0; i < 32; i += 4)
+    staging[i / 4 * kWarpSize + lane()] = {gradients[i], gradients[i + 1], gradients[i + 2],
+                                           gradients[i + 3]};
+  ptx::tma_fence_shared_writes();
+  __syncwarp();
+  if (ptx::is_elected()) ptx::tma_add_range(sums, staging, kWarpSums * sizeof(float));
+}
+
+template <class T, class S>
+WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps, S& shared,
+                       Pipeline& ring, int warp) {
+  const Job& job = shared.job;
+  const int group = warp / 4;
+  const int row = job.row + warp * kWarpRows;
+  const Band band = problem.band(job, /*rows_are_keys=*/true);
+  const int rows_left = job.keys.length - row;
+  const Exponents exponents(problem, S::kMasked);
+  float of_keys[S::kWidth / 2] = {};
+  float of_values[S::kWidth / 2] = {};
+  ptx::mbarrier_wait(&shared.keys_landed, 0);
+
+  for (int turn = 0;; turn ^= 1, ring.advance()) {
+    ring.wait_until_full();
+    const int stage = ring.stage();
+    const Step step = shared.steps[stage].read();
+    if (step.has(Step::kStop)) break;
+    float weights[S::kQueries / 2];
+    float gradients[S::kQueries / 2];
+    start_scores<T>(weights, shared.keys, group * kGroupRows, shared.queries[stage]);
+    start_scores<T>(gradients, shared.values, group * kGroupRows, shared.of_outputs[stage]);
+
+    const QueryTerms<true> terms{shared.terms[stage], S::kQueries};
+    ptx::wgmma_wait<1>();
+    pin(weights);
+    if constexpr (S::kMasked)
+      MaskRows<T, true>{problem, job.sample, shared.heads[stage], row}.apply(weights, step.tile());
+    hide_outside(weights, band, row, step.tile().column);
+    // A key past the end is zeros, but its weight could still be infinite.
+    if (rows_left < kWarpRows) {
+#pragma unroll
+      for (int i = 0; i < S::kQueries / 2; ++i) {
+        if (lane_row(half_of(i)) >= rows_left) weights[i] = minus_infinity();
+      }
+    }
+    terms.weigh(weights, exponents);
+    pin(weights);
+    ptx::wgmma_wait<0>();
+    pin(gradients);
+    terms.differentiate(gradients, weights);
+
+    uint32_t rounded_weights[S::kQueries / 16][4];
+    uint32_t rounded_gradients[S::kQueries / 16][4];
+    round_to_operands<T>(weights, rounded_weights);
+    round_to_operands<T>(gradients, rounded_gradients);
+    start_sums<T>(of_values, rounded_weights, shared.of_outputs[stage], true);
+    shared.of_scores[turn].write(warp * kWarpRows, rounded_gradients);
+    ptx::barrier_wait(1, 2 * kWarpgroupSize);
+    float of_queries[32];
+    start_query_gradients<T>(of_queries, shared, turn, group);
+    start_sums<T>(of_keys, rounded_gradients, shared.queries[stage], true);
+
+    ptx::wgmma_wait<1>();
+    pin(of_queries);
+    add_to_sums(shared.sums[stage] + warp * kWarpSums, shared.of_queries[warp], of_queries);
+    ptx::wgmma_wait<0>();
+    __syncwarp();
+    ring.release(stage);
+  }
+
+  // The results leave through the keys' and the values' places, once the other group has done.
+  pin(of_keys);
+  pin(of_values);
+  const ptx::Corner at = corner_of<true>(problem, job, job.head, row);
+  shared.values.template store<T>(warp * kWarpRows, of_values, maps.of_value, at);
+  scale_rows(of_keys, {problem.scale, problem.scale});
+  ptx::barrier_wait(1, 2 * kWarpgroupSize);
+  shared.keys.template store<T>(warp * kWarpRows, of_keys, maps.of_key, at);
+  await_stores();
+}
+
+template <class T, class S>
+__global__ void __launch_bounds__(kBackwardThreads, 1)
+    wgmma_backward(const __grid_constant__ GradientProblem problem,
+                   const __grid_constant__ BackwardMaps maps) {
+  extern __shared__ __align__(1024) char memory[];
+  S& shared = *reinterpret_cast<S*>(memory);
+  if (threadIdx.x < 6) ptx::tma_prefetch_map((&maps.query)[threadIdx.x]);
+  ptx::await_previous_grid();
+  if (threadIdx.x == kWarpSize) {
+    shared.job = problem.by_keys.job(problem, blockIdx.x);
+    ptx::mbarrier_init(&shared.keys_landed, 1);
+  }
+  Pipeline ring(shared.barriers, kBackwardStages, /*producers=*/1, kBackwardWarps, /*cluster=*/1);
+  if (shared.job.row < 0) return;
+  const int warp = __shfl_sync(kEveryLane, threadIdx.x / kWarpSize, 0);
+  if (warp >= kBackwardWarps) {
+    ptx::give_up_registers<24>();
+    if (warp == kBackwardWarps) produce(problem, maps, shared, ring);
+  } else {
+    ptx::claim_registers<240>();
+    consume<T>(problem, maps, shared, ring, warp);
+  }
+}
+
+template <class S>
+Status launch_shape(const GradientProblem& problem, const BackwardMaps& maps, Stream stream) {
+  static_assert(sizeof(S) <= kHopperSharedBytes);
+  const LaunchShape shape{problem.by_keys.jobs, kBackwardThreads, sizeof(S)};
+  const bool is_half = problem.dtype == DType::kFloat16;
+  return launch_kernel("attention::wgmma",
+                       is_half ? wgmma_backward<Half, S> : wgmma_backward<BFloat16, S>,
+                       shape.starting_early(), stream, problem, maps);
+}
+
+Status launch_wgmma(const GradientPlan& plan, const BackwardMaps& maps, Stream stream) {
+  const bool masked = plan.problem.mask.data != nullptr;
+  const auto launch_for =
+      plan.width == 64
+          ? (masked ? launch_shape<Backward<64, true>> : launch_shape<Backward<64, false>>)
+          : (masked ? launch_shape<Backward<128, true>> : launch_shape<Backward<128, false>>);
+  return launch_for(plan.problem, maps, stream);
+}
+
+}  // namespace warpsmith::attention

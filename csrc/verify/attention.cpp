@@ -1,0 +1,232 @@
+#include "kernels/attention/attention.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "kernels/attention/append.h"
+#include "verify/checker.h"
+
+namespace warpsmith::verify {
+namespace {
+
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+enum class Masking : uint8_t { kNone, kBoolean, kAdditive, kPacked, kPaged };
+
+// One sample. Packed, it is two sequences; paged, it has one query and pages of 4.
+struct AttentionCase {
+  int heads;
+  int key_heads;
+  int queries;
+  int keys;
+  int width;
+  Masking masking = Masking::kNone;
+  bool causal = false;
+  int window = 0;
+
+  int first_queries() const { return queries / 3; }
+  int first_keys() const { return keys / 2; }
+
+  bool shows(int query, int key) const {
+    int place = masking == Masking::kPaged ? keys - 1 : query;
+    if (masking == Masking::kPacked) {
+      if ((query < first_queries()) != (key < first_keys())) return false;
+      place += query < first_queries() ? first_keys() - first_queries() : keys - queries;
+    }
+    if (masking == Masking::kBoolean && (key / 128 == 1 || (query + 3 * key) % 7 == 0))
+      return false;
+    return !causal || (key <= place && (window == 0 || key > place - window));
+  }
+};
+
+void accumulate(Expected& sums, size_t row, int width, const double* from, double factor,
+                double error) {
+  for (int i = 0; i < width; ++i) {
+    sums.values[row * width + i] += factor * from[i];
+    sums.floors[row * width + i] += error * std::abs(from[i]);
+  }
+}
+
+Output zeros_like(const Tensor& tensor) {
+  const std::vector<double> zeros(tensor.view().count());
+  return {Tensor::poisoned(tensor.view().dtype, tensor.view().sizes), {zeros, zeros}};
+}
+
+struct AttentionOracle {
+  Tensor query, key, value, grad, bias;
+  Output output, of_query, of_key, of_value;
+  std::vector<float> statistics;
+  double scale;
+
+  AttentionOracle(const AttentionCase& test, DType dtype)
+      : query(Tensor::random(dtype, {{1, test.heads, test.queries, test.width}}, 2)),
+        key(Tensor::random(dtype, {{1, test.key_heads, test.keys, test.width}}, 2)),
+        value(Tensor::random(dtype, {key.view().sizes})),
+        grad(Tensor::random(dtype, {query.view().sizes})),
+        bias(Tensor::random(dtype, {{test.queries, test.keys}})),
+        output(zeros_like(query)),
+        of_query(zeros_like(query)),
+        of_key(zeros_like(key)),
+        of_value(zeros_like(key)),
+        scale(1 / std::sqrt(test.width)) {
+    const std::vector<double> values[] = {query.values(), key.values(), value.values(),
+                                          grad.values(), bias.values()};
+    for (int row = 0; row < test.heads * test.queries; ++row) add_row(test, dtype, values, row);
+  }
+
+ private:
+  void add_row(const AttentionCase& test, DType dtype, const std::vector<double> (&all)[5],
+               int row) {
+    const auto& [q, k, v, g, biases] = all;
+    const size_t width = test.width;
+    const int token = row % test.queries;
+    const int first = row / test.queries / (test.heads / test.key_heads) * test.keys;
+    const auto dot = [&](const double* a, const double* b) {
+      return std::inner_product(a, a + width, b, 0.0);
+    };
+    std::vector<double> weights(test.keys);
+    for (int j = 0; j < test.keys; ++j) {
+      const double added = test.masking == Masking::kAdditive ? biases[token * test.keys + j] : 0;
+      const double score = scale * dot(&q[row * width], &k[(first + j) * width]) + added;
+      weights[j] = std::exp(test.shows(token, j) ? score : kHidden);
+    }
+    const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
+    statistics.insert(statistics.end(),
+                      {0.0F, static_cast<float>(sum > 0 ? std::log(sum) : -kHidden)});
+    if (sum == 0) return;
+
+    // A weight is rounded to the dtype, and its score was a sum in float32.
+    const double relative = ulp(dtype, 1) + 256 * kFloatEpsilon;
+    const double least = ulp(dtype, 0);
+    for (int j = 0; j < test.keys; ++j) {
+      weights[j] /= sum;
+      accumulate(output.expected, row, test.width, &v[(first + j) * width], weights[j],
+                 relative * weights[j] + least);
+    }
+    const double delta = dot(&g[row * width], &output.expected.values[row * width]);
+    double delta_error = 0;
+    for (size_t i = row * width; i < (row + 1) * width; ++i)
+      delta_error += std::pow(2 * g[i] * output.expected.floors[i], 2);
+    for (int j = 0; j < test.keys; ++j) {
+      const double of_weight = dot(&g[row * width], &v[(first + j) * width]) - delta;
+      const double of_score = scale * weights[j] * of_weight;
+      const double error =
+          scale *
+          (weights[j] * (relative * (1 + std::abs(of_weight)) + std::sqrt(delta_error)) + least);
+      accumulate(of_query.expected, row, test.width, &k[(first + j) * width], of_score, error);
+      accumulate(of_key.expected, first + j, test.width, &q[row * width], of_score, error);
+      accumulate(of_value.expected, first + j, test.width, &g[row * width], weights[j],
+                 relative * weights[j] + least);
+    }
+  }
+};
+
+Tensor boolean_mask(const AttentionCase& test) {
+  std::vector<uint8_t> bytes;
+  for (int i = 0; i < test.queries * test.keys; ++i)
+    bytes.push_back(test.shows(i / test.keys, i % test.keys) ? 1 : 0);
+  std::vector<int> words(ceil_div(static_cast<int64_t>(bytes.size()), 4));
+  std::memcpy(words.data(), bytes.data(), bytes.size());
+  return Tensor::holding(words);
+}
+
+const int* ints_of(const Tensor& tensor) {
+  return static_cast<const int*>(tensor.view().data);
+}
+
+void check_attention_case(Checker& checker, const AttentionCase& test, DType dtype) {
+  const AttentionOracle oracle(test, dtype);
+  attention::Args args{oracle.query.view(),
+                       oracle.key.view(),
+                       oracle.value.view(),
+                       oracle.output.tensor.view(),
+                       static_cast<float>(oracle.scale),
+                       test.causal,
+                       test.window};
+  const Tensor shown = boolean_mask(test);
+  const Tensor query_starts = Tensor::holding(std::vector{0, test.first_queries(), test.queries});
+  const Tensor key_starts = Tensor::holding(std::vector{0, test.first_keys(), test.keys});
+  const Tensor length = Tensor::holding(std::vector{test.keys});
+  std::vector<int> pages(ceil_div(test.keys, 4));
+  std::iota(pages.begin(), pages.end(), 0);
+  const Tensor table = Tensor::holding(pages);
+  if (test.masking == Masking::kBoolean || test.masking == Masking::kAdditive) {
+    const bool is_boolean = test.masking == Masking::kBoolean;
+    args.mask = {(is_boolean ? shown : oracle.bias).view().data,
+                 is_boolean ? DType::kBits8 : dtype,
+                 {1, test.heads, test.queries, test.keys},
+                 {0, 0, test.keys, 1}};
+  } else if (test.masking == Masking::kPacked) {
+    args.packing = {ints_of(query_starts), ints_of(key_starts), 2, test.keys};
+  } else if (test.masking == Masking::kPaged) {
+    args.pages = {ints_of(table), 0, static_cast<int64_t>(pages.size()), ints_of(length)};
+    for (TensorView* cache : {&args.key, &args.value}) {
+      cache->sizes = {args.pages->table_width, test.key_heads, 4, test.width};
+      cache->strides[0] = int64_t{4} * test.width;
+    }
+  }
+  const std::string shape = Layout{{test.heads, test.queries, test.keys, test.width}}.describe();
+  const int64_t scores = int64_t{test.heads} * test.queries * test.keys;
+  checker.check({"attention", dtype, shape, scores, {oracle.output}}, args, attention::kVariants);
+  if (args.pages) return;
+
+  // The output is now the last variant's.
+  const Tensor statistics = Tensor::holding(oracle.statistics);
+  args.statistics = static_cast<float*>(statistics.view().data);
+  checker.check({"attention backward",
+                 dtype,
+                 shape,
+                 scores,
+                 {oracle.of_query, oracle.of_key, oracle.of_value}},
+                attention::GradientArgs{args, oracle.grad.view(), oracle.of_query.tensor.view(),
+                                        oracle.of_key.tensor.view(), oracle.of_value.tensor.view()},
+                attention::kVariants);
+}
+
+void check_append(Checker& checker, DType dtype, int64_t width) {
+  const std::vector<int64_t> slots{5, -1, 0, 6, 2};
+  const Tensor places = Tensor::holding(slots);
+  attention::AppendArgs args{{}, {}, places.view()};
+  Case test{"append_kv", dtype, Layout{{5, 2, width}}.describe(), 10 * width};
+  const Tensor tokens[] = {Tensor::random(dtype, {{5, 2, width}}),
+                           Tensor::random(dtype, {{5, 2, width}})};
+  for (int i = 0; i < 2; ++i) {
+    Output cache{Tensor::poisoned(dtype, {2, 3, 2, width})};
+    const std::vector<double> values = tokens[i].values();
+    for (int64_t j = 0; j < 12 * width; ++j) {
+      const int64_t token = std::find(slots.begin(), slots.end(), j / (2 * width)) - slots.begin();
+      cache.expected.add(token < 5 ? values[token * 2 * width + j % (2 * width)] : std::nan(""), 0);
+    }
+    args.tokens[i] = tokens[i].view();
+    args.caches[i] = cache.tensor.view();
+    test.outputs.push_back(cache);
+  }
+  checker.check(test, args, attention::kAppendVariants);
+}
+
+void check_attention(Checker& checker) {
+  const AttentionCase cases[] = {
+      {2, 1, 19, 21, 5},
+      {1, 1, 197, 197, 64},
+      {2, 1, 140, 150, 88, Masking::kNone, true, 60},
+      {1, 1, 70, 40, 184, Masking::kNone, true},
+      {1, 1, 130, 300, 128, Masking::kBoolean},
+      {1, 1, 130, 136, 40, Masking::kAdditive},
+      {1, 1, 33, 67, 256, Masking::kAdditive},
+      {2, 1, 150, 170, 128, Masking::kPacked, true},
+      {1, 1, 20, 1600, 72},
+      {4, 2, 5, 300, 64, Masking::kBoolean},
+      {4, 2, 1, 403, 128, Masking::kPaged, true, 300},
+      // More jobs than SMs.
+      {300, 10, 17, 9, 72, Masking::kNone, true},
+  };
+  for (const DType dtype : kFloatingTypes) {
+    for (const AttentionCase& test : cases) check_attention_case(checker, test, dtype);
+    for (const int64_t width : {5, 16}) check_append(checker, dtype, width);
+  }
+}
+
+const Family kFamily("attention", check_attention);
+
+}  // namespace
+}  // namespace warpsmith::verify

@@ -1,0 +1,279 @@
+"""A call of dense or packed attention: its checks, and its meaning in plain PyTorch."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import _checks
+from ._checks import BadArgument
+from ._outputs import Output
+
+# The formula makes about this many scores at a time.
+_MOST_SCORES = 2**27
+# A windowed fallback takes this many queries at a time.
+_WINDOWED_QUERIES = 1024
+
+
+def laid_out_as(model: Tensor, shape: Any) -> Output:
+    """With the tokens outside the heads if `model` has them so, as the binding's `empty_heads`."""
+    is_swapped = (
+        model.dim() == 4
+        and model.shape[1] > 1
+        and model.shape[2] > 1
+        and 0 < model.stride(1) < model.stride(2)
+    )
+    return Output(tuple(shape), _checks.product_dtype(model), (0, 2, 1, 3) if is_swapped else None)
+
+
+def check_indices(first: str, beside: Tensor, name: str, indices: Tensor) -> None:
+    _checks.beside(beside, name, indices, promotes=True, first=first)
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise BadArgument(RuntimeError, name, f"has dtype {indices.dtype}", "int32 or int64")
+
+
+def check_options(scale: Any, window: Any) -> None:
+    if scale is not None:
+        _checks.number("scale", scale)
+    if window is not None:
+        _checks.instance("window", window, (numbers.Integral, torch.SymInt), "an integer or None")
+        if window < 1:
+            raise BadArgument(ValueError, "window", f"is {window}", "at least 1")
+
+
+def check_groups(name: str, keys: Tensor, key_heads: int, heads: int) -> None:
+    if key_heads != heads and (key_heads == 0 or heads % key_heads):
+        raise _checks.bad_shape(name, keys, f"a number of heads that divides the queries' {heads}")
+
+
+def default_scale(query: Tensor) -> float:
+    return 1 / math.sqrt(max(query.shape[-1], 1))
+
+
+def weights_of(scores: Tensor) -> Tensor:
+    """A softmax that gives zeros where nothing is visible."""
+    is_blind = (scores == -math.inf).all(-1, keepdim=True)
+    return scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """PyTorch's fused kernels fault on some views that begin between two vectors."""
+    if torch.compiler.is_compiling() or not tensor.is_cuda or tensor.storage_offset() % 8 == 0:
+        return tensor
+    return tensor.clone()
+
+
+def _unrepeated(tensor: Tensor) -> Tensor:
+    """On the CPU, PyTorch's backward pass takes minutes over tokens that share their memory."""
+    return tensor.contiguous() if tensor.stride(-2) == 0 else tensor
+
+
+class Attention(NamedTuple):
+    """Packed sequences have their starts, and tensors `[tokens, H, D]`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None = None
+    query_starts: Tensor | None = None
+    key_starts: Tensor | None = None
+    most_keys: int = 0
+    causal: bool = False
+    scale: float | None = None
+    window: int | None = None
+
+    def name(self) -> str:
+        return "scaled_dot_product_attention" if self.query_starts is None else "varlen_attention"
+
+    def heads_first(self, tensor: Tensor) -> Tensor:
+        """`[..., H, tokens, D]`, or back."""
+        return tensor if self.query_starts is None else tensor.transpose(0, 1)
+
+    def factor(self) -> float:
+        return default_scale(self.query) if self.scale is None else self.scale
+
+    def widened(self, tensor: Tensor) -> Tensor:
+        """Heads first, in at least float32, and with a head for each of the queries'."""
+        wide = self.heads_first(tensor).to(torch.promote_types(tensor.dtype, torch.float32))
+        if wide.dim() < 3 or self.query.dim() < 3:
+            return wide
+        heads = self.heads_first(self.query).shape[-3]
+        is_grouped = 1 < wide.shape[-3] < heads
+        return wide.repeat_interleave(heads // wide.shape[-3], -3) if is_grouped else wide
+
+    def _places(self, starts: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each token's sequence, whether it is in any, and its place from that one's end."""
+        starts = starts.long().contiguous()
+        sequence = torch.searchsorted(starts, tokens, right=True)
+        is_inside = (sequence > 0) & (sequence < len(starts))
+        return sequence, is_inside, tokens - starts[sequence.clamp(max=len(starts) - 1)]
+
+    def visible(self, first: int, count: int) -> Tensor | None:
+        """`[count, keys]`, for the queries from `first` on, by all but the mask."""
+        device = self.query.device
+        queries = torch.arange(first, first + count, device=device)
+        keys = torch.arange(self.heads_first(self.key).shape[-2], device=device)
+        shown = None
+        if self.query_starts is not None and self.key_starts is not None:
+            of_query, is_inside, queries = self._places(self.query_starts, queries)
+            of_key, _, keys = self._places(self.key_starts, keys)
+            shown = (of_query[:, None] == of_key) & is_inside[:, None]
+        if not self.causal:
+            return shown
+        band = keys <= queries[:, None]
+        if self.window is not None:
+            band = band & (keys > queries[:, None] - self.window)
+        return band if shown is None else shown & band
+
+    def whole_mask(self, first: int, count: int) -> Tensor | None:
+        mask, shown = self.mask, self.visible(first, count)
+        if mask is None:
+            return shown
+        if mask.dim() > 1 and mask.shape[-2] != 1:
+            mask = mask.narrow(-2, first, count)
+        if shown is None:
+            return mask
+        return mask & shown if mask.dtype == torch.bool else mask.where(shown, -math.inf)
+
+    def chunks(self) -> Iterator[tuple[int, int]]:
+        """Runs of queries, each by its first and its length."""
+        *matrices, queries, _ = self.heads_first(self.query).shape
+        scores = math.prod(matrices) * self.heads_first(self.key).shape[-2]
+        if torch.compiler.is_compiling() or not isinstance(scores * queries, int):
+            yield 0, queries
+            return
+        step = max(1, _MOST_SCORES // max(scores, 1))
+        for first in range(0, max(queries, 1), step):
+            yield first, min(step, queries - first)
+
+    def scores(self, first: int, count: int) -> Tensor:
+        queries = self.widened(self.query).narrow(-2, first, count)
+        scores = queries @ self.widened(self.key).mT * self.factor()
+        mask = self.whole_mask(first, count)
+        if mask is None:
+            return scores
+        return scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+
+    def _spoiled_if_unsound(self, output: Tensor) -> Tensor:
+        for starts, tokens in ((self.query_starts, self.query), (self.key_starts, self.key)):
+            if starts is not None:
+                ends = F.pad(F.pad(starts, (1, 0)), (0, 1)).diff()[:-1]
+                is_sound = (ends >= 0).all() & (starts[-1] <= tokens.shape[0])
+                output = output.where(is_sound, math.nan)
+        return output
+
+    def by_formula(self) -> Tensor:
+        """It has every derivative, which PyTorch's fused kernels lack."""
+        values = self.widened(self.value)
+        parts = [weights_of(self.scores(*chunk)) @ values for chunk in self.chunks()]
+        output = self.heads_first(torch.cat(parts, -2)).to(_checks.product_dtype(self.query))
+        return self._spoiled_if_unsound(output)
+
+    def _needs_formula(self) -> bool:
+        tensors = (self.query, self.key, self.value)
+        if self.query.dtype == torch.float64 or any(x.numel() == 0 for x in tensors):
+            return True
+        if self.scale is not None and self.scale <= 0:
+            return True
+        return not torch.compiler.is_compiling() and (
+            torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+        )
+
+    def reference(self, dropout: float = 0.0) -> Tensor:
+        if dropout == 0 and self._needs_formula():
+            return self.by_formula()
+        q, k, v = (
+            _aligned(_unrepeated(self.heads_first(x))) for x in (self.query, self.key, self.value)
+        )
+        is_packed = self.query_starts is not None
+        is_plain = self.mask is None and self.window is None and not is_packed
+        mask = None if is_plain else self.whole_mask(0, q.shape[-2])
+        is_blind = None
+        if mask is not None and mask.dtype == torch.bool:
+            # Not every one of PyTorch's kernels gives zeros for a query that sees nothing.
+            is_blind = ~mask.any(-1, keepdim=True) if mask.dim() > 0 else ~mask
+            mask = mask | is_blind
+        if mask is not None:
+            # Its fused kernels take a mask of the queries' rank and dtype, with every key.
+            mask = _aligned(mask[(None,) * (max(q.dim(), k.dim()) - mask.dim())])
+            if mask.dtype != torch.bool and mask.dtype != q.dtype:
+                q, k, v = q.to(mask.dtype), k.to(mask.dtype), v.to(mask.dtype)
+            if mask.shape[-1] != k.shape[-2] or mask.stride(-1) != 1:
+                mask = mask.expand(*mask.shape[:-1], k.shape[-2]).contiguous()
+        has_heads = min(q.dim(), k.dim(), v.dim()) > 2
+        is_grouped = has_heads and min(k.shape[-3], v.shape[-3]) < q.shape[-3]
+        if is_packed:
+            q, k, v, mask = q[None], k[None], v[None], None if mask is None else mask[None]
+        output = F.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            mask,
+            dropout,
+            self.causal and is_plain,
+            scale=self.scale,
+            enable_gqa=bool(is_grouped),
+        )
+        if is_blind is not None:
+            output = output.masked_fill(is_blind, 0)
+        output = output[0].transpose(0, 1) if is_packed else output
+        return self._spoiled_if_unsound(output.to(_checks.product_dtype(self.query)))
+
+    def frugal(self, dropout: float = 0.0) -> Tensor:
+        """The reference, with no mask of all queries by all keys."""
+        if self.query_starts is not None:
+            is_captured = self.query.is_cuda and torch.cuda.is_current_stream_capturing()
+            return self.reference() if is_captured or self.query.is_meta else self._by_sequence()
+        queries = self.query.shape[-2]
+        if self.window is None or queries <= _WINDOWED_QUERIES:
+            return self.reference(dropout)
+        firsts = range(0, queries, _WINDOWED_QUERIES)
+        return torch.cat([self._block(first, first).reference(dropout) for first in firsts], -2)
+
+    def _block(self, first: int, place: int) -> "Attention":
+        """Some queries of a causal call, the first of them beside key `place`, and their keys."""
+        query = self.query[..., first : first + _WINDOWED_QUERIES, :]
+        begin = 0 if self.window is None else max(0, place - self.window + 1)
+        seen = slice(begin, max(0, place + query.shape[-2]))
+        key, value = self.key[..., seen, :], self.value[..., seen, :]
+        shown = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device)
+        mask = shown.tril(place - begin)
+        if self.window is not None:
+            mask = mask.triu(place - begin - self.window + 1)
+        if self.mask is not None:
+            whole = self.mask.expand(
+                *self.mask.shape[:-2], self.query.shape[-2], self.key.shape[-2]
+            )
+            own = whole[..., first : first + _WINDOWED_QUERIES, seen]
+            mask = own & mask if own.dtype == torch.bool else own.where(mask, -math.inf)
+        return Attention(query, key, value, mask, scale=self.scale)
+
+    def _by_sequence(self) -> Tensor:
+        """It reads the starts, and so waits for the GPU."""
+        assert self.query_starts is not None and self.key_starts is not None
+        query_starts, key_starts = self.query_starts.tolist(), self.key_starts.tolist()
+        bounds = [0, *query_starts, len(self.query)], [0, *key_starts, len(self.key)]
+        if any(ends != sorted(ends) for ends in bounds):
+            blind = Attention(self.query, self.key[:0], self.value[:0], None, *self[4:7])
+            return blind.by_formula() * math.nan
+        parts = []
+        for index, (queries, keys) in enumerate(zip(*map(itertools.pairwise, bounds), strict=True)):
+            keys = keys if 0 < index < len(key_starts) else (0, 0)
+            q, k, v = (
+                x[slice(*span)].transpose(0, 1)[None]
+                for x, span in ((self.query, queries), (self.key, keys), (self.value, keys))
+            )
+            one = Attention(q, k, v, None, None, None, 0, self.causal, self.scale, self.window)
+            ahead = k.shape[2] - q.shape[2]
+            if self.causal and ahead != 0:
+                firsts = range(0, max(q.shape[2], 1), _WINDOWED_QUERIES)
+                parts += [one._block(first, first + ahead).reference() for first in firsts]
+            else:
+                parts.append(one.frugal())
+        return torch.cat(parts, 2)[0].transpose(0, 1)

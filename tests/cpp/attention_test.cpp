@@ -1,0 +1,136 @@
+#include <set>
+
+#include "gpus.h"
+#include "kernels/attention/planning.h"
+
+namespace warpsmith::attention {
+namespace {
+
+Args args_of(const Dims& query, int64_t key_heads, int64_t keys, DType dtype = DType::kBFloat16) {
+  const TensorView key = tensor(dtype, {query[0], key_heads, keys, query[3]});
+  return {tensor(dtype, query), key, key, tensor(dtype, query)};
+}
+
+GradientArgs gradients_of(const Args& args) {
+  return {args, args.output, args.query, args.key, args.value};
+}
+
+TEST(AttentionSelection, TakesEveryHeadSizeOnAmpereAndLater) {
+  for (const DeviceFacts& gpu : {kAmpere, kAda, kHopper, kBlackwell}) {
+    for (int64_t width = 1; width <= kWidestHead; ++width) {
+      for (const DType dtype : {DType::kFloat32, DType::kFloat16}) {
+        const bool is_fast = dtype == DType::kFloat16 && width % 8 == 0;
+        const Args args = args_of({2, 4, 300, width}, 2, 500, dtype);
+        const auto forward = select(args, gpu);
+        const auto backward = select(gradients_of(args), gpu);
+        const auto decoding = select(args_of({2, 4, 1, width}, 2, 500, dtype), gpu);
+        ASSERT_TRUE(forward && backward && decoding) << width;
+        const Variant best = gpu.has_hopper_kernels ? Variant::kWgmma : Variant::kMma;
+        EXPECT_EQ(forward.plan().variant, is_fast ? best : Variant::kTiled);
+        EXPECT_EQ(backward.plan().variant, !is_fast      ? Variant::kTiled
+                                           : width > 128 ? Variant::kMma
+                                                         : best);
+        EXPECT_EQ(decoding.plan().variant, Variant::kDecoding);
+        EXPECT_LE(decoding.plan().shared_bytes, gpu.shared_bytes_per_block);
+        if (forward.plan().variant == Variant::kWgmma) {
+          EXPECT_GE(kWgmmaShapes[forward.plan().shape].width, width);
+        }
+      }
+    }
+  }
+}
+
+TEST(AttentionSelection, TuringHasTheTiledKernelsUpTo128) {
+  const Args args = args_of({2, 4, 300, 128}, 2, 500);
+  EXPECT_EQ(select(args, kTuring).plan().variant, Variant::kTiled);
+  EXPECT_TRUE(select(gradients_of(args), kTuring));
+  EXPECT_FALSE(select(args_of({2, 4, 300, 256}, 2, 500), kTuring));
+}
+
+TEST(AttentionSelection, RepeatableGradientsHaveNoAtomics) {
+  GradientArgs args = gradients_of(args_of({2, 4, 300, 64}, 2, 500));
+  args.repeatable = true;
+  EXPECT_EQ(select(args, kHopper).plan().variant, Variant::kMma);
+  EXPECT_FALSE(select(args, kHopper, Variant::kWgmma));
+}
+
+TEST(AttentionSelection, WorkspacesAreLinearInTheLength) {
+  Args args = args_of({1, 16, 131072, 128}, 16, 131072);
+  args.causal = true;
+  EXPECT_LE(select(args, kHopper).plan().workspace_bytes, 256U);
+  args.mask = {args.query.data, DType::kBits8, {1, 16, 131072, 131072}, {0, 0, 0, 1}};
+  EXPECT_LE(select(args, kHopper).plan().workspace_bytes, size_t{2} << 20);
+  EXPECT_LE(select(gradients_of(args), kHopper).plan().workspace_bytes, 4.2 * args.query.count());
+}
+
+TEST(AttentionSelection, TilesFitTheLength) {
+  const auto shape_of = [](int64_t tokens, bool causal) {
+    Args args = args_of({64, 16, tokens, 64}, 16, tokens);
+    args.causal = causal;
+    const WgmmaShape& shape = kWgmmaShapes[select(args, kHopper).plan().shape];
+    return std::pair(shape.rows(), shape.columns);
+  };
+  EXPECT_EQ(shape_of(200, false), std::pair(128, 208));
+  EXPECT_EQ(shape_of(6144, false), std::pair(192, 128));
+  EXPECT_EQ(shape_of(512, true), std::pair(128, 128));
+}
+
+TEST(AttentionSchedule, HasEveryJobOnce) {
+  for (const bool causal : {false, true}) {
+    for (const Dims& query : {Dims{3, 7, 9000, 128}, Dims{1, 7, 40, 128}, Dims{50, 14, 300, 64}}) {
+      Args args = args_of(query, 7, 9000);
+      args.causal = causal;
+      const Plan plan = select(args, kHopper).plan();
+      const Schedule& schedule = plan.schedule;
+      std::set<std::array<int, 4>> met;
+      for (int i = 0; i < schedule.jobs; ++i) {
+        const Job job = schedule.job(plan.problem, i);
+        ASSERT_TRUE(job.sample < query[0] && job.head < query[1] && job.row < query[2]);
+        met.insert({job.sample, job.head, job.row, job.piece});
+      }
+      EXPECT_EQ(met.size(),
+                query[0] * query[1] * ceil_div(query[2], schedule.rows) * schedule.pieces);
+      EXPECT_EQ(schedule.pieces > 1, !causal && query[2] == 40);
+    }
+  }
+}
+
+TEST(AttentionSchedule, PackedSequencesHaveTilesEnough) {
+  for (int start = 0; start < 200; ++start) {
+    for (int length = 0; length < 200; ++length)
+      ASSERT_GE(first_tile(start + length, 4, 64) - first_tile(start, 3, 64), ceil_div(length, 64));
+  }
+}
+
+TEST(AttentionDecoding, EachChunkIsInTheRangeThatHoldsIt) {
+  for (const int total : {3, 64, 1000, 8257}) {
+    for (int count = 1; count <= smaller(total, 140); ++count) {
+      const Ranges ranges{total, count};
+      for (int chunk = 0; chunk < total; ++chunk) {
+        const int range = ranges.holding(chunk);
+        ASSERT_TRUE(ranges.start(range) <= chunk && chunk < ranges.start(range + 1));
+      }
+    }
+  }
+}
+
+TEST(AttentionBand, TransposedIsTheSamePairs) {
+  Problem problem;
+  const int starts[1] = {};
+  problem.query_starts = starts;
+  problem.reach_ahead = 0;
+  problem.reach_back = 2;
+  const Job job{0, 0, 0, {0, 6}, {0, 9}};
+  const Band of_queries = problem.band(job);
+  const Band of_keys = problem.band(job, /*rows_are_keys=*/true);
+  for (int query = 0; query < 6; ++query) {
+    for (int key = 0; key < 9; ++key) {
+      const bool seen = query + 1 <= key && key <= query + 3;
+      EXPECT_EQ(of_queries.begin(query) <= key && key < of_queries.end(query), seen);
+      EXPECT_EQ(of_keys.begin(key) <= query && query < of_keys.end(key), seen);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace warpsmith::attention

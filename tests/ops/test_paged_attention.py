@@ -1,0 +1,203 @@
+"""Decoding over a paged cache."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import warpsmith as ws
+from support import assert_close, drawing, each_float, strided
+from warpsmith.ops import SPECS
+from warpsmith.ops.attention_samples import Paged
+from warpsmith.testing import check_sample
+from warpsmith.testing.harness import check_tensors
+
+SPEC = SPECS["paged_attention"]
+
+
+def tensors_of(sample, device, dtype=torch.bfloat16):
+    return sample.suited([torch.randn(s, device=device).to(dtype) for s in sample.shapes])
+
+
+class Decoder:
+    """Two sequences in pages of 4, which start out as NaN."""
+
+    def __init__(self, device):
+        self.caches = torch.full((2, 20, 4, 2, 16), math.nan, device=device).unbind()
+        self.table = torch.randperm(20, device=device).view(2, 10).int()
+        self.lengths = torch.zeros(2, dtype=torch.int32, device=device)
+
+    def step(self, q, k, v):
+        pages = self.table.gather(1, self.lengths[:, None].long() // 4)[:, 0]
+        ws.append_kv(k, v, *self.caches, pages * 4 + self.lengths % 4)
+        self.lengths += 1
+        return ws.paged_attention(q, *self.caches, self.table, self.lengths)
+
+
+def captured(step, inputs):
+    graph, held = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
+    with torch.cuda.graph(graph):
+        output = step(*held)
+
+    def replay(*given):
+        torch._foreach_copy_(held, given)
+        graph.replay()
+        return output.clone()
+
+    return replay
+
+
+@pytest.mark.parametrize("way", ["eager", "aot_eager", "inductor", "graph"])
+def test_decoding_token_by_token_is_causal_attention(device, way):
+    if (way, device) == ("graph", "cpu"):
+        pytest.skip("needs a GPU")
+    tokens = [torch.randn(40, 2, heads, 16, device=device) for heads in (6, 2, 2)]
+    step = Decoder(device).step
+    if way == "graph":
+        Decoder(device).step(*(x[0] for x in tokens))
+        step = captured(step, [x[0] for x in tokens])
+    elif way != "eager":
+        torch.compiler.reset()
+        step = torch.compile(step, backend=way, fullgraph=True)
+    found = torch.stack([step(*token) for token in zip(*tokens, strict=True)], 2)
+    whole = (x.permute(1, 2, 0, 3).double() for x in tokens)
+    assert_close(
+        found, F.scaled_dot_product_attention(*whole, is_causal=True, enable_gqa=True).float()
+    )
+
+
+@each_float
+@pytest.mark.parametrize(
+    ("tensor", "bad"), [(3, -1), (3, 2**31 - 1), (4, -1), (4, 2**31 - 1), (4, 1009)]
+)
+def test_a_bad_page_or_length_spoils_its_own_sample_alone(device, dtype, tensor, bad):
+    tensors = tensors_of(Paged([40, 1000, 5], (4, 2), 64, 16), device, dtype)
+    expected = ws.paged_attention(*tensors)
+    tensors[tensor][(1, 30) if tensor == 3 else 1] = bad
+    found = ws.paged_attention(*tensors)
+    assert found[1].isnan().all()
+    torch.testing.assert_close(found[::2], expected[::2], rtol=0.02, atol=0.005)
+
+
+def test_pages_behind_the_window_may_be_gone(device):
+    tensors = tensors_of(Paged([100], (4, 2), 64, 16), device)
+    expected = ws.paged_attention(*tensors, window=20)
+    tensors[3][0, :5] = -1
+    assert torch.equal(ws.paged_attention(*tensors, window=20), expected)
+
+
+def test_indices_may_be_int64(device):
+    *floats, table, lengths = tensors_of(Paged([40, 70], (4, 2), 64, 16), device)
+    expected = ws.paged_attention(*floats, table, lengths)
+    table = table.long()
+    table[1, 0] += 2**32
+    found = ws.paged_attention(*floats, table, lengths.long())
+    assert torch.equal(found[0], expected[0]) and found[1].isnan().all()
+
+
+def test_gradients_come_from_pytorch(any_device):
+    q, *rest = tensors_of(Paged([9], (2, 2), 8, 4), any_device, torch.float32)
+    assert torch.autograd.grad(ws.paged_attention(q.requires_grad_(), *rest).sum(), q)[0].any()
+
+
+@pytest.mark.parametrize("slots", [[5, -1, 0, 6], [-1, -7, 6, 2**31 - 1]])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_append_writes_its_slots_and_nothing_else(device, slots, dtype):
+    tokens, caches = (
+        torch.randn(2, 4, 2, 8, device=device),
+        torch.randn(2, 2, 3, 2, 8, device=device),
+    )
+    expected = caches.clone()
+    for token, slot in enumerate(slots):
+        if 0 <= slot < 6:
+            expected[:, slot // 3, slot % 3] = tokens[:, token]
+    assert ws.append_kv(*tokens, *caches, torch.tensor(slots, dtype=dtype, device=device)) is None
+    assert torch.equal(caches, expected)
+
+
+def test_appending_to_a_saved_cache_is_caught(device):
+    k, cache = torch.ones(1, 2, 8, device=device), torch.ones(2, 3, 2, 8, device=device)
+    product = (torch.ones_like(cache, requires_grad=True) * cache).sum()
+    ws.append_kv(k, k, cache, cache.clone(), torch.tensor([1], device=device))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_drawn_shapes_and_strides(device):
+    @drawing(device)
+    @given(st.data())
+    def check(data):
+        torch.manual_seed(0)
+        draw = data.draw
+        lengths = draw(st.lists(st.one_of(st.integers(0, 40), st.integers(0, 1500)), max_size=5))
+        key_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 3, 7, 16, 17, 40]))
+        sample = Paged(
+            lengths,
+            (key_heads * group, key_heads),
+            draw(st.sampled_from([5, 32, 64, 72, 128, 256])),
+            draw(st.one_of(st.integers(1, 256), st.just(16))),
+            draw(st.sampled_from([None, 3])),
+            window=draw(st.one_of(st.none(), st.integers(1, 300))),
+        )
+        dtype = draw(st.sampled_from(SPEC.dtypes))
+        check_tensors(
+            SPEC,
+            sample,
+            sample.suited([draw(strided(s, dtype, device, 1.5)) for s in sample.shapes]),
+        )
+
+    check()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("native")
+class TestOnAGpu:
+    @pytest.mark.parametrize(
+        "lengths", [[20_000, *[3] * 40], [n % 5 for n in range(70_000)]], ids=["uneven", "many"]
+    )
+    def test_sizes(self, lengths):
+        check_sample(SPEC, Paged(lengths, (4, 2), 32, 4), torch.bfloat16, "cuda")
+
+    @pytest.mark.large
+    @pytest.mark.xdist_group("large")
+    def test_a_page_past_2_to_31_elements(self):
+        cache = torch.zeros(131_074, 16, 8, 128, device="cuda", dtype=torch.bfloat16)
+        v = torch.randn(1, 8, 128, device="cuda", dtype=torch.bfloat16)
+        ws.append_kv(v, v, cache, cache, torch.tensor([131_073 * 16], device="cuda"))
+        table, lengths = (torch.tensor(x, device="cuda") for x in ([[131_073]], [1]))
+        assert torch.equal(cache[-1, :1], v)
+        assert torch.equal(ws.paged_attention(v, cache, cache, table, lengths), v)
+
+
+@pytest.mark.parametrize(
+    ("place", "change", "message"),
+    [
+        (0, lambda q: q[None], r"paged_attention: `q` has shape \(1, 2, 4, 8\)"),
+        (0, lambda q: q[:, :3], "a number of heads that divides the queries' 3"),
+        (1, lambda cache: cache.half(), "`k_cache` has dtype torch.float16"),
+        (2, lambda cache: cache[:, :2], "`v_cache` has shape"),
+        (3, lambda table: table.float(), "`block_table` has dtype torch.float32; wanted int32"),
+        (4, lambda lengths: lengths[:1], r"`seq_lens` has shape \(1,\); wanted \[2\]"),
+    ],
+)
+def test_bad_calls(device, place, change, message):
+    tensors = tensors_of(Paged([5, 9], (4, 2), 8, 4), device, torch.float32)
+    tensors[place] = change(tensors[place])
+    with pytest.raises(RuntimeError, match=message):
+        ws.paged_attention(*tensors)
+
+
+def test_bad_appends(device):
+    k, cache = torch.ones(3, 2, 8, device=device), torch.ones(4, 4, 2, 8, device=device)
+    slots = torch.arange(3, device=device)
+    with pytest.raises(
+        RuntimeError, match=r"append_kv: `v` has shape \(3, 1, 8\); wanted \(3, 2, 8\)"
+    ):
+        ws.append_kv(k, k[:, :1], cache, cache.clone(), slots)
+    with pytest.raises(
+        RuntimeError, match=r"`slots` has shape \(2,\); wanted one for each of the 3"
+    ):
+        ws.append_kv(k, k, cache, cache.clone(), slots[:2])
