@@ -10,6 +10,8 @@ LARGE_BYTES = 24 << 30
 
 # Else cuDNN, as the reference, rounds float32 to 10 bits.
 torch.backends.cudnn.allow_tf32 = False
+# It compiles for a second at each new shape.
+torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def unavailable(reason, required_by):

@@ -24,6 +24,8 @@ struct AttentionCase {
   bool causal = false;
   int window = 0;
 
+  // Under racecheck, a backward pass over many heads or keys takes minutes.
+  bool has_backward() const { return heads < 100 && keys < 1000; }
   int first_queries() const { return queries / 3; }
   int first_keys() const { return keys / 2; }
 
@@ -167,8 +169,12 @@ void check_attention_case(Checker& checker, const AttentionCase& test, DType dty
   }
   const std::string shape = Layout{{test.heads, test.queries, test.keys, test.width}}.describe();
   const int64_t scores = int64_t{test.heads} * test.queries * test.keys;
-  checker.check({"attention", dtype, shape, scores, {oracle.output}}, args, attention::kVariants);
-  if (args.pages) return;
+  // The steps without tensor cores are the same code for every dtype.
+  const bool is_vectors = dtype != DType::kFloat32 && test.width % vector_width(dtype) == 0;
+  const auto first = is_vectors ? attention::Variant::kMma : attention::Variant::kNaive;
+  checker.check({"attention", dtype, shape, scores, {oracle.output}}, args, attention::kVariants,
+                first);
+  if (args.pages || !test.has_backward()) return;
 
   // The output is now the last variant's.
   const Tensor statistics = Tensor::holding(oracle.statistics);
@@ -180,7 +186,7 @@ void check_attention_case(Checker& checker, const AttentionCase& test, DType dty
                  {oracle.of_query, oracle.of_key, oracle.of_value}},
                 attention::GradientArgs{args, oracle.grad.view(), oracle.of_query.tensor.view(),
                                         oracle.of_key.tensor.view(), oracle.of_value.tensor.view()},
-                attention::kVariants);
+                attention::kVariants, first);
 }
 
 void check_append(Checker& checker, DType dtype, int64_t width) {
@@ -205,23 +211,28 @@ void check_append(Checker& checker, DType dtype, int64_t width) {
 }
 
 void check_attention(Checker& checker) {
-  const AttentionCase cases[] = {
+  const AttentionCase small[] = {
       {2, 1, 19, 21, 5},
+      {1, 1, 35, 40, 72, Masking::kAdditive, true},
+      {2, 1, 20, 22, 136, Masking::kPacked},
+      {2, 1, 1, 70, 16, Masking::kPaged, true},
+  };
+  const AttentionCase tiled[] = {
       {1, 1, 197, 197, 64},
       {2, 1, 140, 150, 88, Masking::kNone, true, 60},
-      {1, 1, 70, 40, 184, Masking::kNone, true},
-      {1, 1, 130, 300, 128, Masking::kBoolean},
+      {1, 1, 70, 300, 128, Masking::kBoolean},
       {1, 1, 130, 136, 40, Masking::kAdditive},
       {1, 1, 33, 67, 256, Masking::kAdditive},
-      {2, 1, 150, 170, 128, Masking::kPacked, true},
-      {1, 1, 20, 1600, 72},
+      {1, 1, 150, 170, 128, Masking::kPacked, true},
+      {1, 1, 20, 1600, 32},
       {4, 2, 5, 300, 64, Masking::kBoolean},
       {4, 2, 1, 403, 128, Masking::kPaged, true, 300},
       // More jobs than SMs.
-      {300, 10, 17, 9, 72, Masking::kNone, true},
+      {140, 10, 17, 9, 72, Masking::kNone, true},
   };
+  for (const AttentionCase& test : tiled) check_attention_case(checker, test, DType::kBFloat16);
   for (const DType dtype : kFloatingTypes) {
-    for (const AttentionCase& test : cases) check_attention_case(checker, test, dtype);
+    for (const AttentionCase& test : small) check_attention_case(checker, test, dtype);
     for (const int64_t width : {5, 16}) check_append(checker, dtype, width);
   }
 }

@@ -117,7 +117,7 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         binding.start_description()
     _observe.thread.explaining = True
     try:
-        with torch.no_grad():
+        with torch.set_grad_enabled(spec.routes_by_gradients and torch.is_grad_enabled()):
             spec.function(*args, **kwargs)
     except _observe.WouldFallBack as fallback:
         return Explanation(spec.name, None, str(fallback), *cost)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warpsmith as ws
 from support import assert_close, drawing, each_float, gradients, strided
@@ -95,11 +96,7 @@ def test_a_nan_spoils_its_own_query_alone(device, queries):
     q[1, 0, 3, 5] = math.nan
     expected = torch.zeros(2, 2, queries, dtype=torch.bool, device=device)
     expected[1, 0, 3] = True
-    with (
-        ws.backend("native")
-        if device == "cuda"
-        else torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
-    ):
+    with sdpa_kernel(SDPBackend.MATH):
         assert torch.equal(attend(q, k, v).isnan().any(-1), expected)
 
 
@@ -330,6 +327,18 @@ class TestOnAGpu:
         x = torch.randn(16_385, 8, 128, 128, device="cuda", dtype=torch.bfloat16)
         expected = attend(*[x[-1:].clone()] * 3, variant=variant)
         assert torch.equal(attend(x, x, x, variant=variant)[-1:], expected)
+
+    @pytest.mark.parametrize("layout", ["offset", "sliced"])
+    def test_the_fallback_takes_views_that_cudnn_does_not(self, layout):
+        kernels = [SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
+        with ws.backend("reference"), sdpa_kernel(kernels, set_priority=True):
+            check_sample(DENSE, Attended((1, 2, 40, 64)), torch.bfloat16, "cuda", layout=layout)
+
+    def test_packed_tensors_at_the_start_of_their_memory(self):
+        torch.cuda.empty_cache()
+        x = torch.ones(70_000, 8, 64, device="cuda", dtype=torch.bfloat16)
+        cu_seqlens = starts("cuda", 0, 3, 70)
+        assert (ws.varlen_attention(x, x, x, cu_seqlens, cu_seqlens, 67, 67)[:70] == 1).all()
 
     def test_auto_leaves_slower_calls_to_pytorch(self):
         def variant(dtype, width, trains):

@@ -55,7 +55,8 @@ def test_decoding_token_by_token_is_causal_attention(device, way):
     if (way, device) == ("graph", "cpu"):
         pytest.skip("needs a GPU")
     tokens = [torch.randn(40, 2, heads, 16, device=device) for heads in (6, 2, 2)]
-    step = Decoder(device).step
+    decoder = Decoder(device)
+    step = decoder.step
     if way == "graph":
         Decoder(device).step(*(x[0] for x in tokens))
         step = captured(step, [x[0] for x in tokens])

@@ -95,6 +95,12 @@ def test_drawn_shapes_and_strides(device):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("native")
 class TestOnAGpu:
+    def test_explain_sees_tables_that_need_gradients(self):
+        q, table = torch.ones(1, 2, 3, 8, device="cuda"), torch.ones(3, 8, device="cuda")
+        assert (
+            "tables' gradients" in ws.explain(ws.rope, q, q, table, table.requires_grad_()).reason
+        )
+
     @pytest.mark.parametrize("shape", [(70_000, 2, 1, 16), (1, 70_000, 2, 16), (1, 2, 70_000, 16)])
     def test_sizes(self, shape):
         check_sample(SPEC, Rotated(shape, 1), torch.bfloat16, "cuda")

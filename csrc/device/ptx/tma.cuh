@@ -61,6 +61,27 @@ WS_DEVICE void tma_store(const TensorMap& map, Corner at, const void* shared) {
       : "memory");
 }
 
+// In a map with a fifth axis, at `turn` along it.
+WS_DEVICE void tma_load(void* shared, const TensorMap& map, Corner at, int turn,
+                        uint64_t* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+      :
+      : "r"(shared_address(shared)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+        "r"(turn), "r"(shared_address(barrier))
+      : "memory");
+}
+
+WS_DEVICE void tma_store(const TensorMap& map, Corner at, int turn, const void* shared) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
+      :
+      : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(turn),
+        "r"(shared_address(shared))
+      : "memory");
+}
+
 // A plain range, which needs no map. Both addresses and the length are multiples of 16.
 WS_DEVICE void tma_store_range(void* global, const void* shared, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),

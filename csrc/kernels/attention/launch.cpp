@@ -14,9 +14,10 @@ void place(Schedule& schedule, void* workspace) {
 }
 
 #if WS_HOPPER_KERNELS
-// TMA knows only a tensor's edges, and a packed sequence must end at one. So the map begins a whole
-// tensor early, and its last axis moves by tokens: a sequence is then the last rows of the window
-// that ends with it. corner_of() in wgmma_tiles.cuh gives the coordinates.
+// TMA knows only a tensor's edges, and a packed sequence must end at one. So a sequence is the last
+// rows of a window of kWrap tokens, which the fourth axis moves. The fifth goes back by that
+// window, through an overflow of 64 bits: the map cannot begin there, since TMA needs its start to
+// exist. corner_of() in wgmma_tiles.cuh gives the coordinates.
 Status encode(const Problem& problem, const Heads& heads, bool of_keys, int lines, TensorMap& map) {
   const int tokens = of_keys ? problem.keys : problem.queries;
   BoxedTensor tensor{
@@ -24,9 +25,11 @@ Status encode(const Problem& problem, const Heads& heads, bool of_keys, int line
       {heads.width, tokens, problem.heads / (of_keys ? problem.group : 1), problem.samples},
       {heads.token, heads.head, heads.sample},
       kPanelWidth,
-      lines};
+      lines,
+      kWrap + 1};
   if (problem.is_packed()) {
-    tensor.data = static_cast<const uint16_t*>(heads.data) - tokens * heads.token;
+    tensor.sizes[1] = kWrap;
+    tensor.outer_stride = (int64_t{1} << 33) - heads.token;
     tensor.sizes[3] = tokens + 1;
     tensor.strides[2] = heads.token;
   }
@@ -47,7 +50,8 @@ Status launch_on_hopper(const Plan& plan, Stream stream) {
                            {problem.keys, problem.queries, problem.heads, problem.samples},
                            {mask.query, mask.head, mask.sample},
                            kPanelWidth,
-                           shape.rows()},
+                           shape.rows(),
+                           kWrap + 1},
                           maps.bias));
   }
   WS_RETURN_IF_FAILED(shape.width == kPanelWidth ? launch_wgmma_narrow(plan, maps, stream)

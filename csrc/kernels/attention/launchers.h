@@ -20,6 +20,9 @@ Status launch_merge(const Plan& plan, Stream stream);
 Status launch_terms(const GradientProblem& problem, Stream stream);
 Status launch_query_gradients(const GradientProblem& problem, int width, Stream stream);
 
+// Every map is read at this place on its fifth axis, and a packed one has this many rows.
+inline constexpr int kWrap = 1 << 30;
+
 struct ForwardMaps {
   TensorMap query, key, value, output, bias;
 };

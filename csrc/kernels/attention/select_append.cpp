@@ -4,6 +4,7 @@ namespace warpsmith::attention {
 namespace {
 
 bool is_in_vectors(const TensorView& view) {
+  if (view.count() == 0) return true;
   int64_t bits = view.sizes.back();
   for (int i = 0; i + 1 < view.rank(); ++i) bits |= view.sizes[i] > 1 ? view.strides[i] : 0;
   return view.strides.back() == 1 && bits % vector_width(view.dtype) == 0 &&

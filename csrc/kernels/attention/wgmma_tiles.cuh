@@ -36,8 +36,8 @@ struct Step {
 template <bool OfKeys>
 WS_DEVICE ptx::Corner corner_of(const Problem& problem, const Job& job, int head, int row) {
   const Span span = OfKeys ? job.keys : job.queries;
-  return {0, (OfKeys ? problem.keys : problem.queries) - span.length + row, head,
-          problem.is_packed() ? span.start + span.length : job.sample};
+  if (!problem.is_packed()) return {0, row, head, job.sample};
+  return {0, kWrap - span.length + row, head, span.start + span.length};
 }
 
 // `Lines` tokens of 16-bit elements, as swizzled panels of 64 columns.
@@ -55,7 +55,7 @@ struct alignas(1024) Panels {
   WS_DEVICE void load(const TensorMap& map, ptx::Corner at, uint64_t* barrier) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      ptx::tma_load(bytes[i], map, {at.x + i * kPanelWidth, at.y, at.z, at.w}, barrier);
+      ptx::tma_load(bytes[i], map, {at.x + i * kPanelWidth, at.y, at.z, at.w}, kWrap, barrier);
   }
 
   // This lane's address for ldmatrix or stmatrix, in 16 lines by the `block`th 16 columns.
@@ -82,7 +82,7 @@ struct alignas(1024) Panels {
     if (!ptx::is_elected()) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      ptx::tma_store(map, {i * kPanelWidth, at.y, at.z, at.w},
+      ptx::tma_store(map, {i * kPanelWidth, at.y, at.z, at.w}, kWrap,
                      bytes[i] + line * kSwizzledLineBytes);
   }
 };

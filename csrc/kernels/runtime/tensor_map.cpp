@@ -26,20 +26,23 @@ Status encode_tensor_map(const BoxedTensor& tensor, TensorMap& map) {
   static const Encode encode = find_encoder();
   if (encode == nullptr) return Status::failure("the driver has no cuTensorMapEncodeTiled");
 
-  std::array<cuuint64_t, 4> sizes{};
-  std::array<cuuint64_t, 3> stride_bytes{};
-  for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = tensor.sizes[i];
-  for (size_t i = 0; i < stride_bytes.size(); ++i) stride_bytes[i] = 2 * tensor.strides[i];
-  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(tensor.box_width),
-                                      static_cast<cuuint32_t>(tensor.box_lines), 1, 1};
-  const std::array<cuuint32_t, 4> every_element{1, 1, 1, 1};
+  std::array<cuuint64_t, 5> sizes{};
+  std::array<cuuint64_t, 4> stride_bytes{};
+  for (size_t i = 0; i < tensor.sizes.size(); ++i) sizes[i] = tensor.sizes[i];
+  for (size_t i = 0; i < tensor.strides.size(); ++i) stride_bytes[i] = 2 * tensor.strides[i];
+  sizes.back() = tensor.outer_size;
+  stride_bytes.back() = 2 * tensor.outer_stride;
+  const cuuint32_t rank = tensor.outer_size > 0 ? 5 : 4;
+  const std::array<cuuint32_t, 5> box{static_cast<cuuint32_t>(tensor.box_width),
+                                      static_cast<cuuint32_t>(tensor.box_lines), 1, 1, 1};
+  const std::array<cuuint32_t, 5> every_element{1, 1, 1, 1, 1};
   const CUtensorMapSwizzle swizzle = tensor.box_width == 64   ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : tensor.box_width == 32 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                               : CU_TENSOR_MAP_SWIZZLE_32B;
   const auto attempt = [&] {
-    return encode(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                  sizes.size(), const_cast<void*>(tensor.data), sizes.data(), stride_bytes.data(),
-                  box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+    return encode(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
+                  const_cast<void*>(tensor.data), sizes.data(), stride_bytes.data(), box.data(),
+                  every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();

@@ -16,6 +16,9 @@ struct BoxedTensor {
   // One copy moves this much of the first two axes. Its lines, of 16, 32 or 64, are swizzled.
   int box_width = 0;
   int box_lines = 0;
+  // A fifth axis, if it has a size.
+  int64_t outer_size = 0;
+  int64_t outer_stride = 0;
 };
 
 Status encode_tensor_map(const BoxedTensor& tensor, TensorMap& map);

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from . import _checks
 from ._checks import BadArgument
+from ._op import is_plain
 from ._outputs import Output
 
 # The formula makes about this many scores at a time.
@@ -62,11 +63,18 @@ def weights_of(scores: Tensor) -> Tensor:
     return scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
 
 
+def _is_eager_on_gpu(tensor: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and tensor.is_cuda
+
+
 def _aligned(tensor: Tensor) -> Tensor:
-    """PyTorch's fused kernels fault on some views that begin between two vectors."""
-    if torch.compiler.is_compiling() or not tensor.is_cuda or tensor.storage_offset() % 8 == 0:
+    """PyTorch's fused kernels fault on some views whose rows begin between two vectors."""
+    if not _is_eager_on_gpu(tensor) or not is_plain(tensor):
         return tensor
-    return tensor.clone()
+    steps = zip(tensor.stride()[:-1], tensor.shape, strict=False)
+    starts = (tensor.storage_offset(), *(stride for stride, size in steps if size > 1))
+    is_aligned = tensor.stride(-1) == 1 and all(start % 8 == 0 for start in starts)
+    return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _unrepeated(tensor: Tensor) -> Tensor:
@@ -201,7 +209,9 @@ class Attention(NamedTuple):
             mask = mask | is_blind
         if mask is not None:
             # Its fused kernels take a mask of the queries' rank and dtype, with every key.
-            mask = _aligned(mask[(None,) * (max(q.dim(), k.dim()) - mask.dim())])
+            mask = mask[(None,) * (max(q.dim(), k.dim()) - mask.dim())]
+            if _is_eager_on_gpu(mask) and mask.storage_offset() % 8:  # it pads the rows itself
+                mask = mask.clone()
             if mask.dtype != torch.bool and mask.dtype != q.dtype:
                 q, k, v = q.to(mask.dtype), k.to(mask.dtype), v.to(mask.dtype)
             if mask.shape[-1] != k.shape[-2] or mask.stride(-1) != 1:
@@ -220,6 +230,8 @@ class Attention(NamedTuple):
             scale=self.scale,
             enable_gqa=bool(is_grouped),
         )
+        if output.requires_grad and _is_eager_on_gpu(output):
+            output.register_hook(lambda grad: grad if grad is None else _aligned(grad))
         if is_blind is not None:
             output = output.masked_fill(is_blind, 0)
         output = output[0].transpose(0, 1) if is_packed else output

@@ -29,6 +29,9 @@ def floors(call: Attention, eps: float, grad: Tensor | None = None) -> list[Tens
         shared = EPS32 * (
             8 + keys.shape[-2] ** 0.5 + factor * longest * own.norm(dim=-1)[..., None]
         )
+        # Equal terms round alike, all along a dot product.
+        typical = (own * (weights @ keys)).sum(-1, keepdim=True).abs()
+        shared = shared + EPS32 * factor * typical * own.shape[-1] / 16
         relative = _ROUNDINGS * eps + shared
         errors = (relative * weights + tiny * (weights > 0)).square()
         of_output = (errors @ values.square()).sqrt() + shared * (weights @ values.abs())

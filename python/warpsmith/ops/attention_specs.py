@@ -309,6 +309,7 @@ FAMILY = Family(
             count_flops=_dense_flops,
             input_scale=2.0,
             constants=frozenset(["attn_mask"]),
+            routes_by_gradients=True,
         ),
         _PackedSpec(
             attention.PACKED,
@@ -334,6 +335,7 @@ FAMILY = Family(
             ),
             input_scale=2.0,
             constants=frozenset(["block_table", "seq_lens"]),
+            routes_by_gradients=True,
         ),
         _AppendSpec(
             paged_attention.APPEND,

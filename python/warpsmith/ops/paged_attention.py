@@ -42,7 +42,13 @@ def append_kv(
     """Writes `[tokens, H, D]` into the caches in place, at page * page size + offset. A slot
     outside the cache, such as -1, is skipped.
     """
-    APPEND.call(k, v, k_cache, v_cache, slots, variant)
+    if not torch.compiler.is_compiling():
+        APPEND.call(k, v, k_cache, v_cache, slots, variant)
+        return
+    # If one op writes to two views of one tensor, Inductor copies the second, and wrongly.
+    no_heads = (*k_cache.shape[:3], 0)
+    APPEND.call(k, v[..., :0], k_cache, v_cache.new_empty(no_heads), slots, variant)
+    APPEND.call(k[..., :0], v, k_cache.new_empty(no_heads), v_cache, slots, variant)
 
 
 def _check_caches(first: str, tokens: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:

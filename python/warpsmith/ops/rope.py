@@ -146,6 +146,7 @@ FAMILY = Family(
             floor=lambda call: _floors(call, list(call.inputs[:2])),
             grad_floors=lambda call: _floors(call, list(call.grads)),
             constants=frozenset(["cos", "sin"]),
+            routes_by_gradients=True,
         )
     ],
     cases=[

@@ -105,6 +105,8 @@ class Spec:
     unrepeatable: frozenset[str] = frozenset()
     # Its gradients are repeatable only under `torch.use_deterministic_algorithms`.
     has_atomics: bool = False
+    # Which tensors need gradients can send a call to PyTorch, so `explain` must see that.
+    routes_by_gradients: bool = False
     # For an op that arithmetic bounds, in place of flops_per_element: from the arguments and the
     # output's shape. Its speed is then given in TFLOP/s.
     count_flops: Callable[[Sequence[Any], Sequence[int]], int] | None = None
