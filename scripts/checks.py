@@ -136,7 +136,7 @@ def tidy() -> bool:
 
 
 def pytest() -> bool:
-    """the Python tests, which also build and install the package (40 minutes on two cores)"""
+    """the Python tests, which also build and install the package"""
     # Workers that each spin a thread for every core take many times as long.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     return _python("pytest", "-q", f"-n{min(tools.job_count(), 8)}", "--dist=loadgroup")

@@ -23,6 +23,7 @@ from warpsmith.bench.runner import OURS, Row
 from warpsmith.bench.suite import Results
 from warpsmith.bench.transfers import tables as transfer_tables
 from warpsmith.ops import FAMILIES
+from warpsmith.ops.attention_specs import LENGTHS
 
 Counters = dict[str, Any]
 
@@ -107,7 +108,7 @@ def headline(*cases: str) -> str:
     lines = []
     for case in cases:
         row = next(row for row in rows if row["case"].startswith(case.replace(",", " ")))
-        times = [row["microseconds"][name] for name in (OURS, "eager", "compile")]
+        times = [row["microseconds"].get(name) for name in (OURS, "eager", "compile")]
         lines.append([row["case"], *map(report.format_time, times), f"{row['ratio']:.2f}×"])
     gpu = " or ".join(sorted({_results(row["family"])["gpu"].split()[1] for row in rows}))
     return _markdown(
@@ -200,8 +201,11 @@ def _steps_shown(family: str, index: int) -> list[str]:
 
 
 def draw_plots() -> None:
-    from warpsmith.bench.plot import save_plot
+    from warpsmith.bench.plot import save_length_plot, save_plot
 
+    swept = {row["case"]: row for row in _rows("attention", "sweep")}
+    lengths = {case.sample.shapes[0][2]: swept[str(case)] for case in LENGTHS}
+    save_length_plot(_results("attention"), lengths, ROOT / "docs/images/attention_lengths.png")
     for family in _RECORDED:
         rows = []
         for index, row in enumerate(_rows(family, "ladder")):

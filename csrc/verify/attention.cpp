@@ -125,6 +125,7 @@ struct AttentionOracle {
 
 Tensor boolean_mask(const AttentionCase& test) {
   std::vector<uint8_t> bytes;
+  bytes.reserve(static_cast<size_t>(test.queries) * test.keys);
   for (int i = 0; i < test.queries * test.keys; ++i)
     bytes.push_back(test.shows(i / test.keys, i % test.keys) ? 1 : 0);
   std::vector<int> words(ceil_div(static_cast<int64_t>(bytes.size()), 4));

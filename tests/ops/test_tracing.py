@@ -169,6 +169,9 @@ def test_traced_gradients_use_symbolic_sizes(spec):
             return 2 * x
         return x.detach().repeat(repeats)
 
-    graph = make_fx(backward(spec.ours(example.sample)), tracing_mode="symbolic")(*example.tensors)
+    # `auto` would leave float32 attention to PyTorch.
+    with ws.backend("native" if "attention" in spec.name else "auto"):
+        trace = make_fx(backward(spec.ours(example.sample)), tracing_mode="symbolic")
+        graph = trace(*example.tensors)
     larger = spec.tracked([*map(doubled, spec.op.tensor_names, example.tensors)])
     assert_close(graph(*larger), backward(spec.reference(example.sample))(*larger))

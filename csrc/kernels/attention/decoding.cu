@@ -2,9 +2,9 @@
 //
 // The queries that share a head of keys are the rows of one tile, so each key is read once. The
 // keys of all sequences are laid end to end and cut into equal ranges, by the lengths that the GPU
-// finds, so uneven sequences cost nothing and the grid never changes. A warp takes
-// one range of one head through a ring of its own; its neighbours take the other heads of the
-// same tokens. A second kernel merges the sequences that were cut.
+// finds, so uneven sequences cost nothing and the grid never changes. A warp takes one range of one
+// head through a ring of its own; its neighbours take the other heads of the same tokens. A second
+// kernel merges the sequences that were cut.
 #include "device/block.cuh"
 #include "device/grid.cuh"
 #include "device/ptx/dependent_launch.cuh"
@@ -228,6 +228,14 @@ __global__ void __launch_bounds__(kMostDecodingWarps* kWarpSize, 1)
       return sample < problem.samples ? kChunksToStart + SeenKeys(problem, paging, sample).chunks()
                                       : 0;
     };
+    // Three loads wait for each other before the first key comes, so the first two start early.
+    if (paging.lengths != nullptr) {
+      const int64_t entry = thread_in_grid() * (kSectorBytes / sizeof(int));
+      if (entry < problem.samples) ptx::prefetch_to_l2(paging.lengths + entry);
+      const int width = paging.page_size.divide_as<uint32_t>(problem.keys).quotient;
+      if (entry < (problem.samples - 1) * paging.table_pitch + width)
+        ptx::prefetch_to_l2(paging.table + entry);
+    }
     ptx::await_previous_grid();
 
     int total = 0;
@@ -252,12 +260,13 @@ __global__ void __launch_bounds__(kMostDecodingWarps* kWarpSize, 1)
         const int end = __shfl_sync(kEveryLane, lane_end, owner);
         // Both rise along the keys, so no two segments have the same sum.
         const int part = range + base + owner;
-        const int parts = ranges.holding(end - 1) - ranges.holding(start) + 1;
         if (split.parts != nullptr && first_row == 0 && start >= from && lane() == 0)
-          reinterpret_cast<int2*>(split.parts)[base + owner] = {part, parts};
+          reinterpret_cast<int2*>(split.parts)[base + owner] = {
+              part, ranges.holding(end - 1) - range + 1};
+        const bool is_cut = start < from || end > to;
         attend<Engine>(problem, paging, split,
                        {base + owner, key_head, first_row, (key_head + 1) * group_rows,
-                        larger(from - start, 0), smaller(to, end) - start, parts > 1 ? part : -1});
+                        larger(from - start, 0), smaller(to, end) - start, is_cut ? part : -1});
       }
     }
   }

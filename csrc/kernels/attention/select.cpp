@@ -12,9 +12,10 @@ constexpr int kMostDecodingQueries = 16;
 constexpr double kFewScores = 1 << 16;
 // Merging the pieces takes about as long as this many.
 constexpr int kFewestTilesInPiece = 6;
-// With less work, fewer parts to merge are worth more than more loads in flight: on an H100, 51 us
-// against 53 at half of this, and 185 against 182 at twice.
+// With less work, fewer parts to merge are worth more than more loads in flight. On an H200, at
+// half of this, 4, 6 and 8 warps took 41.6, 38.6 and 38.8 us; at twice, 143, 130 and 127.
 constexpr int kFewChunksAnSm = 256;
+constexpr int kWarpsForFewChunks = 6;
 constexpr int kSampledJobs = 8;
 
 // In proportion to its time.
@@ -140,7 +141,7 @@ Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& fa
   int most_warps = smaller(kMostDecodingWarps, facts.shared_bytes_per_block / bytes);
   const int64_t chunks_an_sm = chunks * streams / facts.sm_count;
   if (plan.tensor_cores && plan.width > kPanelWidth && chunks_an_sm < kFewChunksAnSm)
-    most_warps = smaller(most_warps, kMostDecodingWarps / 2);
+    most_warps = smaller(most_warps, kWarpsForFewChunks);
   const int64_t ranges = larger<int64_t>(1, int64_t{facts.sm_count} * most_warps / streams);
   split.streams = static_cast<int>(streams);
   split.ranges = static_cast<int>(smaller(ranges, chunks / kFewestChunks));

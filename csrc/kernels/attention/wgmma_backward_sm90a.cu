@@ -155,8 +155,7 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     pin(of_queries);
     add_to_sums(shared.sums[stage] + warp * kWarpSums, shared.of_queries[warp], of_queries);
     ptx::wgmma_wait<0>();
-    __syncwarp();
-    ring.release(stage);
+    release_by_lanes(shared.barriers, stage);
   }
 
   // The results leave through the keys' and the values' places, once the other group has done.
@@ -182,7 +181,8 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
     shared.job = problem.by_keys.job(problem, blockIdx.x);
     ptx::mbarrier_init(&shared.keys_landed, 1);
   }
-  Pipeline ring(shared.barriers, kBackwardStages, /*producers=*/1, kBackwardWarps, /*cluster=*/1);
+  Pipeline ring(shared.barriers, kBackwardStages, /*producers=*/1, kBackwardWarps * kWarpSize,
+                /*cluster=*/1);
   if (shared.job.row < 0) return;
   const int warp = __shfl_sync(kEveryLane, threadIdx.x / kWarpSize, 0);
   if (warp >= kBackwardWarps) {

@@ -161,7 +161,7 @@ class Consumer {
                     shared_.ring[keys]);
     turns.pass();
     ptx::wgmma_wait<0>();
-    ring_.release(keys);
+    release_by_warp(shared_.ring_barriers, keys);
     weigh(scores, step.tile(), corrections);
     round_to_operands<T>(scores, weights);
 
@@ -189,12 +189,12 @@ class Consumer {
       if (opens) softmax_ = {};
 
       ptx::wgmma_wait<1>();
-      ring_.release(keys);
+      release_by_warp(shared_.ring_barriers, keys);
       const bool moved = weigh(scores, step.tile(), corrections);
       // This returns at once. Without its loop, ptxas moves the wait above the exponentials.
       queries_.wait_until_full();
       ptx::wgmma_wait<0>();
-      ring_.release(values);
+      release_by_warp(shared_.ring_barriers, values);
       pin(output);
       if (opens) {
         close_job(last_job, before, output);
@@ -260,7 +260,7 @@ class Consumer {
           scores[first + 8 * i + j] = fmaf(scores[first + 8 * i + j], problem_.scale, biases[j]);
       }
       __syncwarp();
-      ring_.release(stage);
+      release_by_warp(shared_.ring_barriers, stage);
     }
   }
 
@@ -289,7 +289,7 @@ class Consumer {
   WS_DEVICE void free_results() {
     if (leaving_ < 0) return;
     await_stores();
-    queries_.release(leaving_);
+    release_by_lanes(shared_.query_barriers, leaving_);
     leaving_ = -1;
   }
 
@@ -316,7 +316,8 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   S& shared = *reinterpret_cast<S*>(memory);
   constexpr int kConsumerWarps = 4 * S::kGroups;
   if (threadIdx.x < 4) ptx::tma_prefetch_map((&maps.query)[threadIdx.x]);
-  Pipeline queries(shared.query_barriers, S::kQueryStages, /*producers=*/1, kConsumerWarps,
+  Pipeline queries(shared.query_barriers, S::kQueryStages, /*producers=*/1,
+                   kConsumerWarps * kWarpSize,
                    /*cluster=*/1);
   Pipeline ring(shared.ring_barriers, S::kStages, /*producers=*/1, kConsumerWarps, /*cluster=*/1);
   const int warp = __shfl_sync(kEveryLane, threadIdx.x / kWarpSize, 0);

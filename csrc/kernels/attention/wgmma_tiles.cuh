@@ -27,10 +27,19 @@ struct Step {
     return {static_cast<uint32_t>(tile.column) << 3 | (tile.altered ? kAltered : 0) | flags};
   }
   // The shuffle shows the compiler that a warp's lanes agree.
-  WS_DEVICE Step read() const { return {__shfl_sync(kEveryLane, word, 0)}; }
+  WS_DEVICE Step read() const { return {__shfl_sync(kEveryLane, lane() == 0 ? word : 0, 0)}; }
   WS_DEVICE bool has(uint32_t flag) const { return (word & flag) != 0; }
   WS_DEVICE Tile tile() const { return {static_cast<int>(word >> 3), has(kAltered)}; }
 };
+
+// For a stage that the lanes read themselves, and not through wgmma: each says that it has done.
+WS_DEVICE void release_by_lanes(PipelineBarriers& barriers, int stage) {
+  ptx::mbarrier_arrive(&barriers.empty[stage]);
+}
+
+WS_DEVICE void release_by_warp(PipelineBarriers& barriers, int stage) {
+  if (lane() == 0) ptx::mbarrier_arrive(&barriers.empty[stage]);
+}
 
 // Of a row of a sequence, in the maps that launch.cpp describes.
 template <bool OfKeys>

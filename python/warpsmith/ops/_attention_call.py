@@ -71,8 +71,7 @@ def _aligned(tensor: Tensor) -> Tensor:
     """PyTorch's fused kernels fault on some views whose rows begin between two vectors."""
     if not _is_eager_on_gpu(tensor) or not is_plain(tensor):
         return tensor
-    steps = zip(tensor.stride()[:-1], tensor.shape, strict=False)
-    starts = (tensor.storage_offset(), *(stride for stride, size in steps if size > 1))
+    starts = (tensor.storage_offset(), *tensor.stride()[:-1])
     is_aligned = tensor.stride(-1) == 1 and all(start % 8 == 0 for start in starts)
     return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
 

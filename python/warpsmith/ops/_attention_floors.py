@@ -18,8 +18,10 @@ _ROUNDINGS = 2
 def floors(call: Attention, eps: float, grad: Tensor | None = None) -> list[Tensor]:
     """Of the output or, given its gradient, of the three gradients. `call` is in float64."""
     queries, keys, values = map(call.widened, call[:3])
-    tiny = 2.0**-24 if eps == torch.finfo(torch.float16).eps else 0.0
+    # Weights that underflow, in the dtype or in the exponential, and what they would have scaled.
+    tiny = 2.0**-24 if eps == torch.finfo(torch.float16).eps else 2.0**-116
     longest = keys.norm(dim=-1).nan_to_num(0.0).amax() if keys.numel() else 0.0
+    longest = longest * (1 + keys.shape[-1] / 32)  # a longer dot product rounds more often
     factor = abs(call.factor())
     of_rows, of_keys, of_values = [], keys.new_zeros(()), keys.new_zeros(())
     in_full = [of_keys, of_values]
@@ -41,7 +43,8 @@ def floors(call: Attention, eps: float, grad: Tensor | None = None) -> list[Tens
 
         grads, output = call.widened(grad).narrow(-2, *chunk), weights @ values
         # Delta is made from the rounded output.
-        of_delta = (grads * (of_output + eps * output.abs() + tiny)).norm(dim=-1, keepdim=True)
+        spread = grads * (of_output + eps * output.abs() + tiny)
+        of_delta = spread.norm(dim=-1, keepdim=True) + spread.sum(-1, keepdim=True).abs()
         of_weights = grads @ values.mT - (grads * output).sum(-1, keepdim=True)
         sizes = 4 * EPS32 * grads.norm(dim=-1, keepdim=True) * values.norm(dim=-1)[..., None, :]
         of_scores = (
