@@ -30,7 +30,7 @@ TEST(AttentionSelection, TakesEveryHeadSizeOnAmpereAndLater) {
         EXPECT_EQ(backward.plan().variant, !is_fast      ? Variant::kTiled
                                            : width > 128 ? Variant::kMma
                                                          : best);
-        EXPECT_EQ(decoding.plan().variant, Variant::kDecoding);
+        EXPECT_GE(decoding.plan().variant, Variant::kDecoding);
         EXPECT_LE(decoding.plan().shared_bytes, gpu.shared_bytes_per_block);
         if (forward.plan().variant == Variant::kWgmma) {
           EXPECT_GE(kWgmmaShapes[forward.plan().shape].width, width);
@@ -100,6 +100,16 @@ TEST(AttentionSchedule, PackedSequencesHaveTilesEnough) {
     for (int length = 0; length < 200; ++length)
       ASSERT_GE(first_tile(start + length, 4, 64) - first_tile(start, 3, 64), ceil_div(length, 64));
   }
+}
+
+TEST(AttentionDecoding, BlocksTakeWholeSequencesIfShortOrIfTheyFillTheGpu) {
+  const auto variant_for = [](int64_t samples, int64_t keys) {
+    return select(args_of({samples, 32, 1, 128}, 8, keys), kHopper).plan().variant;
+  };
+  EXPECT_EQ(variant_for(1, 300), Variant::kBlockDecoding);
+  EXPECT_EQ(variant_for(16, 9000), Variant::kBlockDecoding);
+  EXPECT_EQ(variant_for(1, 9000), Variant::kDecoding);
+  EXPECT_EQ(variant_for(17, 9000), Variant::kDecoding);
 }
 
 TEST(AttentionDecoding, EachChunkIsInTheRangeThatHoldsIt) {

@@ -74,11 +74,12 @@ def test_decoding_token_by_token_is_causal_attention(device, way):
 @pytest.mark.parametrize(
     ("tensor", "bad"), [(3, -1), (3, 2**31 - 1), (4, -1), (4, 2**31 - 1), (4, 1009)]
 )
-def test_a_bad_page_or_length_spoils_its_own_sample_alone(device, dtype, tensor, bad):
+@pytest.mark.parametrize("variant", [None, "decoding"])
+def test_a_bad_page_or_length_spoils_its_own_sample_alone(device, dtype, tensor, bad, variant):
     tensors = tensors_of(Paged([40, 1000, 5], (4, 2), 64, 16), device, dtype)
     expected = ws.paged_attention(*tensors)
     tensors[tensor][(1, 30) if tensor == 3 else 1] = bad
-    found = ws.paged_attention(*tensors)
+    found = ws.paged_attention(*tensors, variant=variant)
     assert found[1].isnan().all()
     torch.testing.assert_close(found[::2], expected[::2], rtol=0.02, atol=0.005)
 
@@ -144,11 +145,8 @@ def test_drawn_shapes_and_strides(device):
             window=draw(st.one_of(st.none(), st.integers(1, 300))),
         )
         dtype = draw(st.sampled_from(SPEC.dtypes))
-        check_tensors(
-            SPEC,
-            sample,
-            sample.suited([draw(strided(s, dtype, device, 1.5)) for s in sample.shapes]),
-        )
+        tensors = sample.suited([draw(strided(s, dtype, device, 1.5)) for s in sample.shapes])
+        check_tensors(SPEC, sample, tensors, variant=draw(st.sampled_from([None, "decoding"])))
 
     check()
 

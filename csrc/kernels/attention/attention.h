@@ -15,8 +15,9 @@
 
 namespace warpsmith::attention {
 
-enum class Variant : uint8_t { kNaive, kTiled, kMma, kWgmma, kDecoding };
-inline constexpr VariantNames<Variant, 5> kVariants{{"naive", "tiled", "mma", "wgmma", "decoding"}};
+enum class Variant : uint8_t { kNaive, kTiled, kMma, kWgmma, kDecoding, kBlockDecoding };
+inline constexpr VariantNames<Variant, 6> kVariants{
+    {"naive", "tiled", "mma", "wgmma", "decoding", "block_decoding"}};
 
 inline constexpr int kWidestHead = 256;
 // Of the scale, and of its inverse.

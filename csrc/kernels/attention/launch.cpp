@@ -91,6 +91,7 @@ Status launch(const Plan& planned, void* workspace, Stream stream) {
   if (planned.variant == Variant::kNaive)
     return launch_naive(planned.problem, static_cast<float*>(workspace), stream);
   if (planned.blocks == 0) return {};
+  if (planned.variant == Variant::kBlockDecoding) return launch_block_decoding(planned, stream);
   Plan plan = planned;
   WorkspaceLayout::place(workspace, plan.split.parts, plan.split.partials);
   if (plan.variant == Variant::kDecoding) return launch_decoding(plan, stream);

@@ -10,6 +10,7 @@ Status launch_naive(const Problem& problem, float* scores, Stream stream);
 Status launch_tiled(const Plan& plan, Stream stream);
 Status launch_mma(const Plan& plan, Stream stream);
 Status launch_decoding(const Plan& plan, Stream stream);
+Status launch_block_decoding(const Plan& plan, Stream stream);
 Status launch_tiled(const GradientPlan& plan, Stream stream);
 Status launch_mma(const GradientPlan& plan, Stream stream);
 

@@ -33,6 +33,14 @@ __global__ void __launch_bounds__(kSummaryThreads)
 #pragma unroll
   for (int i = 0; i < 2; ++i)
     columns[i] = corner + smaller(first_key + i * kWarpSize, problem.keys - 1) * mask.key;
+  // Where biases are everywhere, a cell's first row tells all, and the rest need not be read.
+  if constexpr (sizeof(Element) > 1) {
+    const float bias = as_bias(columns[0][first_query * mask.query]);
+    if (__any_sync(kEveryLane, bias != 0 && bias != minus_infinity())) {
+      if (lane() == 0) cells.flags[cell] = kCellShows | kCellAlters;
+      return;
+    }
+  }
   bool alters = false;
   uint64_t of_key[2] = {};
 #pragma unroll 1

@@ -3,63 +3,13 @@
 // A block takes one query. Its warps take the parts in turn, and meet in shared memory. Latency
 // bounds it, so each warp asks for all of a batch of parts before it uses one.
 #include "device/ptx/dependent_launch.cuh"
-#include "kernels/attention/decoded_rows.cuh"
 #include "kernels/attention/launchers.h"
+#include "kernels/attention/part.cuh"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::attention {
 
 inline constexpr int kMostMergingWarps = 16;
-inline constexpr int kPartsInBatch = 8;
-
-// A lane's N columns.
-template <int N>
-struct Part {
-  float values[N] = {};
-  float top = minus_infinity();
-  float sum = 0;
-
-  WS_DEVICE void read(const float* partial) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = partial[i * kWarpSize + lane()];
-    top = partial[N * kWarpSize];
-    sum = partial[N * kWarpSize + 1];
-  }
-
-  WS_DEVICE void write(float* partial) const {
-#pragma unroll
-    for (int i = 0; i < N; ++i) partial[i * kWarpSize + lane()] = values[i];
-    if (lane() > 0) return;
-    partial[N * kWarpSize] = top;
-    partial[N * kWarpSize + 1] = sum;
-  }
-
-  // Those at first, first + pitch, and so on.
-  WS_DEVICE void absorb(const float* first, int64_t pitch, int count, const Exponents& exponents) {
-    for (; count > 0; count -= kPartsInBatch, first += kPartsInBatch * pitch) {
-      Part parts[kPartsInBatch];
-      float highest = top;
-#pragma unroll
-      for (int i = 0; i < kPartsInBatch; ++i) {
-        if (i < count) parts[i].read(first + i * pitch);
-      }
-#pragma unroll
-      for (const Part& part : parts) highest = fmaxf(highest, part.top);
-      Part total{{}, highest};
-      total.add(*this, exponents);
-#pragma unroll
-      for (const Part& part : parts) total.add(part, exponents);
-      *this = total;
-    }
-  }
-
-  WS_DEVICE void add(const Part& lower, const Exponents& exponents) {
-    const float factor = exponents.between(lower.top, top);
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = fmaf(lower.values[i], factor, values[i]);
-    sum = fmaf(lower.sum, factor, sum);
-  }
-};
 
 template <int N>
 __global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 1)
@@ -86,14 +36,7 @@ __global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 1)
   __syncthreads();
   if (warp > 0) return;
   part.absorb(of_warp + kPitch, kPitch, warps - 1, exponents);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const int column = i * kWarpSize + lane();
-    if (column >= problem.output.width) break;
-    store_as(problem.dtype, problem.output.data, offset + column,
-             part.values[i] * inverse_or_zero(part.sum));
-  }
-  if (lane() == 0) keep_statistics(problem, sample, row, part.top, part.sum);
+  part.finish(problem, sample, row, offset);
 }
 
 Status launch_merge(const Plan& plan, Stream stream) {

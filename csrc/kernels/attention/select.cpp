@@ -16,6 +16,10 @@ constexpr int kFewestTilesInPiece = 6;
 // half of this, 4, 6 and 8 warps took 41.6, 38.6 and 38.8 us; at twice, 143, 130 and 127.
 constexpr int kFewChunksAnSm = 256;
 constexpr int kWarpsForFewChunks = 6;
+// What one block reads in the time that merging through a second kernel would take.
+constexpr double kBytesInMerge = 256 << 10;
+// How far above its share of the bandwidth one SM can read.
+constexpr double kSmHeadroom = 1.2;
 constexpr int kSampledJobs = 8;
 
 // In proportion to its time.
@@ -123,6 +127,10 @@ Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& fa
     problem.keys = static_cast<int>(smaller<int64_t>(pages->table_width * problem.keys, kLongest));
   }
   plan.tensor_cores = tensor_core_refusal(Variant::kMma, problem, {}, facts) == nullptr;
+  if (plan.variant == Variant::kBlockDecoding) {
+    if (const char* reason = tensor_core_refusal(Variant::kMma, problem, {}, facts))
+      return Refusal{reason};
+  }
   Split& split = plan.split;
   // With 8 warps, 64 KiB are on their way to an SM.
   split.stages = plan.tensor_cores && plan.width == kPanelWidth ? 3 : 2;
@@ -139,11 +147,18 @@ Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& fa
   if (streams * problem.samples == 0) return plan;
 
   int most_warps = smaller(kMostDecodingWarps, facts.shared_bytes_per_block / bytes);
+  split.streams = static_cast<int>(streams);
+  if (plan.variant == Variant::kBlockDecoding) {
+    split.partial_width = plan.width;
+    plan.warps = most_warps;
+    plan.blocks = split.streams * problem.samples;
+    plan.shared_bytes = plan.warps * bytes;
+    return plan;
+  }
   const int64_t chunks_an_sm = chunks * streams / facts.sm_count;
   if (plan.tensor_cores && plan.width > kPanelWidth && chunks_an_sm < kFewChunksAnSm)
     most_warps = smaller(most_warps, kWarpsForFewChunks);
   const int64_t ranges = larger<int64_t>(1, int64_t{facts.sm_count} * most_warps / streams);
-  split.streams = static_cast<int>(streams);
   split.ranges = static_cast<int>(smaller(ranges, chunks / kFewestChunks));
   const int64_t workers = split.ranges * streams;
   plan.warps = static_cast<int>(smaller<int64_t>(most_warps, ceil_div(workers, facts.sm_count)));
@@ -158,11 +173,21 @@ Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& fa
   return plan;
 }
 
+// Paged sequences may be of any length up to the table's, so only the longest is counted on.
+bool beats_cutting(const Plan& plan, const DeviceFacts& facts) {
+  const Problem& problem = plan.problem;
+  const int seen = smaller(problem.keys, problem.queries + problem.reach_back);
+  const double bytes = 4.0 * seen * plan.width;
+  const double share = plan.paging.lengths != nullptr ? 0 : bytes * plan.blocks / facts.sm_count;
+  const auto waves = static_cast<double>(ceil_div(plan.blocks, facts.sm_count));
+  return waves <= 2 && waves * bytes <= kSmHeadroom * share + kBytesInMerge;
+}
+
 Selection<Plan> plan_for(Variant variant, const Args& args, const Problem& problem,
                          const DeviceFacts& facts) {
   Plan plan{variant, problem};
   plan.width = padded_width(problem);
-  if (variant == Variant::kDecoding) return plan_decoding(plan, args, facts);
+  if (variant >= Variant::kDecoding) return plan_decoding(plan, args, facts);
   if (args.pages) return Refusal{"it takes no pages"};
   return variant == Variant::kNaive ? plan_naive(plan) : plan_tiles(plan, args, facts);
 }
@@ -172,8 +197,12 @@ Selection<Plan> plan_for(Variant variant, const Args& args, const Problem& probl
 Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional<Variant> variant) {
   const auto problem = describe(args);
   if (!problem) return Refusal{problem.reason()};
-  if (variant || args.pages)
-    return plan_for(variant.value_or(Variant::kDecoding), args, problem.plan(), facts);
+  if (variant) return plan_for(*variant, args, problem.plan(), facts);
+  if (auto plan = plan_for(Variant::kBlockDecoding, args, problem.plan(), facts);
+      plan && beats_cutting(plan.plan(), facts)) {
+    return plan;
+  }
+  if (args.pages) return plan_for(Variant::kDecoding, args, problem.plan(), facts);
   for (const Variant faster : {Variant::kDecoding, Variant::kWgmma, Variant::kMma}) {
     if (auto plan = plan_for(faster, args, problem.plan(), facts)) return plan;
   }

@@ -5,7 +5,7 @@ namespace {
 
 const char* refusal_of(Variant variant, const GradientArgs& args, const GradientProblem& problem,
                        const DeviceFacts& facts) {
-  if (variant == Variant::kNaive || variant == Variant::kDecoding) return "it has no backward pass";
+  if (variant == Variant::kNaive || variant >= Variant::kDecoding) return "it has no backward pass";
   if (variant == Variant::kTiled) return nullptr;
   if (variant == Variant::kWgmma) {
     if (args.repeatable) return "it is not repeatable";

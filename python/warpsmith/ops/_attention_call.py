@@ -217,6 +217,10 @@ class Attention(NamedTuple):
                 mask = mask.expand(*mask.shape[:-1], k.shape[-2]).contiguous()
         has_heads = min(q.dim(), k.dim(), v.dim()) > 2
         is_grouped = has_heads and min(k.shape[-3], v.shape[-3]) < q.shape[-3]
+        if is_grouped and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+            # The one fused kernel that takes these on every GPU takes no groups.
+            k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+            is_grouped = False
         if is_packed:
             q, k, v, mask = q[None], k[None], v[None], None if mask is None else mask[None]
         output = F.scaled_dot_product_attention(

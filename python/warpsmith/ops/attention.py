@@ -25,6 +25,7 @@ VARIANTS = {
     "mma": "tensor cores, through mma.sync (Ampere and later)",
     "wgmma": "TMA and wgmma, with the softmax behind the products (Hopper)",
     "decoding": "up to 16 queries, with the keys split across SMs",
+    "block_decoding": "a block takes a whole sequence, so that no second kernel merges (16 bits)",
 }
 
 

@@ -164,7 +164,7 @@ PAGED = Op(
     " *, float? scale=None, int? window=None, str? variant=None) -> Tensor",
     _describe,
     _reference,
-    {"decoding": VARIANTS["decoding"]},
+    {name: VARIANTS[name] for name in ("decoding", "block_decoding")},
 )
 APPEND = Op(
     "append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, *,"
