@@ -2,7 +2,7 @@
 """Builds, tests and times the checkout on this machine's GPU. It installs and downloads nothing.
 
 FOLDER gets log.txt and a FAMILY.json for each family timed, in the form of benchmarks/results,
-workbench.json and transfers.json.
+workbench.json, transfers.json and models.json.
 """
 
 import argparse
@@ -20,7 +20,17 @@ import counters
 from environment import ROOT, checkout_variables, say
 from verify_cuda_kernels import FAMILIES
 
-STEPS = ("build", "tests", "sanitizer", "bench", "ladder", "profile", "workbench", "transfers")
+STEPS = (
+    "build",
+    "tests",
+    "sanitizer",
+    "bench",
+    "ladder",
+    "profile",
+    "workbench",
+    "transfers",
+    "models",
+)
 # Each process holds a CUDA context, and they take turns on the GPU.
 JOBS = max(1, min(12, (os.cpu_count() or 1) - 2))
 
@@ -139,6 +149,11 @@ class Round:
         finished = self._run("env", "-u", "OMP_NUM_THREADS", sys.executable, *command, capture=True)
         (self.folder / "transfers.json").write_text(finished.stdout)
         return all(row["ratio"] >= row["bar"] for row in json.loads(finished.stdout)["pipelines"])
+
+    def models(self) -> bool:
+        finished = self._run(sys.executable, "benchmarks/models.py", capture=True)
+        (self.folder / "models.json").write_text(finished.stdout)
+        return finished.returncode == 0
 
 
 def main() -> int:

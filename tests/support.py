@@ -66,9 +66,8 @@ class Example:
         self.spec = spec
         self.sample = typical_sample(spec)
         scale = spec.input_scale / 3
-        self.tensors = spec.suited(
-            [random_tensor(shape, dtype, device, scale=scale) for shape in self.sample.shapes]
-        )
+        drawn = [random_tensor(shape, dtype, device, scale=scale) for shape in self.sample.shapes]
+        self.tensors = self.sample.suited(spec.suited(drawn))
         self.inputs = spec.variables(self.tensors)
         for tensor in self.inputs:
             tensor.requires_grad_(requires_grad and spec.differentiable)

@@ -95,6 +95,10 @@ class Call {
   // them.
   static bool is_watched();
 
+  // Once the main kernel has run, for steps after it that have variants of their own.
+  void forget_variant() { variant_.reset(); }
+  bool has_reported() const { return has_reported_; }
+
   VariantName variant() const { return variant_; }
   const DeviceFacts& facts() const { return facts_; }
 

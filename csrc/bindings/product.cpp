@@ -133,7 +133,8 @@ std::tuple<Tensor, Tensor> Product::run(Call& call, bool keep) const {
   args.allow_tf32 = input.scalar_type() == at::kFloat && tf32_is_allowed();
   if (const char* reason = call.slower(args, matmul::slower_than_cublas)) {
     // A detour through Python would take longer than many products do.
-    if (activation || residual.defined() || keep || Call::is_watched()) throw Declined{reason};
+    if (activation || residual.defined() || keep || (Call::is_watched() && !call.has_reported()))
+      throw Declined{reason};
     output.reset();
     return {
         (other_is_weight ? at::linear(input, other, bias) : at::matmul(input, other)).contiguous(),

@@ -59,6 +59,7 @@ class Checker {
 
   // Prints the lines gathered so far and starts afresh.
   void report();
+  const DeviceFacts& facts() const { return facts_; }
   int checks() const { return checks_; }
   int failures() const { return failures_; }
 

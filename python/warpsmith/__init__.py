@@ -13,6 +13,7 @@ from ._observe import record
 from .errors import FallbackWarning, UnsupportedError
 from .introspection import explain, variants
 from .memory import host_empty
+from .models import generate, load_quantized, optimize, quantize_model, restore, save_quantized
 from .ops.attention import scaled_dot_product_attention, varlen_attention
 from .ops.convolution import conv2d
 from .ops.cross_entropy import cross_entropy
@@ -21,6 +22,7 @@ from .ops.linear_cross_entropy import linear_cross_entropy
 from .ops.matmul import gated_linear, linear, matmul
 from .ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .ops.paged_attention import append_kv, paged_attention
+from .ops.quantized import QuantizedWeight, quantize, quantized_linear
 from .ops.reduction import amax, argmax, mean, sum
 from .ops.rope import rope
 from .ops.softmax import log_softmax, softmax
@@ -32,6 +34,7 @@ __version__ = "0.1.0"
 __all__ = [
     "FallbackWarning",
     "Pipeline",
+    "QuantizedWeight",
     "UnsupportedError",
     "add",
     "add_layer_norm",
@@ -46,19 +49,27 @@ __all__ = [
     "gated_linear",
     "gelu",
     "gelu_mul",
+    "generate",
     "host_empty",
     "image",
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "load_quantized",
     "log_softmax",
     "matmul",
     "mean",
     "nn",
+    "optimize",
     "paged_attention",
+    "quantize",
+    "quantize_model",
+    "quantized_linear",
     "record",
+    "restore",
     "rms_norm",
     "rope",
+    "save_quantized",
     "scaled_dot_product_attention",
     "silu",
     "silu_mul",

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from . import _observe
 from ._native import loader
+from .models import ModelReport, explain_model
 from .ops import find_spec
 from .ops._checks import BadArgument
 
@@ -97,11 +98,22 @@ class Explanation:
         )
 
 
-def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+@overload
+def explain(op: torch.nn.Module, /) -> ModelReport: ...  # type: ignore[overload-overlap]
+@overload
+def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation: ...
+def explain(
+    op: str | Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Explanation | ModelReport:
     """What `op(*args, **kwargs)` would run under the current backend, and why.
 
     It follows the real call up to the launch, so the output is allocated for a moment.
+    Given a model, it says what `optimize` replaced, what it left, and why.
     """
+    if isinstance(op, torch.nn.Module):
+        if args or kwargs:
+            raise TypeError("warpsmith.explain takes a model alone; `record` follows a call of it")
+        return explain_model(op)
     spec = find_spec(op)
     try:
         arguments = spec.arguments(*args, **kwargs)

@@ -65,6 +65,7 @@ def test_a_reference_is_one_graph(spec):
     """Without a build it is what `torch.compile` sees, and the benchmark compiles it as a peer."""
     for sample in (typical_sample(spec), max(spec.samples, key=lambda s: len(s.shapes))):
         tensors = spec.suited([random_tensor(s, torch.float16, "cpu") for s in sample.shapes])
+        tensors = sample.suited(tensors)
         for function in (spec.reference(sample), spec.reference(sample, as_peer=True)):
             torch.compiler.reset()
             compiled = torch.compile(function, fullgraph=True, backend="eager")
@@ -128,6 +129,7 @@ def test_meta_tensors_get_the_real_layout(spec):
             real = spec.suited(
                 [random_tensor(shape, torch.float16, "cpu", layout) for shape in sample.shapes]
             )
+            real = sample.suited(real)
             meta = [
                 torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in real
             ]

@@ -29,6 +29,7 @@ PYTHON_LAYERS = [
     "ops",
     "image",
     "nn",
+    "models",
     "introspection",
     "memory",
     "pipeline",

@@ -172,3 +172,10 @@ def test_the_demo_learns_and_says_what_ran(any_device):
 def test_every_case_can_be_sent_to_a_process_that_compiles():
     cases = [case for family in FAMILIES.values() for case in (*family.cases, *family.sweep)]
     assert list(map(str, pickle.loads(pickle.dumps(cases)))) == list(map(str, cases))
+
+
+def test_the_demo_ends_with_an_optimised_model(any_device):
+    example = ROOT / "examples/optimize_model.py"
+    printed = run(sys.executable, example, **({} if any_device == "cuda" else NO_GPU)).stdout
+    assert "LlamaAttention" in printed and "Forward and backward, ms" in printed
+    assert ("not warpsmith's" in printed) == (any_device == "cpu")

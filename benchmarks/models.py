@@ -1,0 +1,230 @@
+"""Times whole models, with random weights of the real shapes, and prints JSON.
+
+Times are the wall clock's, so the host counts. The contenders share their weights and take turns.
+"""
+
+import argparse
+import copy
+import gc
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import timm
+import torch
+import transformers
+from torch import Tensor
+
+import warpsmith as ws
+from warpsmith._native import sources
+
+Row = dict[str, Any]
+OURS = "warpsmith"
+PROMPT_TOKENS = 128
+NEW_TOKENS = 256
+
+_LLAMA_3_2_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 131072,
+    "eos_token_id": None,
+}
+_QWEN3_0_6B = _LLAMA_3_2_1B | {
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "head_dim": 128,
+}
+_LANGUAGE_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Llama-3.2-1B": ("llama", _LLAMA_3_2_1B),
+    "Qwen3-0.6B": ("qwen3", _QWEN3_0_6B),
+    "GPT-2": ("gpt2", {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
+    "BERT-base": ("bert", {}),
+}
+_IMAGE_MODELS = {"ViT-B/16": "vit_base_patch16_224", "ConvNeXt-T": "convnext_tiny"}
+
+
+def sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+class Bench:
+    """Each case is a method that returns its row. A rehearsal is tiny, and needs no GPU."""
+
+    def __init__(self, *, compiles: bool, is_rehearsal: bool, rounds: int) -> None:
+        self.compiles, self.is_rehearsal, self.rounds = compiles, is_rehearsal, rounds
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    def build(self, name: str) -> Any:
+        torch.manual_seed(0)
+        with torch.device(self.device):
+            if name in _IMAGE_MODELS:
+                return timm.create_model(_IMAGE_MODELS[name]).bfloat16()
+            family, options = _LANGUAGE_MODELS[name]
+            if self.is_rehearsal:
+                options = options | {"num_hidden_layers": 1, "vocab_size": 1000}
+            config = transformers.AutoConfig.for_model(family, **options)
+            kind = transformers.AutoModel if family == "bert" else transformers.AutoModelForCausalLM
+            return kind.from_config(config, dtype=torch.bfloat16)
+
+    def tokens(self, model: Any, rows: int, length: int) -> Tensor:
+        shape = (1, 8) if self.is_rehearsal else (rows, length)
+        return torch.randint(model.config.vocab_size, shape, device=self.device)
+
+    def _milliseconds(self, work: Callable[[], object], calls: int = 1) -> float:
+        wait = torch.get_device_module(self.device).synchronize
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        wait()
+        return (time.perf_counter() - start) * 1e3 / calls
+
+    def compare(self, contenders: Mapping[str, Callable[[], object]], bar: float) -> Row:
+        calls, peaks = {}, {}
+        for name, work in contenders.items():
+            if self.device == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+            work()
+            calls[name] = max(1, round(50 / self._milliseconds(work)))
+            if self.device == "cuda":
+                peaks[name] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
+        rounds = [
+            {name: self._milliseconds(work, calls[name]) for name, work in contenders.items()}
+            for _ in range(self.rounds)
+        ]
+        times = {name: round(statistics.median(r[name] for r in rounds), 3) for name in contenders}
+        ratio = round(min(time for name, time in times.items() if name != OURS) / times[OURS], 3)
+        return {"milliseconds": times, "peak_gigabytes": peaks, "ratio": ratio, "bar": bar}
+
+    def _compare_models(
+        self, plain: Any, run: Callable[[Any], Tensor], bar: float, *, compiles: bool
+    ) -> Row:
+        models = {OURS: ws.optimize(sharing_weights(plain)), "eager": plain}
+        found, expected = (run(model).float() for model in models.values())
+        if not (found - expected).norm() <= 0.05 * expected.norm():
+            raise RuntimeError("the optimised model's result is not the plain one's")
+        del found, expected
+        if compiles:
+            models["compile"] = torch.compile(plain, dynamic=False)
+        return self.compare({name: partial(run, model) for name, model in models.items()}, bar)
+
+    def training(self, name: str, rows: int, length: int, bar: float, most: float = 0) -> Row:
+        plain = self.build(name).train()
+        ids = self.tokens(plain, rows, length)
+
+        def step(model: Any) -> Tensor:
+            loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            gradient = next(plain.parameters()).grad[:8].clone()
+            plain.zero_grad()
+            return gradient
+
+        row = self._compare_models(plain, step, bar, compiles=self.compiles)
+        return row | ({"most_gigabytes": most} if most else {})
+
+    @torch.no_grad()
+    def inference(self, name: str, rows: int, bar: float) -> Row:
+        plain = self.build(name).eval()
+        if name in _IMAGE_MODELS:
+            layout = torch.channels_last if name == "ConvNeXt-T" else torch.contiguous_format
+            batch = torch.randn(1 if self.is_rehearsal else rows, 3, 224, 224, device=self.device)
+            batch = batch.to(torch.bfloat16, memory_format=layout)
+            plain.to(memory_format=layout)
+        else:
+            batch = self.tokens(plain, rows, PROMPT_TOKENS)
+        compiles = self.compiles and rows > 1
+        return self._compare_models(plain, lambda model: model(batch)[0], bar, compiles=compiles)
+
+    def decoding(self, name: str, bar: float, bits: int | None = None) -> Row:
+        """Whole calls, with the prefill."""
+        plain = self.build(name).eval()
+        ids, new = self.tokens(plain, 1, PROMPT_TOKENS), 3 if self.is_rehearsal else NEW_TOKENS
+
+        def ours(model: Any) -> None:
+            with ws.record() as calls:
+                ws.generate(model, ids, max_new_tokens=new)
+            if self.device == "cuda" and ("generate", "graph", None) not in calls:
+                raise RuntimeError(f"generate fell back: {calls[0].reason}")
+
+        own = partial(plain.generate, ids, max_new_tokens=new)
+        contenders: dict[str, Callable[[], object]] = {OURS: partial(ours, plain)}
+        if bits:
+            quantised = ws.quantize_model(sharing_weights(plain), bits=bits)
+            contenders = {OURS: partial(ours, quantised), "bfloat16": partial(ours, plain)}
+        elif self.compiles:
+            contenders["compile"] = partial(own, cache_implementation="static")
+        else:
+            contenders["eager"] = own
+        row = self.compare(contenders, bar)
+        rates = {who: round(new * 1e3 / time) for who, time in row["milliseconds"].items()}
+        return row | {"tokens_per_second": rates}
+
+
+CASES: dict[str, Callable[[Bench], Row]] = {
+    "Llama-3.2-1B training, 4×2048": lambda b: b.training("Llama-3.2-1B", 4, 2048, 1.05, 14.8),
+    "GPT-2 training, 16×1024": lambda b: b.training("GPT-2", 16, 1024, 1.1),
+    "ViT-B/16 inference, batch 256": lambda b: b.inference("ViT-B/16", 256, 1.15),
+    "ConvNeXt-T inference, batch 256": lambda b: b.inference("ConvNeXt-T", 256, 1.2),
+    "Llama-3.2-1B decoding": lambda b: b.decoding("Llama-3.2-1B", 2.3),
+    "Llama-3.2-1B decoding, int4": lambda b: b.decoding("Llama-3.2-1B", 1.4, 4),
+    **{
+        f"{name} inference, batch 1": partial(Bench.inference, name=name, rows=1, bar=1.0)
+        for name in (*_LANGUAGE_MODELS, *_IMAGE_MODELS)
+    },
+}
+
+
+def passes(row: Row) -> bool:
+    if "error" in row:
+        return False
+    peak = row["peak_gigabytes"].get(OURS, 0)
+    return row["ratio"] >= row["bar"] and peak <= row.get("most_gigabytes", peak)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="only the cases whose names have one of these")
+    parser.add_argument("--no-compile", action="store_true", help="against eager alone")
+    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, which need no GPU")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if not (options.rehearse or ws.status()["native"]):
+        parser.error("the kernels cannot run here; `warpsmith status` says why")
+    bench = Bench(
+        compiles=not options.no_compile, is_rehearsal=options.rehearse, rounds=options.rounds
+    )
+    rows = []
+    for case, run in CASES.items():
+        if options.words and not any(word in case for word in options.words):
+            continue
+        try:
+            rows.append({"case": case, **run(bench)})
+        except RuntimeError as error:
+            rows.append({"case": case, "error": str(error)})
+        print(rows[-1], file=sys.stderr, flush=True)
+        torch.compiler.reset()
+        gc.collect()
+    about = {
+        "gpu": torch.cuda.get_device_name() if bench.device == "cuda" else None,
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+        "csrc_hash": sources.csrc_hash(),
+    }
+    print(json.dumps({**about, "rows": rows}, indent=1))
+    return int(any("error" in row if options.rehearse else not passes(row) for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

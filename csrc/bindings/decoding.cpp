@@ -1,0 +1,195 @@
+// The private ops of generate's decoding step. None has gradients.
+#include "bindings/layout.h"
+#include "bindings/op.h"
+#include "kernels/projection/projection.h"
+#include "kernels/sampling/sampling.h"
+
+namespace warpsmith::binding {
+namespace {
+
+// Declines unless the kernels can take the tensor through a bare pointer.
+template <class T = void>
+T* dense_data(const Tensor& tensor, const Tensor& beside, at::ScalarType dtype, Ints sizes) {
+  if (tensor.device() != beside.device() || tensor.dtype() != dtype || tensor.sizes() != sizes ||
+      !tensor.is_contiguous()) {
+    throw Declined{"a tensor is not contiguous, or not of the wanted device, dtype and shape"};
+  }
+  return static_cast<T*>(view_of(tensor).data);
+}
+
+template <class Self, class Signature>
+struct StepOp : Op<Self, Signature> {
+  static constexpr bool kDifferentiable = false;
+  // They are never traced, so run() checks the tensors as it takes them.
+  template <class... Any>
+  static const char* refusal(const Any&... /*arguments*/) {
+    return nullptr;
+  }
+};
+
+projection::Args projection_args(const Tensor& input, at::TensorList values, at::TensorList groups,
+                                 at::TensorList biases, int64_t bits, int64_t group_size,
+                                 const OptionalTensor& norm_weight, double eps) {
+  const size_t count = values.size();
+  if (input.dim() != 2 || count == 0 || count > projection::kMostWeights ||
+      groups.size() != (bits == 16 ? 0 : count) || (!biases.empty() && biases.size() != count)) {
+    throw Declined{kShapesDiffer};
+  }
+  projection::Args args{view_of(input)};
+  for (size_t i = 0; i < count; ++i) {
+    if (values[i].device() != input.device() ||
+        (bits != 16 && groups[i].device() != input.device()))
+      throw Declined{kDifferentDevices};
+    projection::Weight weight{view_of(values[i]), bits == 16 ? TensorView() : view_of(groups[i])};
+    if (!biases.empty())
+      weight.bias = dense_data(biases[i], input, input.scalar_type(), {values[i].size(0)});
+    args.weights.push_back(weight);
+  }
+  args.format = {static_cast<int>(bits), group_size};
+  if (norm_weight)
+    args.norm_weight = dense_data(*norm_weight, input, input.scalar_type(), {input.size(1)});
+  args.eps = static_cast<float>(eps);
+  args.weights_are_settled = true;
+  return args;
+}
+
+template <class... Rest>
+using ProjectionSignature = Tensor(const Tensor&, at::TensorList, at::TensorList, at::TensorList,
+                                   int64_t, int64_t, const OptionalTensor&, double, Rest...);
+
+struct Project : StepOp<Project, ProjectionSignature<const OptionalTensor&, bool>> {
+  static constexpr const char* kName = "_project";
+
+  static Tensor run(Call& call, const Tensor& input, at::TensorList values, at::TensorList groups,
+                    at::TensorList biases, int64_t bits, int64_t group_size,
+                    const OptionalTensor& norm_weight, double eps, const OptionalTensor& residual,
+                    bool gated) {
+    auto args = projection_args(input, values, groups, biases, bits, group_size, norm_weight, eps);
+    int64_t columns = 0;
+    for (const Tensor& weight : gated ? values.slice(0, 1) : values) columns += weight.size(0);
+    Tensor output = new_tensor({input.size(0), columns}, input.scalar_type());
+    args.output = view_of(output);
+    if (gated) args.ending = projection::Ending::kGated;
+    if (residual) args.residual = dense_data(*residual, input, input.scalar_type(), output.sizes());
+    call.run(args, projection::kVariants);
+    return output;
+  }
+};
+
+struct ProjectHeads
+    : StepOp<ProjectHeads,
+             ProjectionSignature<const Tensor&, const Tensor&, const Tensor&, const Tensor&>> {
+  static constexpr const char* kName = "_project_heads";
+
+  static Tensor run(Call& call, const Tensor& input, at::TensorList values, at::TensorList groups,
+                    at::TensorList biases, int64_t bits, int64_t group_size,
+                    const OptionalTensor& norm_weight, double eps, const Tensor& angles,
+                    const Tensor& slots, const Tensor& key_cache, const Tensor& value_cache) {
+    auto args = projection_args(input, values, groups, biases, bits, group_size, norm_weight, eps);
+    const Ints sizes = key_cache.sizes();
+    if (sizes.size() != 4 || values.size() != 3 || values[1].size(0) != sizes[2] * sizes[3])
+      throw Declined{kShapesDiffer};
+    Tensor queries = new_tensor({input.size(0), values[0].size(0)}, input.scalar_type());
+    args.output = view_of(queries);
+    args.ending = projection::Ending::kHeads;
+    args.rotation = {static_cast<int>(sizes[3]),
+                     dense_data<float>(angles, input, at::kFloat, {input.size(0), sizes[3]}),
+                     dense_data<int>(slots, input, at::kInt, {input.size(0)}),
+                     {dense_data(key_cache, input, input.scalar_type(), sizes),
+                      dense_data(value_cache, input, input.scalar_type(), sizes)},
+                     sizes[0] * sizes[1]};
+    call.run(args, projection::kVariants);
+    return queries;
+  }
+};
+
+sampling::EndTokens end_tokens_of(Ints tokens) {
+  if (tokens.size() > sampling::kMostEndTokens) throw Declined{"there are more than 8 end tokens"};
+  sampling::EndTokens ends;
+  for (const int64_t token : tokens)
+    ends.tokens[ends.count++] = static_cast<int>(std::clamp<int64_t>(token, -1, INT32_MAX));
+  return ends;
+}
+
+struct Sample
+    : StepOp<Sample, Tensor(const Tensor&, const OptionalTensor&, const Tensor&, const Tensor&,
+                            double, Ints, int64_t, double, int64_t, double, double)> {
+  static constexpr const char* kName = "_sample";
+
+  static Tensor run(Call& call, const Tensor& logits, const OptionalTensor& seen,
+                    const Tensor& seed, const Tensor& steps, double repetition_penalty,
+                    Ints end_tokens, int64_t least_steps, double temperature, int64_t top_k,
+                    double top_p, double min_p) {
+    const auto as_int = [](int64_t n) { return static_cast<int>(smaller<int64_t>(n, INT32_MAX)); };
+    if (logits.dim() != 2) throw Declined{kShapesDiffer};
+    Tensor chosen = new_tensor({logits.size(0)}, at::kLong);
+    const sampling::Rule rule{static_cast<float>(repetition_penalty),
+                              end_tokens_of(end_tokens),
+                              as_int(least_steps),
+                              static_cast<float>(temperature),
+                              as_int(top_k),
+                              static_cast<float>(top_p),
+                              static_cast<float>(min_p)};
+    call.run(
+        sampling::Args{
+            view_of(logits), rule,
+            seen ? dense_data<uint8_t>(*seen, logits, at::kBool, logits.sizes()) : nullptr,
+            dense_data<int64_t>(seed, logits, at::kLong, {}),
+            dense_data<int>(steps, logits, at::kInt, chosen.sizes()), chosen.data_ptr<int64_t>()},
+        sampling::kVariants);
+    return chosen;
+  }
+};
+
+struct Advance
+    : StepOp<Advance, void(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
+                           const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                           const Tensor&, int64_t, Ints, int64_t)> {
+  static constexpr const char* kName = "_advance";
+
+  static void run(Call& call, const Tensor& chosen, const Tensor& progress, const Tensor& tokens,
+                  const OptionalTensor& seen, const Tensor& pages, const Tensor& embedding,
+                  const Tensor& all_angles, const Tensor& hidden, const Tensor& angles,
+                  int64_t page_size, Ints end_tokens, int64_t pad_token) {
+    const int64_t sequences = chosen.numel();
+    sampling::AdvanceArgs args{
+        static_cast<int>(sequences),
+        dense_data<int64_t>(chosen, chosen, at::kLong, {sequences}),
+        end_tokens_of(end_tokens),
+        pad_token,
+        dense_data<int>(progress, chosen, at::kInt, {sampling::kProgressRows, sequences}),
+        dense_data<int64_t>(tokens, chosen, at::kLong, {tokens.size(0), sequences}),
+        tokens.size(0)};
+    if (seen) {
+      args.vocabulary = seen->size(-1);
+      args.seen = dense_data<uint8_t>(*seen, chosen, at::kBool, {sequences, args.vocabulary});
+    }
+    args.most_pages = pages.size(-1);
+    args.pages = dense_data<int>(pages, chosen, at::kInt, {sequences, args.most_pages});
+    args.page_size = static_cast<int>(page_size);
+    const auto words_of = [&](const Tensor& rows, const Tensor& table, int64_t count) {
+      auto* words =
+          dense_data<uint32_t>(rows, chosen, table.scalar_type(), {count, table.size(-1)});
+      if (!is_aligned(words, 4) || table.size(-1) * table.element_size() % 4 != 0)
+        throw Declined{"a table's rows are not whole words"};
+      return words;
+    };
+    const auto table_of = [&](const Tensor& table) {
+      return sampling::Table{words_of(table, table, table.size(0)), table.size(0),
+                             static_cast<int>(table.size(-1) * table.element_size() / 4)};
+    };
+    args.embedding = table_of(embedding);
+    args.all_angles = table_of(all_angles);
+    args.hidden = words_of(hidden, embedding, sequences);
+    args.angles = words_of(angles, all_angles, sequences);
+    call.run(args, sampling::kVariants);
+  }
+};
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
+  register_ops<Project, ProjectHeads, Sample, Advance>(library);
+}
+
+}  // namespace warpsmith::binding

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "core/portable.h"
+
+namespace warpsmith::ptx {
+
+// (bits & mask) | base. Given two constants, the compiler makes two instructions of it.
+WS_DEVICE uint32_t masked_onto(uint32_t bits, uint32_t mask, uint32_t base) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(base));
+  return result;
+}
+
+}  // namespace warpsmith::ptx

@@ -1,0 +1,132 @@
+// What the streaming kernel knows of a call, and how its blocks and warps share the weights.
+#pragma once
+
+#include "core/indexer.h"
+
+namespace warpsmith::projection {
+
+inline constexpr int kMostWeights = 3;
+
+// A tile is 8 pairs of the weights' rows. A warp's step takes one line from each.
+inline constexpr int kTilePairs = 8;
+inline constexpr int kTileRows = 2 * kTilePairs;
+inline constexpr int kLineBytes = 128;
+// The depth that four lanes share, with eight weights each. No group is shorter.
+inline constexpr int kUnitDepth = 32;
+// Of the input, in one block: the columns of one mma.
+inline constexpr int kMostBlockRows = 8;
+inline constexpr int kMostWarps = 8;
+// With 8 warps, 80 KiB are on their way to an SM, and two blocks fit on one of Hopper's.
+inline constexpr int kStages = 5;
+
+struct Format {
+  int bits = 16;
+  int64_t group_size = 0;  // a multiple of 8, if quantised
+};
+
+WS_HOST_DEVICE constexpr int step_depth(int bits) {
+  return 8 * kLineBytes / bits;
+}
+
+// Units that are summed before a scale is applied.
+constexpr int run_units(int bits, int group_shift) {
+  return bits == 16 ? step_depth(bits) / kUnitDepth : (1 << smaller(group_shift, 7)) / kUnitDepth;
+}
+
+// The lines, and then a word for each run of each row.
+WS_HOST_DEVICE constexpr int stage_bytes(int bits, int units) {
+  return kTileRows * (kLineBytes + (bits == 16 ? 0 : 4 * step_depth(bits) / (units * kUnitDepth)));
+}
+
+// Where a line's vector goes, so that neighbouring rows of one unit fall in different banks.
+WS_HOST_DEVICE constexpr int swizzled(int bits, int row, int vector) {
+  return vector ^ row * (bits / 4) % 8;
+}
+
+enum class Ending : uint8_t {
+  kSideBySide,
+  kGated,  // silu(first) * second
+  kHeads,  // queries, keys and values. The output has the queries alone.
+};
+
+// For kHeads: queries and keys are rotated, and keys and values go to their caches.
+struct Rotation {
+  int head_size = 0;
+  const float* angles = nullptr;  // [rows, head size]: the cosines, then the sines
+  const int* slots = nullptr;     // one that is outside the caches is skipped
+  void* caches[2] = {};           // [capacity, N], contiguous
+  int64_t capacity = 0;
+};
+
+// One weight's. Pitches are in bytes and in words.
+struct Rows {
+  const char* values = nullptr;
+  int64_t pitch = 0;
+  const uint32_t* groups = nullptr;
+  int64_t groups_pitch = 0;
+  const void* bias = nullptr;
+  int count = 0;
+};
+
+struct Place {
+  int column;  // among all the weights' rows
+  int weight;
+  int row;
+};
+
+struct Problem {
+  const void* input = nullptr;
+  int64_t input_pitch = 0;
+  bool input_in_vectors = false;
+  int rows = 0;
+  int depth = 0;
+  const void* norm_weight = nullptr;
+  float eps = 0;
+
+  Rows weights[kMostWeights];
+  int columns = 0;
+  int bits = 16;
+  int group_shift = 0;
+  int row_bytes = 0;
+  bool weights_are_settled = false;
+
+  Ending ending = Ending::kSideBySide;
+  void* output = nullptr;
+  int output_pitch = 0;
+  const void* residual = nullptr;
+  Rotation rotation;
+
+  // One thread ends with both columns of a pair, which are this far apart: a gate and its factor,
+  // or the two coordinates that a rotation mixes.
+  Divisor span;
+  int pairs = 0;
+  int steps = 0;  // of a row
+
+  // A block has a slice of the pairs, and some of the input's rows.
+  int slices = 0;
+  int block_rows = 0;
+  // Warps that share a tile's steps, a power of two. They meet after `turns` tiles.
+  int splits = 0;
+  int turns = 0;
+  int prefetched_steps = 0;  // that a warp asks L2 for, beyond its ring
+
+  WS_HOST_DEVICE int first_pair(int slice) const {
+    return slice * (pairs / slices) + smaller(slice, pairs % slices);
+  }
+
+  // An odd last column has itself for a partner.
+  WS_HOST_DEVICE Place place(int pair, int half) const {
+    const auto [run, within] = span.divide_as<uint32_t>(pair);
+    const auto distance = static_cast<uint32_t>(span.value());
+    const int column = smaller(static_cast<int>((2 * run + half) * distance + within), columns - 1);
+    const int past_first = column - weights[0].count;
+    if (past_first < 0) return {column, 0, column};
+    if (past_first < weights[1].count) return {column, 1, past_first};
+    return {column, 2, past_first - weights[1].count};
+  }
+
+  // Of the staged input, in elements. Half a line more keeps two rows in different banks.
+  WS_HOST_DEVICE int staged_pitch() const { return steps * step_depth(bits) + kLineBytes / 4; }
+};
+
+}  // namespace warpsmith::projection

@@ -1,0 +1,85 @@
+// A few rows times weights that may be quantised: all of a decoding step but its attention.
+//
+//   output = ending(norm(input) weightsᵀ + bias)
+//
+// A quantised weight is (code - zero) * scale. A row's codes are padded to a multiple of 32, and
+// of two 4-bit codes in a byte the first is the lower. Each group of a row has one word: its scale
+// in the lower half and its zero, a whole number, in the upper, both bfloat16.
+#pragma once
+
+#include "core/device_facts.h"
+#include "core/selection.h"
+#include "core/status.h"
+#include "core/tensor_view.h"
+#include "kernels/projection/problem.h"
+#include "kernels/runtime/stream.h"
+
+namespace warpsmith::projection {
+
+// The first writes the weights out with UnpackArgs and leaves the rest to matmul.
+enum class Variant : uint8_t { kUnpacked, kStreaming };
+inline constexpr VariantNames<Variant, 2> kVariants{{"unpacked", "streaming"}};
+
+// Each tensor's last stride is 1.
+struct Weight {
+  TensorView values;           // [N, K] of the input's dtype, or [N, bytes] of codes
+  TensorView groups;           // [N, groups] of kBits32, if quantised
+  const void* bias = nullptr;  // [N] of the input's dtype
+};
+
+struct Args {
+  TensorView input;  // [rows, K], float16 or bfloat16
+  SmallVector<Weight, kMostWeights> weights;
+  Format format;
+  TensorView output;  // [rows, columns], contiguous
+  Ending ending = Ending::kSideBySide;
+  const void* norm_weight = nullptr;  // [K], for an RMS norm of the input
+  float eps = 0;
+  const void* residual = nullptr;  // as the output
+  Rotation rotation;
+  // A promise that no kernel still in the stream writes to the weights, so that they may be read
+  // while the previous one runs.
+  bool weights_are_settled = false;
+};
+
+struct Plan {
+  Variant variant = Variant::kStreaming;
+  Problem problem;
+  DType dtype = DType::kBFloat16;
+  int blocks = 0;
+  int warps = 0;
+  int shared_bytes = 0;
+  size_t workspace_bytes = 0;
+};
+
+Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                       std::optional<Variant> variant = std::nullopt);
+Status launch(const Plan& plan, void* workspace, Stream stream);
+
+// With more rows, unpacking once for matmul is faster than streaming the codes for every eight.
+inline constexpr int kMostStreamedRows = 48;
+
+struct UnpackArgs {
+  Weight weight;
+  Format format;
+  TensorView output;  // [N, K], floating, with rows of whole, aligned vectors
+};
+
+struct UnpackPlan {
+  Variant variant = Variant::kUnpacked;
+  Rows rows;
+  int bits = 0;
+  DType dtype = DType::kFloat32;
+  void* output = nullptr;
+  int64_t output_pitch = 0;
+  Divisor eights_in_row;
+  Divisor eights_in_group;
+  int64_t eights = 0;
+  size_t workspace_bytes = 0;
+};
+
+Selection<UnpackPlan> select(const UnpackArgs& args, const DeviceFacts& facts,
+                             std::optional<Variant> variant = std::nullopt);
+Status launch(const UnpackPlan& plan, void* workspace, Stream stream);
+
+}  // namespace warpsmith::projection

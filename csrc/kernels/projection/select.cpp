@@ -1,0 +1,203 @@
+#include "kernels/projection/projection.h"
+
+namespace warpsmith::projection {
+namespace {
+
+constexpr int64_t kLargest = 1 << 28;
+constexpr int kOneGroup = 30;
+// Starting a tile takes about as long as this share of a step.
+constexpr double kStepsToStartTile = 0.3;
+// The warps' sums for this many rows of the input, over all their turns, take 8 KiB.
+constexpr int kSummedRows = 16;
+constexpr int kStaticSharedBytes = 256;
+// About 3 us of the whole GPU's reading.
+constexpr int kPrefetchedSteps = 4;
+
+bool is_matrix(const TensorView& view) {
+  return view.rank() == 2 && (view.strides[1] == 1 || view.sizes[1] <= 1 || view.count() == 0);
+}
+
+bool in_vectors(const TensorView& view) {
+  return is_aligned(view.data, kVectorBytes) &&
+         (view.sizes[0] <= 1 || view.strides[0] % vector_width(view.dtype) == 0);
+}
+
+int64_t row_bytes(int bits, int64_t depth) {
+  return bits == 16 ? 2 * depth : round_up(depth, kUnitDepth) * bits / 8;
+}
+
+const char* weight_refusal(const Weight& weight, const Format& format, int64_t depth) {
+  const TensorView& values = weight.values;
+  if (!is_matrix(values) ||
+      values.sizes[1] * size_of(values.dtype) != row_bytes(format.bits, depth))
+    return "a weight is not a matrix with contiguous rows of the input's length";
+  if (larger(values.sizes[0], depth) > kLargest) return "a dimension has more than 2^28 entries";
+  if (!in_vectors(values) || row_bytes(format.bits, depth) % kVectorBytes != 0)
+    return "a weight's rows are not whole, aligned 16-byte vectors";
+  if (format.bits == 16) return nullptr;
+  if ((format.bits != 4 && format.bits != 8) || format.group_size <= 0 ||
+      format.group_size % 8 != 0) {
+    return "the codes are not of 4 or 8 bits, in groups of a multiple of 8";
+  }
+  const bool fits =
+      is_matrix(weight.groups) && weight.groups.dtype == DType::kBits32 &&
+      weight.groups.sizes == Dims{values.sizes[0], ceil_div(depth, format.group_size)};
+  return fits ? nullptr : "the groups do not fit the codes";
+}
+
+Rows rows_of(const Weight& weight, int bits) {
+  return {static_cast<const char*>(weight.values.data),
+          weight.values.strides[0] * size_of(weight.values.dtype),
+          static_cast<const uint32_t*>(weight.groups.data),
+          bits == 16 ? 0 : weight.groups.strides[0],
+          weight.bias,
+          static_cast<int>(weight.values.sizes[0])};
+}
+
+// Negative if the kernel has no such groups.
+int group_shift(const Format& format, int64_t depth) {
+  if (format.bits == 16 || format.group_size >= depth) return kOneGroup;
+  for (int shift = 5; shift < kOneGroup; ++shift) {
+    if (format.group_size == int64_t{1} << shift) return shift;
+  }
+  return -1;
+}
+
+// Sets the span and the output's width, and returns whether the weights suit the ending.
+bool pair_up(const Args& args, Problem& problem) {
+  const auto& [first, second, third] = problem.weights;
+  const int head = args.rotation.head_size;
+  problem.output_pitch = args.ending == Ending::kSideBySide ? problem.columns : first.count;
+  if (args.ending == Ending::kGated) {
+    problem.span = Divisor(first.count);
+    return args.weights.size() == 2 && second.count == first.count;
+  }
+  if (args.ending == Ending::kSideBySide) return true;
+  problem.span = Divisor(head / 2);
+  return args.weights.size() == 3 && head > 0 && head % 2 == 0 && first.count % head == 0 &&
+         second.count % head == 0 && third.count == second.count && args.residual == nullptr;
+}
+
+Selection<Problem> describe(const Args& args) {
+  const TensorView& input = args.input;
+  if (size_of(input.dtype) != 2 || !is_floating(input.dtype))
+    return Refusal{"it takes float16 and bfloat16"};
+  if (!is_matrix(input) || input.sizes[1] == 0 || input.sizes[0] > kLargest)
+    return Refusal{"the input is not a matrix with contiguous rows that hold something"};
+  const int64_t depth = input.sizes[1];
+  Problem problem;
+  for (int i = 0; i < args.weights.size(); ++i) {
+    const Weight& weight = args.weights[i];
+    if (const char* reason = weight_refusal(weight, args.format, depth)) return Refusal{reason};
+    if (weight.values.dtype != (args.format.bits == 16 ? input.dtype : DType::kBits8))
+      return Refusal{"a weight is neither codes nor of the input's dtype"};
+    problem.weights[i] = rows_of(weight, args.format.bits);
+    problem.columns += problem.weights[i].count;
+  }
+  problem.group_shift = group_shift(args.format, depth);
+  if (problem.group_shift < 0) return Refusal{"a group is not 32, 64, 128, ... weights or a row"};
+  if (args.norm_weight != nullptr &&
+      (depth % 8 != 0 || !is_aligned(args.norm_weight, kVectorBytes))) {
+    return Refusal{"the norm's weight is not whole, aligned 16-byte vectors"};
+  }
+  if (!pair_up(args, problem) || args.output.dtype != input.dtype || !args.output.is_contiguous() ||
+      !(args.output.sizes == Dims{input.sizes[0], problem.output_pitch})) {
+    return Refusal{"the shapes do not fit each other"};
+  }
+  problem.input = input.data;
+  problem.input_pitch = input.strides[0];
+  problem.input_in_vectors = in_vectors(input) && depth % 8 == 0;
+  problem.rows = static_cast<int>(input.sizes[0]);
+  problem.depth = static_cast<int>(depth);
+  problem.norm_weight = args.norm_weight;
+  problem.eps = args.eps;
+  problem.bits = args.format.bits;
+  problem.row_bytes = static_cast<int>(row_bytes(problem.bits, depth));
+  problem.weights_are_settled = args.weights_are_settled;
+  problem.ending = args.ending;
+  problem.output = args.output.data;
+  problem.residual = args.residual;
+  problem.rotation = args.rotation;
+  problem.pairs = (problem.columns + 1) / 2;
+  problem.steps = static_cast<int>(ceil_div(problem.row_bytes, kLineBytes));
+  return problem;
+}
+
+// At least two, so that a block reads 256 bytes of a row together.
+int fastest_splits(const Problem& problem, int warps) {
+  const int64_t tiles = ceil_div(ceil_div(problem.pairs, problem.slices), kTilePairs);
+  const auto cost = [&](int splits) {
+    return static_cast<double>(ceil_div(tiles, warps / splits)) *
+           (static_cast<double>(ceil_div(problem.steps, splits)) + kStepsToStartTile);
+  };
+  int best = warps;
+  for (int splits = warps / 2; splits >= 2; splits /= 2) {
+    if (cost(splits) < cost(best)) best = splits;
+  }
+  return best;
+}
+
+}  // namespace
+
+Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional<Variant> variant) {
+  if (variant == Variant::kUnpacked) return Refusal{"it is a step before matmul"};
+  if (facts.code_capability < 80) return Refusal{"mma needs compute capability 8.0"};
+  const auto described = describe(args);
+  if (!described) return Refusal{described.reason()};
+  Plan plan{Variant::kStreaming, described.plan(), args.input.dtype};
+  Problem& problem = plan.problem;
+  if (problem.rows == 0 || problem.pairs == 0) return plan;
+
+  const int warp_bytes =
+      kStages * stage_bytes(problem.bits, run_units(problem.bits, problem.group_shift)) +
+      kSummedRows * kTileRows * static_cast<int>(sizeof(float));
+  const int64_t input_bytes = int64_t{2} * problem.staged_pitch();
+  const auto rows_beside = [&](int warps) {
+    return (facts.shared_bytes_per_block - kStaticSharedBytes - warps * warp_bytes) / input_bytes;
+  };
+  const int wanted = smaller(problem.rows, kMostBlockRows);
+  plan.warps = 2 * rows_beside(kMostWarps) >= wanted ? kMostWarps : kMostWarps / 2;
+  if (rows_beside(plan.warps) < 1) return Refusal{"a row of the input exceeds shared memory"};
+  const int64_t passes = ceil_div(problem.rows, smaller<int64_t>(wanted, rows_beside(plan.warps)));
+  problem.block_rows = static_cast<int>(ceil_div(problem.rows, passes));
+  plan.shared_bytes =
+      static_cast<int>(int64_t{plan.warps} * warp_bytes + problem.block_rows * input_bytes);
+
+  // All passes run at once, so that one read from memory serves them all.
+  const int64_t tiles = ceil_div(problem.pairs, kTilePairs);
+  const int64_t most = larger<int64_t>(1, facts.sm_count / passes);
+  problem.slices = static_cast<int>(smaller(tiles, most));
+  plan.blocks = static_cast<int>(problem.slices * passes);
+  problem.splits = fastest_splits(problem, plan.warps);
+  // Each thread finishes at most one pair for one row.
+  problem.turns =
+      smaller(kSummedRows, problem.splits * kWarpSize / kTilePairs) / problem.block_rows;
+  problem.prefetched_steps = kPrefetchedSteps + (args.weights_are_settled ? 0 : kStages);
+  return plan;
+}
+
+Selection<UnpackPlan> select(const UnpackArgs& args, const DeviceFacts& /*facts*/,
+                             std::optional<Variant> /*variant*/) {
+  const TensorView& output = args.output;
+  if (!is_floating(output.dtype) || !is_matrix(output) || !in_vectors(output) ||
+      (output.sizes[0] > 0 && output.strides[0] < round_up(output.sizes[1], 8))) {
+    return Refusal{"the output's rows are not floating, aligned and padded to 8 elements"};
+  }
+  if (args.format.bits == 16) return Refusal{"the weight is not quantised"};
+  if (const char* reason = weight_refusal(args.weight, args.format, output.sizes[1]))
+    return Refusal{reason};
+  if (args.weight.values.sizes[0] != output.sizes[0])
+    return Refusal{"the shapes do not fit each other"};
+  const int64_t eights = ceil_div(output.sizes[1], 8);
+  return UnpackPlan{Variant::kUnpacked,
+                    rows_of(args.weight, args.format.bits),
+                    args.format.bits,
+                    output.dtype,
+                    output.data,
+                    output.strides[0],
+                    Divisor(eights),
+                    Divisor(args.format.group_size / 8),
+                    eights * output.sizes[0]};
+}
+
+}  // namespace warpsmith::projection

@@ -1,0 +1,60 @@
+// Writes a quantised weight out in full, for products with many rows. A thread takes eight codes,
+// and the writing bounds it.
+#include "device/ptx/dependent_launch.cuh"
+#include "kernels/projection/codes.cuh"
+#include "kernels/projection/projection.h"
+#include "kernels/runtime/dispatch.cuh"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::projection {
+
+inline constexpr int kUnpackThreads = 256;
+inline constexpr int kEightsAThread = 4;
+
+template <class T, int Bits>
+__global__ void __launch_bounds__(kUnpackThreads) unpack(const __grid_constant__ UnpackPlan plan) {
+  using Word = std::conditional_t<Bits == 4, uint32_t, uint64_t>;
+  constexpr int N = kVectorWidth<T>;
+  const int64_t first = int64_t{blockIdx.x} * kUnpackThreads * kEightsAThread + threadIdx.x;
+  Word words[kEightsAThread];
+  uint32_t groups[kEightsAThread];
+  T* targets[kEightsAThread];
+  ptx::await_previous_grid();
+#pragma unroll
+  for (int i = 0; i < kEightsAThread; ++i) {
+    const auto [row, eight] =
+        plan.eights_in_row.divide(smaller(first + i * kUnpackThreads, plan.eights - 1));
+    words[i] = reinterpret_cast<const Word*>(plan.rows.values + row * plan.rows.pitch)[eight];
+    groups[i] = plan.rows.groups[row * plan.rows.groups_pitch +
+                                 plan.eights_in_group.divide_as<uint32_t>(eight).quotient];
+    targets[i] = static_cast<T*>(plan.output) + row * plan.output_pitch + 8 * eight;
+  }
+#pragma unroll
+  for (int i = 0; i < kEightsAThread; ++i) {
+    if (first + i * kUnpackThreads >= plan.eights) break;
+    constexpr float kWhole = Codes<T, 8>::kWhole;
+    const float offset = kWhole + zero_of(groups[i]);
+#pragma unroll
+    for (int part = 0; part < 8; part += N) {
+      float values[N];
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        const uint32_t bits = ptx::masked_onto(words[i] >> Bits * (part + j), (1 << Bits) - 1,
+                                               __float_as_uint(kWhole));
+        values[j] = (__uint_as_float(bits) - offset) * scale_of(groups[i]);
+      }
+      store_pack(targets[i] + part, narrow<T>(values));
+    }
+  }
+}
+
+Status launch(const UnpackPlan& plan, void* /*workspace*/, Stream stream) {
+  const LaunchShape shape{ceil_div(plan.eights, kUnpackThreads * kEightsAThread), kUnpackThreads};
+  return dispatch_floating(plan.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    return launch_kernel("projection::unpacked", plan.bits == 4 ? unpack<T, 4> : unpack<T, 8>,
+                         shape.starting_early(), stream, plan);
+  });
+}
+
+}  // namespace warpsmith::projection

@@ -1,0 +1,192 @@
+// A block chooses one sequence's token. Each pass over the logits takes microseconds, so as a rule
+// there are two: the first finds a floor that the k-th score cannot be below, and the second lists
+// the few scores above it in shared memory, where the rest of the work is done.
+//
+// The draw is the Gumbel trick: the largest score after each has been given noise of its own.
+#include "device/block.cuh"
+#include "device/pack.cuh"
+#include "device/ptx/dependent_launch.cuh"
+#include "device/reducers.cuh"
+#include "kernels/runtime/dispatch.cuh"
+#include "kernels/runtime/launch.h"
+#include "kernels/sampling/sampling.h"
+#include "kernels/sampling/threshold.cuh"
+
+namespace warpsmith::sampling {
+
+inline constexpr int kThreads = 1024;
+inline constexpr int kMostListed = 4096;
+using Best = ArgMaxWith<int>;
+
+struct WholeSum {
+  using State = uint64_t;
+  static WS_DEVICE State identity() { return 0; }
+  static WS_DEVICE State merge(State a, State b) { return a + b; }
+};
+
+// SplitMix64's finaliser.
+WS_DEVICE uint64_t mixed(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ULL;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebULL;
+  return x ^ x >> 31;
+}
+
+WS_DEVICE float gumbel(uint64_t stream, int token) {
+  const uint64_t bits = mixed(stream + token * 0x9e3779b97f4a7c15ULL);
+  return -logf(-logf((static_cast<int>(bits >> 41) + 0.5F) * 0x1p-23F));
+}
+
+// A row of logits, after the penalty and the ban on end tokens.
+template <class T>
+struct Scores {
+  const Plan& plan;
+  const T* logits;
+  const uint8_t* seen;
+  bool may_end;
+
+  // Calls visit(token, score) for this thread's share, in order.
+  template <class Visit>
+  WS_DEVICE void each(Visit visit) const {
+    constexpr int N = kVectorWidth<T>;
+    const bool in_vectors = is_aligned(logits, kVectorBytes) && is_aligned(seen, N);
+    const int whole = in_vectors ? plan.vocabulary / N * N : 0;
+#pragma unroll 4
+    for (int first = threadIdx.x * N; first < whole; first += kThreads * N) {
+      float scores[N];
+      widen(load_pack<N>(logits + first), scores);
+      if (seen != nullptr || !may_end) {
+        const auto flags = seen != nullptr ? load_pack<N>(seen + first) : Pack<uint8_t, N>{};
+#pragma unroll
+        for (int i = 0; i < N; ++i) scores[i] = penalised(scores[i], flags[i] != 0);
+        ban(first, scores);
+      }
+#pragma unroll
+      for (int i = 0; i < N; ++i) visit(first + i, scores[i]);
+    }
+#pragma unroll 1
+    for (int token = whole + threadIdx.x; token < plan.vocabulary; token += kThreads) {
+      float score[1] = {penalised(to_float(logits[token]), seen != nullptr && seen[token] != 0)};
+      ban(token, score);
+      visit(token, score[0]);
+    }
+  }
+
+ private:
+  WS_DEVICE float penalised(float score, bool is_seen) const {
+    const float penalty = plan.rule.repetition_penalty;
+    return !is_seen ? score : score < 0 ? score * penalty : __fdividef(score, penalty);
+  }
+
+  template <int N>
+  WS_DEVICE void ban(int first, float (&scores)[N]) const {
+#pragma unroll 1
+    for (int end = 0; !may_end && end < plan.rule.end_tokens.count; ++end) {
+      const int place = plan.rule.end_tokens.tokens[end] - first;
+      if (place < 0 || place >= N) continue;
+#pragma unroll
+      for (int i = 0; i < N; ++i) scores[i] = i == place ? minus_infinity() : scores[i];
+    }
+  }
+};
+
+// The tokens whose keys are at or above `floor`: from a list if they fit in one, else from the row.
+template <class T>
+struct Candidates {
+  const Scores<T>& scores;
+  const Best::State* list;
+  int count;
+  uint32_t floor;
+
+  template <class Visit>
+  WS_DEVICE void each(Visit visit) const {
+    const auto if_kept = [&](int token, float score) {
+      if (key_of(score) >= floor) visit(token, score);
+    };
+    if (count > kMostListed) return scores.each(if_kept);
+    for (int i = threadIdx.x; i < count; i += kThreads) if_kept(list[i].position, list[i].value);
+  }
+};
+
+template <class T>
+WS_DEVICE int draw(const Plan& plan, const Scores<T>& scores, float top, float own_top, int step) {
+  __shared__ Threshold threshold;
+  __shared__ Best::State list[kMostListed];
+  __shared__ int listed;
+  const Rule& rule = plan.rule;
+  const float coolness = 1 / rule.temperature;
+  const auto log_weight = [&](float score) { return score == top ? 0 : (score - top) * coolness; };
+  const bool has_top_k = rule.top_k > 0 && rule.top_k < plan.vocabulary;
+
+  if (threadIdx.x == 0) listed = 0;
+  uint32_t floor = key_of(kLowestFloat);
+  // k threads each have a score at or above the k-th of their best.
+  if (has_top_k)
+    floor = larger(floor, threshold.find(rule.top_k, [&](auto add) { add(key_of(own_top), 1); }));
+  __syncthreads();
+  if (has_top_k) {
+    scores.each([&](int token, float score) {
+      if (key_of(score) < floor) return;
+      const int place = atomicAdd(&listed, 1);
+      if (place < kMostListed) list[place] = {token, score};
+    });
+    __syncthreads();
+  }
+  Candidates<T> kept{scores, list, has_top_k ? listed : kMostListed + 1, floor};
+
+  // Top-k counts tokens, and top-p adds up their probabilities in units of 2^-30.
+#pragma unroll 1
+  for (int cut = has_top_k ? 0 : 1; cut < (rule.top_p < 1 ? 2 : 1); ++cut) {
+    float unit = 0;
+    if (cut == 1) {
+      uint64_t total = 0;
+      kept.each(
+          [&](int, float score) { total += __float2uint_rn(__expf(log_weight(score)) * 0x1p31F); });
+      unit = 0x1p61F / static_cast<float>(block_reduce<WholeSum>(total));
+    }
+    const int target = cut == 0 ? rule.top_k : larger(1, static_cast<int>(rule.top_p * 0x1p30F));
+    kept.floor = larger(kept.floor, threshold.find(target, [&](auto add) {
+      kept.each([&](int, float score) {
+        add(key_of(score), cut == 0 ? 1 : __float2int_rn(__expf(log_weight(score)) * unit));
+      });
+    }));
+  }
+
+  const float least = rule.min_p > 0 ? logf(rule.min_p) : minus_infinity();
+  const uint64_t stream = mixed(mixed(*plan.seed) + (uint64_t{blockIdx.x} << 32) + step);
+  Best::State best = Best::identity();
+  kept.each([&](int token, float score) {
+    if (log_weight(score) >= least)
+      best = Best::merge(best, {token, log_weight(score) + gumbel(stream, token)});
+  });
+  return block_reduce<Best>(best).position;
+}
+
+template <class T, bool Draws>
+__global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Plan plan) {
+  const int64_t sequence = blockIdx.x;
+  ptx::await_previous_grid();
+  const int step = plan.steps[sequence];
+  const Scores<T> scores{plan, static_cast<const T*>(plan.logits) + sequence * plan.pitch,
+                         plan.seen != nullptr ? plan.seen + sequence * plan.vocabulary : nullptr,
+                         plan.rule.least_steps <= 0 || step >= plan.rule.least_steps};
+  Best::State own = Best::identity();
+  scores.each([&](int token, float score) { own = Best::push(own, score, token); });
+  const Best::State best = block_reduce<Best>(own);
+  int token = best.position;
+  if constexpr (Draws) {
+    // NaN and infinity leave nothing to weigh.
+    if (isfinite(best.value)) token = draw(plan, scores, best.value, own.value, step);
+  }
+  if (threadIdx.x == 0) plan.chosen[sequence] = token;
+}
+
+Status launch(const Plan& plan, void* /*workspace*/, Stream stream) {
+  return dispatch_floating(plan.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    return launch_kernel("sampling::sample",
+                         plan.rule.temperature > 0 ? sample<T, true> : sample<T, false>,
+                         LaunchShape{plan.sequences, kThreads}.starting_early(), stream, plan);
+  });
+}
+
+}  // namespace warpsmith::sampling

@@ -1,0 +1,39 @@
+#include "kernels/sampling/sampling.h"
+
+namespace warpsmith::sampling {
+
+Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
+                       std::optional<Variant> /*variant*/) {
+  constexpr int64_t kLargest = 1 << 24;
+  const TensorView& logits = args.logits;
+  if (!is_floating(logits.dtype) || logits.rank() != 2 || logits.sizes[1] == 0 ||
+      (logits.strides[1] != 1 && logits.sizes[1] > 1)) {
+    return Refusal{"the logits are not a floating matrix with contiguous rows that hold something"};
+  }
+  if (larger(logits.sizes[0], logits.sizes[1]) > kLargest)
+    return Refusal{"a dimension has more than 2^24 entries"};
+  const Rule& rule = args.rule;
+  if (!(rule.temperature >= 0 && rule.repetition_penalty > 0 && rule.top_k >= 0 &&
+        rule.top_p >= 0 && rule.min_p <= 1)) {
+    return Refusal{"an option is out of its range"};
+  }
+  return Plan{Variant::kBlock,
+              logits.dtype,
+              logits.data,
+              logits.strides[0],
+              static_cast<int>(logits.sizes[0]),
+              static_cast<int>(logits.sizes[1]),
+              rule,
+              args.seen,
+              args.seed,
+              args.steps,
+              args.chosen};
+}
+
+Selection<AdvancePlan> select(const AdvanceArgs& args, const DeviceFacts& /*facts*/,
+                              std::optional<Variant> /*variant*/) {
+  if (args.page_size < 1) return Refusal{"a page holds no token"};
+  return AdvancePlan{Variant::kBlock, args};
+}
+
+}  // namespace warpsmith::sampling

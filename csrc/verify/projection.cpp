@@ -1,0 +1,201 @@
+// The kernels of a decoding step: projection and sampling.
+#include "kernels/projection/projection.h"
+
+#include <algorithm>
+
+#include "kernels/sampling/sampling.h"
+#include "verify/checker.h"
+
+namespace warpsmith::verify {
+namespace {
+
+using projection::Ending;
+
+struct StoredWeight {
+  Tensor values;
+  Tensor groups;
+  std::vector<double> numbers;
+
+  projection::Weight view() const {
+    TensorView words = groups.view();
+    const int64_t rows = values.view().sizes[0];
+    return {values.view(),
+            TensorView::contiguous(words.data, DType::kBits32, {rows, words.count() / rows})};
+  }
+};
+
+StoredWeight random_weight(DType dtype, projection::Format format, int64_t rows, int64_t depth) {
+  // Scales of 1/64, 1/32 and 1/16, and zeros of 2, 4 and 8.
+  const int64_t groups = ceil_div(depth, format.group_size);
+  std::vector<uint32_t> words(rows * groups);
+  for (uint32_t i = 0; i < words.size(); ++i)
+    words[i] = (121 + i % 3) << 7 | (128 + i / 2 % 3) << 23;
+  const int64_t bytes = round_up(depth, projection::kUnitDepth) * format.bits / 8;
+  StoredWeight weight{format.bits == 16 ? Tensor::random(dtype, {{rows, depth}}, 0.1)
+                                        : Tensor::random(DType::kBits8, {{rows, bytes}}),
+                      Tensor::holding(words)};
+  const std::vector<double> stored = weight.values.values();
+  if (format.bits == 16) weight.numbers = stored;
+  for (int64_t i = 0; format.bits < 16 && i < rows * depth; ++i) {
+    const int64_t k = i % depth;
+    const int64_t group = i / depth * groups + k / format.group_size;
+    const auto byte = static_cast<int>(stored[i / depth * bytes + k * format.bits / 8]) & 255;
+    const int code = format.bits == 8 ? byte : byte >> k % 2 * 4 & 15;
+    weight.numbers.push_back((code - (2 << group / 2 % 3)) * (1 << group % 3) / 64.0);
+  }
+  return weight;
+}
+
+// A normalised input is rounded once more.
+Expected products(const std::vector<double>& input, const std::vector<double>& weight, size_t depth,
+                  double input_error) {
+  Expected sums;
+  for (size_t row = 0; row < input.size(); row += depth) {
+    for (size_t column = 0; column < weight.size(); column += depth) {
+      double sum = 0;
+      double squares = 0;
+      for (size_t k = 0; k < depth; ++k) {
+        sum += input[row + k] * weight[column + k];
+        squares += std::pow(input[row + k] * weight[column + k], 2);
+      }
+      sums.add(sum, std::sqrt(squares) * (3 * input_error + 512 * kFloatEpsilon));
+    }
+  }
+  return sums;
+}
+
+std::vector<double> normalised(std::vector<double> input, const std::vector<double>& gains) {
+  for (size_t row = 0; row < input.size(); row += gains.size()) {
+    double squares = 0;
+    for (size_t k = 0; k < gains.size(); ++k) squares += input[row + k] * input[row + k];
+    for (size_t k = 0; k < gains.size(); ++k)
+      input[row + k] *= gains[k] / std::sqrt(squares / static_cast<double>(gains.size()));
+  }
+  return input;
+}
+
+Expected rotated(const Expected& sums, const std::vector<double>& angles, size_t head,
+                 size_t columns) {
+  Expected expected;
+  for (size_t i = 0; i < sums.values.size(); ++i) {
+    const size_t angle = i / columns * head + i % (head / 2);
+    const bool is_first = i % head < head / 2;
+    const size_t other = is_first ? i + head / 2 : i - head / 2;
+    const double sine = is_first ? -angles[angle + head / 2] : angles[angle + head / 2];
+    expected.add(sums.values[i] * angles[angle] + sums.values[other] * sine,
+                 sums.floors[i] + sums.floors[other]);
+  }
+  return expected;
+}
+
+void check_product(Checker& checker, DType dtype, projection::Format format, Ending ending,
+                   int64_t rows, int64_t columns, int64_t depth) {
+  constexpr int kHead = 8;
+  const Tensor input = Tensor::random(dtype, {{rows, depth}}, 0.25);
+  const Tensor gains = Tensor::random(dtype, {{depth}}, 0.25);
+  const Tensor residual = Tensor::random(dtype, {{rows, columns}});
+  const Tensor angles = Tensor::random(DType::kFloat32, {{rows, kHead}}, 0.3);
+  std::vector<int> own_slots(rows);
+  for (int i = 0; i < rows; ++i) own_slots[i] = i;
+  const Tensor slots = Tensor::holding(own_slots);
+
+  const bool is_plain = ending == Ending::kSideBySide;
+  projection::Args args{input.view(), {}, format, {}, ending};
+  args.weights_are_settled = !is_plain;
+  args.norm_weight = is_plain ? nullptr : gains.view().data;
+  const auto x = is_plain ? input.values() : normalised(input.values(), gains.values());
+  std::vector<StoredWeight> weights;
+  std::vector<Expected> sums;
+  for (int i = 0; i <= static_cast<int>(ending); ++i) {
+    args.weights.push_back(
+        weights.emplace_back(random_weight(dtype, format, columns, depth)).view());
+    sums.push_back(products(x, weights.back().numbers, depth, is_plain ? 0 : ulp(dtype, 1)));
+  }
+
+  const char* names[] = {"project", "gated project", "project heads"};
+  Case test{names[static_cast<int>(ending)] + (" " + std::to_string(format.bits)) + " bits", dtype,
+            Layout{{rows, columns, depth}}.describe(), columns * depth};
+  const auto expect = [&](const Expected& expected) {
+    test.outputs.push_back({Tensor::poisoned(dtype, {rows, columns}), expected});
+    return test.outputs.back().tensor.view();
+  };
+  if (ending == Ending::kHeads) {
+    args.output = expect(rotated(sums[0], angles.values(), kHead, columns));
+    args.rotation = {
+        kHead,
+        static_cast<const float*>(angles.view().data),
+        static_cast<const int*>(slots.view().data),
+        {expect(rotated(sums[1], angles.values(), kHead, columns)).data, expect(sums[2]).data},
+        rows};
+  } else {
+    Expected expected{residual.values(), sums[0].floors};
+    for (size_t i = 0; i < expected.values.size(); ++i) {
+      const double first = sums[0].values[i];
+      const double second = sums.back().values[i];
+      expected.values[i] += is_plain ? first : first / (1 + std::exp(-first)) * second;
+      if (!is_plain)
+        expected.floors[i] =
+            2 * sums[0].floors[i] * std::abs(second) + sums[1].floors[i] * (1 + std::abs(first));
+    }
+    args.residual = residual.view().data;
+    args.output = expect(expected);
+  }
+  checker.check(test, args, projection::kVariants);
+}
+
+void check_unpacking(Checker& checker, DType dtype, projection::Format format) {
+  const StoredWeight weight = random_weight(dtype, format, 37, 264);
+  const Case test{"unpack " + std::to_string(format.bits) + " bits",
+                  dtype,
+                  "37x264",
+                  1,
+                  {{Tensor::poisoned(dtype, {37, 264}),
+                    {weight.numbers, std::vector<double>(weight.numbers.size())}}}};
+  checker.check(test, projection::UnpackArgs{weight.view(), format, test.outputs[0].tensor.view()});
+}
+
+// Each rule leaves the likeliest token alone, by another way.
+void check_sampling(Checker& checker, int64_t vocabulary) {
+  const Tensor logits = Tensor::random(DType::kFloat32, {{3, vocabulary}});
+  const Tensor seed = Tensor::holding(std::vector<int64_t>{7});
+  const Tensor steps = Tensor::holding(std::vector<int>(3));
+  const std::vector<double> scores = logits.values();
+  Expected expected;
+  for (auto row = scores.begin(); row != scores.end(); row += vocabulary)
+    expected.add(static_cast<double>(std::max_element(row, row + vocabulary) - row), 0);
+  const Case test{"sample",
+                  DType::kFloat32,
+                  std::to_string(vocabulary),
+                  vocabulary,
+                  {{Tensor::poisoned(DType::kInt64, {3}), expected}}};
+  for (const auto& [temperature, top_k, top_p] :
+       {std::tuple{0.0F, 0, 1.0F}, {1.0F, 1, 1.0F}, {1.0F, 50, 0.0F}, {1.0F, 0, 0.0F}}) {
+    checker.check(test, sampling::Args{logits.view(),
+                                       {1, {}, 0, temperature, top_k, top_p},
+                                       nullptr,
+                                       static_cast<const int64_t*>(seed.view().data),
+                                       static_cast<const int*>(steps.view().data),
+                                       static_cast<int64_t*>(test.outputs[0].tensor.view().data)});
+  }
+}
+
+void check_projection(Checker& checker) {
+  const projection::Format formats[] = {{16, 128}, {8, 32}, {8, 128}, {4, 32}, {4, 64}, {4, 256}};
+  for (const projection::Format format : formats) {
+    for (const DType dtype : kFloatingTypes) {
+      if (format.bits < 16) check_unpacking(checker, dtype, format);
+      if (dtype == DType::kFloat32 || checker.facts().code_capability < 80) continue;
+      check_product(checker, dtype, format, Ending::kSideBySide, 11, 75, 584);
+      check_product(checker, dtype, format, Ending::kGated, 2, 21, 4104);
+      check_product(checker, dtype, format, Ending::kHeads, 3, 40, 264);
+    }
+  }
+  if (checker.facts().code_capability >= 80)
+    check_product(checker, DType::kBFloat16, {4, 128}, Ending::kSideBySide, 8, 12001, 96);
+  for (const int64_t vocabulary : {5, 1001, 9000}) check_sampling(checker, vocabulary);
+}
+
+const Family kFamily("projection", check_projection);
+
+}  // namespace
+}  // namespace warpsmith::verify

@@ -1,0 +1,79 @@
+"""What the families of transformers share."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+from transformers import activations
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+from ...ops.attention import scaled_dot_product_attention
+from .._parts import ACTIVATIONS
+
+ACTIVATIONS.update(
+    {
+        activations.SiLUActivation: "silu",
+        activations.GELUActivation: "gelu",
+        activations.GELUTanh: "gelu_tanh",
+        activations.NewGELUActivation: "gelu_tanh",
+    }
+)
+# Releases that renamed `past_key_values` also hand a layer's keywords on to the cache.
+_IS_NAMED_CACHE = "cache" in inspect.signature(LlamaAttention.forward).parameters
+_UNKNOWN_KEYWORDS = ("encoder_hidden_states", "output_attentions", "position_bias", "softcap")
+
+
+def types_in(model: str, *names: str) -> list[str]:
+    return [f"transformers.models.{model}.modeling_{model}.{name}" for name in names]
+
+
+def attention_refusal(module: Any) -> str | None:
+    """The model makes its masks for one implementation, and we read those of "sdpa"."""
+    chosen = module.config._attn_implementation
+    return None if chosen == "sdpa" else f"its attention is {chosen!r}; ours stands in for 'sdpa'"
+
+
+def is_usual(module: Any, keywords: dict[str, Any]) -> bool:
+    if module.config._attn_implementation != "sdpa":
+        return False
+    for name in _UNKNOWN_KEYWORDS:
+        if keywords.get(name) is not None and keywords[name] is not False:
+            return False
+    return True
+
+
+def cache_among(keywords: dict[str, Any]) -> Any:
+    return keywords.get("cache", keywords.get("past_key_values"))
+
+
+def heads_of(states: Tensor, head_size: int) -> Tensor:
+    """From `[B, S, H * D]` to a view of `[B, H, S, D]`."""
+    return states.unflatten(-1, (-1, head_size)).transpose(1, 2)
+
+
+def attend(
+    module: Any,
+    heads: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor | None,
+    cache: Any,
+    dropout: float,
+    keywords: dict[str, Any],
+) -> Tensor:
+    """`[B, S, H * D]`. Padding, windows and packed samples are all in the model's mask."""
+    q, k, v = heads
+    if cache is not None:
+        cache = getattr(cache, "self_attention_cache", cache)
+        extra = {"kwargs": keywords} if _IS_NAMED_CACHE else {}
+        k, v = cache.update(k, v, module.layer_idx, **extra)
+    asked = keywords.get("is_causal")
+    is_causal = False
+    if mask is None and (module.is_causal if asked is None else asked) and q.shape[2] > 1:
+        is_causal = True
+    if is_causal and k.shape[2] > q.shape[2]:  # a static cache's empty places
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    dropout = dropout if module.training else 0.0
+    is_grouped = getattr(module, "num_key_value_groups", 1) > 1
+    output = scaled_dot_product_attention(
+        q, k, v, mask, dropout, is_causal, module.scaling, is_grouped
+    )
+    return output.transpose(1, 2).flatten(2)

@@ -1,0 +1,54 @@
+"""transformers' BERT."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._parts import activate, project, project_and_drop
+from .._rules import Rule
+from ._transformers import attend, attention_refusal, cache_among, heads_of, is_usual, types_in
+
+
+def _attention(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or not is_usual(self, kwargs):
+        return type(self).forward(self, hidden_states, *args, **kwargs)
+    q, k, v = (
+        heads_of(project(part, hidden_states), self.attention_head_size)
+        for part in (self.query, self.key, self.value)
+    )
+    mask = kwargs.pop("attention_mask", None)
+    return attend(self, (q, k, v), mask, cache_among(kwargs), self.dropout.p, kwargs), None
+
+
+def _intermediate(self: Any, hidden_states: Tensor) -> Tensor:
+    return activate(self.dense, self.intermediate_act_fn, hidden_states)
+
+
+def _output(self: Any, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
+    return self.LayerNorm(project_and_drop(self.dense, self.dropout, hidden_states, input_tensor))
+
+
+RULES = [
+    Rule(
+        types_in("bert", "BertSelfAttention"),
+        _attention,
+        "scaled_dot_product_attention",
+        "hidden_states attention_mask cache kwargs",
+        ["query", "key", "value", "dropout"],
+        attention_refusal,
+    ),
+    Rule(
+        types_in("bert", "BertIntermediate"),
+        _intermediate,
+        "linear with its activation",
+        "hidden_states",
+        ["dense", "intermediate_act_fn"],
+    ),
+    Rule(
+        types_in("bert", "BertSelfOutput", "BertOutput"),
+        _output,
+        "linear with its residual",
+        "hidden_states input_tensor",
+        ["dense", "dropout", "LayerNorm"],
+    ),
+]

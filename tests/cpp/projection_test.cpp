@@ -1,0 +1,103 @@
+#include "kernels/projection/projection.h"
+
+#include <set>
+
+#include "gpus.h"
+
+namespace warpsmith::projection {
+namespace {
+
+Args args_of(int64_t rows, std::initializer_list<int64_t> columns, int64_t depth, int bits,
+             int64_t group_size = 128) {
+  Args args{tensor(DType::kBFloat16, {rows, depth})};
+  int64_t total = 0;
+  for (const int64_t count : columns) {
+    args.weights.push_back(
+        bits == 16 ? Weight{tensor(DType::kBFloat16, {count, depth})}
+                   : Weight{tensor(DType::kBits8, {count, round_up(depth, 32) * bits / 8}),
+                            tensor(DType::kBits32, {count, ceil_div(depth, group_size)})});
+    total += count;
+  }
+  args.format = {bits, group_size};
+  args.output = tensor(DType::kBFloat16, {rows, total});
+  return args;
+}
+
+TEST(ProjectionSelection, PlansFitTheirGpuAndTheirThreads) {
+  for (const DeviceFacts& gpu : {kAmpere, kAda, kHopper, kBlackwell}) {
+    for (const int bits : {4, 8, 16}) {
+      for (const int64_t rows : {1, 3, 8, 9, 48}) {
+        for (const int64_t depth : {8, 576, 2048, 14336}) {
+          for (const int64_t columns : {1, 75, 2048, 128256}) {
+            const auto selection = select(args_of(rows, {columns}, depth, bits, 32), gpu);
+            ASSERT_TRUE(selection) << selection.reason();
+            const Plan& plan = selection.plan();
+            const Problem& problem = plan.problem;
+            EXPECT_LT(plan.shared_bytes, gpu.shared_bytes_per_block);
+            EXPECT_GE(int64_t{plan.blocks} / problem.slices * problem.block_rows, rows);
+            EXPECT_EQ(problem.first_pair(problem.slices), problem.pairs);
+            EXPECT_GE(problem.turns, 1);
+            EXPECT_LE(problem.turns * plan.warps / problem.splits * problem.block_rows * kTilePairs,
+                      plan.warps * kWarpSize);
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(ProjectionSelection, TwoBlocksOfOneRowShareAnSm) {
+  for (const int bits : {4, 8, 16}) {
+    const Plan plan = select(args_of(1, {2048}, 8192, bits), kHopper).plan();
+    EXPECT_LE(2 * (plan.shared_bytes + 1024 + 256), kHopper.shared_bytes_per_sm);
+  }
+}
+
+TEST(ProjectionSelection, Refusals) {
+  EXPECT_FALSE(select(args_of(1, {64}, 256, 4), kTuring));
+  EXPECT_FALSE(select(args_of(1, {64}, 256, 4, 24), kHopper));
+  EXPECT_FALSE(select(args_of(1, {64}, 252, 16), kHopper));
+  EXPECT_FALSE(select(args_of(1, {64}, 1 << 20, 4), kHopper));
+}
+
+TEST(ProjectionPairs, HoldEachRowOnceBesideItsPartner) {
+  Args heads = args_of(1, {192, 64, 64}, 64, 16);
+  heads.ending = Ending::kHeads;
+  heads.rotation.head_size = 32;
+  heads.output = tensor(DType::kBFloat16, {1, 192});
+  Args gated = args_of(1, {75, 75}, 64, 16);
+  gated.ending = Ending::kGated;
+  gated.output = tensor(DType::kBFloat16, {1, 75});
+  for (const auto& [args, distance] :
+       {std::pair{heads, 16}, {gated, 75}, {args_of(1, {5, 9, 2}, 64, 16), 1}}) {
+    const Problem problem = select(args, kHopper).plan().problem;
+    std::set<std::pair<int, int>> met;
+    for (int pair = 0; pair < problem.pairs; ++pair) {
+      EXPECT_EQ(problem.place(pair, 1).column - problem.place(pair, 0).column, distance);
+      for (const int half : {0, 1}) {
+        const Place place = problem.place(pair, half);
+        EXPECT_LT(place.row, problem.weights[place.weight].count);
+        met.insert({place.weight, place.row});
+      }
+    }
+    EXPECT_EQ(met.size(), problem.columns);
+  }
+}
+
+TEST(ProjectionSwizzle, OneLoadOfAUnitMeetsEachBankOnce) {
+  for (const int bits : {4, 8, 16}) {
+    const int vectors = bits / 4;
+    for (int unit = 0; unit < 8 / vectors; ++unit) {
+      std::set<int> met;
+      for (int i = 0; i < 8; ++i) {
+        const int place = swizzled(bits, i / vectors, unit * vectors + i % vectors);
+        EXPECT_EQ(place, swizzled(bits, i / vectors, unit * vectors) + i % vectors);
+        met.insert(place);
+      }
+      EXPECT_EQ(met.size(), 8);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace warpsmith::projection

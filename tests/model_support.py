@@ -1,0 +1,122 @@
+"""Small models of each family, with weights large enough that every part shows in the result."""
+
+import copy
+
+import pytest
+import timm
+import torch
+import transformers
+from torch import nn
+
+import warpsmith as ws
+
+VOCABULARY = 203
+_DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+_NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+_OPTIONS = {
+    "llama": _DECODER | {"tie_word_embeddings": True},
+    "mistral": _DECODER | {"sliding_window": 6},
+    "qwen2": _DECODER | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": _DECODER | {"head_dim": 32},
+    "gpt2": {"vocab_size": VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 4, "pad_token_id": 0}
+    | {"bos_token_id": 1, "eos_token_id": 1, **_NO_DROPOUT},
+}
+LLAMA_LIKE = ["llama", "mistral", "qwen2", "qwen3"]
+CAUSAL = [*LLAMA_LIKE, "gpt2"]
+each_family = pytest.mark.parametrize("family", [*CAUSAL, "bert", "vit", "convnext", "plain"])
+
+
+def _untrained(family, options):
+    if family in CAUSAL:
+        config = transformers.AutoConfig.for_model(family, **_OPTIONS[family] | options)
+        return transformers.AutoModelForCausalLM.from_config(config)
+    if family == "bert":
+        sizes = {name: _DECODER[name] for name in list(_DECODER)[:5]}
+        no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+        return transformers.BertForMaskedLM(transformers.BertConfig(**sizes | no_dropout | options))
+    if family == "vit":
+        sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 2, "num_heads": 2}
+        return timm.models.VisionTransformer(num_classes=10, **sizes | options)
+    if family == "convnext":
+        return timm.models.ConvNeXt(num_classes=10, depths=(1, 1, 1, 1), dims=(16,) * 4, **options)
+    return nn.Sequential(
+        *(nn.Conv2d(3, 16, 4, 4), nn.Conv2d(16, 16, 3, padding=1, groups=16), nn.Flatten()),
+        *(nn.Linear(1024, 48), nn.GELU("tanh"), nn.LayerNorm(48), nn.Linear(48, 32), nn.ReLU(True)),
+        *(nn.RMSNorm(32), nn.SiLU(), nn.Softmax(-1), nn.Linear(32, 10), nn.LogSoftmax(1)),
+    )
+
+
+def build(family, device="cpu", dtype=torch.float32, **options):
+    torch.manual_seed(0)
+    model = _untrained(family, options)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() > 1:
+                parameter.normal_(std=parameter[0].numel() ** -0.5)
+            else:
+                parameter.add_(torch.randn_like(parameter), alpha=0.3)
+    return model.to(device, dtype)
+
+
+def pair(*arguments, **options):
+    """A plain model, and an optimised copy."""
+    plain = build(*arguments, **options)
+    return plain, ws.optimize(copy.deepcopy(plain))
+
+
+def tokens(rows=3, length=11, device="cpu"):
+    generator = torch.Generator().manual_seed(rows + length)
+    return torch.randint(2, VOCABULARY, (rows, length), generator=generator).to(device)
+
+
+def padded_left(ids, *paddings):
+    mask = torch.arange(ids.shape[1]) >= torch.tensor(paddings)[:, None]
+    mask = mask.long().to(ids.device)
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def run(model):
+    """Its logits and its loss, on a fixed batch."""
+    first = next(x for x in model.parameters() if x.is_floating_point())
+    if hasattr(model, "config"):
+        ids = tokens(device=first.device)
+        output = model(input_ids=ids, labels=ids)
+        return output.logits, output.loss
+    images = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0)).to(first)
+    logits = model(images.contiguous(memory_format=torch.channels_last))
+    return logits, logits[:, 3].sum()
+
+
+def results(model):
+    """The logits, the loss, and each parameter's gradient."""
+    model.zero_grad()
+    logits, loss = run(model)
+    loss.backward()
+    gradients = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+    return {"logits": logits.detach(), "loss": loss.detach(), **gradients}
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=2e-4, atol=5e-5)
+
+
+def distance(found, expected):
+    return ((found.double() - expected).norm() / expected.double().norm()).item()
+
+
+def with_lora(model, *targets):
+    import peft
+
+    torch.manual_seed(1)
+    config = peft.LoraConfig(r=4, target_modules=list(targets), init_lora_weights=False)
+    return peft.get_peft_model(model, config)

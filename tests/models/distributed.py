@@ -1,0 +1,58 @@
+"""For torchrun: under DDP and FSDP2, optimised models train as a plain one does alone."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import warpsmith as ws
+from model_support import assert_same, build, tokens
+
+
+def sharded(model, device):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def train(model, ids, reads_logits):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        output = model(ids, labels=ids)
+        (output.logits.square().mean() if reads_logits else output.loss).backward()
+        optimizer.step()
+    return [getattr(x, "full_tensor", x.detach)() for x in model.parameters()]
+
+
+def main(device):
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    ids = tokens(4, device=device)
+    own = ids.chunk(dist.get_world_size())[dist.get_rank()]
+    ways = {
+        "DDP": lambda model: DistributedDataParallel(ws.optimize(model)),
+        "DDP with a search": lambda model: DistributedDataParallel(
+            ws.optimize(model), find_unused_parameters=True
+        ),
+        "optimised, then sharded": lambda model: sharded(ws.optimize(model), device),
+        "sharded, then optimised": lambda model: ws.optimize(sharded(model, device)),
+    }
+    for family in ("llama", "qwen3"):
+        for reads_logits in (False, True):
+            expected = train(build(family, device), ids, reads_logits)
+            for name, prepare in ways.items():
+                print(family, name, reads_logits, flush=True)
+                with ws.record() as calls:
+                    assert_same(train(prepare(build(family, device)), own, reads_logits), expected)
+                ran = {call.op for call in calls if call.variant or device == "cpu"}
+                assert ran >= {"linear_cross_entropy", "gated_linear", "add_rms_norm"}, ran
+    dist.destroy_process_group()
+    print("all as the plain model")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,247 @@
+"""generate: on the reference ops without a GPU, and on the kernels with one."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import warpsmith as ws
+from model_support import LLAMA_LIKE, build, distance, padded_left, tokens, with_lora
+from warpsmith.models.generation import _batch, _session
+from warpsmith.models.generation._network import Network
+from warpsmith.models.generation._request import read_request
+
+
+@pytest.fixture
+def loop(any_device):
+    """Our own loop, or an error."""
+    with ws.backend("native" if any_device == "cuda" else "reference"):
+        yield any_device
+
+
+def ours(model, *arguments, **options):
+    with ws.record() as calls:
+        result = ws.generate(model, *arguments, **options)
+    assert [call.reason for call in calls if call.op == "generate"] == [None]
+    return result
+
+
+def assert_as_its_own(model, **options):
+    options = {"input_ids": tokens(device=model.device), "max_new_tokens": 7, **options}
+    found = ours(model, **options)
+    with ws.backend("auto"):
+        assert torch.equal(found, model.generate(**options))
+    return found
+
+
+class Streamer:
+    def __init__(self):
+        self.parts = []
+
+    def put(self, value):
+        self.parts.append(value.tolist())
+
+    def end(self):
+        self.parts.append("end")
+
+
+@pytest.mark.parametrize("family", LLAMA_LIKE)
+@pytest.mark.parametrize("rows", [1, 3, 17])
+def test_greedy_tokens_are_the_models_own(loop, family, rows):
+    batch = padded_left(tokens(rows, 21, loop), *(row * 7 % 21 for row in range(rows)))
+    assert_as_its_own(build(family, loop).eval(), **batch, max_new_tokens=20)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_new_tokens": 1},
+        {"max_new_tokens": 2},
+        {"max_new_tokens": None, "max_length": 15},
+        {"repetition_penalty": 1.8},
+        {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
+        {"generation_config": transformers.GenerationConfig(repetition_penalty=3.0)},
+    ],
+)
+def test_options(loop, options):
+    assert_as_its_own(build("qwen2", loop), **options)
+
+
+def test_the_models_defaults_and_scaled_angles(loop):
+    rope = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
+    model = build("qwen2", loop, rope_parameters=rope)
+    model.generation_config.update(max_new_tokens=5, repetition_penalty=2.0)
+    ids = tokens(device=loop)
+    assert torch.equal(ours(model, ids), model.generate(ids))
+
+
+def test_end_tokens_and_streaming(loop):
+    model = build("mistral", loop)
+    free = assert_as_its_own(model, max_new_tokens=20)[:, 11:]
+    options = {"max_new_tokens": 20, "eos_token_id": free[[0, 1, 2], [1, 5, 3]].tolist()}
+    ended = assert_as_its_own(model, **options, pad_token_id=1)
+    assert ended.shape[1] <= 17 and ended[0, -1] == 1
+    assert assert_as_its_own(model, **options, min_new_tokens=9).shape[1] >= 20
+    streamers = Streamer(), Streamer()
+    ours(model, tokens(device=loop), **options, streamer=streamers[0])
+    model.generate(tokens(device=loop), **options, streamer=streamers[1])
+    assert streamers[0].parts == streamers[1].parts
+
+
+def test_sampling_is_seeded(loop):
+    model, ids = build("llama", loop), tokens(device=loop)
+
+    def drawn(**options):
+        return ours(model, ids, do_sample=True, top_p=0.9, max_new_tokens=9, **options).tolist()
+
+    torch.manual_seed(3)
+    first, second = drawn(), drawn()
+    torch.manual_seed(3)
+    assert drawn() == first != second
+    assert drawn(seed=1) == drawn(seed=1) != drawn(seed=2)
+
+
+@pytest.mark.parametrize("family", LLAMA_LIKE)
+@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_each_steps_logits_against_float32(loop, family, bits, dtype):
+    if loop == "cpu" and dtype == torch.float16:
+        pytest.skip("the fallback treats both dtypes alike")
+    model = build(family, loop).eval()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    if bits:
+        ws.quantize_model(model, bits=bits, group_size=32)
+    prompts, steps = padded_left(tokens(2, 9, loop), 0, 4), 300 if loop == "cuda" else 12
+    with torch.no_grad():
+        network = Network(model)
+        options = {"attention_mask": prompts["attention_mask"], "max_new_tokens": steps}
+        request = read_request(model, prompts["input_ids"], options)
+        batch = _session.Session().batch_for(network, request)
+        batch.prefill(network, request, 0)
+        found = [batch.logits.clone()]
+        for _ in range(steps - 1):
+            batch.step(network, torch.cuda.Stream() if loop == "cuda" else None)
+            found.append(batch.logits.clone())
+        for row, start in enumerate((0, 4)):
+            text = torch.cat([prompts["input_ids"][row, start:], batch.tokens[: steps - 1, row]])
+            with ws.backend("reference"):
+                rounded = model(text[None]).logits[0, -steps:]
+                exact = copy.deepcopy(model).float()(text[None]).logits[0, -steps:]
+            errors = [distance(a[row], b) for a, b in zip(found, exact, strict=True)]
+            assert max(errors) < 2 * max(map(distance, rounded, exact))
+
+
+def test_changes_to_the_model_are_noticed(loop):
+    model = ws.optimize(build("qwen2", loop))
+    results = [assert_as_its_own(model)]
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight.neg_()
+    results.append(assert_as_its_own(model))
+    model.lm_head.weight.data = torch.randn_like(model.lm_head.weight)
+    results.append(assert_as_its_own(model))
+    adapted = with_lora(model, "q_proj", "down_proj", "lm_head").eval()
+    results.append(assert_as_its_own(adapted))
+    with adapted.disable_adapter():
+        assert torch.equal(assert_as_its_own(adapted), results[2])
+    model.lm_head.set_scale("default", 30)
+    results.append(assert_as_its_own(adapted))
+    adapted.merge_adapter()
+    assert torch.equal(assert_as_its_own(adapted), results[4])
+    assert len({str(result) for result in results}) == 5
+
+
+def test_batches_are_kept_until_restore_and_hold_no_model(loop, monkeypatch):
+    made = []
+    monkeypatch.setattr(_session, "Batch", lambda *a: noted(made, _batch.Batch(*a)))
+    model = build("llama", loop)
+    with torch.inference_mode():
+        assert_as_its_own(model, input_ids=tokens(3, 14, loop))
+    assert_as_its_own(model)
+    assert len(made) == 1 and made[0]() is not None
+    ws.restore(model)
+    assert made[0]() is None
+    assert_as_its_own(model)
+    del model
+    gc.collect()
+    assert made[1]() is None
+
+
+def noted(made, batch):
+    made.append(weakref.ref(batch))
+    return batch
+
+
+def test_concurrent_calls_take_turns(loop):
+    models = [build(family, loop) for family in ("llama", "qwen3")]
+    calls = [(models[n % 2], tokens(1 + n % 3, 4 + n, loop)) for n in range(8)]
+
+    def generate(call):
+        with ws.backend("native" if loop == "cuda" else "reference"):
+            return ws.generate(*call, max_new_tokens=9).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(generate, calls))
+    assert found == [model.generate(ids, max_new_tokens=9).tolist() for model, ids in calls]
+
+
+def test_a_failing_streamer_leaves_the_model_usable(loop):
+    model, streamer = build("llama", loop), Streamer()
+    streamer.put = lambda value: 1 / (value.dim() - 1)
+    with pytest.raises(ZeroDivisionError):
+        ws.generate(model, tokens(device=loop), max_new_tokens=30, streamer=streamer)
+    assert_as_its_own(model)
+
+
+def test_bad_requests_are_refused_before_they_start(loop, monkeypatch):
+    if loop == "cpu":
+        monkeypatch.setattr(_session, "free_bytes", lambda _: 2**30)
+    model, ids, streamer = build("llama", loop), tokens(device=loop), Streamer()
+    with pytest.raises(torch.OutOfMemoryError, match=r"3 sequences of up to 11 \+ 10+ tokens need"):
+        ws.generate(model, ids, max_new_tokens=10**10, streamer=streamer)
+    with pytest.raises(IndexError, match="`input_ids` has tokens outside 0 to 202"):
+        ws.generate(model, ids + 100, max_new_tokens=3, streamer=streamer)
+    with pytest.raises(TypeError, match=r"`input_ids` has dtype torch\.float32"):
+        ws.generate(model, ids.float())
+    with pytest.raises(ValueError, match="temperature"):
+        ws.generate(model, ids, max_new_tokens=3, do_sample=True, temperature=-1.0)
+    assert streamer.parts == []
+    assert_as_its_own(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("gpt2", {}, "GPT2LMHeadModel is not Llama"),
+        ("llama", {"num_beams": 2}, "beam_search"),
+        ("llama", {"no_repeat_ngram_size": 2}, "NoRepeatNGramLogitsProcessor"),
+        ("llama", {"max_time": 1e6}, "MaxTimeCriteria"),
+        ("llama", {"logits_processor": [lambda _, scores: -scores]}, "`logits_processor` is given"),
+        ("llama", {"attention_mask": (tokens() > 50).long()}, "not padded on the left"),
+        ("llama", {"hook": True}, "`lm_head` has a hook"),
+    ],
+)
+def test_the_rest_goes_through_the_models_own(any_device, family, options, reason):
+    model, ids = build(family, any_device).eval(), tokens(device=any_device)
+    options = {k: x.to(any_device) if torch.is_tensor(x) else x for k, x in options.items()}
+    if options.pop("hook", False):
+        model.lm_head.register_forward_hook(lambda module, inputs, logits: -logits)
+    with ws.backend("auto" if any_device == "cuda" else "reference"), ws.record() as calls:
+        found = ws.generate(model, ids, max_new_tokens=4, **options)
+    assert reason in calls[0].reason
+    assert torch.equal(found, model.generate(ids, max_new_tokens=4, **options))
+
+
+def test_without_a_gpu_it_is_the_models_own():
+    model, ids = build("llama"), tokens()
+    state = torch.get_rng_state()
+    found = ws.generate(model, ids, max_new_tokens=4, do_sample=True, seed=5)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.manual_seed(5)
+    assert torch.equal(found, model.generate(ids, max_new_tokens=4, do_sample=True))
+    with ws.backend("native"), pytest.raises(ws.UnsupportedError, match="on cpu, not a CUDA GPU"):
+        ws.generate(model, ids)

@@ -1,0 +1,88 @@
+"""Trained checkpoints, whose outliers random weights lack. They come from Hugging Face, or from
+folders of their names in WARPSMITH_TEST_MODELS.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import warpsmith as ws
+from model_support import distance
+from support import ROOT, run
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = ["The capital of France is", "def fibonacci(n):\n    if n < 2:\n        return"]
+pytestmark = pytest.mark.xdist_group("real weights")
+
+
+def load(name, kind=transformers.AutoModelForCausalLM):
+    folder = os.environ.get("WARPSMITH_TEST_MODELS")
+    source = Path(folder, name.partition("/")[2]) if folder else name
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, padding_side="left")
+        model = kind.from_pretrained(source, dtype=torch.float32)
+    except OSError as failure:
+        pytest.skip(f"needs the model's weights: {failure}")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer, model
+
+
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
+@torch.no_grad()
+def test_logits_and_greedy_text_stay(name, any_device):
+    tokenizer, model = load(name)
+    model.to(any_device)
+    batch = tokenizer(PROMPTS, return_tensors="pt", padding=True).to(any_device)
+    options = {**batch, "max_new_tokens": 12, "pad_token_id": tokenizer.pad_token_id}
+    shown = batch["attention_mask"].bool()
+    logits, text = model(**batch).logits[shown], model.generate(**options)
+    ws.optimize(model)
+    torch.testing.assert_close(model(**batch).logits[shown], logits, rtol=1e-4, atol=1e-3)
+    assert torch.equal(model.generate(**options), text)
+    if name == SMOL:
+        with ws.backend("native" if any_device == "cuda" else "reference"), ws.record() as calls:
+            assert torch.equal(ws.generate(model, **options), text)
+        assert "paged_attention" in {call.op for call in calls}
+        assert "Paris" in tokenizer.decode(text[0])
+
+
+@torch.no_grad()
+def test_sentence_embeddings_in_float16(device):
+    tokenizer, model = load("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel)
+    batch = tokenizer(PROMPTS, return_tensors="pt", padding=True, padding_side="right").to(device)
+
+    def embedded():
+        return model(**batch).last_hidden_state[batch["attention_mask"].bool()]
+
+    model.to(device)
+    exact = embedded()
+    model.half()
+    plain = embedded()
+    ws.optimize(model)
+    assert distance(embedded(), exact) < 1.5 * distance(plain, exact) < 0.01
+
+
+def test_the_chat_example():
+    load(SMOL)
+    question = "--say=What is the capital of France?"
+    example = ROOT / "examples" / "chat.py"
+    assert (
+        "Paris" in run(sys.executable, example, question, "--temperature=0", "--tokens=12").stdout
+    )
+
+
+def test_the_fine_tuning_example(tmp_path):
+    load(SMOL)
+    text = tmp_path / "notes.txt"
+    text.write_text("A warp is thirty-two lanes that move as one. " * 20)
+    example = ROOT / "examples" / "fine_tune.py"
+    options = ["--lora", "--steps=3", "--length=16", "--batch=2", f"--output={tmp_path / 'tuned'}"]
+    before, after = re.findall(r"loss (\S+)", run(sys.executable, example, text, *options).stdout)[
+        -2:
+    ]
+    assert float(after) < float(before) and (tmp_path / "tuned" / "adapter_config.json").exists()
