@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warpsmith as ws
@@ -160,13 +159,12 @@ def test_one_graph_serves_every_length(device, compiler):
         return attend(*(t.transpose(0, 1)[None] for t in (packed, k, v)), is_causal=True, window=9)
 
     torch.compiler.reset()
-    counter = CompileCounterWithBackend(compiler)
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
-    for tokens in (21, 150):
+    compiled = torch.compile(model, backend=compiler, fullgraph=True, dynamic=True)
+    for tokens, stance in ((21, "default"), (150, "fail_on_recompile")):
         (x,) = leaves(device, torch.float32, (tokens, 3, 2, 16))
-        found, expected = (f(x, starts(device, 0, 5, 12, tokens)) for f in (compiled, model))
+        with torch.compiler.set_stance(stance):
+            found, expected = (f(x, starts(device, 0, 5, 12, tokens)) for f in (compiled, model))
         assert_close((found, gradients(found, x)), (expected, gradients(expected, x)))
-    assert counter.frame_count == 1
 
 
 def test_compiled_dropout_draws_anew_for_each_call(any_device):
