@@ -135,8 +135,10 @@ class Bench:
         return row | ({"most_gigabytes": most} if most else {})
 
     @torch.no_grad()
-    def inference(self, name: str, rows: int, bar: float) -> Row:
+    def inference(self, name: str, rows: int, bar: float, *, wide: bool = False) -> Row:
         plain = self.build(name).eval()
+        if wide:
+            plain.float()
         if name in _IMAGE_MODELS:
             layout = torch.channels_last if name == "ConvNeXt-T" else torch.contiguous_format
             batch = torch.randn(1 if self.is_rehearsal else rows, 3, 224, 224, device=self.device)
@@ -183,6 +185,7 @@ CASES: dict[str, Callable[[Bench], Row]] = {
         f"{name} inference, batch 1": partial(Bench.inference, name=name, rows=1, bar=1.0)
         for name in (*_LANGUAGE_MODELS, *_IMAGE_MODELS)
     },
+    "BERT-base inference, batch 1, float32": lambda b: b.inference("BERT-base", 1, 1.0, wide=True),
 }
 
 

@@ -2,8 +2,12 @@
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/gelu.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/matmul.h>
+#include <ATen/ops/relu.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/stack.h>
 
 #include "bindings/elementwise.h"
 #include "kernels/matmul/matmul.h"
@@ -64,6 +68,28 @@ struct MatmulBackward
     return product(left, right, addend).run(call);
   }
 };
+
+Tensor activated(const Tensor& sums, Activation activation) {
+  if (activation == Activation::kRelu) return at::relu(sums);
+  if (activation == Activation::kSilu) return at::silu(sums);
+  return at::gelu(sums, activation == Activation::kGelu ? "none" : "tanh");
+}
+
+// The reference again, since a detour through Python would take longer than many products do.
+TensorPair by_pytorch(const Product& product, bool keep) {
+  Tensor sums = (product.other_is_weight ? at::linear(product.input, product.other, product.bias)
+                                         : at::matmul(product.input, product.other))
+                    .contiguous();
+  const auto activation = product.activation ? find_activation(*product.activation) : std::nullopt;
+  Tensor output = activation ? activated(sums, *activation) : keep ? sums.clone() : sums;
+  if (product.up.defined()) {
+    const Tensor factor = at::linear(product.input, product.up);
+    output.mul_(factor);
+    if (keep) sums = at::stack({sums, factor});
+  }
+  if (product.residual.defined()) output.add_(product.residual);
+  return {output, keep ? sums : Tensor()};
+}
 
 }  // namespace
 
@@ -132,13 +158,10 @@ std::tuple<Tensor, Tensor> Product::run(Call& call, bool keep) const {
   if (keep) args.kept = kept.data_ptr();
   args.allow_tf32 = input.scalar_type() == at::kFloat && tf32_is_allowed();
   if (const char* reason = call.slower(args, matmul::slower_than_cublas)) {
-    // A detour through Python would take longer than many products do.
-    if (activation || residual.defined() || keep || (Call::is_watched() && !call.has_reported()))
-      throw Declined{reason};
+    if (Call::is_watched() && !call.has_reported()) throw Declined{reason};
     output.reset();
-    return {
-        (other_is_weight ? at::linear(input, other, bias) : at::matmul(input, other)).contiguous(),
-        {}};
+    kept.reset();
+    return by_pytorch(*this, keep);
   }
   if (residual.defined()) args.residual = laid_out_as(call, residual, output).const_data_ptr();
   if (call.try_run(args, matmul::kVariants)) return {output, kept};

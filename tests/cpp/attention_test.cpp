@@ -106,7 +106,7 @@ TEST(AttentionDecoding, BlocksTakeWholeSequencesIfShortOrIfTheyFillTheGpu) {
   const auto variant_for = [](int64_t samples, int64_t keys) {
     return select(args_of({samples, 32, 1, 128}, 8, keys), kHopper).plan().variant;
   };
-  EXPECT_EQ(variant_for(1, 300), Variant::kBlockDecoding);
+  EXPECT_EQ(variant_for(1, 200), Variant::kBlockDecoding);
   EXPECT_EQ(variant_for(16, 9000), Variant::kBlockDecoding);
   EXPECT_EQ(variant_for(1, 9000), Variant::kDecoding);
   EXPECT_EQ(variant_for(17, 9000), Variant::kDecoding);

@@ -206,6 +206,24 @@ def test_float32_follows_the_precision_setting(monkeypatch):
 
 @pytest.mark.gpu
 @on_hopper
+@pytest.mark.parametrize("activation", ["relu", "silu", "gelu", "gelu_tanh"])
+def test_what_auto_leaves_to_cublas_keeps_its_epilogue(activation):
+    def results():
+        outputs = (
+            ws.linear(x, gate, up[0], activation=activation, residual=x[0]),
+            ws.gated_linear(x, gate, up, activation=activation),
+        )
+        return outputs, [gradients(output, (x, gate, up)) for output in outputs]
+
+    x, gate, up = (torch.randn(256, 256, device="cuda").div(16).requires_grad_() for _ in range(3))
+    assert "cuBLAS" in ws.explain(ws.gated_linear, x, gate, up).reason
+    found = results()
+    with ws.backend("reference"):
+        assert_close(found, results())
+
+
+@pytest.mark.gpu
+@on_hopper
 def test_auto_leaves_to_cublas_what_it_does_faster():
     x = torch.ones(4096, 4096, device="cuda")
     found = ws.explain(ws.linear, x, x)

@@ -36,7 +36,7 @@ def hopper_code():
     """The instructions that the tests below ask about, by kernel."""
     if not any(name.startswith("9.0") for name in loader.find_library().manifest.architectures):
         pytest.skip("needs a library built for Hopper")
-    wanted = re.compile(r"ACQBULK|LDG\S*CONSTANT|HGMMA[^;]*")
+    wanted = re.compile(r"ACQBULK|LDG\S*CONSTANT|HGMMA[^;]*|desc\[UR\d*[13579]\]")
     kernels = cuobjdump("--dump-sass", "--gpu-architecture=sm_90").split("Function : ")[1:]
     return {kernel.partition("\n")[0]: wanted.findall(kernel) for kernel in kernels}
 
@@ -78,3 +78,8 @@ def test_kernels_that_start_early_read_through_the_coherent_cache(hopper_code):
     early = {name: code for name, code in hopper_code.items() if "ACQBULK" in code}
     assert len(early) > 500
     assert [name for name, code in early.items() if any("CONSTANT" in i for i in code)] == []
+
+
+def test_no_descriptor_is_misaligned(hopper_code):
+    """One takes a pair of registers. ptxas has put it in an odd one, which is illegal to run."""
+    assert [name for name, code in hopper_code.items() if any(i[:4] == "desc" for i in code)] == []

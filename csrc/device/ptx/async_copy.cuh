@@ -41,11 +41,14 @@ WS_DEVICE void copy_async_zero_filled(void* shared, const void* global, int byte
 // The same for a whole vector or none, which L2 should evict first.
 WS_DEVICE void copy_async_once(void* shared, const void* global, bool exists) {
 #if __CUDA_ARCH__ >= 800
+  // The minimum changes nothing. It keeps ptxas 13.0 from folding a uniform register into the
+  // address, which together with a policy it encodes as an illegal instruction.
+  const uint32_t address = min(shared_address(shared), 0x7fffffffU);
   asm volatile(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, policy; }"
       :
-      : "r"(shared_address(shared)), "l"(global), "r"(exists ? kVectorBytes : 0)
+      : "r"(address), "l"(global), "r"(exists ? kVectorBytes : 0)
       : "memory");
 #else
   copy_async_zero_filled(shared, global, exists ? kVectorBytes : 0);

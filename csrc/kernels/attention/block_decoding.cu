@@ -1,7 +1,7 @@
 // Decoding in one launch, for sequences that are short, or about as many as the SMs.
 //
 // A block takes one head of one sequence. Its warps share the keys, and merge their results in
-// shared memory. That saves the 3 us of a second kernel, but the longest sequence sets the time.
+// shared memory. That saves a second kernel, but the longest sequence sets the time.
 #include "device/ptx/dependent_launch.cuh"
 #include "kernels/attention/decoding.cuh"
 #include "kernels/attention/launchers.h"

@@ -16,10 +16,11 @@ constexpr int kFewestTilesInPiece = 6;
 // half of this, 4, 6 and 8 warps took 41.6, 38.6 and 38.8 us; at twice, 143, 130 and 127.
 constexpr int kFewChunksAnSm = 256;
 constexpr int kWarpsForFewChunks = 6;
-// What one block reads in the time that merging through a second kernel would take.
-constexpr double kBytesInMerge = 256 << 10;
+// What one block reads in the time that merging through a second kernel would take: 512 keys of
+// size 64 take about 7 us either way.
+constexpr double kBytesInMerge = 128 << 10;
 // How far above its share of the bandwidth one SM can read.
-constexpr double kSmHeadroom = 1.2;
+constexpr double kSmHeadroom = 1.1;
 constexpr int kSampledJobs = 8;
 
 // In proportion to its time.
