@@ -60,6 +60,13 @@ TEST(ProjectionSelection, Refusals) {
   EXPECT_FALSE(select(args_of(1, {64}, 1 << 20, 4), kHopper));
 }
 
+TEST(ProjectionSelection, RowsOfNoWeightsAreUnpacked) {
+  UnpackArgs args{args_of(1, {5}, 0, 4).weights[0], {4, 128}, tensor(DType::kFloat32, {5, 0})};
+  // As PyTorch makes them.
+  args.weight.values.strides[0] = args.output.strides[0] = 1;
+  EXPECT_TRUE(select(args, kHopper));
+}
+
 TEST(ProjectionPairs, HoldEachRowOnceBesideItsPartner) {
   Args heads = args_of(1, {192, 64, 64}, 64, 16);
   heads.ending = Ending::kHeads;

@@ -24,6 +24,7 @@ from model_support import (
     tokens,
 )
 from support import run_python
+from warpsmith.models.families import _transformers, vit
 
 FUSED_OPS = {
     "llama": {"gated_linear", "add_rms_norm", "rope", "linear_cross_entropy"},
@@ -67,6 +68,15 @@ def test_16_bits_are_as_exact_as_in_the_plain_model(family, device, way):
         assert distance(part(ours), part(exact)) < 2 * distance(part(plain), part(exact))
 
 
+@pytest.mark.parametrize("family", ["mistral", "gpt2", "bert", "vit"])
+def test_float32_attention_goes_straight_to_pytorch(family, any_device, monkeypatch):
+    for module in (_transformers, vit) if any_device == "cpu" else ():
+        monkeypatch.setattr(module, "leaves_attention", lambda *_: True)
+    plain, ours = pair(family, any_device)
+    assert_same(results(ours), results(plain))
+    assert "scaled_dot_product_attention" not in ops_of(ours)
+
+
 @each_family
 def test_it_changes_no_parameter_and_restore_undoes_it(family):
     model = build(family)
@@ -104,6 +114,19 @@ def test_it_compiles_whole(family, any_device):
     plain, ours = pair(family, any_device)
     ours.compile(backend="aot_eager", fullgraph=True)
     assert_same(results(ours), results(plain))
+
+
+@pytest.mark.parametrize("family", ["llama", "vit"])
+@pytest.mark.parametrize("quantised", [False, True])
+def test_it_exports(family, quantised):
+    model = ws.optimize(build(family).eval())
+    if quantised:
+        ws.quantize_model(model)
+    given = (tokens(),) if family == "llama" else (torch.randn(2, 3, 32, 32),)
+    options = {"use_cache": False} if family == "llama" else {}
+    exported = torch.export.export(model, given, options)
+    assert "warpsmith" in str(exported.graph)
+    assert_same(exported.module()(*given, **options)[0], model(*given, **options)[0])
 
 
 def test_inductor_compiles_it(any_device):

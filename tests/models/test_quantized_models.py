@@ -91,6 +91,9 @@ def test_tied_weights_are_stored_once(tmp_path):
     assert "lm_head.weight" not in safetensors.torch.load_file(path)
     loaded = ws.load_quantized(zeroed(build("llama")), path)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight and loaded.lm_head.weight.any()
+    untied = build("llama", tie_word_embeddings=False)
+    ws.save_quantized(ws.quantize_model(untied, skip="lm_head"), path)
+    assert_refused(path, "`lm_head.weight` is tied to .* only here", loaded)
 
 
 def small():

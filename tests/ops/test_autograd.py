@@ -71,7 +71,7 @@ def test_autocast_gives_pytorchs_dtypes(spec, device, dtype):
         ours, expected = example.ours(*example.inputs), example.reference(*example.inputs)
     assert ours.dtype == expected.dtype
     # These round their terms, which may then cancel.
-    cancels = spec.name == "rope" or "attention" in spec.name
+    cancels = spec.name in ("rope", "quantized_linear") or "attention" in spec.name
     torch.testing.assert_close(ours, expected, rtol=2e-2, atol=3e-2 if cancels else 1e-4)
     if spec.differentiable:
         assert {grad.dtype for grad in gradients(ours, example.inputs)} == {dtype}

@@ -18,6 +18,7 @@ bool is_matrix(const TensorView& view) {
 }
 
 bool in_vectors(const TensorView& view) {
+  if (view.count() == 0) return true;
   return is_aligned(view.data, kVectorBytes) &&
          (view.sizes[0] <= 1 || view.strides[0] % vector_width(view.dtype) == 0);
 }

@@ -2,8 +2,13 @@
 they seem, and otherwise calls them, so that adapters and hooks still run.
 """
 
+import functools
+
+import torch
 from torch import Tensor, nn
 
+from .. import _backend
+from ..ops._checks import product_dtype
 from ..ops.elementwise import gelu_mul, silu_mul
 from ..ops.matmul import gated_linear, linear
 from ..ops.norm import add_layer_norm
@@ -96,3 +101,18 @@ def add_and_normalise(norm: nn.Module, input: Tensor, residual: Tensor) -> tuple
         )
     total = input + residual
     return norm(total), total
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def leaves_attention(query: Tensor, dropout: float) -> bool:
+    """Whether to call PyTorch's attention at once. `auto` would end there too, by a way that takes
+    longer than a small model's layer.
+    """
+    if torch.compiler.is_compiling() or not query.is_cuda:
+        return False
+    is_ours = dropout == 0 and product_dtype(query) != torch.float32 and is_hopper(query.device)
+    return not is_ours and _backend.current() == "auto"

@@ -50,6 +50,16 @@ def _checksum(contents: str, tensors: dict[str, Tensor]) -> str:
     return f"{crc:08x}"
 
 
+def _aliases_in(state: dict[str, Tensor]) -> dict[str, str]:
+    """For each name of a tensor but its first, the first."""
+    first_names: dict[object, str] = {}
+    firsts = {
+        name: first_names.setdefault((x.device, x.data_ptr(), x.dtype, x.shape, x.stride()), name)
+        for name, x in state.items()
+    }
+    return {name: first for name, first in firsts.items() if first != name}
+
+
 def save_quantized(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the whole state dict to one file; in a folder, to `quantized.safetensors`.
 
@@ -63,15 +73,16 @@ def save_quantized(model: nn.Module, path: str | os.PathLike[str]) -> None:
     }
     if not layers:
         raise ValueError("warpsmith.save_quantized: `model` has no quantised layer")
-    tensors, aliases, first_names = {}, {}, {}  # type: ignore[var-annotated]
-    for name, tensor in model.state_dict().items():
+    state = model.state_dict()
+    for name, tensor in state.items():
         if type(tensor) is not Tensor or tensor.is_meta:
             raise ValueError(f"warpsmith.save_quantized: `{name}` is not a tensor that holds data")
-        place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        if first_names.setdefault(place, name) != name:
-            aliases[name] = first_names[place]
-        else:
-            tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    aliases = _aliases_in(state)
+    tensors = {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in state.items()
+        if name not in aliases
+    }
     contents = json.dumps({"layers": layers, "aliases": aliases})
     metadata = {
         "format": "pt",
@@ -157,6 +168,10 @@ def _plan(
         if found != wanted.get(name):
             here, there = ("absent" if s is None else s for s in (found, wanted.get(name)))
             raise _MisfitError(f"is of another model: `{name}` is {here} in it, and {there} here")
+    kept = {name: tensor for name, tensor in state.items() if name in wanted}
+    for name, first in _aliases_in(kept).items():
+        if not torch.equal(tensors[name], tensors[first]):
+            raise _MisfitError(f"is of another model: `{name}` is tied to `{first}` only here")
     return planned
 
 

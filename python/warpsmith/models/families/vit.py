@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from timm.layers import activations
 from torch import Tensor, nn
 
 from ...ops.attention import scaled_dot_product_attention
-from .._parts import ACTIVATIONS, activate, is_idle, project, project_and_drop
+from .._parts import ACTIVATIONS, activate, is_idle, leaves_attention, project, project_and_drop
 from .._patching import is_bare, is_fusable
 from .._rules import Rule
 from .plain import embed_patches, has_patches, normalise_layer, takes_patches
@@ -44,7 +45,12 @@ def _attention(
     q = q if is_idle(self.q_norm) else self.q_norm(q)
     k = k if is_idle(self.k_norm) else self.k_norm(k)
     dropout = self.attn_drop.p if self.training else 0.0
-    x = scaled_dot_product_attention(q, k, v, attn_mask, dropout, is_causal)
+    attend = (
+        F.scaled_dot_product_attention
+        if leaves_attention(q, dropout)
+        else scaled_dot_product_attention
+    )
+    x = attend(q, k, v, attn_mask, dropout, is_causal)
     x = x.transpose(1, 2).flatten(2)
     x = x if is_idle(self.norm) else self.norm(x)
     return project_and_drop(self.proj, self.proj_drop, x, residual)

@@ -13,7 +13,7 @@ from ...ops import decoding
 from ...ops.norm import rms_norm
 from ...ops.paged_attention import append_kv
 from ...ops.rope import rope
-from .._parts import activation_of, project
+from .._parts import activation_of, is_hopper, project
 from .._patching import has_global_hooks, has_known_forward, own_tensors, type_name
 from .._quantize import QuantizedLinear
 from ..families.llama import RULES, feed_forward, types_of
@@ -133,14 +133,11 @@ class Network:
         self.fingerprint = described, *self.windows, *self.scales, precision, _backend.current()
         # Elsewhere `auto` leaves products with whole weights to cuBLAS.
         self._fuses_whole_weights = self.is_reference or (
-            _backend.current() == "native" or self._capability() == (9, 0)
+            _backend.current() == "native" or is_hopper(self.device)
         )
         self._fuses = self.is_reference or (
-            self.dtype.itemsize == 2 and self._capability() >= (8, 0)
+            self.dtype.itemsize == 2 and torch.cuda.get_device_capability(self.device) >= (8, 0)
         )
-
-    def _capability(self) -> tuple[int, int]:
-        return torch.cuda.get_device_capability(self.device)
 
     def _check_device(self) -> None:
         if self.device.type != "cuda" and not (self.is_reference and self.device.type == "cpu"):
