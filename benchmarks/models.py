@@ -224,6 +224,8 @@ def main() -> int:
         "torch": torch.__version__,
         "transformers": transformers.__version__,
         "csrc_hash": sources.csrc_hash(),
+        "method": f"The median of {options.rounds} rounds."
+        + " `torch.compile` was not timed." * options.no_compile,
     }
     print(json.dumps({**about, "rows": rows}, indent=1))
     return int(any("error" in row if options.rehearse else not passes(row) for row in rows))

@@ -36,7 +36,9 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="UTF-8; Python's language reference by default")
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens, evenly spread")
     options = parser.parse_args()
-    text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics.values())
+    # Without its indentation, which GPT-2 would take as a token for each space.
+    reference = " ".join(" ".join(topics.values()).split())
+    text = options.text.read_text("utf-8-sig") if options.text else reference
     device = "cuda" if torch.cuda.is_available() else "cpu"
     rows = []
     for name in options.models:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Builds, tests and times the checkout on this machine's GPU. It installs and downloads nothing.
+"""Builds, tests and times the checkout on this machine's GPU. It installs nothing.
 
 FOLDER gets log.txt and a FAMILY.json for each family timed, in the form of benchmarks/results,
 workbench.json, transfers.json and models.json.

@@ -176,9 +176,42 @@ def transfers() -> str:
     return f"On an {results['gpu']}, with {results['host_threads']} cores:\n\n" + "\n".join(tables)
 
 
+def models(form: str) -> str:
+    """In "brief" for the README, or in "full"."""
+    results = _results("models")
+    lines = []
+    for row in results["rows"]:
+        if form == "brief" and "batch 1" in row["case"]:
+            continue
+        if "tokens_per_second" in row:
+            cells = {who: f"{rate:,} tokens/s" for who, rate in row["tokens_per_second"].items()}
+        else:
+            cells = {who: f"{time:.1f} ms" for who, time in row["milliseconds"].items()}
+        for who in cells if "most_gigabytes" in row else ():
+            cells[who] += f", {row['peak_gigabytes'][who]:.1f} GB"
+        ratio = f"{row['ratio']:.2f}×" if "ratio" in row else ""
+        ratio += " our bfloat16" * ("bfloat16" in cells)
+        times = [cells.get(who, "") for who in (OURS, "eager", "compile")]
+        lines.append([row["case"], *times, ratio, *[str(row["bar"])] * (form == "full")])
+    header = [f"On an {results['gpu'].split()[1]}", "warpsmith", "Eager", "`torch.compile`"]
+    header += ["Speed-up", *["Bar"] * (form == "full")]
+    return f"{_markdown(header, lines)}\n{results['method']}\n"
+
+
+def perplexity() -> str:
+    results = _results("perplexity")
+    rows = results["rows"]
+    lines = [
+        [format, *(f"{row['perplexity'][format]:.2f}" for row in rows)]
+        for format in rows[0]["perplexity"]
+    ]
+    table = _markdown(["Weights", *(row["model"].rpartition("/")[2] for row in rows)], lines)
+    return f"Perplexity on {rows[0]['tokens']:,} tokens of {results['text']}:\n\n{table}"
+
+
+_OF_OPS = (machines, peers, headline, ladder, ops, variants)
 _TABLES: dict[str, Callable[..., str]] = {
-    table.__name__: table
-    for table in (machines, peers, headline, ladder, ops, variants, workbench, transfers)
+    table.__name__: table for table in (*_OF_OPS, workbench, transfers, models, perplexity)
 }
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -144,6 +145,10 @@ def run(*command, code=0, cwd=None, **env):
     )
     assert finished.returncode == code, f"{finished.stdout[-3000:]}\n{finished.stderr[-3000:]}"
     return finished
+
+
+def readme_examples():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
 
 
 def run_python(source, **options):

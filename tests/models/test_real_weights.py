@@ -13,7 +13,7 @@ import transformers
 
 import warpsmith as ws
 from model_support import distance
-from support import ROOT, run
+from support import ROOT, readme_examples, run, run_python
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n    if n < 2:\n        return"]
@@ -65,6 +65,12 @@ def test_sentence_embeddings_in_float16(device):
     plain = embedded()
     ws.optimize(model)
     assert distance(embedded(), exact) < 1.5 * distance(plain, exact) < 0.01
+
+
+def test_the_readmes_example():
+    load(SMOL)
+    printed = run_python(readme_examples()[0]).stdout
+    assert "LlamaAttention" in printed and "Paris" in printed
 
 
 def test_the_chat_example():

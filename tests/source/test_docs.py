@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import ROOT, run, run_python
+from support import ROOT, readme_examples, run, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -25,8 +25,8 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-def test_the_readme_example_runs(any_device):
-    example = re.search(r"```python\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)[1]
+def test_the_readmes_example_of_ops_runs(any_device):
+    example = readme_examples()[1]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if any_device == "cpu" else {}
     printed = run_python(example, **hidden).stdout
     assert ("fallback" if any_device == "cpu" else "the kernel 'shared'") in printed

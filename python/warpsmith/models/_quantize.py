@@ -162,8 +162,8 @@ def quantize_model(
     """Quantises every linear layer, the output head too, in place and for good.
 
     `skip` names modules to leave, with all that is in them: in full, or by any part such as
-    "lm_head" or "layers.0". An embedding that was tied to the head keeps its own weight. Nothing
-    changes if any layer is refused.
+    "lm_head" or "layers.0". At 4 bits the head is often worth skipping. An embedding that was tied
+    to the head keeps its own weight. Nothing changes if any layer is refused.
     """
     check_model("quantize_model", model)
     try:
