@@ -218,6 +218,17 @@ def test_only_known_meanings_are_replaced():
     assert "extra" in ws.explain(ws.optimize(llama)).left["model.layers.0.mlp"].reason
 
 
+def test_an_unknown_release_of_a_library_is_left(monkeypatch):
+    plain, model = build("llama"), build("llama")
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    report = ws.explain(ws.optimize(model))
+    assert {entry.type for entry in report.replaced.values()} == {"Linear"}
+    assert "transformers is at version 4.57.1" in report.left["model.norm"].reason
+    assert_same(results(model), results(plain))
+    with ws.backend("native"), pytest.raises(ws.UnsupportedError, match=r"only 5\.x is known"):
+        ws.generate(model, tokens())
+
+
 def test_what_is_no_model_is_refused():
     for function in (ws.optimize, ws.restore, ws.quantize_model, ws.generate):
         with pytest.raises(TypeError, match="`model` is of type str"):

@@ -13,6 +13,7 @@ _PEER_TITLES = {
     "compile": "Compiled",
     "cudnn": "cuDNN",
     "flash": "FlashAttention-2",
+    "ws.linear": "Our unquantised",
 }
 
 
@@ -63,6 +64,8 @@ def _peaks(row: Row) -> str:
 
 
 def _peers_of(row: Row) -> tuple[str, ...]:
+    if "ws.linear" in row["microseconds"]:
+        return ("eager", "ws.linear")
     return ("eager", "cudnn", "flash") if row.get("has_rivals") else ("eager", "compile")
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from . import _patching
 from ._quantize import QuantizedLinear
-from ._rules import FUSES_LOSS, Rule
+from ._rules import FUSES_LOSS, Rule, release_refusal
 from .generation import forget_session
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,7 +36,8 @@ def _rule_for(module: nn.Module) -> Rule | None:
     # FSDP2 gives a module a subclass that adds methods of its own, and no `forward`.
     if [base.__name__ for base in kind.__bases__[:-1]] == ["FSDPModule"]:
         kind = kind.__bases__[-1]
-    rules = _rules_for(kind.__module__.partition(".")[0])
+    package = kind.__module__.partition(".")[0]
+    rules = {} if release_refusal(package) else _rules_for(package)
     return rules.get(f"{kind.__module__}.{kind.__qualname__}")
 
 
@@ -44,7 +45,8 @@ def _reason_to_leave(module: nn.Module, rule: Rule | None) -> str | None:
     if rule is None:
         if isinstance(module, QuantizedLinear):
             return "it runs `quantized_linear` already"
-        return "there is no rule for this exact type"
+        package = type(module).__module__.partition(".")[0]
+        return release_refusal(package) or "there is no rule for this exact type"
     if _patching.has_foreign_forward(module):
         return "something else has replaced its `forward`"
     return rule.reason_to_leave(module)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from ._patching import as_forward
 
 # An attribute of a model whose loss is fused.
 FUSES_LOSS = "_warpsmith_fuses_loss"
+_MAJOR_VERSIONS = {"transformers": "5", "timm": "1"}
 
 
 @dataclass(frozen=True)
@@ -50,3 +52,12 @@ def _arguments_of(forward: Callable[..., Any]) -> str:
     names = list(inspect.signature(forward).parameters)[1:]
     # transformers has renamed this one.
     return " ".join(names).replace("past_key_values", "cache")
+
+
+def release_refusal(package: str) -> str | None:
+    """Why nothing from this imported library should be touched, or None."""
+    version = getattr(sys.modules.get(package), "__version__", "")
+    known = _MAJOR_VERSIONS.get(package)
+    if known is None or version.partition(".")[0] == known:
+        return None
+    return f"{package} is at version {version}, and only {known}.x is known"

@@ -1,15 +1,16 @@
 """The layers of `torch.nn`."""
 
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ... import nn as ours
 from ...ops.convolution import conv2d
-from ...ops.cross_entropy import cross_entropy
 from ...ops.elementwise import gelu, silu
 from ...ops.matmul import linear
-from ...ops.norm import layer_norm, rms_norm
 from ...ops.softmax import log_softmax, softmax
 from .._parts import activate, activation_of
 from .._rules import Rule
@@ -18,16 +19,7 @@ from .._rules import Rule
 _MOST_IMAGE_CHANNELS = 4
 
 
-def _linear(self: nn.Linear, input: Tensor) -> Tensor:
-    return linear(input, self.weight, self.bias)
-
-
-def normalise_layer(self: nn.LayerNorm, input: Tensor) -> Tensor:
-    return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
-
-
-def _rms_norm(self: nn.RMSNorm, x: Tensor) -> Tensor:
-    return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+normalise_layer: Callable[[Any, Tensor], Tensor] = ours.LayerNorm.forward
 
 
 def _gelu(self: nn.GELU, input: Tensor) -> Tensor:
@@ -44,17 +36,6 @@ def _softmax(self: nn.Softmax, input: Tensor) -> Tensor:
 
 def _log_softmax(self: nn.LogSoftmax, input: Tensor) -> Tensor:
     return nn.LogSoftmax.forward(self, input) if self.dim is None else log_softmax(input, self.dim)
-
-
-def _cross_entropy(self: nn.CrossEntropyLoss, input: Tensor, target: Tensor) -> Tensor:
-    return cross_entropy(
-        input,
-        target,
-        self.weight,
-        ignore_index=self.ignore_index,
-        reduction=self.reduction,
-        label_smoothing=self.label_smoothing,
-    )
 
 
 def takes_patches(conv: nn.Conv2d) -> bool:
@@ -132,9 +113,9 @@ def _in_torch(*names: str) -> list[str]:
 
 
 RULES = [
-    Rule(_in_torch("Linear"), _linear, "linear"),
+    Rule(_in_torch("Linear"), ours.Linear.forward, "linear"),
     Rule(_in_torch("LayerNorm"), normalise_layer, "layer_norm"),
-    Rule(_in_torch("RMSNorm"), _rms_norm, "rms_norm"),
+    Rule(_in_torch("RMSNorm"), ours.RMSNorm.forward, "rms_norm"),
     Rule(_in_torch("GELU"), _gelu, "gelu"),
     Rule(
         _in_torch("SiLU"),
@@ -144,7 +125,7 @@ RULES = [
     ),
     Rule(_in_torch("Softmax"), _softmax, "softmax"),
     Rule(_in_torch("LogSoftmax"), _log_softmax, "log_softmax"),
-    Rule(_in_torch("CrossEntropyLoss"), _cross_entropy, "cross_entropy"),
+    Rule(_in_torch("CrossEntropyLoss"), ours.CrossEntropyLoss.forward, "cross_entropy"),
     Rule(_in_torch("Conv2d"), _conv2d, "conv2d, or linear on patches", refusal=_conv2d_refusal),
     Rule(
         _in_torch("Sequential"),

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ... import _backend, _observe
 from ...errors import UnsupportedError
 from .._patching import check_model
+from .._rules import release_refusal
 from ._sessions import forget_session, session_of
 from ._unsupported import Unsupported
 
@@ -55,6 +56,8 @@ def _generate(
 ) -> Tensor:
     if not any(type(module).__module__.startswith("transformers.") for module in model.modules()):
         raise Unsupported("the model is not one of transformers")
+    if reason := release_refusal("transformers"):
+        raise Unsupported(reason)
     from ._network import Network, language_model_of
     from ._request import read_request
     from ._session import Session

@@ -38,7 +38,9 @@ def language_model_of(model: Any) -> Any:
         config = getattr(model, "active_peft_config", None)
         if config is None or config.peft_type != "LORA" or model._forward_hooks:
             raise Unsupported("the adapter is not LoRA")
-        model = model.get_base_model()
+        wrapper, model = model, model.get_base_model()
+        if "generation_config" in wrapper.__dict__:  # as PEFT's own `generate` does
+            model.generation_config = wrapper.generation_config
     if type_name(model) not in types_of("ForCausalLM"):
         raise Unsupported(f"{type(model).__name__} is not Llama, Mistral, Qwen2 or Qwen3")
     if "generate" in model.__dict__:
