@@ -138,10 +138,13 @@ class Round:
             path.write_text(json.dumps(results, indent=1) + "\n")
         return True
 
-    def workbench(self) -> bool:
-        finished = self._run(sys.executable, "benchmarks/workbench.py", capture=True)
-        (self.folder / "workbench.json").write_text(finished.stdout)
+    def _run_benchmark(self, name: str) -> bool:
+        finished = self._run(sys.executable, f"benchmarks/{name}.py", capture=True)
+        (self.folder / f"{name}.json").write_text(finished.stdout)
         return finished.returncode == 0
+
+    def workbench(self) -> bool:
+        return self._run_benchmark("workbench")
 
     def transfers(self) -> bool:
         # The peer stages its batches on PyTorch's own threads.
@@ -151,9 +154,7 @@ class Round:
         return all(row["ratio"] >= row["bar"] for row in json.loads(finished.stdout)["pipelines"])
 
     def models(self) -> bool:
-        finished = self._run(sys.executable, "benchmarks/models.py", capture=True)
-        (self.folder / "models.json").write_text(finished.stdout)
-        return finished.returncode == 0
+        return self._run_benchmark("models")
 
 
 def main() -> int:

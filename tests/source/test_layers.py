@@ -26,6 +26,7 @@ PYTHON_LAYERS = [
     "_backend",
     "_observe",
     "_arrays",
+    "_capture",
     "ops",
     "image",
     "nn",

@@ -19,7 +19,7 @@ constexpr int kWarpsForFewChunks = 6;
 // What one block reads in the time that merging through a second kernel would take: 512 keys of
 // size 64 take about 7 us either way.
 constexpr double kBytesInMerge = 128 << 10;
-// How far above its share of the bandwidth one SM can read.
+// How far above its share of the bandwidth one SM can read: an estimate.
 constexpr double kSmHeadroom = 1.1;
 constexpr int kSampledJobs = 8;
 
@@ -127,11 +127,10 @@ Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& fa
                    static_cast<int>(args.key.sizes[0]), Divisor(problem.keys)};
     problem.keys = static_cast<int>(smaller<int64_t>(pages->table_width * problem.keys, kLongest));
   }
-  plan.tensor_cores = tensor_core_refusal(Variant::kMma, problem, {}, facts) == nullptr;
-  if (plan.variant == Variant::kBlockDecoding) {
-    if (const char* reason = tensor_core_refusal(Variant::kMma, problem, {}, facts))
-      return Refusal{reason};
-  }
+  const char* no_tensor_cores = tensor_core_refusal(Variant::kMma, problem, {}, facts);
+  plan.tensor_cores = no_tensor_cores == nullptr;
+  if (plan.variant == Variant::kBlockDecoding && !plan.tensor_cores)
+    return Refusal{no_tensor_cores};
   Split& split = plan.split;
   // With 8 warps, 64 KiB are on their way to an SM.
   split.stages = plan.tensor_cores && plan.width == kPanelWidth ? 3 : 2;

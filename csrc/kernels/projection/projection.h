@@ -56,7 +56,8 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts,
                        std::optional<Variant> variant = std::nullopt);
 Status launch(const Plan& plan, void* workspace, Stream stream);
 
-// With more rows, unpacking once for matmul is faster than streaming the codes for every eight.
+// With more rows, unpacking once for matmul should beat streaming the codes for every eight. This
+// is an estimate.
 inline constexpr int kMostStreamedRows = 48;
 
 struct UnpackArgs {

@@ -5,7 +5,7 @@ namespace {
 
 constexpr int64_t kLargest = 1 << 28;
 constexpr int kOneGroup = 30;
-// Starting a tile takes about as long as this share of a step.
+// The share of a step that starting a tile takes: an estimate, from its instructions.
 constexpr double kStepsToStartTile = 0.3;
 // The warps' sums for this many rows of the input, over all their turns, take 8 KiB.
 constexpr int kSummedRows = 16;

@@ -5,16 +5,15 @@ import importlib
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import nn
 
 from . import _patching
+from ._patching import Model
 from ._quantize import QuantizedLinear
 from ._rules import FUSES_LOSS, Rule, release_refusal
 from .generation import forget_session
-
-Model = TypeVar("Model", bound=nn.Module)
 
 # The files of families/, by the package whose modules they know.
 _FAMILIES = {
@@ -70,9 +69,11 @@ def optimize(model: Model, *, fused_loss: bool = True) -> Model:
         if _reason_to_leave(module, rule) is None:
             forward = rule.forward(type(module)) if rule.is_loss else rule.forward
             _patching.install(module, forward)
-        if rule.is_loss and _patching.installed(module):
+        if rule.is_loss and _patching.is_installed(module):
             module.__dict__[FUSES_LOSS] = True
-    if not any(_patching.installed(m) or isinstance(m, QuantizedLinear) for m in model.modules()):
+    if not any(
+        _patching.is_installed(m) or isinstance(m, QuantizedLinear) for m in model.modules()
+    ):
         warnings.warn(
             f"warpsmith.optimize replaced nothing in this {type(model).__name__};"
             " warpsmith.explain(model) says why",
@@ -128,7 +129,7 @@ def explain_model(model: nn.Module) -> ModelReport:
         if type(module) in (nn.ModuleList, nn.ModuleDict):
             continue
         rule, kind = _rule_for(module), type(module).__name__
-        if rule and _patching.installed(module) and (FUSES_LOSS in vars(module)) == rule.is_loss:
+        if rule and _patching.is_installed(module) and (FUSES_LOSS in vars(module)) == rule.is_loss:
             report.replaced[name] = Entry(kind, rule.gives)
             continue
         unasked = "`optimize` was not asked to replace it"

@@ -16,7 +16,6 @@ from ._patching import is_bare
 
 # Types join these as their libraries' families are loaded.
 TRANSPOSED_LINEARS: set[type] = set()
-LAYER_NORMS: set[type] = {nn.LayerNorm}
 ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
 
 
@@ -39,10 +38,8 @@ def activation_of(module: object) -> str | None:
     return name if name is not None and isinstance(module, nn.Module) and is_bare(module) else None
 
 
-def is_idle(module: nn.Module | None) -> bool:
+def is_idle(module: nn.Module) -> bool:
     """Whether it would return its input."""
-    if module is None:
-        return True
     if type(module) is nn.Dropout:
         return (module.p == 0 or not module.training) and is_bare(module)
     return type(module) is nn.Identity and is_bare(module)
@@ -94,8 +91,7 @@ def gate(first: nn.Module, second: nn.Module, activation: nn.Module, input: Tens
 
 def add_and_normalise(norm: nn.Module, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """`norm(input + residual)` and that sum, for a layer norm."""
-    if type(norm) in LAYER_NORMS and is_bare(norm) and can_add(residual, input):
-        assert isinstance(norm, nn.LayerNorm)
+    if type(norm) is nn.LayerNorm and is_bare(norm) and can_add(residual, input):
         return add_layer_norm(
             input, residual, norm.normalized_shape, norm.weight, norm.bias, norm.eps
         )

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 
+Model = TypeVar("Model", bound=nn.Module)
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 
 _REPLICATE = "_replicate_for_data_parallel"
@@ -31,24 +32,24 @@ def _slot(module: nn.Module) -> str:
     return _INNER if _INNER in module.__dict__ else "forward"
 
 
-def _function_in(module: nn.Module, slot: str) -> Any:
-    own = module.__dict__.get(slot)
+def _function_in(module: nn.Module) -> Any:
+    own = module.__dict__.get(_slot(module))
     return type(module).forward if own is None else getattr(own, "__func__", own)
 
 
-def installed(module: nn.Module) -> Callable[..., Any] | None:
-    """Our function, even if something has wrapped it since."""
+def is_installed(module: nn.Module) -> bool:
+    """Whether it has a function of ours, even if something has wrapped it since."""
     function = module.__dict__.get(_slot(module))
     while function is not None:
         function = getattr(function, "__func__", function)
         if function in _OURS:
-            return function
+            return True
         function = getattr(function, "__wrapped__", None)
-    return None
+    return False
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    function = _function_in(module, _slot(module))
+    function = _function_in(module)
     return function is not type(module).forward and function not in _OURS
 
 
@@ -106,7 +107,7 @@ def install(module: nn.Module, forward: Callable[..., Any]) -> None:
 
 def uninstall(module: nn.Module) -> None:
     slot = _slot(module)
-    if _function_in(module, slot) in _OURS:
+    if _function_in(module) in _OURS:
         del module.__dict__[slot]
         if slot == _INNER:
             module.__dict__[slot] = MethodType(type(module).forward, module)

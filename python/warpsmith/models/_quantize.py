@@ -2,16 +2,14 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ..ops._checks import BadArgument
 from ..ops.quantized import QuantizedWeight, check_format, check_weight, quantize, quantized_linear
-from ._patching import check_model, has_known_forward, type_name, uninstall
-
-Model = TypeVar("Model", bound=nn.Module)
+from ._patching import Model, check_model, has_known_forward, type_name, uninstall
 
 _TRANSPOSED = "transformers.pytorch_utils.Conv1D"
 _HOOKS = (

@@ -5,17 +5,15 @@ import os
 import tempfile
 import zlib
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..ops._checks import BadArgument
 from ..ops.quantized import QuantizedWeight, check_format, stored_shapes
-from ._patching import check_model, has_known_forward
+from ._patching import Model, check_model, has_known_forward
 from ._quantize import QuantizedLinear, matrix_of, names_by_module, replace_layer
-
-Model = TypeVar("Model", bound=nn.Module)
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "warpsmith_format_version"

@@ -15,6 +15,12 @@ def sum_error(total: Tensor, magnitudes: Tensor, terms: float) -> Tensor:
     return EPS32 * (8 * magnitudes + terms / 4 * total.abs())
 
 
+def product_floor(product: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    """Of a matrix product, which sums along the first input's rows."""
+    magnitudes = product(*(tensor.abs() for tensor in inputs))
+    return sum_error(product(*inputs), magnitudes, inputs[0].shape[-1])
+
+
 def change_in_place(tensor: Tensor, change: Callable[[Tensor], object]) -> None:
     """Through the memory that it views, which keeps its layout even if it repeats elements."""
     change(tensor if tensor._base is None else tensor._base)

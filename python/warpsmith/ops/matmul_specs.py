@@ -9,17 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._floors import gradients, sum_error
+from ._floors import gradients, product_floor, sum_error
 from .elementwise import ACTIVATIONS
 from .matmul import GATED_LINEAR, LINEAR, MATMUL, gated_linear, linear, matmul
 from .spec import EPS32, Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 
 _STEEPEST_SLOPE = 1.2  # of any activation; none bends by more than 1
-
-
-def _sum_floor(product: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-    magnitudes = product(*(tensor.abs() for tensor in inputs))
-    return sum_error(product(*inputs), magnitudes, inputs[0].shape[-1])
 
 
 def _grad_floors(
@@ -51,7 +46,7 @@ def _slope_error(call: Evidence, sums: Tensor, error_of_sums: Tensor) -> Tensor:
 
 
 def _linear_floor(call: Evidence) -> Tensor:
-    floor = _STEEPEST_SLOPE * _sum_floor(F.linear, call.inputs[:3])
+    floor = _STEEPEST_SLOPE * product_floor(F.linear, call.inputs[:3])
     # A 16-bit activation is only as exact as its own rounding, which a residual may cancel.
     return floor + sum(call.eps / 8 * residual.abs() for residual in call.inputs[3:])
 
@@ -61,7 +56,7 @@ def _linear_grad_floors(call: Evidence) -> list[Tensor]:
     error = None
     if call.options.get("activation"):
         error = call.grad.abs() * _slope_error(
-            call, F.linear(*factors), _sum_floor(F.linear, factors)
+            call, F.linear(*factors), product_floor(F.linear, factors)
         )
     residuals = [4 * EPS32 * call.grad.abs().sum_to_size(x.shape) for x in call.inputs[3:]]
     return _grad_floors(F.linear, factors, _STEEPEST_SLOPE * call.grad, error) + residuals
@@ -70,7 +65,7 @@ def _linear_grad_floors(call: Evidence) -> list[Tensor]:
 def _gated_parts(call: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Both products, and the error of each."""
     input, gate, up = call.inputs
-    gate_error, up_error = (_sum_floor(F.linear, (input, weight)) for weight in (gate, up))
+    gate_error, up_error = (product_floor(F.linear, (input, weight)) for weight in (gate, up))
     return F.linear(input, gate), F.linear(input, up), gate_error, up_error
 
 
@@ -218,7 +213,7 @@ FAMILY = Family(
             matmul,
             _MATMUL_SAMPLES,
             count_flops=_flops(1),
-            floor=lambda call: _sum_floor(torch.matmul, call.inputs),
+            floor=lambda call: product_floor(torch.matmul, call.inputs),
             grad_floors=lambda call: _grad_floors(torch.matmul, call.inputs, call.grad),
         ),
         _spec(

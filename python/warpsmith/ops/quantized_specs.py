@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._floors import sum_error
+from ._floors import product_floor, sum_error
 from .matmul import linear
 from .quantized import (
     QUANTIZED_LINEAR,
@@ -78,18 +78,14 @@ class _QuantizedSpec(Spec):
         return {"eager": unquantised(F.linear), "ws.linear": unquantised(linear)}
 
 
-def _product_floor(left: Tensor, right: Tensor) -> Tensor:
-    return sum_error(left @ right, left.abs() @ right.abs(), left.shape[-1])
-
-
 def _floor(call: Evidence) -> Tensor:
-    return _product_floor(call.inputs[0], _weight_of(call.inputs, **call.options).T)
+    return product_floor(F.linear, (call.inputs[0], _weight_of(call.inputs, **call.options)))
 
 
 def _grad_floors(call: Evidence) -> list[Tensor]:
     rows = call.grad.reshape(math.prod(call.grad.shape[:-1]), call.grad.shape[-1])
     of_bias = sum_error(rows.sum(0), rows.abs().sum(0), len(rows))
-    of_input = _product_floor(call.grad, _weight_of(call.inputs, **call.options))
+    of_input = product_floor(torch.matmul, (call.grad, _weight_of(call.inputs, **call.options)))
     return [of_input, of_bias][: len(call.inputs) - 2]
 
 

@@ -1,12 +1,12 @@
 """Replays a function as a CUDA graph, one for each shape of item."""
 
-import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 
+from .._capture import capturing
 from ._nested import map_tensors, signature, tensors_of
 
 _MOST_GRAPHS = 16
@@ -38,18 +38,12 @@ class Replayer:
         own = map_tensors(torch.clone, item)
         # Autocast's copies of the weights would be freed under the graph.
         torch.clear_autocast_cache()
-        # The pipeline's other threads go on using CUDA meanwhile.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            # In containers of its own, which the function may change.
-            result = self._function(map_tensors(lambda tensor: tensor, own))
-        except BaseException:
-            with contextlib.suppress(RuntimeError):
-                graph.capture_end()
-            raise
-        finally:
-            torch.clear_autocast_cache()
-        graph.capture_end()
+        with capturing(graph, pool):
+            try:
+                # In containers of its own, which the function may change.
+                result = self._function(map_tensors(lambda tensor: tensor, own))
+            finally:
+                torch.clear_autocast_cache()
         return _Graph(graph, own, result)
 
     def __call__(self, item: Any) -> Any:

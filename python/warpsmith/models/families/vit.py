@@ -19,10 +19,6 @@ def norm_refusal(norm: Any) -> str | None:
     return "timm's fast norm has its own dtypes under autocast" if norm._fast_norm else None
 
 
-def _layer_norm(self: Any, x: Tensor) -> Tensor:
-    return normalise_layer(self, x)
-
-
 def hidden_of(mlp: Any, x: Tensor) -> Tensor:
     x = activate(mlp.fc1, mlp.act, x)
     x = x if is_idle(mlp.drop1) else mlp.drop1(x)
@@ -85,7 +81,7 @@ def _patch_embed(self: Any, x: Tensor) -> Tensor:
 
 
 RULES = [
-    Rule(["timm.layers.norm.LayerNorm"], _layer_norm, "layer_norm", "x", [], norm_refusal),
+    Rule(["timm.layers.norm.LayerNorm"], normalise_layer, "layer_norm", "x", [], norm_refusal),
     Rule(
         ["timm.layers.mlp.Mlp"],
         mlp_forward,

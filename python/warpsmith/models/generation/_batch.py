@@ -1,12 +1,12 @@
 """The sequences being decoded: their state on the GPU, and the graph that moves it on a token."""
 
-import contextlib
 import threading
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._capture import capturing
 from ...ops import decoding
 from ...ops.attention import varlen_attention
 from ...ops.decoding import LENGTHS, SLOTS, STEPS
@@ -16,7 +16,7 @@ from ._request import Request
 
 PAGE_SIZE = 16
 # PyTorch's generator and allocator take part in one capture at a time.
-_capturing = threading.Lock()
+_capture_turn = threading.Lock()
 
 
 class Form(NamedTuple):
@@ -139,13 +139,6 @@ class Batch:
 
     def _capture(self, network: Network, side: torch.cuda.Stream) -> None:
         graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.stream(side):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self._step(network)
-            except BaseException:
-                with contextlib.suppress(RuntimeError):
-                    graph.capture_end()
-                raise
-            graph.capture_end()
+        with _capture_turn, torch.cuda.stream(side), capturing(graph):
+            self._step(network)
         self._graph, self._graph_logits = graph, self.logits
