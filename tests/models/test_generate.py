@@ -236,6 +236,18 @@ def test_the_rest_goes_through_the_models_own(any_device, family, options, reaso
     assert torch.equal(found, model.generate(ids, max_new_tokens=4, **options))
 
 
+@pytest.mark.parametrize(
+    "part", ["layers.0.mlp", "layers.1.mlp", "layers.1.self_attn.k_norm", "norm"]
+)
+def test_a_model_with_a_part_cut_out_goes_through_its_own(part):
+    model, ids = build("qwen3"), tokens()
+    model.model.set_submodule(part, torch.nn.Identity())
+    with ws.backend("reference"), ws.record() as calls:
+        found = ws.generate(model, ids, max_new_tokens=4)
+    assert "Identity stands in place of" in calls[0].reason
+    assert torch.equal(found, model.generate(ids, max_new_tokens=4))
+
+
 def test_without_a_gpu_it_is_the_models_own():
     model, ids = build("llama"), tokens()
     state = torch.get_rng_state()

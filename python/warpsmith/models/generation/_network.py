@@ -26,6 +26,12 @@ _KNOWN_CLASSES = (
     *(nn.Linear, QuantizedLinear, nn.Embedding, nn.Dropout, nn.Identity),
     *(nn.ModuleList, nn.ModuleDict, nn.ParameterDict),
 )
+_LAYER_PARTS = {
+    "input_layernorm": "RMSNorm",
+    "self_attn": "Attention",
+    "post_attention_layernorm": "RMSNorm",
+    "mlp": "MLP",
+}
 # A block of the fused kernel takes eight. Codes are few enough to be read twice.
 _MOST_FUSED_ROWS = 8
 _MOST_FUSED_QUANTISED_ROWS = 16
@@ -72,6 +78,15 @@ def _describe(name: str, module: Any) -> Hashable:
         options = active, module.merged, module.disable_adapters, tuple(module.scaling.items())
     tensors = tuple((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in own_tensors(module))
     return name, kind, options, tensors
+
+
+def _check_type(module: nn.Module, part: str) -> None:
+    """The loop computes these parts itself, and never calls them."""
+    name, kind = type_name(module), type(module).__name__
+    if name not in _RULES or not kind.endswith(part):
+        raise Unsupported(f"a {kind} stands in place of a {part}")
+    if reason := _RULES[name].reason_of_release(module):
+        raise Unsupported(f"{kind}: {reason}")
 
 
 def _weights_of(*modules: Any) -> decoding.Weights | None:
@@ -165,11 +180,18 @@ class Network:
                 raise Unsupported(f"`{name}` is sharded, or on another device")
             if tensor.dtype != self.dtype and ".lora_" not in name:
                 raise Unsupported(f"`{name}` has another dtype than the embedding")
-        first = self.layers[:1]
-        for module in (*first, *(part for layer in first for part in (layer.self_attn, layer.mlp))):
-            if reason := _RULES[type_name(module)].reason_of_release(module):
-                raise Unsupported(f"{type(module).__name__}: {reason}")
-        if not first or type(body.embed_tokens) is not nn.Embedding or body.embed_tokens.max_norm:
+        _check_type(body.norm, "RMSNorm")
+        for layer in self.layers:
+            _check_type(layer, "DecoderLayer")
+            for name, kind in _LAYER_PARTS.items():
+                _check_type(getattr(layer, name), kind)
+            for name in layer.self_attn._modules.keys() & {"q_norm", "k_norm"}:
+                _check_type(getattr(layer.self_attn, name), "RMSNorm")
+        if (
+            not self.layers
+            or type(body.embed_tokens) is not nn.Embedding
+            or body.embed_tokens.max_norm
+        ):
             raise Unsupported("the model has no layers, or no plain embedding")
         if body.rotary_emb.rope_type not in ("default", "linear", "llama3", "yarn"):
             raise Unsupported(f"the angles of {body.rotary_emb.rope_type!r} change with the length")
