@@ -4,13 +4,16 @@ Times are the wall clock's, so the host counts. The contenders share their weigh
 """
 
 import argparse
+import contextlib
 import copy
 import gc
 import json
+import multiprocessing
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -23,6 +26,7 @@ import warpsmith as ws
 from warpsmith._native import sources
 
 Row = dict[str, Any]
+Contenders = Mapping[str, Callable[[], object]]
 OURS = "warpsmith"
 PROMPT_TOKENS = 128
 NEW_TOKENS = 256
@@ -59,12 +63,36 @@ def sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
+class Turns:
+    """For cases in processes of their own: they compile together, and are then timed one by one."""
+
+    def __init__(self, manager: Any, cases: int) -> None:
+        self._ready, self._lock = manager.Barrier(cases), manager.Lock()
+        self._has_arrived = False
+
+    def arrive(self) -> None:
+        if not self._has_arrived:
+            self._has_arrived = True
+            torch.cuda.empty_cache()
+            self._ready.wait()
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        self.arrive()
+        with self._lock:
+            try:
+                yield
+            finally:
+                torch.cuda.empty_cache()
+
+
 class Bench:
     """Each case is a method that returns its row. A rehearsal is tiny, and needs no GPU."""
 
     def __init__(self, *, compiles: bool, is_rehearsal: bool, rounds: int) -> None:
         self.compiles, self.is_rehearsal, self.rounds = compiles, is_rehearsal, rounds
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.turns: Turns | None = None
 
     def build(self, name: str) -> Any:
         torch.manual_seed(0)
@@ -91,7 +119,16 @@ class Bench:
         wait()
         return (time.perf_counter() - start) * 1e3 / calls
 
-    def compare(self, contenders: Mapping[str, Callable[[], object]], bar: float) -> Row:
+    def compare(
+        self, contenders: Contenders, bar: float, check: Callable[[], None] = lambda: None
+    ) -> Row:
+        if "compile" in contenders:
+            contenders["compile"]()
+        with self.turns.take() if self.turns else contextlib.nullcontext():
+            check()
+            return self._time(contenders, bar)
+
+    def _time(self, contenders: Contenders, bar: float) -> Row:
         calls, peaks = {}, {}
         for name, work in contenders.items():
             if self.device == "cuda":
@@ -112,13 +149,16 @@ class Bench:
         self, plain: Any, run: Callable[[Any], Tensor], bar: float, *, compiles: bool
     ) -> Row:
         models = {OURS: ws.optimize(sharing_weights(plain)), "eager": plain}
-        found, expected = (run(model).float() for model in models.values())
-        if not (found - expected).norm() <= 0.05 * expected.norm():
-            raise RuntimeError("the optimised model's result is not the plain one's")
-        del found, expected
         if compiles:
             models["compile"] = torch.compile(plain, dynamic=False)
-        return self.compare({name: partial(run, model) for name, model in models.items()}, bar)
+
+        def check() -> None:
+            found, expected = (run(models[name]).float() for name in (OURS, "eager"))
+            if not (found - expected).norm() <= 0.05 * expected.norm():
+                raise RuntimeError("the optimised model's result is not the plain one's")
+
+        contenders = {name: partial(run, model) for name, model in models.items()}
+        return self.compare(contenders, bar, check)
 
     def training(self, name: str, rows: int, length: int, bar: float, most: float = 0) -> Row:
         plain = self.build(name).train()
@@ -189,6 +229,28 @@ CASES: dict[str, Callable[[Bench], Row]] = {
 }
 
 
+def run_case(bench: Bench, case: str) -> Row:
+    try:
+        row = {"case": case, **CASES[case](bench)}
+    except RuntimeError as error:
+        row = {"case": case, "error": str(error)}
+    finally:
+        if bench.turns:
+            bench.turns.arrive()
+    print(row, file=sys.stderr, flush=True)
+    if not bench.turns:
+        torch.compiler.reset()
+        gc.collect()
+    return row
+
+
+def run_together(bench: Bench, cases: list[str]) -> list[Row]:
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
+        bench.turns = Turns(manager, len(cases))
+        return list(pool.map(partial(run_case, bench), cases))
+
+
 def passes(row: Row) -> bool:
     if "error" in row:
         return False
@@ -201,6 +263,7 @@ def main() -> int:
     parser.add_argument("words", nargs="*", help="only the cases whose names have one of these")
     parser.add_argument("--no-compile", action="store_true", help="against eager alone")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, which need no GPU")
+    parser.add_argument("--together", action="store_true", help="compile at once, in about 70 GB")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if not (options.rehearse or ws.status()["native"]):
@@ -208,17 +271,10 @@ def main() -> int:
     bench = Bench(
         compiles=not options.no_compile, is_rehearsal=options.rehearse, rounds=options.rounds
     )
-    rows = []
-    for case, run in CASES.items():
-        if options.words and not any(word in case for word in options.words):
-            continue
-        try:
-            rows.append({"case": case, **run(bench)})
-        except RuntimeError as error:
-            rows.append({"case": case, "error": str(error)})
-        print(rows[-1], file=sys.stderr, flush=True)
-        torch.compiler.reset()
-        gc.collect()
+    cases = [case for case in CASES if any(word in case for word in options.words or [""])]
+    if not cases:
+        parser.error(f"no case has such a word; they are: {'; '.join(CASES)}")
+    rows = run_together(bench, cases) if options.together else [run_case(bench, c) for c in cases]
     about = {
         "gpu": torch.cuda.get_device_name() if bench.device == "cuda" else None,
         "torch": torch.__version__,

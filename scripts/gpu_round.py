@@ -138,8 +138,8 @@ class Round:
             path.write_text(json.dumps(results, indent=1) + "\n")
         return True
 
-    def _run_benchmark(self, name: str) -> bool:
-        finished = self._run(sys.executable, f"benchmarks/{name}.py", capture=True)
+    def _run_benchmark(self, name: str, *flags: str) -> bool:
+        finished = self._run(sys.executable, f"benchmarks/{name}.py", *flags, capture=True)
         (self.folder / f"{name}.json").write_text(finished.stdout)
         return finished.returncode == 0
 
@@ -154,7 +154,10 @@ class Round:
         return all(row["ratio"] >= row["bar"] for row in json.loads(finished.stdout)["pipelines"])
 
     def models(self) -> bool:
-        return self._run_benchmark("models")
+        import torch
+
+        has_room = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > 75e9
+        return self._run_benchmark("models", *["--together"] * has_room)
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
 // The private ops of generate's decoding step. None has gradients.
 #include "bindings/layout.h"
 #include "bindings/op.h"
+#include "kernels/attention/step.h"
 #include "kernels/projection/projection.h"
 #include "kernels/sampling/sampling.h"
 
@@ -27,46 +28,37 @@ struct StepOp : Op<Self, Signature> {
   }
 };
 
-projection::Args projection_args(const Tensor& input, at::TensorList values, at::TensorList groups,
-                                 at::TensorList biases, int64_t bits, int64_t group_size,
-                                 const OptionalTensor& norm_weight, double eps) {
-  const size_t count = values.size();
-  if (input.dim() != 2 || count == 0 || count > projection::kMostWeights ||
-      groups.size() != (bits == 16 ? 0 : count) || (!biases.empty() && biases.size() != count)) {
-    throw Declined{kShapesDiffer};
-  }
-  projection::Args args{view_of(input)};
-  for (size_t i = 0; i < count; ++i) {
-    if (values[i].device() != input.device() ||
-        (bits != 16 && groups[i].device() != input.device()))
-      throw Declined{kDifferentDevices};
-    projection::Weight weight{view_of(values[i]), bits == 16 ? TensorView() : view_of(groups[i])};
-    if (!biases.empty())
-      weight.bias = dense_data(biases[i], input, input.scalar_type(), {values[i].size(0)});
-    args.weights.push_back(weight);
-  }
-  args.format = {static_cast<int>(bits), group_size};
-  if (norm_weight)
-    args.norm_weight = dense_data(*norm_weight, input, input.scalar_type(), {input.size(1)});
-  args.eps = static_cast<float>(eps);
-  args.weights_are_settled = true;
-  return args;
-}
-
-template <class... Rest>
-using ProjectionSignature = Tensor(const Tensor&, at::TensorList, at::TensorList, at::TensorList,
-                                   int64_t, int64_t, const OptionalTensor&, double, Rest...);
-
-struct Project : StepOp<Project, ProjectionSignature<const OptionalTensor&, bool>> {
+struct Project
+    : StepOp<Project, Tensor(const Tensor&, at::TensorList, at::TensorList, at::TensorList, int64_t,
+                             int64_t, const OptionalTensor&, double, const OptionalTensor&, bool)> {
   static constexpr const char* kName = "_project";
 
   static Tensor run(Call& call, const Tensor& input, at::TensorList values, at::TensorList groups,
                     at::TensorList biases, int64_t bits, int64_t group_size,
                     const OptionalTensor& norm_weight, double eps, const OptionalTensor& residual,
                     bool gated) {
-    auto args = projection_args(input, values, groups, biases, bits, group_size, norm_weight, eps);
+    const size_t count = values.size();
+    if (input.dim() != 2 || count == 0 || count > projection::kMostWeights ||
+        groups.size() != (bits == 16 ? 0 : count) || (!biases.empty() && biases.size() != count)) {
+      throw Declined{kShapesDiffer};
+    }
+    projection::Args args{view_of(input)};
     int64_t columns = 0;
-    for (const Tensor& weight : gated ? values.slice(0, 1) : values) columns += weight.size(0);
+    for (size_t i = 0; i < count; ++i) {
+      if (values[i].device() != input.device() ||
+          (bits != 16 && groups[i].device() != input.device()))
+        throw Declined{kDifferentDevices};
+      projection::Weight weight{view_of(values[i]), bits == 16 ? TensorView() : view_of(groups[i])};
+      if (!biases.empty())
+        weight.bias = dense_data(biases[i], input, input.scalar_type(), {values[i].size(0)});
+      args.weights.push_back(weight);
+      if (i == 0 || !gated) columns += values[i].size(0);
+    }
+    args.format = {static_cast<int>(bits), group_size};
+    if (norm_weight)
+      args.norm_weight = dense_data(*norm_weight, input, input.scalar_type(), {input.size(1)});
+    args.eps = static_cast<float>(eps);
+    args.weights_are_settled = true;
     Tensor output = new_tensor({input.size(0), columns}, input.scalar_type());
     args.output = view_of(output);
     if (gated) args.ending = projection::Ending::kGated;
@@ -76,30 +68,37 @@ struct Project : StepOp<Project, ProjectionSignature<const OptionalTensor&, bool
   }
 };
 
-struct ProjectHeads
-    : StepOp<ProjectHeads,
-             ProjectionSignature<const Tensor&, const Tensor&, const Tensor&, const Tensor&>> {
-  static constexpr const char* kName = "_project_heads";
+struct Attend
+    : StepOp<Attend, Tensor(const Tensor&, const Tensor&, const Tensor&, at::TensorList, double,
+                            const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                            const Tensor&, const Tensor&, double, std::optional<int64_t>)> {
+  static constexpr const char* kName = "_attend";
 
-  static Tensor run(Call& call, const Tensor& input, at::TensorList values, at::TensorList groups,
-                    at::TensorList biases, int64_t bits, int64_t group_size,
-                    const OptionalTensor& norm_weight, double eps, const Tensor& angles,
-                    const Tensor& slots, const Tensor& key_cache, const Tensor& value_cache) {
-    auto args = projection_args(input, values, groups, biases, bits, group_size, norm_weight, eps);
-    const Ints sizes = key_cache.sizes();
-    if (sizes.size() != 4 || values.size() != 3 || values[1].size(0) != sizes[2] * sizes[3])
+  static Tensor run(Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
+                    at::TensorList norm_weights, double eps, const Tensor& angles,
+                    const Tensor& key_cache, const Tensor& value_cache, const Tensor& pages,
+                    const Tensor& lengths, const Tensor& arrivals, double scale,
+                    std::optional<int64_t> window) {
+    if (q.dim() != 3 || k.dim() != 3 || pages.dtype() != at::kInt || norm_weights.size() > 2)
       throw Declined{kShapesDiffer};
-    Tensor queries = new_tensor({input.size(0), values[0].size(0)}, input.scalar_type());
-    args.output = view_of(queries);
-    args.ending = projection::Ending::kHeads;
-    args.rotation = {static_cast<int>(sizes[3]),
-                     dense_data<float>(angles, input, at::kFloat, {input.size(0), sizes[3]}),
-                     dense_data<int>(slots, input, at::kInt, {input.size(0)}),
-                     {dense_data(key_cache, input, input.scalar_type(), sizes),
-                      dense_data(value_cache, input, input.scalar_type(), sizes)},
-                     sizes[0] * sizes[1]};
-    call.run(args, projection::kVariants);
-    return queries;
+    for (const Tensor* other : {&k, &v, &key_cache, &value_cache, &pages}) {
+      if (other->device() != q.device()) throw Declined{kDifferentDevices};
+    }
+    attention::StepArgs args{{view_of(q), view_of(k), view_of(v)},
+                             {view_of(key_cache), view_of(value_cache)},
+                             view_of(pages),
+                             dense_data<int>(lengths, q, at::kInt, {q.size(0)}),
+                             dense_data<float>(angles, q, at::kFloat, {q.size(0), q.size(2)})};
+    for (size_t i = 0; i < norm_weights.size(); ++i)
+      args.norm_weights[i] = dense_data(norm_weights[i], q, q.scalar_type(), {q.size(2)});
+    args.eps = static_cast<float>(eps);
+    args.scale = static_cast<float>(scale);
+    args.window = window.value_or(0);
+    args.arrivals = dense_data<int>(arrivals, q, at::kInt, {q.size(0), k.size(1)});
+    Tensor output = new_tensor(q.sizes(), q.scalar_type());
+    args.output = view_of(output);
+    call.run(args, attention::kStepVariants);
+    return output;
   }
 };
 
@@ -189,7 +188,7 @@ struct Advance
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<Project, ProjectHeads, Sample, Advance>(library);
+  register_ops<Project, Attend, Sample, Advance>(library);
 }
 
 }  // namespace warpsmith::binding

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/attention/append.h"
+#include "kernels/attention/step.h"
 #include "verify/checker.h"
 
 namespace warpsmith::verify {
@@ -211,6 +212,66 @@ void check_append(Checker& checker, DType dtype, int64_t width) {
   checker.check(test, args, attention::kAppendVariants);
 }
 
+// One head of keys, for three queries. The angles are right ones, so rotating is exact.
+void check_step(Checker& checker, DType dtype, int64_t size, int length) {
+  constexpr int64_t kGroup = 3;
+  constexpr int64_t kPageSize = 5;
+  const int64_t pages = ceil_div(length, kPageSize);
+  const Tensor newest[] = {Tensor::random(dtype, {{1, kGroup, size}}, 0.25),
+                           Tensor::random(dtype, {{1, 1, size}}),
+                           Tensor::random(dtype, {{1, 1, size}})};
+  const Tensor caches[] = {Tensor::random(dtype, {{pages, kPageSize, 1, size}}),
+                           Tensor::random(dtype, {{pages, kPageSize, 1, size}})};
+  std::vector<int> entries(pages);
+  std::iota(entries.begin(), entries.end(), 0);
+  std::vector<float> quarter_turns(size);
+  std::fill(quarter_turns.begin() + size / 2, quarter_turns.end(), 1.0F);
+  const Tensor table = Tensor::holding(entries);
+  const Tensor angles = Tensor::holding(quarter_turns);
+  const Tensor counts = Tensor::holding(std::vector<int>{length, 0});
+
+  std::vector<double> heads[3];
+  for (int role = 0; role < 3; ++role) {
+    std::vector<double> turned = newest[role].values();
+    for (auto head = turned.begin(); role < 2 && head != turned.end(); head += size) {
+      std::rotate(head, head + size / 2, head + size);
+      std::transform(head, head + size / 2, head, std::negate<>());
+    }
+    if (role > 0) heads[role] = caches[role - 1].values();
+    heads[role].resize(role > 0 ? (length - 1) * size : 0);
+    heads[role].insert(heads[role].end(), turned.begin(), turned.end());
+  }
+  Expected expected{std::vector<double>(kGroup * size), std::vector<double>(kGroup * size)};
+  for (int64_t row = 0; row < kGroup * size; row += size) {
+    std::vector<double> weights(length);
+    for (int key = 0; key < length; ++key) {
+      const double* query = &heads[0][row];
+      weights[key] = std::exp(std::inner_product(query, query + size, &heads[1][key * size], 0.0));
+    }
+    const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
+    for (int64_t i = 0; i < length * size; ++i) {
+      const double term = weights[i / size] / sum * heads[2][i];
+      expected.values[row + i % size] += term;
+      expected.floors[row + i % size] += std::abs(term) * ulp(dtype, 1);
+    }
+  }
+
+  const Case test{"step",
+                  dtype,
+                  Layout{{length, size}}.describe(),
+                  length * size,
+                  {{Tensor::poisoned(dtype, {1, kGroup, size}), expected}}};
+  int* const length_and_arrivals = static_cast<int*>(counts.view().data);
+  attention::StepArgs args{{newest[0].view(), newest[1].view(), newest[2].view()},
+                           {caches[0].view(), caches[1].view()},
+                           TensorView::contiguous(table.view().data, DType::kBits32, {1, pages}),
+                           length_and_arrivals,
+                           static_cast<const float*>(angles.view().data)};
+  args.arrivals = length_and_arrivals + 1;
+  args.output = test.outputs[0].tensor.view();
+  checker.check(test, args, attention::kStepVariants);
+}
+
 void check_attention(Checker& checker) {
   const AttentionCase small[] = {
       {2, 1, 19, 21, 5},
@@ -236,6 +297,12 @@ void check_attention(Checker& checker) {
     for (const AttentionCase& test : small) check_attention_case(checker, test, dtype);
     for (const int64_t width : {5, 16}) check_append(checker, dtype, width);
   }
+  if (checker.facts().code_capability < 80) return;
+  check_step(checker, DType::kFloat16, 48, 70);
+  check_step(checker, DType::kBFloat16, 64, 900);
+  // Two rounds for each block.
+  if (attention::step_shape(96).shared_bytes() <= checker.facts().shared_bytes_per_block)
+    check_step(checker, DType::kFloat16, 96, 384 * checker.facts().sm_count - 100);
 }
 
 const Family kFamily("attention", check_attention);

@@ -1,4 +1,4 @@
-// The kernels of a decoding step: projection and sampling.
+// The kernels of a decoding step, but its attention: projection and sampling.
 #include "kernels/projection/projection.h"
 
 #include <algorithm>
@@ -74,30 +74,11 @@ std::vector<double> normalised(std::vector<double> input, const std::vector<doub
   return input;
 }
 
-Expected rotated(const Expected& sums, const std::vector<double>& angles, size_t head,
-                 size_t columns) {
-  Expected expected;
-  for (size_t i = 0; i < sums.values.size(); ++i) {
-    const size_t angle = i / columns * head + i % (head / 2);
-    const bool is_first = i % head < head / 2;
-    const size_t other = is_first ? i + head / 2 : i - head / 2;
-    const double sine = is_first ? -angles[angle + head / 2] : angles[angle + head / 2];
-    expected.add(sums.values[i] * angles[angle] + sums.values[other] * sine,
-                 sums.floors[i] + sums.floors[other]);
-  }
-  return expected;
-}
-
 void check_product(Checker& checker, DType dtype, projection::Format format, Ending ending,
                    int64_t rows, int64_t columns, int64_t depth) {
-  constexpr int kHead = 8;
   const Tensor input = Tensor::random(dtype, {{rows, depth}}, 0.25);
   const Tensor gains = Tensor::random(dtype, {{depth}}, 0.25);
   const Tensor residual = Tensor::random(dtype, {{rows, columns}});
-  const Tensor angles = Tensor::random(DType::kFloat32, {{rows, kHead}}, 0.3);
-  std::vector<int> own_slots(rows);
-  for (int i = 0; i < rows; ++i) own_slots[i] = i;
-  const Tensor slots = Tensor::holding(own_slots);
 
   const bool is_plain = ending == Ending::kSideBySide;
   projection::Args args{input.view(), {}, format, {}, ending};
@@ -112,34 +93,23 @@ void check_product(Checker& checker, DType dtype, projection::Format format, End
     sums.push_back(products(x, weights.back().numbers, depth, is_plain ? 0 : ulp(dtype, 1)));
   }
 
-  const char* names[] = {"project", "gated project", "project heads"};
-  Case test{names[static_cast<int>(ending)] + (" " + std::to_string(format.bits)) + " bits", dtype,
-            Layout{{rows, columns, depth}}.describe(), columns * depth};
-  const auto expect = [&](const Expected& expected) {
-    test.outputs.push_back({Tensor::poisoned(dtype, {rows, columns}), expected});
-    return test.outputs.back().tensor.view();
-  };
-  if (ending == Ending::kHeads) {
-    args.output = expect(rotated(sums[0], angles.values(), kHead, columns));
-    args.rotation = {
-        kHead,
-        static_cast<const float*>(angles.view().data),
-        static_cast<const int*>(slots.view().data),
-        {expect(rotated(sums[1], angles.values(), kHead, columns)).data, expect(sums[2]).data},
-        rows};
-  } else {
-    Expected expected{residual.values(), sums[0].floors};
-    for (size_t i = 0; i < expected.values.size(); ++i) {
-      const double first = sums[0].values[i];
-      const double second = sums.back().values[i];
-      expected.values[i] += is_plain ? first : first / (1 + std::exp(-first)) * second;
-      if (!is_plain)
-        expected.floors[i] =
-            2 * sums[0].floors[i] * std::abs(second) + sums[1].floors[i] * (1 + std::abs(first));
-    }
-    args.residual = residual.view().data;
-    args.output = expect(expected);
+  Expected expected{residual.values(), sums[0].floors};
+  for (size_t i = 0; i < expected.values.size(); ++i) {
+    const double first = sums[0].values[i];
+    const double second = sums.back().values[i];
+    expected.values[i] += is_plain ? first : first / (1 + std::exp(-first)) * second;
+    if (!is_plain)
+      expected.floors[i] =
+          2 * sums[0].floors[i] * std::abs(second) + sums[1].floors[i] * (1 + std::abs(first));
   }
+  const Case test{
+      (is_plain ? "project " : "gated project ") + std::to_string(format.bits) + " bits",
+      dtype,
+      Layout{{rows, columns, depth}}.describe(),
+      columns * depth,
+      {{Tensor::poisoned(dtype, {rows, columns}), expected}}};
+  args.residual = residual.view().data;
+  args.output = test.outputs[0].tensor.view();
   checker.check(test, args, projection::kVariants);
 }
 
@@ -187,7 +157,7 @@ void check_projection(Checker& checker) {
       if (dtype == DType::kFloat32 || checker.facts().code_capability < 80) continue;
       check_product(checker, dtype, format, Ending::kSideBySide, 11, 75, 584);
       check_product(checker, dtype, format, Ending::kGated, 2, 21, 4104);
-      check_product(checker, dtype, format, Ending::kHeads, 3, 40, 264);
+      check_product(checker, dtype, format, Ending::kGated, 5, 1203, 264);
     }
   }
   if (checker.facts().code_capability >= 80)

@@ -37,6 +37,7 @@ TEST(ProjectionSelection, PlansFitTheirGpuAndTheirThreads) {
             EXPECT_GE(int64_t{plan.blocks} / problem.slices * problem.block_rows, rows);
             EXPECT_EQ(problem.first_pair(problem.slices), problem.pairs);
             EXPECT_GE(problem.turns, 1);
+            EXPECT_LE(problem.block_rows, plan.warps);
             EXPECT_LE(problem.turns * plan.warps / problem.splits * problem.block_rows * kTilePairs,
                       plan.warps * kWarpSize);
           }
@@ -50,6 +51,7 @@ TEST(ProjectionSelection, TwoBlocksOfOneRowShareAnSm) {
   for (const int bits : {4, 8, 16}) {
     const Plan plan = select(args_of(1, {2048}, 8192, bits), kHopper).plan();
     EXPECT_LE(2 * (plan.shared_bytes + 1024 + 256), kHopper.shared_bytes_per_sm);
+    EXPECT_EQ(plan.blocks, kHopper.sm_count);
   }
 }
 
@@ -68,15 +70,10 @@ TEST(ProjectionSelection, RowsOfNoWeightsAreUnpacked) {
 }
 
 TEST(ProjectionPairs, HoldEachRowOnceBesideItsPartner) {
-  Args heads = args_of(1, {192, 64, 64}, 64, 16);
-  heads.ending = Ending::kHeads;
-  heads.rotation.head_size = 32;
-  heads.output = tensor(DType::kBFloat16, {1, 192});
   Args gated = args_of(1, {75, 75}, 64, 16);
   gated.ending = Ending::kGated;
   gated.output = tensor(DType::kBFloat16, {1, 75});
-  for (const auto& [args, distance] :
-       {std::pair{heads, 16}, {gated, 75}, {args_of(1, {5, 9, 2}, 64, 16), 1}}) {
+  for (const auto& [args, distance] : {std::pair{gated, 75}, {args_of(1, {5, 9, 2}, 64, 16), 1}}) {
     const Problem problem = select(args, kHopper).plan().problem;
     std::set<std::pair<int, int>> met;
     for (int pair = 0; pair < problem.pairs; ++pair) {

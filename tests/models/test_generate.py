@@ -136,6 +136,18 @@ def test_each_steps_logits_against_float32(loop, family, bits, dtype):
             assert max(errors) < 2 * max(map(distance, rounded, exact))
 
 
+def test_one_prefills_graph_serves_other_prompts_and_long_ones_need_none(loop):
+    model = build("qwen3", loop).eval()
+    for length, paddings in [
+        (16, (0, 0)),
+        (15, (3, 0)),
+        (9, (0, 1)),
+        (4, (0, 3)),
+        (280, (9, 0)),
+    ] * 2:
+        assert_as_its_own(model, **padded_left(tokens(2, length, loop), *paddings))
+
+
 def test_changes_to_the_model_are_noticed(loop):
     model = ws.optimize(build("qwen2", loop))
     results = [assert_as_its_own(model)]

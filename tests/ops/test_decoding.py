@@ -9,10 +9,10 @@ from transformers import generation
 
 import warpsmith as ws
 from warpsmith.ops import decoding
-from warpsmith.ops.decoding import Norm, Rule, Weights
+from warpsmith.ops.decoding import HeadNorms, Norm, Rule, Weights
 
 each_format = pytest.mark.parametrize("bits", [16, 8, 4])
-each_size = pytest.mark.parametrize(("rows", "depth"), [(1, 2048), (3, 72), (11, 4104)])
+each_size = pytest.mark.parametrize(("rows", "depth"), [(1, 2048), (2, 8200), (3, 72), (11, 4104)])
 
 
 class Layer:
@@ -59,26 +59,81 @@ def test_gated_projections(device, bits, rows, depth):
     assert_near(found, F.silu(layer.products[0]) * layer.products[1])
 
 
-@each_format
-@each_size
-@pytest.mark.parametrize("size", [24, 64])
-def test_heads_are_rotated_and_stored(device, bits, rows, depth, size):
-    layer = Layer(device, rows, depth, (9 * size, 3 * size, 3 * size), bits)
-    turns = torch.rand(rows, 1, size // 2, device=device) * 7
-    angles = torch.cat([turns.cos(), turns.sin()], 2)[:, 0]
-    slots = torch.tensor([5, -1, 12, *range(5), 6, 7, 11][:rows], dtype=torch.int32, device=device)
-    caches = torch.zeros(2, 3, 4, 3, size, dtype=torch.float16, device=device)
-    found = decoding.project_heads(layer.input, layer.weights, layer.norm, angles, slots, *caches)
+class Step:
+    """The newest heads, and caches of shuffled pages in which all that is unused is NaN."""
 
-    q, k, v = (product.unflatten(1, (-1, size)) for product in layer.products)
-    q, k = (torch.complex(*x.chunk(2, 2)) * torch.exp(1j * turns.double()) for x in (q, k))
-    q, k = (torch.cat([x.real, x.imag], 2) for x in (q, k))
-    expected = torch.zeros(2, 12, 3, size, dtype=torch.float64, device=device)
-    for row, slot in enumerate(slots.tolist()):
-        if 0 <= slot < 12:
-            expected[0, slot], expected[1, slot] = k[row], v[row]
-    assert_near(found, q.flatten(1))
-    assert_near(caches.flatten(1, 2), expected)
+    def __init__(self, device, lengths, heads, key_heads, size, dtype=torch.float16):
+        count, entries = len(lengths), max(lengths) // 16 + 1
+        products = torch.randn(count, heads + 2 * key_heads, size, device=device).to(dtype)
+        self.heads = products.split([heads, key_heads, key_heads], 1)
+        self.turns = torch.rand(count, 1, size // 2, device=device) * 7
+        self.pages = torch.randperm(count * entries, device=device).view(count, -1).int()
+        self.lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
+        self.caches = products.new_full((2, count * entries, 16, key_heads, size), math.nan)
+        for row, length in enumerate(lengths):
+            older = torch.randn(2, length - 1, key_heads, size, device=device).to(dtype)
+            self.caches.flatten(1, 2)[:, self.slots(row)[: length - 1]] = older
+        self.arrivals = torch.zeros(count, key_heads, dtype=torch.int32, device=device)
+
+    def slots(self, row):
+        return (16 * self.pages[row, :, None] + torch.arange(16).to(self.pages)).flatten()
+
+    def attend(self, norms=(), window=None):
+        angles = torch.cat([self.turns.cos(), self.turns.sin()], 2)[:, 0]
+        paged = decoding.Paged(*self.caches, self.pages, self.lengths, self.arrivals)
+        if angles.is_cuda:  # the op reads all but the heads early
+            torch.cuda.synchronize()
+        return decoding.attend(self.heads, HeadNorms(norms, 1e-5), angles, paged, 0.2, window)
+
+    def expected(self, norms, window):
+        """The result and the caches, in float64."""
+        q, k, v = (heads.double() for heads in self.heads)
+        if norms:
+            q, k = (
+                F.rms_norm(x, w.shape, w.double(), 1e-5) for x, w in zip((q, k), norms, strict=True)
+            )
+        q, k = (torch.complex(*x.chunk(2, 2)) * torch.exp(1j * self.turns.double()) for x in (q, k))
+        q, k = (torch.cat([x.real, x.imag], 2) for x in (q, k))
+        caches, outputs = self.caches.double(), []
+        for row, length in enumerate(self.lengths.tolist()):
+            seen = self.slots(row)[:length][-(window or length) :]
+            caches.flatten(1, 2)[:, seen[-1]] = torch.stack([k[row], v[row]])
+            keys, values = caches.flatten(1, 2)[:, seen].transpose(1, 2)
+            scores = 0.2 * q[row].unflatten(0, (len(keys), -1)) @ keys.mT
+            outputs.append((scores.softmax(2) @ values).flatten(0, 1))
+        return torch.stack(outputs), caches
+
+
+@pytest.mark.parametrize("has_norms", [False, True])
+@pytest.mark.parametrize(
+    ("lengths", "heads", "key_heads", "size", "window"),
+    [
+        ([1, 2, 48, 49, 384, 385], 32, 8, 64, None),
+        ([7000], 32, 8, 64, None),
+        ([3, 9000, 193, 1200], 16, 8, 128, None),
+        ([700, 5, 451], 14, 2, 80, 450),
+        ([30, 900], 16, 1, 16, 1),
+        ([1 + 61 * i for i in range(32)], 3, 3, 48, None),
+    ],
+)
+def test_a_step_of_attention(device, lengths, heads, key_heads, size, window, has_norms):
+    step = Step(device, lengths, heads, key_heads, size)
+    norms = list(torch.randn(2, size, device=device).half()) if has_norms else []
+    output, caches = step.expected(norms, window)
+    found = step.attend(norms, window)
+    assert_near(found, output)
+    torch.testing.assert_close(step.caches.double(), caches, rtol=1e-3, atol=1e-4, equal_nan=True)
+    assert not step.arrivals.any() and torch.equal(step.attend(norms, window), found)
+
+
+def test_a_bad_length_or_page_spoils_its_own_sequence_alone(device):
+    step = Step(device, [500] * 6, 4, 2, 64, torch.bfloat16)
+    sound, caches = step.attend(), step.caches.clone()
+    step.lengths[1:4] = torch.tensor([0, -7, 513])
+    step.pages[4, 0], step.pages[5, 31] = -1, len(caches[0])
+    found = step.attend()
+    assert torch.equal(found[0], sound[0]) and found[1:].isnan().all()
+    assert torch.equal(step.caches.nan_to_num(), caches.nan_to_num())
 
 
 def sample(logits, rule, seen=None, seed=0, step=0):

@@ -16,4 +16,15 @@ WS_DEVICE uint64_t read_flag(const uint64_t* flag) {
   return value;
 }
 
+// Counts one arrival of `count`, and returns whether it is the last, which leaves the counter at
+// zero again and sees what the others wrote before theirs.
+WS_DEVICE bool arrive_at_counter(int* counter, int count) {
+  int earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(counter), "r"(count - 1)
+               : "memory");
+  return earlier == count - 1;
+}
+
 }  // namespace warpsmith::ptx

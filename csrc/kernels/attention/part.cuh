@@ -55,7 +55,17 @@ struct Part {
     sum = fmaf(lower.sum, factor, sum);
   }
 
-  // Once it has absorbed all the others. `offset` is the row's in the output.
+  // Once it has absorbed all the others.
+  template <class T>
+  WS_DEVICE void store(T* row, int width) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const int column = i * kWarpSize + lane();
+      if (column < width) row[column] = from_float<T>(values[i] * inverse_or_zero(sum));
+    }
+  }
+
+  // The same for any dtype, with the statistics. `offset` is the row's in the output.
   WS_DEVICE void finish(const Problem& problem, int sample, int row, int64_t offset) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -18,6 +18,8 @@ struct Exponents {
     factor = biased ? kLog2E : problem.scale * kLog2E;
   }
 
+  WS_DEVICE explicit Exponents(float scale) : factor(scale * kLog2E), biased(false) {}
+
   // What turns weights under one top into those under a higher.
   WS_DEVICE float between(float top, float higher) const {
     if (top == minus_infinity()) return 0.0F;

@@ -27,36 +27,16 @@ class PairEnding {
       residuals_[0] = residual[offset];
       residuals_[1] = residual[offset + distance_];
     }
-    if (problem.ending != Ending::kHeads) return;
-
-    const Rotation& rotation = problem.rotation;
-    if (places[0].weight < 2) {
-      const float* angle = rotation.angles + int64_t{row} * rotation.head_size +
-                           problem.span.divide_as<uint32_t>(pair).remainder;
-      cosine_ = angle[0];
-      sine_ = angle[distance_];
-      is_rotated_ = true;
-    }
-    if (places[0].weight > 0) {
-      target_ = static_cast<T*>(rotation.caches[places[0].weight - 1]) + places[0].row;
-      slot_ = rotation.slots[row];
-      is_cached_ = true;
-    }
   }
 
+  WS_DEVICE bool is_idle() const { return target_ == nullptr; }
+
   WS_DEVICE void finish(const Problem& problem, float2 sums) const {
-    if (is_cached_ && (slot_ < 0 || slot_ >= problem.rotation.capacity)) return;
     float first = sums.x + to_float(biases_[0]);
-    float second = sums.y + to_float(biases_[1]);
+    const float second = sums.y + to_float(biases_[1]);
     if (problem.ending == Ending::kGated) first = Silu<T>::value(first) * second;
-    if (is_rotated_) {
-      const float turned = first * cosine_ - second * sine_;
-      second = second * cosine_ + first * sine_;
-      first = turned;
-    }
-    T* target = target_ + int64_t{slot_} * problem.weights[1].count;
-    target[0] = from_float<T>(first + to_float(residuals_[0]));
-    if (distance_ > 0) target[distance_] = from_float<T>(second + to_float(residuals_[1]));
+    target_[0] = from_float<T>(first + to_float(residuals_[0]));
+    if (distance_ > 0) target_[distance_] = from_float<T>(second + to_float(residuals_[1]));
   }
 
  private:
@@ -64,11 +44,6 @@ class PairEnding {
   int distance_ = 0;  // to the second result, if there is one
   T biases_[2] = {};
   T residuals_[2] = {};
-  float cosine_ = 1;
-  float sine_ = 0;
-  int slot_ = 0;
-  bool is_rotated_ = false;
-  bool is_cached_ = false;
 };
 
 }  // namespace warpsmith::projection

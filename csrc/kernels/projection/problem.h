@@ -46,16 +46,6 @@ WS_HOST_DEVICE constexpr int swizzled(int bits, int row, int vector) {
 enum class Ending : uint8_t {
   kSideBySide,
   kGated,  // silu(first) * second
-  kHeads,  // queries, keys and values. The output has the queries alone.
-};
-
-// For kHeads: queries and keys are rotated, and keys and values go to their caches.
-struct Rotation {
-  int head_size = 0;
-  const float* angles = nullptr;  // [rows, head size]: the cosines, then the sines
-  const int* slots = nullptr;     // one that is outside the caches is skipped
-  void* caches[2] = {};           // [capacity, N], contiguous
-  int64_t capacity = 0;
 };
 
 // One weight's. Pitches are in bytes and in words.
@@ -94,10 +84,9 @@ struct Problem {
   void* output = nullptr;
   int output_pitch = 0;
   const void* residual = nullptr;
-  Rotation rotation;
 
-  // One thread ends with both columns of a pair, which are this far apart: a gate and its factor,
-  // or the two coordinates that a rotation mixes.
+  // One thread ends with both columns of a pair, which are this far apart: neighbours, or a gate
+  // and its factor.
   Divisor span;
   int pairs = 0;
   int steps = 0;  // of a row

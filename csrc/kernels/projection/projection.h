@@ -36,7 +36,6 @@ struct Args {
   const void* norm_weight = nullptr;  // [K], for an RMS norm of the input
   float eps = 0;
   const void* residual = nullptr;  // as the output
-  Rotation rotation;
   // A promise that no kernel still in the stream writes to the weights, so that they may be read
   // while the previous one runs.
   bool weights_are_settled = false;

@@ -66,17 +66,11 @@ int group_shift(const Format& format, int64_t depth) {
 
 // Sets the span and the output's width, and returns whether the weights suit the ending.
 bool pair_up(const Args& args, Problem& problem) {
-  const auto& [first, second, third] = problem.weights;
-  const int head = args.rotation.head_size;
-  problem.output_pitch = args.ending == Ending::kSideBySide ? problem.columns : first.count;
-  if (args.ending == Ending::kGated) {
-    problem.span = Divisor(first.count);
-    return args.weights.size() == 2 && second.count == first.count;
-  }
+  problem.output_pitch = problem.columns;
   if (args.ending == Ending::kSideBySide) return true;
-  problem.span = Divisor(head / 2);
-  return args.weights.size() == 3 && head > 0 && head % 2 == 0 && first.count % head == 0 &&
-         second.count % head == 0 && third.count == second.count && args.residual == nullptr;
+  problem.output_pitch = problem.weights[0].count;
+  problem.span = Divisor(problem.output_pitch);
+  return args.weights.size() == 2 && problem.weights[1].count == problem.output_pitch;
 }
 
 Selection<Problem> describe(const Args& args) {
@@ -118,7 +112,6 @@ Selection<Problem> describe(const Args& args) {
   problem.ending = args.ending;
   problem.output = args.output.data;
   problem.residual = args.residual;
-  problem.rotation = args.rotation;
   problem.pairs = (problem.columns + 1) / 2;
   problem.steps = static_cast<int>(ceil_div(problem.row_bytes, kLineBytes));
   return problem;
@@ -149,12 +142,17 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   Problem& problem = plan.problem;
   if (problem.rows == 0 || problem.pairs == 0) return plan;
 
-  const int warp_bytes =
-      kStages * stage_bytes(problem.bits, run_units(problem.bits, problem.group_shift)) +
-      kSummedRows * kTileRows * static_cast<int>(sizeof(float));
+  const int ring_bytes =
+      kStages * stage_bytes(problem.bits, run_units(problem.bits, problem.group_shift));
   const int64_t input_bytes = int64_t{2} * problem.staged_pitch();
-  const auto rows_beside = [&](int warps) {
-    return (facts.shared_bytes_per_block - kStaticSharedBytes - warps * warp_bytes) / input_bytes;
+  const auto bytes_beside_input = [&](int64_t warps) {
+    const int64_t sums = warps * kSummedRows * kTileRows * static_cast<int>(sizeof(float));
+    return warps * ring_bytes + larger(sums, args.norm_weight != nullptr ? input_bytes : 0);
+  };
+  // A row has at least one warp to stage it.
+  const auto rows_beside = [&](int64_t warps) {
+    const int64_t room = facts.shared_bytes_per_block - kStaticSharedBytes;
+    return smaller(warps, (room - bytes_beside_input(warps)) / input_bytes);
   };
   const int wanted = smaller(problem.rows, kMostBlockRows);
   plan.warps = 2 * rows_beside(kMostWarps) >= wanted ? kMostWarps : kMostWarps / 2;
@@ -162,12 +160,12 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   const int64_t passes = ceil_div(problem.rows, smaller<int64_t>(wanted, rows_beside(plan.warps)));
   problem.block_rows = static_cast<int>(ceil_div(problem.rows, passes));
   plan.shared_bytes =
-      static_cast<int>(int64_t{plan.warps} * warp_bytes + problem.block_rows * input_bytes);
+      static_cast<int>(bytes_beside_input(plan.warps) + problem.block_rows * input_bytes);
 
   // All passes run at once, so that one read from memory serves them all.
-  const int64_t tiles = ceil_div(problem.pairs, kTilePairs);
+  // With a block on every SM, the next kernel's cannot fall two to one.
   const int64_t most = larger<int64_t>(1, facts.sm_count / passes);
-  problem.slices = static_cast<int>(smaller(tiles, most));
+  problem.slices = static_cast<int>(smaller<int64_t>(problem.pairs, most));
   plan.blocks = static_cast<int>(problem.slices * passes);
   problem.splits = fastest_splits(problem, plan.warps);
   // Each thread finishes at most one pair for one row.

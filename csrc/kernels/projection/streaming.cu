@@ -7,55 +7,14 @@
 // while this one finishes and that one normalises its input.
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
-#include "device/ptx/mma.cuh"
 #include "kernels/projection/ending.cuh"
 #include "kernels/projection/projection.h"
 #include "kernels/projection/staged_input.cuh"
+#include "kernels/projection/step_weights.cuh"
 #include "kernels/projection/weight_reader.cuh"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::projection {
-
-// Of each unit, lane l has eight weights from rows l / 4 and l / 4 + 8 of the tile, and the same
-// eight elements of `input`, if it has a row there.
-template <class T, int Bits, int RunUnits>
-WS_DEVICE void add_step(float (&sums)[4], const char* stage, const T* input, bool has_row) {
-  using Words = typename Codes<T, Bits>::Words;
-  const int row = threadIdx.x % kWarpSize / 4;
-  const int quarter = threadIdx.x % 4;
-  const auto* groups = reinterpret_cast<const uint32_t*>(stage + kTileRows * kLineBytes) + row;
-  constexpr int kRuns = WeightReader<Bits, RunUnits>::kRuns;
-  // Many groups at once would spill.
-#pragma unroll(kRuns > 2 ? kRuns / 2 : kRuns)
-  for (int run = 0; run < kRuns; ++run) {
-    const uint32_t upper_group = Bits < 16 ? groups[run * kTileRows] : 0;
-    const uint32_t lower_group = Bits < 16 ? groups[run * kTileRows + kTilePairs] : 0;
-    const Codes<T, Bits> upper(upper_group);
-    const Codes<T, Bits> lower(lower_group);
-    // Two chains of products hide each other's latency.
-    float parts[2][4] = {};
-#pragma unroll
-    for (int unit = run * RunUnits; unit < (run + 1) * RunUnits; ++unit) {
-      const char* line = stage + row * kLineBytes + quarter * sizeof(Words) +
-                         swizzled(Bits, row, unit * Bits / 4) * kVectorBytes;
-      const auto above = *reinterpret_cast<const Words*>(line);
-      const auto below = *reinterpret_cast<const Words*>(line + kTilePairs * kLineBytes);
-      const Pack<T> x = has_row ? load_pack<8>(input + unit * kUnitDepth + quarter * 8) : Pack<T>{};
-#pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        ptx::mma<T>(parts[i / 2],
-                    {upper.pair(above, i), lower.pair(below, i), upper.pair(above, i + 1),
-                     lower.pair(below, i + 1)},
-                    x.words[i], x.words[i + 1]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float scale = Bits < 16 ? scale_of(i < 2 ? upper_group : lower_group) : 1.0F;
-      sums[i] = fmaf(parts[0][i] + parts[1][i], scale, sums[i]);
-    }
-  }
-}
 
 template <class T, int Bits, int RunUnits>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
@@ -76,7 +35,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
 
   char* const ring = dynamic_shared<char>() + warp * kStages * kStageBytes;
   T* const staged = reinterpret_cast<T*>(dynamic_shared<char>() + warps * kStages * kStageBytes);
-  // [turn][warp][row of the input][pair]
+  // [turn][warp][row of the input][pair]. Until the first sums, the norm's weight is here.
   auto* const all_sums =
       reinterpret_cast<float2*>(staged + problem.block_rows * problem.staged_pitch());
 
@@ -85,42 +44,50 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) reader.fetch(ring + stage * kStageBytes);
   };
+  const StagedInput<T, Bits> staging(problem, first_row, rows, staged,
+                                     reinterpret_cast<T*>(all_sums));
   if (problem.weights_are_settled) {
     ptx::admit_next_grid();
+    staging.fetch_gains();
     fill_ring();
   }
   WeightReader<Bits, RunUnits>(reader).prefetch(problem.prefetched_steps);
-  if (problem.norm_weight != nullptr && threadIdx.x * kSectorBytes < problem.depth)
-    ptx::prefetch_to_l2(static_cast<const T*>(problem.norm_weight) + threadIdx.x * kSectorBytes);
 
   // In each round a thread ends one pair for one row.
   const int own_row = threadIdx.x / kTilePairs % rows;
   const int own_tile = threadIdx.x / kTilePairs / rows;
   const float2* const own_sums =
       all_sums + (own_tile * splits * rows + own_row) * kTilePairs + lane % kTilePairs;
-  const T* const input = staged + lane / 4 * problem.staged_pitch();
+  // The products of rows that do not exist are dropped.
+  const T* const input = staged + smaller(lane / 4, rows - 1) * problem.staged_pitch();
+  const auto ending_of = [&](int round) {
+    const int own_pair = round + own_tile * kTilePairs + lane % kTilePairs;
+    const bool ends = own_tile < problem.turns * teams && own_pair < share.end_pair;
+    return ends ? PairEnding<T>(problem, own_pair, first_row + own_row) : PairEnding<T>();
+  };
   ptx::await_previous_grid();
+  if (!problem.weights_are_settled) staging.fetch_gains();
+  staging.fetch();
   if (!problem.weights_are_settled) fill_ring();
+  PairEnding<T> ending = ending_of(first_pair);
+  problem.weights_are_settled ? ptx::wait_for_copies() : ptx::wait_for_copy_groups<kStages>();
+  staging.prepare();
 
   int stage = 0;
   int pair = share.first_pair;
   for (int round = first_pair; round < share.end_pair; round += problem.turns * share.pair_stride) {
-    const int own_pair = round + own_tile * kTilePairs + lane % kTilePairs;
-    const bool ends = own_tile < problem.turns * teams && own_pair < share.end_pair;
-    PairEnding<T> ending;
-    if (ends) ending = PairEnding<T>(problem, own_pair, first_row + own_row);
-    round == first_pair ? stage_input<T, Bits>(problem, first_row, rows, staged) : __syncthreads();
-
+    if (round > first_pair) ending = ending_of(round);
+    __syncthreads();
     for (int turn = 0; turn < problem.turns && pair < share.end_pair; ++turn) {
       float sums[4] = {};
 #pragma unroll 1
       for (int step = share.first_step; step < problem.steps; step += splits) {
         ptx::wait_for_copy_groups<kStages - 1>();
         __syncwarp();
-        add_step<T, Bits, RunUnits>(sums, ring + stage * kStageBytes,
-                                    input + step * step_depth(Bits), lane / 4 < rows);
+        const StepWeights<T, Bits, RunUnits> weights(ring + stage * kStageBytes);
         __syncwarp();
         reader.fetch(ring + stage * kStageBytes);
+        weights.add_products(sums, input + step * step_depth(Bits));
         stage = stage + 1 < kStages ? stage + 1 : 0;
       }
 #pragma unroll
@@ -133,7 +100,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
       pair += share.pair_stride;
     }
     __syncthreads();
-    if (!ends) continue;
+    if (ending.is_idle()) continue;
     float2 total{};
 #pragma unroll
     for (int split = 0; split < kMostWarps; ++split) {
@@ -163,8 +130,7 @@ Status launch(const Plan& plan, void* /*workspace*/, Stream stream) {
   const auto kernel = plan.dtype == DType::kFloat16 ? streaming_for<Half>(plan.problem)
                                                     : streaming_for<BFloat16>(plan.problem);
   const LaunchShape shape{plan.blocks, plan.warps * kWarpSize, plan.shared_bytes};
-  return launch_kernel("projection::streaming", kernel, shape.starting_early(), stream,
-                       plan.problem);
+  return launch_kernel("projection::streaming", kernel, shape.in_chain(), stream, plan.problem);
 }
 
 }  // namespace warpsmith::projection

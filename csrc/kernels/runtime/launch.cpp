@@ -35,6 +35,12 @@ Status request_resources(const char* name, const void* kernel, const LaunchShape
     WS_RETURN_IF_FAILED(check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), name));
   }
+  if (shape.shares_sm) {
+    WS_RETURN_IF_FAILED(
+        check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                        cudaSharedmemCarveoutMaxShared),
+                   name));
+  }
   if (shape.cluster > kPortableClusterBlocks) {
     return check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), name);

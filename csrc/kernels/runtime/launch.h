@@ -15,9 +15,13 @@ struct LaunchShape {
   int shared_bytes = 0;
   int cluster = 1;
   bool early = false;
+  bool shares_sm = false;
 
   // For a kernel that begins with ptx::await_previous_grid().
   LaunchShape starting_early() const { return {blocks, threads, shared_bytes, cluster, true}; }
+  // The same, with room for the next kernel's block beside each of this one's. The driver would
+  // give an SM only the shared memory that this grid needs, and changes that only when it is empty.
+  LaunchShape in_chain() const { return {blocks, threads, shared_bytes, cluster, true, true}; }
 };
 
 // With WARPSMITH_DEBUG=1 it also waits for the kernel, so that a fault names its cause.

@@ -1,4 +1,4 @@
-"""The private ops of `generate`'s step. csrc/kernels/{projection,sampling} describe them."""
+"""The private ops of `generate`'s step. Their kernels' headers describe them."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._op import Op
 from ._outputs import Output
-from .paged_attention import APPEND
+from .paged_attention import APPEND, PAGED
 from .quantized import VARIANTS, unpacked
 
 MOST_END_TOKENS = 8
@@ -31,6 +31,21 @@ class Weights(NamedTuple):
 class Norm(NamedTuple):
     weight: Tensor | None = None
     eps: float = 0.0
+
+
+class HeadNorms(NamedTuple):
+    weights: Sequence[Tensor] = ()  # of the queries and of the keys
+    eps: float = 0.0
+
+
+class Paged(NamedTuple):
+    """One layer's caches, and where each sequence is in them."""
+
+    k_cache: Tensor
+    v_cache: Tensor
+    pages: Tensor
+    lengths: Tensor  # with the newest token
+    arrivals: Tensor  # [sequences, heads of keys]: int32 zeros, which the kernel counts with
 
 
 class Rule(NamedTuple):
@@ -60,17 +75,29 @@ def project(
     return PROJECT.call(input, *weights, *norm, residual, gated, None)
 
 
-def project_heads(
-    input: Tensor,
-    weights: Weights,
-    norm: Norm,
+def attend(
+    heads: Sequence[Tensor],
+    norms: HeadNorms,
     angles: Tensor,
-    slots: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
+    paged: Paged,
+    scale: float,
+    window: int | None,
 ) -> Tensor:
-    """As `project`. Returns the rotated queries, and stores the rotated keys and the values."""
-    return PROJECT_HEADS.call(input, *weights, *norm, angles, slots, k_cache, v_cache, None)
+    """Rotates the newest queries and keys, stores the keys and values, and attends to the caches.
+
+    Of the tensors, a kernel still in the stream may write to `heads` alone.
+    """
+    return ATTEND.call(*heads, *norms, angles, *paged, scale, window, None)
+
+
+def kernel_attends(q: Tensor, k: Tensor) -> bool:
+    """Whether select_step.cpp takes such heads, on a GPU that has the projections' kernel."""
+    sequences, heads, size = q.shape
+    if q.is_cuda and size > 64:
+        room = torch.cuda.get_device_properties(q.device).shared_memory_per_multiprocessor
+        if room <= 100 * 1024:
+            return False
+    return sequences <= 32 and heads <= 16 * k.shape[1] and size <= 128 and size % 16 == 0
 
 
 def sample(logits: Tensor, seen: Tensor | None, seed: Tensor, steps: Tensor, rule: Rule) -> Tensor:
@@ -105,17 +132,31 @@ def _project(*arguments: Any) -> Tensor:
     return output if residual is None else output + residual
 
 
-def _project_heads(*arguments: Any) -> Tensor:
-    *factors, angles, slots, k_cache, v_cache = arguments
-    q, k, v = (product.unflatten(1, (-1, angles.shape[1])) for product in _products(*factors))
+def _slots(pages: Tensor, positions: Tensor, page_size: int) -> Tensor:
+    """-1 where a position has no page."""
+    entries = positions.long() // page_size
+    page = pages.gather(1, entries.clamp(0, pages.shape[1] - 1)[:, None])[:, 0]
+    exists = (entries >= 0) & (entries < pages.shape[1]) & (page >= 0)
+    return (page * page_size + positions % page_size).where(exists, -1)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, norms: Sequence[Tensor], eps: float, angles: Tensor, *rest: Any
+) -> Tensor:
+    k_cache, v_cache, pages, lengths, _, scale, window = rest
     cos, sin = angles[:, None].chunk(2, 2)
 
-    def rotated(heads: Tensor) -> Tensor:
+    def turned(heads: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        heads = heads.to(torch.promote_types(heads.dtype, torch.float32))
+        for weight in weights:
+            heads = F.rms_norm(heads, weight.shape, weight.to(heads.dtype), eps)
         first, second = heads.chunk(2, 2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(v.dtype)
 
-    APPEND.reference(rotated(k), v, k_cache, v_cache, slots)
-    return rotated(q).flatten(1)
+    slots = _slots(pages, lengths - 1, k_cache.shape[1])
+    APPEND.reference(turned(k, norms[1:]), v, k_cache, v_cache, slots)
+    output = PAGED.reference(turned(q, norms[:1]), k_cache, v_cache, pages, lengths, scale, window)
+    return output.where(lengths[:, None, None] > 0, math.nan)
 
 
 def _mixed(x: Tensor) -> Tensor:
@@ -191,30 +232,26 @@ def _advance(
         seen[sequences, column] |= exists
     for token in end_tokens:
         ended = ended | (chosen == token)
-    entry, exists = within(positions // page_size, pages.shape[1])
-    page = pages[sequences, entry]
-    slots = (page * page_size + positions % page_size).where(exists & (page >= 0), -1)
+    slots = _slots(pages, positions, page_size)
     progress.copy_(torch.stack([steps + 1, positions + 1, slots, ended]))
 
 
-_FACTORS = (
-    "Tensor input, Tensor[] values, Tensor[] groups, Tensor[] biases, int bits, int group_size,"
-    " Tensor? norm_weight, float eps"
-)
-_STREAMING = {"streaming": VARIANTS["streaming"]}
 _BLOCK = {"block": "a block takes one sequence"}
 PROJECT = Op(
-    f"_project({_FACTORS}, Tensor? residual, bool gated, *, str? variant=None) -> Tensor",
+    "_project(Tensor input, Tensor[] values, Tensor[] groups, Tensor[] biases, int bits,"
+    " int group_size, Tensor? norm_weight, float eps, Tensor? residual, bool gated, *,"
+    " str? variant=None) -> Tensor",
     _describe_projection,
     _project,
-    _STREAMING,
+    {"streaming": VARIANTS["streaming"]},
 )
-PROJECT_HEADS = Op(
-    f"_project_heads({_FACTORS}, Tensor angles, Tensor slots, Tensor(a!) k_cache,"
-    " Tensor(b!) v_cache, *, str? variant=None) -> Tensor",
-    lambda input, values, *_: Output((len(input), len(values[0])), input.dtype),
-    _project_heads,
-    _STREAMING,
+ATTEND = Op(
+    "_attend(Tensor q, Tensor k, Tensor v, Tensor[] norm_weights, float eps, Tensor angles,"
+    " Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor pages, Tensor lengths, Tensor(c!) arrivals,"
+    " float scale, int? window, *, str? variant=None) -> Tensor",
+    lambda q, *_: Output(tuple(q.shape), q.dtype),
+    _attend,
+    {"pieces": "a block takes a piece of one sequence's keys, for one head"},
 )
 SAMPLE = Op(
     "_sample(Tensor logits, Tensor? seen, Tensor seed, Tensor steps, float repetition_penalty,"

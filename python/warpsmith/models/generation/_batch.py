@@ -1,22 +1,21 @@
-"""The sequences being decoded: their state on the GPU, and the graph that moves it on a token."""
+"""The sequences being decoded: their state on the GPU, and the work that moves it on a token."""
 
-import threading
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._capture import capturing
 from ...ops import decoding
 from ...ops.attention import varlen_attention
 from ...ops.decoding import LENGTHS, SLOTS, STEPS
-from ...ops.paged_attention import paged_attention
+from ._graphs import Graphs
 from ._network import Network, Places
 from ._request import Request
 
 PAGE_SIZE = 16
-# PyTorch's generator and allocator take part in one capture at a time.
-_capture_turn = threading.Lock()
+# Up to here the host would take longer to launch a prefill than the GPU to run it.
+_MOST_TOKENS_IN_GRAPH = 512
 
 
 class Form(NamedTuple):
@@ -33,6 +32,16 @@ def pages_of(request: Request) -> Tensor:
     return (request.lengths + request.new_tokens - 2) // PAGE_SIZE + 1
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def prefilled_tokens(request: Request) -> int:
+    """Short prompts are padded, so that a few graphs serve them all."""
+    tokens = int(request.lengths.sum())
+    return tokens if tokens > _MOST_TOKENS_IN_GRAPH else power_of_two(max(tokens, 8))
+
+
 class Batch:
     def __init__(self, network: Network, form: Form, caches: Tensor) -> None:
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
@@ -47,15 +56,19 @@ class Batch:
         self.hidden = zeros(count, network.embedding.shape[1], dtype=network.dtype)
         self.angles = zeros(count, network.head_size, dtype=torch.float32)
         self.all_angles = zeros(form.capacity, network.head_size, dtype=torch.float32)
+        self.arrivals = zeros(count, network.key_heads, dtype=torch.int32)
         self.seed = zeros(dtype=torch.int64)
         has_penalty = form.rule.repetition_penalty != 1
         self.seen = zeros(count, network.vocabulary, dtype=torch.bool) if has_penalty else None
         self.logits = zeros(0, dtype=network.dtype)  # the latest
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._graph_logits = self.logits
-        self._is_warm = False
+        # The prompts' tokens, positions and slots, and where each starts. Padding is one more.
+        self._prompts = zeros(3, _MOST_TOKENS_IN_GRAPH, dtype=torch.int64)
+        self._starts = zeros(count + 2, dtype=torch.int32)
+        self._graphs = Graphs()
 
-    def prefill(self, network: Network, request: Request, seed: int) -> None:
+    def prefill(
+        self, network: Network, request: Request, seed: int, side: torch.cuda.Stream | None = None
+    ) -> None:
         """Runs the prompts, packed end to end, and chooses the first tokens."""
         prompts, lengths, needed = request.prompts, request.lengths, pages_of(request)
         entries = torch.arange(self.pages.shape[1], device="cpu")
@@ -67,9 +80,13 @@ class Batch:
         slots = (
             pages.gather(1, positions.clamp(min=0) // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
         )
-        packed = torch.stack([prompts, positions, slots])[:, is_token]
-        tokens, positions, slots = packed.to(network.device)
-        starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int().to(network.device)
+        total = prefilled_tokens(request)
+        packed = prompts.new_zeros(3, total)
+        packed[2] = -1
+        packed[:, : int(lengths.sum())] = torch.stack([prompts, positions, slots])[:, is_token]
+        self._starts.copy_(
+            torch.cat([lengths.new_zeros(1), lengths.cumsum(0), lengths.new_full((1,), total)])
+        )
         progress = lengths.new_zeros(self.progress.shape)
         progress[LENGTHS] = lengths
         self.progress.copy_(progress)
@@ -78,9 +95,18 @@ class Batch:
         self.all_angles.copy_(network.angles(self.form.capacity))
         if self.seen is not None:  # padding counts, as it does in transformers
             self.seen.zero_().scatter_(1, prompts.to(network.device), True)
-        longest = int(lengths.max())
+        if total > _MOST_TOKENS_IN_GRAPH:
+            self.logits = self._prefill(network, packed.to(network.device), int(lengths.max()))
+        else:
+            work = partial(self._prefill, network, self._prompts[:, :total].copy_(packed), total)
+            self.logits = self._graphs.run(total, work, side)
 
-        def attend(layer: int, q: Tensor, k: Any, v: Any) -> Tensor:
+    def _prefill(self, network: Network, packed: Tensor, longest: int) -> Tensor:
+        (tokens, positions, slots), starts = packed, self._starts
+        places = Places(self.all_angles[positions], slots, self.caches)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            q, k = network.store(layer, q, k, v, places)
             scale, window = network.scales[layer], network.windows[layer]
             return varlen_attention(
                 q,
@@ -95,50 +121,30 @@ class Batch:
                 window=window,
             )
 
-        places = Places(self.all_angles[positions], slots, self.caches)
-        hidden = network.hidden(network.embed(tokens), places, attend, is_step=False)
-        self._choose(network, hidden[starts[1:] - 1])
+        hidden = network.hidden(network.embed(tokens), attend)
+        return self._choose(network, hidden[starts[1:-1] - 1])
 
-    def _choose(self, network: Network, hidden: Tensor) -> None:
-        rule = self.form.rule
-        self.logits = network.logits(hidden)
-        chosen = decoding.sample(self.logits, self.seen, self.seed, self.progress[STEPS], rule)
+    def _choose(self, network: Network, hidden: Tensor) -> Tensor:
+        """Moves on by a token, and returns the logits."""
+        rule, logits = self.form.rule, network.logits(hidden)
+        chosen = decoding.sample(logits, self.seen, self.seed, self.progress[STEPS], rule)
         decoding.ADVANCE.call(
             chosen,
             *(self.progress, self.tokens, self.seen, self.pages),
             *(network.embedding, self.all_angles, self.hidden, self.angles),
             *(PAGE_SIZE, rule.end_tokens, self.form.pad_token, None),
         )
+        return logits
 
-    def _step(self, network: Network) -> None:
-        def attend(layer: int, q: Tensor, *_: object) -> Tensor:
-            return paged_attention(
-                q,
-                self.caches[layer, 0],
-                self.caches[layer, 1],
-                self.pages,
-                self.progress[LENGTHS],
-                scale=network.scales[layer],
-                window=network.windows[layer],
-            )
-
+    def _step(self, network: Network) -> Tensor:
         places = Places(self.angles, self.progress[SLOTS], self.caches)
-        self._choose(network, network.hidden(self.hidden, places, attend, is_step=True))
+        where = self.pages, self.progress[LENGTHS], self.arrivals
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            paged = decoding.Paged(self.caches[layer, 0], self.caches[layer, 1], *where)
+            return network.attend_to_cache(layer, q, k, v, places, paged)
+
+        return self._choose(network, network.hidden(self.hidden, attend))
 
     def step(self, network: Network, side: torch.cuda.Stream | None) -> None:
-        """The first runs as it is, which loads its kernels. `side` is a stream to capture on."""
-        if side is None or not self._is_warm:
-            self._step(network)
-            self._is_warm = True
-            return
-        if self._graph is None:
-            self._capture(network, side)
-        assert self._graph is not None
-        self._graph.replay()
-        self.logits = self._graph_logits
-
-    def _capture(self, network: Network, side: torch.cuda.Stream) -> None:
-        graph = torch.cuda.CUDAGraph()
-        with _capture_turn, torch.cuda.stream(side), capturing(graph):
-            self._step(network)
-        self._graph, self._graph_logits = graph, self.logits
+        self.logits = self._graphs.run("step", partial(self._step, network), side)

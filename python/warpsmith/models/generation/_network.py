@@ -1,7 +1,9 @@
 """A Llama-like model as our ops: the prefill of packed prompts, and one decoding step."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from ... import _backend
 from ..._native import loader
 from ...ops import decoding
 from ...ops.norm import rms_norm
-from ...ops.paged_attention import append_kv
+from ...ops.paged_attention import append_kv, paged_attention
 from ...ops.rope import rope
 from .._parts import activation_of, is_hopper, project
 from .._patching import has_global_hooks, has_known_forward, own_tensors, type_name
@@ -114,16 +116,22 @@ def _normalised(x: Tensor, norm: Any) -> Tensor:
     return rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
-class Places(NamedTuple):
+@dataclass
+class Places:
     """Of some tokens: their angles, and where their keys and values go."""
 
     angles: Tensor  # [tokens, D]: the cosines, then the sines
     slots: Tensor
     caches: Tensor  # [layers, 2, pages, page size, H, D]
 
+    @cached_property
+    def tables(self) -> list[Tensor]:
+        """As `rope` takes them."""
+        return [half.repeat(1, 2) for half in self.angles.chunk(2, 1)]
 
-# From a layer's number, its queries, and its new keys and values if they are at hand.
-Attend = Callable[[int, Tensor, Tensor | None, Tensor | None], Tensor]
+
+# From a layer's number, and the queries, keys and values that its projections gave.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Network:
@@ -234,35 +242,47 @@ class Network:
         hidden = decoding.project(x, weights, _norm_of(norm), gated=True)
         return self._add_product(mlp.down_proj, hidden, x)
 
-    def hidden(self, x: Tensor, places: Places, attend: Attend, *, is_step: bool) -> Tensor:
-        """`[tokens, hidden size]` through every layer. A step needs no keys but the cache's."""
-        tables: list[Tensor] = []
+    def _heads(self, layer: Any, x: Tensor) -> list[Tensor]:
+        attention, norm = layer.self_attn, layer.input_layernorm
+        parts = attention.q_proj, attention.k_proj, attention.v_proj
+        if weights := self._fused(x, *parts):
+            widths = [len(values) for values in weights.values]
+            products = list(decoding.project(x, weights, _norm_of(norm)).split(widths, 1))
+        else:
+            normed = _normalised(x, norm)
+            products = [project(part, normed) for part in parts]
+        return [product.unflatten(1, (-1, self.head_size)) for product in products]
+
+    def _head_norms(self, number: int) -> list[Any]:
+        attention = self.layers[number].self_attn
+        return [attention.q_norm, attention.k_norm] if "q_norm" in attention._modules else []
+
+    def store(self, number: int, q: Tensor, k: Tensor, v: Tensor, places: Places) -> list[Tensor]:
+        """Puts the keys and values in the cache, and returns the queries and keys, rotated."""
+        if norms := self._head_norms(number):
+            q, k = _normalised(q, norms[0]), _normalised(k, norms[1])
+        rotated = rope(q.transpose(0, 1)[None], k.transpose(0, 1)[None], *places.tables)
+        q, k = (heads[0].transpose(0, 1) for heads in rotated)
+        append_kv(k, v, places.caches[number, 0], places.caches[number, 1], places.slots)
+        return [q, k]
+
+    def attend_to_cache(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor, places: Places, paged: decoding.Paged
+    ) -> Tensor:
+        """For one new token of each sequence."""
+        norms, scale, window = self._head_norms(number), self.scales[number], self.windows[number]
+        epsilons = {norm.variance_epsilon for norm in norms}
+        if self._fuses and decoding.kernel_attends(q, k) and len(epsilons) <= 1 and scale > 0:
+            weights = decoding.HeadNorms([norm.weight for norm in norms], *epsilons)
+            return decoding.attend((q, k, v), weights, places.angles, paged, scale, window)
+        q, _ = self.store(number, q, k, v, places)
+        return paged_attention(q, *paged[:4], scale=scale, window=window)
+
+    def hidden(self, x: Tensor, attend: Attend) -> Tensor:
+        """`[tokens, hidden size]` through every layer."""
         for number, layer in enumerate(self.layers):
-            attention, norm = layer.self_attn, layer.input_layernorm
-            parts = attention.q_proj, attention.k_proj, attention.v_proj
-            caches, weights = places.caches[number].unbind(), self._fused(x, *parts)
-            has_norms = "q_norm" in attention._modules
-            if weights and is_step and not has_norms:
-                q = decoding.project_heads(x, weights, _norm_of(norm), *places[:2], *caches)
-                attended = attend(number, q.unflatten(1, (-1, self.head_size)), None, None)
-            else:
-                if weights:
-                    widths = [len(values) for values in weights.values]
-                    products = list(decoding.project(x, weights, _norm_of(norm)).split(widths, 1))
-                else:
-                    normed = _normalised(x, norm)
-                    products = [project(part, normed) for part in parts]
-                q, k, v = (product.unflatten(1, (-1, self.head_size)) for product in products)
-                if has_norms:
-                    q, k = _normalised(q, attention.q_norm), _normalised(k, attention.k_norm)
-                tables = tables or [half.repeat(1, 2) for half in places.angles.chunk(2, 1)]
-                rotated = rope(q.transpose(0, 1)[None], k.transpose(0, 1)[None], *tables)
-                q, k = (heads[0].transpose(0, 1) for heads in rotated)
-                append_kv(k, v, caches[0], caches[1], places.slots)
-                attended = attend(number, q, k, v)
-            x = self._feed_forward(
-                layer, self._add_product(attention.o_proj, attended.flatten(1), x)
-            )
+            attended = attend(number, *self._heads(layer, x)).flatten(1)
+            x = self._feed_forward(layer, self._add_product(layer.self_attn.o_proj, attended, x))
         return x
 
     def logits(self, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import _observe
-from ._batch import PAGE_SIZE, Batch, Form, pages_of
+from ._batch import PAGE_SIZE, Batch, Form, pages_of, power_of_two, prefilled_tokens
 from ._network import Network
 from ._request import Request
 from ._unsupported import Unsupported
@@ -26,10 +26,6 @@ def free_bytes(device: torch.device) -> float:
         return math.inf
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 class Session:
@@ -62,7 +58,7 @@ class Session:
         pages = int(pages_of(request).sum())
         page = (PAGE_SIZE, network.key_heads, network.head_size)
         page_bytes = len(network.layers) * 2 * math.prod(page) * network.dtype.itemsize
-        working = network.activation_bytes(int(request.lengths.sum()))
+        working = network.activation_bytes(prefilled_tokens(request))
         working += 16 * len(request.prompts) * network.vocabulary
         held = 0 if self._caches is None else self._caches.shape[2]
         free = free_bytes(network.device) + held * page_bytes
@@ -75,8 +71,8 @@ class Session:
             )
         if self._caches is None or held < pages or held * page_bytes + working > free:
             self.clear()
-            if 2 * (_power_of_two(pages) * page_bytes + working) <= free:
-                pages = _power_of_two(pages)
+            if 2 * (power_of_two(pages) * page_bytes + working) <= free:
+                pages = power_of_two(pages)
             shape = (len(network.layers), 2, pages, *page)
             self._caches = torch.empty(shape, dtype=network.dtype, device=network.device)
         return self._caches
@@ -90,7 +86,7 @@ class Session:
             self._fingerprint = network.fingerprint
         caches = self._reserve(network, request)
         longest = int(request.lengths.max()) + request.new_tokens
-        capacity = max(_power_of_two(longest), _LEAST_CAPACITY)
+        capacity = max(power_of_two(longest), _LEAST_CAPACITY)
         form = Form(len(request.prompts), capacity, request.rule, request.pad_token)
         if form not in self._batches:
             if len(self._batches) == _MOST_BATCHES:
@@ -138,7 +134,10 @@ class Session:
             try:
                 for step in range(request.new_tokens + _STEPS_AHEAD):
                     if step < request.new_tokens:
-                        batch.step(network, side) if step else batch.prefill(network, request, seed)
+                        if step == 0:
+                            batch.prefill(network, request, seed, side)
+                        else:
+                            batch.step(network, side)
                         # A copy between two graphs of one stream would hold the second up.
                         side.wait_stream(main)
                         with torch.cuda.stream(side):

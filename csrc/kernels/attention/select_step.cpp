@@ -1,0 +1,101 @@
+#include "kernels/attention/problem.h"
+#include "kernels/attention/step.h"
+
+namespace warpsmith::attention {
+namespace {
+
+// So that the lengths of all sequences have a sum in an int.
+constexpr int64_t kLongestInStep = 1 << 25;
+
+bool fits(const StepArgs& args) {
+  const auto& [queries, keys, values] = args.newest;
+  const Dims& cache = args.caches[0].sizes;
+  if (queries.rank() != 3 || cache.size() != 4 || args.table.rank() != 2) return false;
+  const int64_t sequences = queries.sizes[0];
+  const Dims token{sequences, cache[2], cache[3]};
+  for (const TensorView& view : {keys, values, args.caches[0], args.caches[1], args.output}) {
+    if (view.dtype != queries.dtype) return false;
+  }
+  return keys.sizes == token && values.sizes == token && args.caches[1].sizes == cache &&
+         queries.sizes[2] == cache[3] && cache[2] > 0 && queries.sizes[1] % cache[2] == 0 &&
+         args.output.sizes == queries.sizes && args.table.sizes[0] == sequences &&
+         args.table.dtype == DType::kBits32;
+}
+
+bool is_dense(const StepArgs& args) {
+  for (const TensorView& view : args.newest) {
+    if (view.strides[2] != 1 || (view.sizes[1] > 1 && view.strides[1] != view.sizes[2]))
+      return false;
+  }
+  for (const TensorView& cache : args.caches) {
+    if (!cache.is_contiguous() || !is_aligned(cache.data, kVectorBytes)) return false;
+  }
+  return args.table.is_contiguous() && args.output.is_contiguous();
+}
+
+const char* refusal(const StepArgs& args, const DeviceFacts& facts) {
+  const TensorView& queries = args.newest[0];
+  if (facts.code_capability < 80) return "mma needs compute capability 8.0";
+  if (size_of(queries.dtype) != 2 || !is_floating(queries.dtype))
+    return "it takes float16 and bfloat16";
+  if (!fits(args)) return "the shapes or dtypes do not fit each other";
+  if (!is_dense(args)) return "a tensor is not contiguous, or a cache is not aligned";
+  const Dims& cache = args.caches[0].sizes;
+  if (cache[3] == 0 || cache[3] > 128 || cache[3] % 16 != 0)
+    return "the head size is not a multiple of 16, up to 128";
+  if (queries.sizes[0] > kMostStepSequences) return "there are more than 32 sequences";
+  if (queries.sizes[1] > kWarpRows * cache[2]) return "more than 16 queries share a head of keys";
+  if (cache[0] * cache[1] > INT32_MAX || args.table.sizes[1] * cache[1] > kLongestInStep)
+    return "the caches hold more than 2^31 tokens, or a sequence more than 2^25";
+  if (!(args.scale > 0) || args.window < 0) return "the scale or the window is not positive";
+  if (step_shape(static_cast<int>(cache[3])).shared_bytes() > facts.shared_bytes_per_block)
+    return "a block needs more shared memory than the GPU has";
+  return nullptr;
+}
+
+}  // namespace
+
+Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
+                           std::optional<StepVariant> /*variant*/) {
+  if (const char* reason = refusal(args, facts)) return Refusal{reason};
+  const Dims& cache = args.caches[0].sizes;
+  StepPlan plan;
+  plan.dtype = args.output.dtype;
+  StepProblem& problem = plan.problem;
+  for (int i = 0; i < 3; ++i) {
+    problem.newest[i] = args.newest[i].data;
+    problem.pitches[i] = args.newest[i].strides[0];
+  }
+  for (int i = 0; i < 2; ++i) {
+    problem.caches[i] = args.caches[i].data;
+    problem.norm_weights[i] = args.norm_weights[i];
+  }
+  problem.table = static_cast<const int*>(args.table.data);
+  problem.lengths = args.lengths;
+  problem.angles = args.angles;
+  problem.arrivals = args.arrivals;
+  problem.output = args.output.data;
+  problem.eps = args.eps;
+  problem.scale = args.scale;
+  problem.window =
+      static_cast<int>(args.window == 0 ? kLongestInStep : smaller(args.window, kLongestInStep));
+  problem.sequences = static_cast<int>(args.output.sizes[0]);
+  problem.key_heads = static_cast<int>(cache[2]);
+  problem.group = static_cast<int>(args.output.sizes[1] / cache[2]);
+  problem.head_size = static_cast<int>(cache[3]);
+  problem.pages = static_cast<int>(cache[0]);
+  problem.entries = static_cast<int>(args.table.sizes[1]);
+  problem.longest = static_cast<int>(problem.entries * cache[1]);
+  problem.page_size = Divisor(cache[1]);
+  if (args.output.count() == 0) return plan;
+
+  // A block on every SM, idle or not, keeps the next kernel's blocks from falling two to one. With
+  // two slots a sequence, no piece is longer than the mean length and a round.
+  plan.blocks = larger(facts.sm_count, 2 * problem.sequences * problem.key_heads);
+  problem.slots = plan.blocks / problem.key_heads;
+  plan.workspace_bytes =
+      sizeof(float) * plan.blocks * problem.group * step_shape(problem.head_size).partial_pitch();
+  return plan;
+}
+
+}  // namespace warpsmith::attention

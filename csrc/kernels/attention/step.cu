@@ -1,0 +1,158 @@
+// Attention between two projections, which wait for it with memory idle. So it does all that it
+// can before the newest token exists.
+//
+// A block takes a piece of one sequence's keys, for one head. While the projection before it runs,
+// it copies the first round of them to shared memory. As a rule that is all of them, and one trip
+// to L2, for the queries, stands between it and its products. Where a sequence has several pieces,
+// the last block to finish merges their results.
+#include "device/block.cuh"
+#include "device/ptx/dependent_launch.cuh"
+#include "device/ptx/flag.cuh"
+#include "kernels/attention/part.cuh"
+#include "kernels/attention/step_heads.cuh"
+#include "kernels/attention/step_keys.cuh"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::attention {
+
+// Whether this block is the last of `count`, and so sees what the others wrote before the call.
+WS_DEVICE bool arrives_last(int* arrivals, int count) {
+  __syncthreads();
+  return __syncthreads_or(threadIdx.x == 0 && ptx::arrive_at_counter(arrivals, count)) != 0;
+}
+
+// The bounds leave half of each SM's registers to a projection.
+template <class T, int Width>
+__global__ void __launch_bounds__(8 * kWarpSize, 2)
+    step(const __grid_constant__ StepProblem problem, float* partials) {
+#if __CUDA_ARCH__ >= 800
+  using Engine = MmaEngine<T, Width>;
+  constexpr StepShape kShape = step_shape(Width);
+  constexpr int kKeys = kShape.warp_keys;
+  constexpr int kPitch = kShape.partial_pitch();
+  using Rows = CachedRows<Engine, kKeys>;
+  const int warp = __shfl_sync(kEveryLane, threadIdx.x / kWarpSize, 0);
+  const int slot = blockIdx.x / problem.key_heads;
+  const int head = blockIdx.x % problem.key_heads;
+  const int group = problem.group;
+  T* const queries = dynamic_shared<T>();
+  const auto tile_of = [&](int owner, int cache) {
+    return queries + (kWarpRows + (2 * owner + cache) * kKeys) * Width;
+  };
+
+  // The next projection's blocks then queue, and each takes the place of one that leaves.
+  ptx::admit_next_grid();
+  const Piece piece(problem, slot, kShape.keys());
+  if (piece.sequence < 0) return ptx::await_previous_grid();
+  const int newest = piece.length - 1;
+  int first = piece.begin + warp * kKeys;
+  Rows rows(problem, piece, first);
+  const int newest_row =
+      newest >= 0 && piece.end == piece.length ? cached_row(problem, piece.sequence, newest) : -1;
+  const HeadTurner<T, Width> turner(problem, piece.sequence);
+  if (first < piece.end) {
+#pragma unroll 1
+    for (int cache = 0; cache < 2; ++cache)
+      rows.fetch(problem, cache, head, tile_of(warp, cache), newest_row < 0 ? -1 : newest - first);
+  }
+  for (int i = threadIdx.x * 8; i < kWarpRows * Width; i += blockDim.x * 8)
+    *reinterpret_cast<Pack<T>*>(queries + i) = {};
+  __syncthreads();
+  ptx::await_previous_grid();
+
+  // The group's queries, and then the key and the value if they are this block's.
+  for (int job = warp; job < group + (newest_row < 0 ? 0 : 2); job += kShape.warps) {
+    const int cache = job - group;
+    const int place = newest - piece.begin;
+    const bool is_query = cache < 0;
+    T* const tile = is_query ? queries : tile_of(place / kKeys, cache);
+    turner.turn(is_query ? kQuery : static_cast<Role>(kKey + cache),
+                is_query ? head * group + job : head, [&](int column, T value) {
+                  if (is_query || place < kShape.keys())
+                    tile[Engine::place(is_query ? job : place % kKeys, column) + column % 8] =
+                        value;
+                  if (!is_query) cached_head<T>(problem, cache, newest_row, head)[column] = value;
+                });
+  }
+  __syncthreads();
+
+  const Exponents exponents(problem.scale);
+  float output[1][Width / 2] = {};
+  OnlineSoftmax softmax;
+  bool is_spoiled = piece.length == 0;
+  for (; first < piece.end; first += kShape.keys()) {
+    is_spoiled = is_spoiled || rows.lacks_page();
+    const bool goes_on = first + kShape.keys() < piece.end;
+    if (goes_on) rows = Rows(problem, piece, first + kShape.keys());
+    // The keys are renewed while the values are used, and the other way round.
+    const auto renew = [&](int cache) {
+      __syncwarp();
+      goes_on ? rows.fetch(problem, cache, head, tile_of(warp, cache)) : ptx::commit_copies();
+    };
+    ptx::wait_for_copy_groups<1>();
+    __syncwarp();
+    float scores[1][kKeys / 2];
+    Engine::multiply(scores, queries, tile_of(warp, 0));
+    renew(0);
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if (first + lane_column() + column_of(i) >= piece.end) scores[0][i] = minus_infinity();
+    }
+    float corrections[2];
+    if (softmax.weigh(scores[0], exponents, corrections)) scale_rows(output[0], corrections);
+    ptx::wait_for_copy_groups<1>();
+    __syncwarp();
+    Engine::accumulate(output, scores, tile_of(warp, 1));
+    renew(1);
+  }
+
+  // Each warp leaves its results where its keys were.
+  const auto results_of = [&](int owner) { return reinterpret_cast<float*>(tile_of(owner, 0)); };
+  softmax.finish(is_spoiled);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (lane_row(half) < group)
+      softmax.leave_partial(output[0], half, results_of(warp) + lane_row(half) * kPitch, Width);
+  }
+  __syncthreads();
+
+  using Merged = Part<Width / kWarpSize>;
+  const auto partial_of = [&](int of_slot, int row) {
+    return partials + ((of_slot * problem.key_heads + head) * group + row) * kPitch;
+  };
+  const auto finish = [&](const Merged& part, int row) {
+    const int64_t query = (piece.sequence * problem.key_heads + head) * group + row;
+    part.store(static_cast<T*>(problem.output) + query * problem.head_size, problem.head_size);
+  };
+  for (int row = warp; row < group; row += kShape.warps) {
+    Merged part;
+    part.absorb(results_of(0) + row * kPitch, results_of(1) - results_of(0), kShape.warps,
+                exponents);
+    piece.count == 1 ? finish(part, row) : part.write(partial_of(slot, row));
+  }
+  int* const arrivals = problem.arrivals + piece.sequence * problem.key_heads + head;
+  if (piece.count == 1 || !arrives_last(arrivals, piece.count)) return;
+  for (int row = warp; row < group; row += kShape.warps) {
+    Merged part;
+    part.absorb(partial_of(piece.first_slot, row), partial_of(1, 0) - partial_of(0, 0), piece.count,
+                exponents);
+    finish(part, row);
+  }
+#endif
+}
+
+template <class T>
+auto step_for(const StepShape& shape) {
+  return shape.width == 64 ? step<T, 64> : step<T, 128>;
+}
+
+Status launch(const StepPlan& plan, void* workspace, Stream stream) {
+  const StepShape tiles = step_shape(plan.problem.head_size);
+  const LaunchShape shape{plan.blocks, tiles.warps * kWarpSize, tiles.shared_bytes()};
+  return launch_kernel(
+      "attention::step",
+      plan.dtype == DType::kFloat16 ? step_for<Half>(tiles) : step_for<BFloat16>(tiles),
+      shape.in_chain(), stream, plan.problem, static_cast<float*>(workspace));
+}
+
+}  // namespace warpsmith::attention

@@ -1,0 +1,101 @@
+// All that a decoding step does between its first projection and its second, in one launch. Each
+// sequence's newest query and key are normalised, if there are weights for that, and rotated; the
+// key and the value go to the caches; and the query attends to the caches.
+//
+// The caches' older tokens, the table, the lengths, the angles and the norms' weights are read
+// while earlier kernels run, so no kernel still in the stream may write to them. A length below 1
+// or beyond the table, or a page that does not exist, gives NaN.
+#pragma once
+
+#include "core/device_facts.h"
+#include "core/indexer.h"
+#include "core/selection.h"
+#include "core/status.h"
+#include "core/tensor_view.h"
+#include "kernels/runtime/stream.h"
+
+namespace warpsmith::attention {
+
+enum class StepVariant : uint8_t { kPieces };
+inline constexpr VariantNames<StepVariant, 1> kStepVariants{{"pieces"}};
+
+// A lane looks at each.
+inline constexpr int kMostStepSequences = kWarpSize;
+
+// All is contiguous but the sequences of `newest`.
+struct StepArgs {
+  TensorView newest[3];              // queries, keys and values: [sequences, H, D] of 16 bits
+  TensorView caches[2];              // [pages, page size, H, D]
+  TensorView table;                  // [sequences, entries] of int32
+  const int* lengths = nullptr;      // with the newest token
+  const float* angles = nullptr;     // [sequences, D]: the cosines, then the sines
+  const void* norm_weights[2] = {};  // [D], for RMS norms of the queries and of the keys
+  float eps = 0;
+  float scale = 1;
+  int64_t window = 0;       // 0 for none
+  int* arrivals = nullptr;  // [sequences, heads of keys]: zeros, before and after
+  TensorView output;        // as the queries
+};
+
+// A block holds this many keys and values at once, in about 100 KiB: half of a Hopper SM.
+struct StepShape {
+  int width;
+  int warps;
+  int warp_keys;
+
+  WS_HOST_DEVICE constexpr int keys() const { return warps * warp_keys; }
+  constexpr int shared_bytes() const { return (16 + 2 * keys()) * width * 2; }
+  // Of one query's result over some keys, with its top and its sum.
+  WS_HOST_DEVICE constexpr int partial_pitch() const { return width + 4; }
+};
+
+WS_HOST_DEVICE constexpr StepShape step_shape(int head_size) {
+  return head_size <= 64 ? StepShape{64, 8, 48} : StepShape{128, 6, 32};
+}
+
+// The keys in a piece: the fewest whole `units` with which `pieces_for(keys)`, the pieces of all
+// sequences, are at most `slots`. There must be a slot for each sequence.
+template <class Count>
+WS_HOST_DEVICE int piece_keys(int all_keys, int unit, int slots, Count pieces_for) {
+  int keys = larger((all_keys + slots * unit - 1) / (slots * unit), 1) * unit;
+  while (pieces_for(keys) > slots) keys += unit;
+  return keys;
+}
+
+struct StepProblem {
+  const void* newest[3] = {};
+  int64_t pitches[3] = {};
+  void* caches[2] = {};
+  const int* table = nullptr;
+  const int* lengths = nullptr;
+  const float* angles = nullptr;
+  const void* norm_weights[2] = {};
+  int* arrivals = nullptr;
+  void* output = nullptr;
+  float eps = 0;
+  float scale = 1;
+  int window = 0;
+  int sequences = 0;
+  int key_heads = 0;
+  int group = 0;  // of queries, that share a head of keys
+  int head_size = 0;
+  int pages = 0;
+  int entries = 0;
+  int longest = 0;  // that the table has room for
+  Divisor page_size;
+  int slots = 0;  // for pieces, with a block for each head of keys
+};
+
+struct StepPlan {
+  StepVariant variant = StepVariant::kPieces;
+  StepProblem problem;
+  DType dtype = DType::kBFloat16;
+  int blocks = 0;
+  size_t workspace_bytes = 0;
+};
+
+Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
+                           std::optional<StepVariant> variant = std::nullopt);
+Status launch(const StepPlan& plan, void* workspace, Stream stream);
+
+}  // namespace warpsmith::attention

@@ -1,0 +1,106 @@
+// Which keys a block of the step's kernel takes, and how they reach its shared memory.
+#pragma once
+
+#include "kernels/attention/engines.cuh"
+#include "kernels/attention/step.h"
+
+namespace warpsmith::attention {
+
+// The lengths are on the GPU, so every warp works the pieces out again, with a lane a sequence.
+struct Piece {
+  int sequence;  // negative if the slot is not needed
+  int first_slot;
+  int count;  // of the sequence's pieces
+  int begin;
+  int end;
+  int length;  // 0 if the one given is not possible
+
+  WS_DEVICE Piece(const StepProblem& problem, int slot, int unit) {
+    const bool has_sequence = lane() < problem.sequences;
+    length = has_sequence ? problem.lengths[lane()] : 0;
+    if (length < 0 || length > problem.longest) length = 0;
+    const int seen = smaller(length, problem.window);
+    const auto own_pieces = [&](int keys) {
+      return has_sequence ? larger((seen + keys - 1) / keys, 1) : 0;
+    };
+    const auto total = [](int own) { return from(kWarpSize - 1, warp_running_total(own)); };
+    const int keys = piece_keys(total(seen), unit, problem.slots,
+                                [&](int keys) { return total(own_pieces(keys)); });
+    const int own = own_pieces(keys);
+    const int end_slot = warp_running_total(own);
+
+    sequence = __ffs(__ballot_sync(kEveryLane, slot < end_slot)) - 1;
+    count = from(sequence, own);
+    first_slot = from(sequence, end_slot) - count;
+    begin = from(sequence, length - seen) + (slot - first_slot) * keys;
+    length = from(sequence, length);
+    end = smaller(begin + keys, length);
+  }
+
+ private:
+  static WS_DEVICE int from(int lane, int value) { return __shfl_sync(kEveryLane, value, lane); }
+};
+
+// A token's row among the caches' pages, or -1.
+WS_DEVICE int cached_row(const StepProblem& problem, int sequence, int position) {
+  const auto [entry, token] = problem.page_size.divide_as<uint32_t>(position);
+  const int page = problem.table[sequence * problem.entries + entry];
+  const bool exists = page >= 0 && page < problem.pages;
+  return exists ? page * static_cast<int>(problem.page_size.value()) + static_cast<int>(token) : -1;
+}
+
+template <class T>
+WS_DEVICE T* cached_head(const StepProblem& problem, int cache, int row, int head) {
+  return static_cast<T*>(problem.caches[cache]) +
+         (int64_t{row} * problem.key_heads + head) * problem.head_size;
+}
+
+// Where a warp's keys of one round are.
+template <class Engine, int Keys>
+class CachedRows {
+ public:
+  using T = typename Engine::Element;
+
+  WS_DEVICE CachedRows(const StepProblem& problem, const Piece& piece, int first) {
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) {
+      const int key = i * kWarpSize + lane();
+      const bool is_needed = key < Keys && first + key < piece.end;
+      rows_[i] = is_needed ? cached_row(problem, piece.sequence, first + key) : kUnneeded;
+    }
+  }
+
+  WS_DEVICE bool lacks_page() const {
+    bool lacks = false;
+#pragma unroll
+    for (const int row : rows_) lacks = lacks || row == -1;
+    return __any_sync(kEveryLane, lacks);
+  }
+
+  // Makes one group of copies. What does not exist arrives as zeros, and line `spared` is left to
+  // whoever has its numbers.
+  WS_DEVICE void fetch(const StepProblem& problem, int cache, int head, T* tile,
+                       int spared = -1) const {
+    constexpr int kLineLanes = Engine::kWidth / 8;
+    const int column = lane() % kLineLanes * 8;
+    const bool is_padding = column >= problem.head_size;
+    const T* const source = cached_head<T>(problem, cache, 0, head) + column;
+    const int pitch = problem.key_heads * problem.head_size;
+#pragma unroll
+    for (int first = 0; first < Keys; first += kWarpSize / kLineLanes) {
+      const int line = first + lane() / kLineLanes;
+      const int row = __shfl_sync(kEveryLane, rows_[first / kWarpSize], line);
+      if (line == spared && !is_padding) continue;
+      ptx::copy_async_zero_filled(tile + Engine::place(line, column), source + int64_t{row} * pitch,
+                                  row >= 0 && !is_padding ? kVectorBytes : 0);
+    }
+    ptx::commit_copies();
+  }
+
+ private:
+  static constexpr int kLaneKeys = (Keys + kWarpSize - 1) / kWarpSize;
+  static constexpr int kUnneeded = -2;
+  int rows_[kLaneKeys];
+};
+
+}  // namespace warpsmith::attention

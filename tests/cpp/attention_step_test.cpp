@@ -1,0 +1,69 @@
+#include <numeric>
+#include <vector>
+
+#include "gpus.h"
+#include "kernels/attention/step.h"
+
+namespace warpsmith::attention {
+namespace {
+
+StepArgs step_args(int64_t sequences, int64_t heads, int64_t key_heads, int64_t size) {
+  const TensorView queries = tensor(DType::kBFloat16, {sequences, heads, size});
+  const TensorView keys = tensor(DType::kBFloat16, {sequences, key_heads, size});
+  const TensorView cache = tensor(DType::kBFloat16, {100, 16, key_heads, size});
+  StepArgs args{{queries, keys, keys}, {cache, cache}, tensor(DType::kBits32, {sequences, 9})};
+  args.output = queries;
+  return args;
+}
+
+TEST(StepSelection, EverySmHasABlockAndEverySequenceTwoSlots) {
+  for (const DeviceFacts& gpu : {kAmpere, kAda, kHopper, kBlackwell}) {
+    for (const int64_t sequences : {1, 7, 32}) {
+      for (const int64_t key_heads : {1, 8, 40}) {
+        const auto selection = select(step_args(sequences, 2 * key_heads, key_heads, 64), gpu);
+        ASSERT_TRUE(selection) << selection.reason();
+        const StepPlan& plan = selection.plan();
+        EXPECT_GE(plan.blocks, gpu.sm_count);
+        EXPECT_GE(plan.problem.slots, 2 * sequences);
+        EXPECT_LE(plan.problem.slots * key_heads, plan.blocks);
+      }
+    }
+  }
+}
+
+TEST(StepSelection, Refusals) {
+  EXPECT_TRUE(select(step_args(32, 16, 1, 128), kHopper));
+  EXPECT_FALSE(select(step_args(33, 16, 1, 128), kHopper));
+  EXPECT_FALSE(select(step_args(32, 17, 1, 128), kHopper));
+  EXPECT_FALSE(select(step_args(1, 4, 1, 144), kHopper));
+  EXPECT_FALSE(select(step_args(1, 4, 1, 24), kHopper));
+  EXPECT_FALSE(select(step_args(1, 4, 1, 128), kAda));
+  EXPECT_FALSE(select(step_args(1, 4, 1, 64), kTuring));
+}
+
+TEST(StepShapes, TakeHalfAnSmAndHoldTheirResultsInTheirTiles) {
+  for (const StepShape shape : {step_shape(64), step_shape(128)}) {
+    EXPECT_LE(2 * (shape.shared_bytes() + 1024), kHopper.shared_bytes_per_sm);
+    EXPECT_LE(16 * shape.partial_pitch() * 4, 2 * shape.warp_keys * shape.width * 2);
+  }
+}
+
+TEST(StepPieces, AreTheShortestThatFitTheSlots) {
+  const std::vector<int> batches[] = {
+      {0}, {384}, {385}, {1 << 25}, {1, 1, 1, 100000}, std::vector<int>(8, 4097)};
+  for (const std::vector<int>& lengths : batches) {
+    const auto pieces_for = [&](int keys) {
+      int64_t pieces = 0;
+      for (const int length : lengths) pieces += larger<int64_t>(ceil_div(length, keys), 1);
+      return pieces;
+    };
+    const int all = std::accumulate(lengths.begin(), lengths.end(), 0);
+    const int keys = piece_keys(all, 384, 16, pieces_for);
+    EXPECT_EQ(keys % 384, 0);
+    EXPECT_LE(pieces_for(keys), 16);
+    EXPECT_TRUE(keys == 384 || pieces_for(keys - 384) > 16);
+  }
+}
+
+}  // namespace
+}  // namespace warpsmith::attention
