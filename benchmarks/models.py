@@ -122,8 +122,10 @@ class Bench:
     def compare(
         self, contenders: Contenders, bar: float, check: Callable[[], None] = lambda: None
     ) -> Row:
-        if "compile" in contenders:
-            contenders["compile"]()
+        for name, work in contenders.items():
+            # Eager training is too large to warm up beside other cases.
+            if name != "eager" or not torch.is_grad_enabled():
+                work()
         with self.turns.take() if self.turns else contextlib.nullcontext():
             check()
             return self._time(contenders, bar)
@@ -182,7 +184,7 @@ class Bench:
         if name in _IMAGE_MODELS:
             layout = torch.channels_last if name == "ConvNeXt-T" else torch.contiguous_format
             batch = torch.randn(1 if self.is_rehearsal else rows, 3, 224, 224, device=self.device)
-            batch = batch.to(torch.bfloat16, memory_format=layout)
+            batch = batch.to(next(plain.parameters()).dtype, memory_format=layout)
             plain.to(memory_format=layout)
         else:
             batch = self.tokens(plain, rows, PROMPT_TOKENS)
@@ -222,10 +224,12 @@ CASES: dict[str, Callable[[Bench], Row]] = {
     "Llama-3.2-1B decoding": lambda b: b.decoding("Llama-3.2-1B", 2.3),
     "Llama-3.2-1B decoding, int4": lambda b: b.decoding("Llama-3.2-1B", 1.4, 4),
     **{
-        f"{name} inference, batch 1": partial(Bench.inference, name=name, rows=1, bar=1.0)
+        f"{name} inference, batch 1" + ", float32" * wide: partial(
+            Bench.inference, name=name, rows=1, bar=1.0, wide=wide
+        )
+        for wide in (False, True)
         for name in (*_LANGUAGE_MODELS, *_IMAGE_MODELS)
     },
-    "BERT-base inference, batch 1, float32": lambda b: b.inference("BERT-base", 1, 1.0, wide=True),
 }
 
 

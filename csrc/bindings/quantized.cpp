@@ -87,7 +87,8 @@ struct QuantizedLinear : Op<QuantizedLinear, Tensor(const Tensor&, const Tensor&
     const projection::Format format{static_cast<int>(bits), group_size};
     const int64_t depth = input.size(-1);
     const int64_t rows = c10::multiply_integers(input.sizes().slice(0, input.dim() - 1));
-    if (call.variant() ? *call.variant() != "unpacked" : rows <= projection::kMostStreamedRows) {
+    if (call.variant() ? *call.variant() != "unpacked"
+                       : rows <= projection::most_streamed_rows(format.bits)) {
       at::DimVector sizes(input.sizes());
       sizes.back() = codes.size(0);
       Tensor output = new_tensor(sizes, input.scalar_type());

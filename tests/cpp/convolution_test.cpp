@@ -44,6 +44,14 @@ TEST(ConvolutionSelection, LeavesAllButDepthwiseLayersToCudnn) {
   EXPECT_FALSE(is_ours(layer(DType::kBFloat16, 3, 3, 3, 1)));
 }
 
+TEST(ConvolutionSelection, KeepsBadlyFilledTilesOnlyIfThereAreFew) {
+  for (const int64_t channels : {768, 8192}) {
+    Args args = layer(DType::kBFloat16, channels, channels, 7, 1, 7);
+    args.input.strides = args.output.strides = {49 * channels, 1, 7 * channels, channels};
+    EXPECT_EQ(slower_than_cudnn(select(args, kHopper).plan(), kHopper) == nullptr, channels == 768);
+  }
+}
+
 TEST(ConvolutionSelection, AnInputsGradientIsAConvolutionOfTheSpreadOutputs) {
   Args args = layer(DType::kBFloat16, 32, 32, 5, 2);
   args.pass = Pass::kInputGradient;

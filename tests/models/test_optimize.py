@@ -24,12 +24,12 @@ from model_support import (
     tokens,
 )
 from support import run_python
-from warpsmith.models.families import _transformers, vit
+from warpsmith.models.families import _transformers, convnext, vit
 
 FUSED_OPS = {
     "llama": {"gated_linear", "add_rms_norm", "rope", "linear_cross_entropy"},
     "gpt2": {"add_layer_norm", "scaled_dot_product_attention", "linear_cross_entropy"},
-    "bert": {"linear", "layer_norm", "scaled_dot_product_attention"},
+    "bert": {"linear", "add_layer_norm", "scaled_dot_product_attention"},
     "vit": {"linear", "layer_norm", "scaled_dot_product_attention"},
     "convnext": {"linear", "layer_norm", "conv2d"},
     "plain": {"conv2d", "linear", "layer_norm", "rms_norm", "silu", "softmax", "log_softmax"},
@@ -190,6 +190,12 @@ def test_a_familys_options(family, options):
         torch.manual_seed(5)
         found.append(results(model))
     assert_same(*found)
+
+
+def test_convnexts_scale_is_folded_into_the_weight_for_large_batches(device, monkeypatch):
+    monkeypatch.setattr(convnext, "_LEAST_ELEMENTS_TO_FOLD", 0)
+    plain, ours = pair("convnext", device)
+    assert_same(results(ours), results(plain))
 
 
 def test_eager_attention_is_left_with_its_weights():

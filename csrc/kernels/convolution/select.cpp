@@ -205,15 +205,17 @@ const char* slower_than_cudnn(const Plan& plan, const DeviceFacts& /*facts*/) {
     return "only our depthwise kernel is tuned, and cuDNN runs the rest on the tensor cores";
   if (plan.problem.input.channels < kFewestChannels)
     return "fewer than 16 channels would leave most of our kernel's lanes idle";
-  // On Hopper, for channels-last images. With 7 x 7 pixels we reach 0.4 to 0.9 of cuDNN's
-  // speed, and with 3 x 3 taps 0.85 to 0.95 unless nearly every tile is full.
   const Problem& problem = plan.problem;
   const Images& output = problem.output;
+  const double elements = 1.0 * output.height * output.width * output.channels;
+  // Below this the host's time is what counts, and ours is the shorter.
+  if (elements * problem.images < 1 << 18) return nullptr;
+  // On Hopper, for channels-last images. With 7 x 7 pixels we reach 0.4 to 0.9 of cuDNN's
+  // speed, and with 3 x 3 taps 0.85 to 0.95 unless nearly every tile is full.
   const int side = tile_side(problem.down.stride);
   const double filled =
-      1.0 * output.height * output.width * output.channels /
-      static_cast<double>(round_up(output.height, side) * round_up(output.width, side) *
-                          round_up(output.channels, kTileChannels));
+      elements / static_cast<double>(round_up(output.height, side) * round_up(output.width, side) *
+                                     round_up(output.channels, kTileChannels));
   const bool is_light = plan.pass == Pass::kOutput && problem.down.taps == 3;
   if (problem.input.has_vectors && filled < (is_light ? 0.9 : 0.4))
     return "these images leave too much of our tiles empty, and cuDNN measured faster";

@@ -55,9 +55,11 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts,
                        std::optional<Variant> variant = std::nullopt);
 Status launch(const Plan& plan, void* workspace, Stream stream);
 
-// With more rows, unpacking once for matmul should beat streaming the codes for every eight. This
-// is an estimate.
-inline constexpr int kMostStreamedRows = 48;
+// With more rows, unpacking once for matmul beats streaming the codes for every eight. Measured on
+// an H200, with sides of 2048 to 14336.
+constexpr int most_streamed_rows(int bits) {
+  return bits == 4 ? 40 : 32;
+}
 
 struct UnpackArgs {
   Weight weight;

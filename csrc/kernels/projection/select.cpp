@@ -10,8 +10,8 @@ constexpr double kStepsToStartTile = 0.3;
 // The warps' sums for this many rows of the input, over all their turns, take 8 KiB.
 constexpr int kSummedRows = 16;
 constexpr int kStaticSharedBytes = 256;
-// About 3 us of the whole GPU's reading.
-constexpr int kPrefetchedSteps = 4;
+// In a decoding step on an H200, 0 and 6 are 2% slower. With codes, any is slower than none.
+constexpr int kPrefetchedSteps = 2;
 
 bool is_matrix(const TensorView& view) {
   return view.rank() == 2 && (view.strides[1] == 1 || view.sizes[1] <= 1 || view.count() == 0);
@@ -171,7 +171,8 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   // Each thread finishes at most one pair for one row.
   problem.turns =
       smaller(kSummedRows, problem.splits * kWarpSize / kTilePairs) / problem.block_rows;
-  problem.prefetched_steps = kPrefetchedSteps + (args.weights_are_settled ? 0 : kStages);
+  problem.prefetched_steps =
+      (problem.bits == 16 ? kPrefetchedSteps : 0) + (args.weights_are_settled ? 0 : kStages);
   return plan;
 }
 

@@ -124,7 +124,7 @@ FAMILY = Family(
         )
     ],
     cases=[_case(1, n, 4096, bits) for n in (4096, 14336) for bits in (4, 8)],
-    sweep=[_case(m, 14336, 4096) for m in (8, 16, 48, 64, 4096)],
-    ladder=[_case(m, 4096, 4096) for m in (16, 48)],
+    sweep=[_case(m, 14336, 4096) for m in (8, 16, 40, 64, 4096)],
+    ladder=[_case(m, 4096, 4096) for m in (1, 32)],
     size_option=SizeOption("--quantized", ["M", "N", "K"], lambda *sizes: [_case(*sizes)]),
 )

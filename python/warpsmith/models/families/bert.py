@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .._parts import activate, project, project_and_drop
+from .._parts import activate, add_and_normalise, project, project_and_drop
 from .._rules import Rule
 from ._transformers import attend, attention_refusal, cache_among, heads_of, is_usual, types_in
 
@@ -25,6 +26,9 @@ def _intermediate(self: Any, hidden_states: Tensor) -> Tensor:
 
 
 def _output(self: Any, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
+    if hidden_states.dtype == torch.float32:  # cuBLAS, which takes the product, adds no residual
+        update = project_and_drop(self.dense, self.dropout, hidden_states)
+        return add_and_normalise(self.LayerNorm, update, input_tensor)[0]
     return self.LayerNorm(project_and_drop(self.dense, self.dropout, hidden_states, input_tensor))
 
 

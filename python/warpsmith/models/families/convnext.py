@@ -13,6 +13,9 @@ from .._rules import Rule
 from .plain import normalise_layer
 from .vit import hidden_of, mlp_forward, norm_refusal
 
+# Scaling the weight and the bias takes a launch more than scaling the result, and saves a pass.
+_LEAST_ELEMENTS_TO_FOLD = 2**22
+
 
 def _layer_norm_2d(self: Any, x: Tensor) -> Tensor:
     return normalise_layer(self, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
@@ -30,7 +33,10 @@ def _block(self: Any, x: Tensor) -> Tensor:
     hidden = hidden_of(mlp, self.norm(self.conv_dw(x).permute(0, 2, 3, 1)))
     bias, shortcut = mlp.fc2.bias, x.permute(0, 2, 3, 1)
     # gamma starts at 1e-6, and its product with a weight would vanish in float16.
-    if can_add(shortcut, hidden) and _checks.product_dtype(hidden) != torch.float16:
+    folds = gamma is None or (
+        x.numel() >= _LEAST_ELEMENTS_TO_FOLD and _checks.product_dtype(hidden) != torch.float16
+    )
+    if folds and can_add(shortcut, hidden):
         if gamma is not None:
             weight, bias = weight * gamma[:, None], None if bias is None else bias * gamma
         return linear(hidden, weight, bias, residual=shortcut).permute(0, 3, 1, 2)
