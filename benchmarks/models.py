@@ -119,15 +119,14 @@ class Bench:
         wait()
         return (time.perf_counter() - start) * 1e3 / calls
 
-    def compare(
-        self, contenders: Contenders, bar: float, check: Callable[[], None] = lambda: None
-    ) -> Row:
+    def compare(self, contenders: Contenders, bar: float, first: Callable[[], None]) -> Row:
+        """`first` also has the GPU to itself."""
         for name, work in contenders.items():
             # Eager training is too large to warm up beside other cases.
             if name != "eager" or not torch.is_grad_enabled():
                 work()
         with self.turns.take() if self.turns else contextlib.nullcontext():
-            check()
+            first()
             return self._time(contenders, bar)
 
     def _time(self, contenders: Contenders, bar: float) -> Row:
@@ -211,7 +210,15 @@ class Bench:
             contenders["compile"] = partial(own, cache_implementation="static")
         else:
             contenders["eager"] = own
-        row = self.compare(contenders, bar)
+        limit: Row = {}
+
+        def read_as_many_bytes() -> None:
+            if not bits:
+                weights = torch.cat([weight.detach().flatten() for weight in plain.parameters()])
+                times = [self._milliseconds(partial(ws.sum, weights), 10) for _ in range(3)]
+                limit["reads_per_second"] = round(1e3 / min(times))
+
+        row = self.compare(contenders, bar, read_as_many_bytes) | limit
         rates = {who: round(new * 1e3 / time) for who, time in row["milliseconds"].items()}
         return row | {"tokens_per_second": rates}
 
@@ -268,7 +275,7 @@ def main() -> int:
     parser.add_argument("--no-compile", action="store_true", help="against eager alone")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, which need no GPU")
     parser.add_argument("--together", action="store_true", help="compile at once, in about 70 GB")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     if not (options.rehearse or ws.status()["native"]):
         parser.error("the kernels cannot run here; `warpsmith status` says why")

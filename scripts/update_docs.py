@@ -195,7 +195,13 @@ def models(form: str) -> str:
         lines.append([row["case"], *times, ratio, *[str(row["bar"])] * (form == "full")])
     header = [f"On an {results['gpu'].split()[1]}", "warpsmith", "Eager", "`torch.compile`"]
     header += ["Speed-up", *["Bar"] * (form == "full")]
-    return f"{_markdown(header, lines)}\n{results['method']}\n"
+    notes = [results["method"]] + [
+        f"The GPU can read the decoder's weights {limit:,} times a second, and decoding reaches"
+        f" {row['tokens_per_second'][OURS] / limit:.0%} of that."
+        for row in results["rows"]
+        if (limit := row.get("reads_per_second"))
+    ]
+    return _markdown(header, lines) + f"\n{' '.join(notes)}\n" * (form == "full")
 
 
 def perplexity() -> str:

@@ -55,6 +55,14 @@ TEST(ProjectionSelection, TwoBlocksOfOneRowShareAnSm) {
   }
 }
 
+TEST(ProjectionSelection, ABlockWithNoRoomBesideItAdmitsNoNextKernel) {
+  for (const int64_t rows : {1, 2, 3, 7, 8}) {
+    Args args = args_of(rows, {2048}, 8192, 16);
+    args.weights_are_settled = true;
+    EXPECT_EQ(select(args, kHopper).plan().problem.admits_next, rows < 3 || rows == 8);
+  }
+}
+
 TEST(ProjectionSelection, Refusals) {
   EXPECT_FALSE(select(args_of(1, {64}, 256, 4), kTuring));
   EXPECT_FALSE(select(args_of(1, {64}, 256, 4, 24), kHopper));

@@ -136,6 +136,28 @@ def test_each_steps_logits_against_float32(loop, family, bits, dtype):
             assert max(errors) < 2 * max(map(distance, rounded, exact))
 
 
+@pytest.mark.parametrize("family", LLAMA_LIKE)
+def test_a_layer_of_a_step_is_five_ops(loop, family):
+    model, ids = build(family, loop, torch.bfloat16), tokens(device=loop)
+    with ws.record() as calls:
+        ws.generate(model, ids, max_new_tokens=2)
+    ops = [call.op for call in calls]
+    layer = ["_project", "_attend", "_project", "_project", "_project"]
+    assert ops[ops.index("_advance") + 1 :] == [*layer, *layer, "_project", "_sample", "_advance"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"head_dim": 24}, {"head_dim": 256}, {"num_attention_heads": 64, "head_dim": 16}]
+)
+def test_heads_that_the_steps_kernel_does_not_take(loop, options):
+    model, ids = build("qwen3", loop, torch.float16, **options), tokens(device=loop)
+    with ws.record() as calls:
+        found = ws.generate(model, ids, max_new_tokens=6)
+    assert "paged_attention" in {call.op for call in calls}
+    logits = model.float()(found[:, :-1]).logits[:, -6:]
+    assert (logits.amax(2) - logits.gather(2, found[:, -6:, None])[..., 0]).max() < 0.05
+
+
 def test_one_prefills_graph_serves_other_prompts_and_long_ones_need_none(loop):
     model = build("qwen3", loop).eval()
     for length, paddings in [

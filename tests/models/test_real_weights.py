@@ -47,7 +47,7 @@ def test_logits_and_greedy_text_stay(name, any_device):
     if name == SMOL:
         with ws.backend("native" if any_device == "cuda" else "reference"), ws.record() as calls:
             assert torch.equal(ws.generate(model, **options), text)
-        assert "paged_attention" in {call.op for call in calls}
+        assert "_advance" in {call.op for call in calls}
         assert "Paris" in tokenizer.decode(text[0])
 
 

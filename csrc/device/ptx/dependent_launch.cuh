@@ -27,6 +27,13 @@ WS_DEVICE void admit_next_grid() {
 #endif
 }
 
+// That wait alone. Unless it is admitted, the next grid starts when this one has finished.
+WS_DEVICE void await_without_admitting() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Keeps the arithmetic behind a pointer to global memory before that wait, where it costs no time.
 template <class T>
 WS_DEVICE T* computed_early(T* pointer) {

@@ -98,6 +98,7 @@ struct Problem {
   int splits = 0;
   int turns = 0;
   int prefetched_steps = 0;  // that a warp asks L2 for, beyond its ring
+  bool admits_next = true;
 
   WS_HOST_DEVICE int first_pair(int slice) const {
     return slice * (pairs / slices) + smaller(slice, pairs % slices);

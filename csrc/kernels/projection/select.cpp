@@ -10,6 +10,7 @@ constexpr double kStepsToStartTile = 0.3;
 // The warps' sums for this many rows of the input, over all their turns, take 8 KiB.
 constexpr int kSummedRows = 16;
 constexpr int kStaticSharedBytes = 256;
+constexpr int64_t kReservedSharedBytes = 1024 + kStaticSharedBytes;
 // In a decoding step on an H200, 0 and 6 are 2% slower. With codes, any is slower than none.
 constexpr int kPrefetchedSteps = 2;
 
@@ -161,6 +162,14 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   problem.block_rows = static_cast<int>(ceil_div(problem.rows, passes));
   plan.shared_bytes =
       static_cast<int>(bytes_beside_input(plan.warps) + problem.block_rows * input_bytes);
+
+  // If the next projection's blocks do not fit beside these, they fall two to an SM as these leave,
+  // and a step takes a fifth longer. Its input is about a quarter as long, and with all eight rows
+  // too long for that.
+  const int64_t next_bytes = bytes_beside_input(plan.warps) + problem.block_rows * input_bytes / 4;
+  problem.admits_next =
+      !args.weights_are_settled || problem.block_rows == kMostBlockRows ||
+      plan.shared_bytes + next_bytes + 2 * kReservedSharedBytes <= facts.shared_bytes_per_sm;
 
   // All passes run at once, so that one read from memory serves them all.
   // With a block on every SM, the next kernel's cannot fall two to one.

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
   const StagedInput<T, Bits> staging(problem, first_row, rows, staged,
                                      reinterpret_cast<T*>(all_sums));
   if (problem.weights_are_settled) {
-    ptx::admit_next_grid();
+    if (problem.admits_next) ptx::admit_next_grid();
     staging.fetch_gains();
     fill_ring();
   }
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     const bool ends = own_tile < problem.turns * teams && own_pair < share.end_pair;
     return ends ? PairEnding<T>(problem, own_pair, first_row + own_row) : PairEnding<T>();
   };
-  ptx::await_previous_grid();
+  problem.admits_next ? ptx::await_previous_grid() : ptx::await_without_admitting();
   if (!problem.weights_are_settled) staging.fetch_gains();
   staging.fetch();
   if (!problem.weights_are_settled) fill_ring();

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import _backend
+from ..nn import LayerNorm
 from ..ops._checks import product_dtype
 from ..ops.elementwise import gelu_mul, silu_mul
 from ..ops.matmul import gated_linear, linear
 from ..ops.norm import add_layer_norm
-from ._patching import is_bare
+from ._patching import is_bare, is_fusable
 
 # Types join these as their libraries' families are loaded.
 TRANSPOSED_LINEARS: set[type] = set()
@@ -91,7 +92,8 @@ def gate(first: nn.Module, second: nn.Module, activation: nn.Module, input: Tens
 
 def add_and_normalise(norm: nn.Module, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """`norm(input + residual)` and that sum, for a layer norm."""
-    if type(norm) is nn.LayerNorm and is_bare(norm) and can_add(residual, input):
+    is_plain = is_bare(norm) if type(norm) is nn.LayerNorm else is_fusable(norm, LayerNorm.forward)
+    if is_plain and isinstance(norm, nn.LayerNorm) and can_add(residual, input):
         return add_layer_norm(
             input, residual, norm.normalized_shape, norm.weight, norm.bias, norm.eps
         )

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import activations
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -49,7 +50,7 @@ def cache_among(keywords: dict[str, Any]) -> Any:
 
 def heads_of(states: Tensor, head_size: int) -> Tensor:
     """From `[B, S, H * D]` to a view of `[B, H, S, D]`."""
-    return states.unflatten(-1, (-1, head_size)).transpose(1, 2)
+    return torch.unflatten(states, -1, (-1, head_size)).transpose(1, 2)
 
 
 def attend(

@@ -2,12 +2,21 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from timm.layers import activations
 from torch import Tensor, nn
 
 from ...ops.attention import scaled_dot_product_attention
-from .._parts import ACTIVATIONS, activate, is_idle, leaves_attention, project, project_and_drop
+from .._parts import (
+    ACTIVATIONS,
+    activate,
+    add_and_normalise,
+    is_idle,
+    leaves_attention,
+    project,
+    project_and_drop,
+)
 from .._patching import is_bare, is_fusable
 from .._rules import Rule
 from .plain import embed_patches, has_patches, normalise_layer, takes_patches
@@ -36,7 +45,7 @@ def _attention(
     is_causal: bool = False,
     residual: Tensor | None = None,
 ) -> Tensor:
-    heads = project(self.qkv, x).unflatten(2, (3, self.num_heads, self.head_dim))
+    heads = torch.unflatten(project(self.qkv, x), 2, (3, self.num_heads, self.head_dim))
     q, k, v = heads.permute(2, 0, 3, 1, 4).unbind()
     q = q if is_idle(self.q_norm) else self.q_norm(q)
     k = k if is_idle(self.k_norm) else self.k_norm(k)
@@ -55,14 +64,18 @@ def _attention(
 def _block(
     self: Any, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False
 ) -> Tensor:
-    if is_idle(self.ls1) and is_idle(self.drop_path1) and is_fusable(self.attn, _attention):
+    is_plain = is_idle(self.ls1) and is_idle(self.drop_path1) and is_fusable(self.attn, _attention)
+    # cuBLAS takes the products of float32, and adds no residual.
+    if is_plain and x.dtype != torch.float32:
         x = _attention(self.attn, self.norm1(x), attn_mask, is_causal, x)
+        normed = self.norm2(x)
     else:
         attended = self.attn(self.norm1(x), attn_mask=attn_mask, is_causal=is_causal)
-        x = x + self.drop_path1(self.ls1(attended))
+        attended = attended if is_plain else self.drop_path1(self.ls1(attended))
+        normed, x = add_and_normalise(self.norm2, attended, x)
     if is_idle(self.ls2) and is_idle(self.drop_path2) and is_fusable(self.mlp, mlp_forward):
-        return mlp_forward(self.mlp, self.norm2(x), x)
-    return x + self.drop_path2(self.ls2(self.mlp(self.norm2(x))))
+        return mlp_forward(self.mlp, normed, x)
+    return x + self.drop_path2(self.ls2(self.mlp(normed)))
 
 
 def _patch_embed(self: Any, x: Tensor) -> Tensor:
