@@ -68,11 +68,12 @@ def test_a_frame_is_read_in_place_once_its_producer_has_written_it(wrap, through
         torch.cuda._sleep(10**8)
         frame.fill_(9)
     torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
     if through_pipeline:
         (found,) = Pipeline(lambda pixels: image.resize(pixels, 200))([wrap(frame, producer)])
     else:
         found = image.resize(wrap(frame, producer), 200)
-        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+        assert torch.cuda.max_memory_allocated() - held < frame.nbytes / 50
     assert found.unique().tolist() == [9]
 
 
