@@ -24,6 +24,7 @@ from model_support import (
     tokens,
 )
 from support import run_python
+from warpsmith.models import _parts
 from warpsmith.models.families import _transformers, convnext, vit
 
 FUSED_OPS = {
@@ -75,6 +76,22 @@ def test_float32_attention_goes_straight_to_pytorch(family, any_device, monkeypa
     plain, ours = pair(family, any_device)
     assert_same(results(ours), results(plain))
     assert "scaled_dot_product_attention" not in ops_of(ours)
+
+
+@each_family
+def test_large_float32_products_go_straight_to_pytorch(family, any_device, monkeypatch):
+    monkeypatch.setattr(_parts, "leaves_product", lambda *_: True)
+    plain, ours = pair(family, any_device)
+    assert_same(results(ours), results(plain))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 17, 300])
+@pytest.mark.parametrize("size", [64, 1024])
+def test_those_are_the_products_that_auto_would_leave(rows, size):
+    x, weight = torch.zeros(rows, size, device="cuda"), torch.zeros(size, size, device="cuda")
+    if _parts.is_hopper(x.get_device()):
+        assert _parts.leaves_product(x, weight) != ws.explain(ws.linear, x, weight).native
 
 
 @each_family
@@ -176,6 +193,7 @@ def test_the_models_own_generate(family, device, options):
         ("llama", {"hidden_act": "mish", "attention_dropout": 0.3}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "resid_pdrop": 0.2}),
         ("gpt2", {"add_cross_attention": True, "activation_function": "relu"}),
+        ("bert", {"chunk_size_feed_forward": 1}),
         ("bert", {"is_decoder": False, "hidden_dropout_prob": 0.2}),
         ("vit", {"init_values": 0.1, "qk_norm": True, "drop_path_rate": 0.5}),
         ("vit", {"dynamic_img_size": True, "scale_mlp_norm": True, "proj_drop_rate": 0.2}),

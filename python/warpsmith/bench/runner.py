@@ -193,7 +193,7 @@ def time_reference(case: Case) -> Row:
 
 def launch_once(case: Case, *, ladder: bool) -> Row:
     """For a profiler: each kernel one time, in an NVTX range of its own."""
-    workload = Workload(case, "cuda")
+    workload = Workload(dataclasses.replace(case, calls=1), "cuda")
     with backend("native"):
         launched = workload.variants_that_fit() if ladder else [workload.chosen_variant()]
         for variant in launched:

@@ -76,12 +76,11 @@ def is_bare(module: nn.Module) -> bool:
 
     Parents ask at every call, since hooks and adapters come and go.
     """
-    return (
-        not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        and has_known_forward(module)
-        and not has_global_hooks()
-    )
+    if module._forward_hooks or module._forward_pre_hooks:
+        return False
+    if module._backward_hooks or module._backward_pre_hooks or has_global_hooks():
+        return False
+    return "forward" not in module.__dict__ or has_known_forward(module)
 
 
 def is_fusable(module: nn.Module, forward: Callable[..., Any]) -> bool:

@@ -32,7 +32,24 @@ def _output(self: Any, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
     return self.LayerNorm(project_and_drop(self.dense, self.dropout, hidden_states, input_tensor))
 
 
+def _layer(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if self.is_decoder or self.chunk_size_feed_forward or len(args) > 2:
+        return type(self).forward(self, hidden_states, *args, **kwargs)
+    # Only a decoder looks at the encoder's states.
+    kwargs.pop("encoder_hidden_states", None)
+    kwargs.pop("encoder_attention_mask", None)
+    attended, _ = self.attention(hidden_states, *args[:1], **kwargs)
+    return self.output(self.intermediate(attended), attended)
+
+
 RULES = [
+    Rule(
+        types_in("bert", "BertLayer"),
+        _layer,
+        "its parts, called with less work for the host",
+        "hidden_states attention_mask encoder_hidden_states encoder_attention_mask cache kwargs",
+        ["attention", "intermediate", "output"],
+    ),
     Rule(
         types_in("bert", "BertSelfAttention"),
         _attention,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -10,7 +11,7 @@ from .._parts import TRANSPOSED_LINEARS, activate, add_and_normalise, project, p
 from .._patching import is_fusable
 from .._rules import Rule
 from ._causal_loss import CausalLMOutputWithCrossAttentions, loss_rule
-from ._transformers import attend, attention_refusal, heads_of, is_usual, types_in
+from ._transformers import attend, attention_refusal, is_usual, types_in
 
 TRANSPOSED_LINEARS.add(Conv1D)
 
@@ -34,8 +35,10 @@ def _attention(
         cache = kwargs.pop("past_key_values")
     if args or not is_usual(self, kwargs):
         return type(self).forward(self, hidden_states, cache, *args, **kwargs)
-    q, k, v = project(self.c_attn, hidden_states).split(self.split_size, 2)
-    heads = heads_of(q, self.head_dim), heads_of(k, self.head_dim), heads_of(v, self.head_dim)
+    products = project(self.c_attn, hidden_states)
+    # Split in this order, the gradients are joined with one copy.
+    q, k, v = torch.unflatten(products, 2, (3, -1, self.head_dim)).unbind(2)
+    heads = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     mask = kwargs.pop("attention_mask", None)
     attended = attend(self, heads, mask, cache, self.attn_dropout.p, kwargs)
     return project_and_drop(self.c_proj, self.resid_dropout, attended), None

@@ -64,15 +64,16 @@ def _attention(
 def _block(
     self: Any, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False
 ) -> Tensor:
-    is_plain = is_idle(self.ls1) and is_idle(self.drop_path1) and is_fusable(self.attn, _attention)
-    # cuBLAS takes the products of float32, and adds no residual.
-    if is_plain and x.dtype != torch.float32:
-        x = _attention(self.attn, self.norm1(x), attn_mask, is_causal, x)
-        normed = self.norm2(x)
-    else:
-        attended = self.attn(self.norm1(x), attn_mask=attn_mask, is_causal=is_causal)
-        attended = attended if is_plain else self.drop_path1(self.ls1(attended))
+    attention, normed = self.attn, self.norm1(x)
+    if not (is_idle(self.ls1) and is_idle(self.drop_path1) and is_fusable(attention, _attention)):
+        attended = attention(normed, attn_mask=attn_mask, is_causal=is_causal)
+        normed, x = add_and_normalise(self.norm2, self.drop_path1(self.ls1(attended)), x)
+    elif x.dtype == torch.float32:  # cuBLAS, which takes the product, adds no residual
+        attended = _attention(attention, normed, attn_mask, is_causal)
         normed, x = add_and_normalise(self.norm2, attended, x)
+    else:
+        x = _attention(attention, normed, attn_mask, is_causal, x)
+        normed = self.norm2(x)
     if is_idle(self.ls2) and is_idle(self.drop_path2) and is_fusable(self.mlp, mlp_forward):
         return mlp_forward(self.mlp, normed, x)
     return x + self.drop_path2(self.ls2(self.mlp(normed)))

@@ -158,7 +158,7 @@ class Network:
         self.fingerprint = described, *self.windows, *self.scales, precision, _backend.current()
         # Elsewhere `auto` leaves products with whole weights to cuBLAS.
         self._fuses_whole_weights = self.is_reference or (
-            _backend.current() == "native" or is_hopper(self.device)
+            _backend.current() == "native" or is_hopper(self.device.index)
         )
         self._fuses = self.is_reference or (
             self.dtype.itemsize == 2 and torch.cuda.get_device_capability(self.device) >= (8, 0)
