@@ -192,6 +192,17 @@ TEST(MatmulSelection, SaysWhyItRefusesOrIsSlower) {
                "the tensors differ in dtype or do not fit in shape");
 }
 
+TEST(MatmulSelection, KeepsSmallFloat32LayersThatHaveABias) {
+  const auto is_ours = [](int64_t rows, bool has_bias) {
+    Args args = linear(DType::kFloat32, rows, 768, 3072);
+    args.bias = has_bias ? args.output.data : nullptr;
+    return slower_than_cublas(select(args, kHopper).plan(), kHopper) == nullptr;
+  };
+  EXPECT_TRUE(is_ours(197, true));
+  EXPECT_FALSE(is_ours(197, false));
+  EXPECT_FALSE(is_ours(1024, true));
+}
+
 TEST(TmaSwizzle, SpreadsEightRowsOverTheBanks) {
   for (const int row_bytes : {64, 128}) {
     for (int column = 0; column < row_bytes; column += kVectorBytes) {

@@ -24,7 +24,6 @@ from model_support import (
     tokens,
 )
 from support import run_python
-from warpsmith.models import _parts
 from warpsmith.models.families import _transformers, convnext, vit
 
 FUSED_OPS = {
@@ -76,22 +75,6 @@ def test_float32_attention_goes_straight_to_pytorch(family, any_device, monkeypa
     plain, ours = pair(family, any_device)
     assert_same(results(ours), results(plain))
     assert "scaled_dot_product_attention" not in ops_of(ours)
-
-
-@each_family
-def test_large_float32_products_go_straight_to_pytorch(family, any_device, monkeypatch):
-    monkeypatch.setattr(_parts, "leaves_product", lambda *_: True)
-    plain, ours = pair(family, any_device)
-    assert_same(results(ours), results(plain))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 16, 17, 300])
-@pytest.mark.parametrize("size", [64, 1024])
-def test_those_are_the_products_that_auto_would_leave(rows, size):
-    x, weight = torch.zeros(rows, size, device="cuda"), torch.zeros(size, size, device="cuda")
-    if _parts.is_hopper(x.get_device()):
-        assert _parts.leaves_product(x, weight) != ws.explain(ws.linear, x, weight).native
 
 
 @each_family

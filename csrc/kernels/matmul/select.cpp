@@ -176,7 +176,14 @@ const char* slower_than_cublas(const Plan& plan, const DeviceFacts& facts) {
   if (flops < 1e7) return nullptr;
   if (plan.variant == Variant::kMma && plan.dtype == DType::kFloat32)
     return "cuBLAS measured faster in TF32";
-  if (plan.variant == Variant::kPipelined) return "cuBLAS measured faster in float32";
+  if (plan.variant == Variant::kPipelined) {
+    // With a bias, cuBLAS has few kernels to choose from. On an H200 a small layer then takes it
+    // 0.8 to 2.2 times as long as us, and the host twice as long.
+    const bool is_small_layer = problem.epilogue.bias != nullptr && problem.batches == 1 &&
+                                flops < 1e9 && problem.m <= 256 &&
+                                smaller(problem.n, problem.k) >= 512;
+    return is_small_layer ? nullptr : "cuBLAS measured faster in float32";
+  }
   if (plan.variant == Variant::kWgmma && problem.batches > 1 &&
       larger(problem.m, problem.n) <= 32 && smaller(problem.m, problem.n) > 16) {
     return "cuBLAS measured faster on batches of matrices with sides of 17 to 32";

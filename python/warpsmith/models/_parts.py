@@ -3,29 +3,21 @@ they seem, and otherwise calls them, so that adapters and hooks still run.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import _backend
 from ..nn import LayerNorm
-from ..ops.elementwise import gelu, gelu_mul, silu, silu_mul
-from ..ops.matmul import LINEAR, gated_linear
+from ..ops.elementwise import gelu_mul, silu_mul
+from ..ops.matmul import gated_linear, linear
 from ..ops.norm import add_layer_norm
 from ._patching import is_bare, is_fusable
 
 # Types join these as their libraries' families are loaded.
 TRANSPOSED_LINEARS: set[type] = set()
 ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": torch.relu,
-    "silu": silu,
-    "gelu": gelu,
-    "gelu_tanh": functools.partial(gelu, approximate="tanh"),
-}
 
 
 def weight_of(module: nn.Module) -> Tensor | None:
@@ -58,37 +50,11 @@ def can_add(residual: Tensor, input: Tensor) -> bool:
     return residual.dtype == input.dtype and residual.device == input.device
 
 
-def leaves_product(input: Tensor, weight: Tensor) -> bool:
-    """For float32: whether to call cuBLAS at once. With more than 16 rows and 10 MFLOP `auto` ends
-    there too, by a way that makes a small batch slower than in the plain model.
-    """
-    if torch.compiler.is_compiling() or not input.is_cuda or torch.is_autocast_enabled():
-        return False
-    elements, shape = input.numel(), weight.shape
-    is_large = elements > 16 * shape[-1] and 2 * elements * shape[0] >= 1e7
-    return is_large and _backend.current() == "auto"
-
-
-def product(
-    input: Tensor,
-    weight: Tensor,
-    bias: Any,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """As `linear`."""
-    if input.dtype is not torch.float32 or not leaves_product(input, weight):
-        return LINEAR.call(input, weight, bias, activation, residual, None)
-    output = F.linear(input, weight, bias)
-    output = output if activation is None else _FUNCTIONS[activation](output)
-    return output if residual is None else output + residual
-
-
 def project(module: nn.Module, input: Tensor, residual: Tensor | None = None) -> Tensor:
     """`module(input) + residual`"""
     weight = weight_of(module)
     if weight is not None and (residual is None or can_add(residual, input)):
-        return product(input, weight, module.bias, None, residual)
+        return linear(input, weight, module.bias, residual=residual)  # type: ignore[arg-type]
     return module(input) if residual is None else residual + module(input)
 
 
@@ -107,7 +73,7 @@ def activate(module: nn.Module, activation: nn.Module, input: Tensor) -> Tensor:
     weight, name = weight_of(module), activation_of(activation)
     if weight is None or name is None:
         return activation(project(module, input))
-    return product(input, weight, module.bias, name)
+    return linear(input, weight, module.bias, activation=name)  # type: ignore[arg-type]
 
 
 def gate(first: nn.Module, second: nn.Module, activation: nn.Module, input: Tensor) -> Tensor:

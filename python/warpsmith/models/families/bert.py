@@ -26,7 +26,8 @@ def _intermediate(self: Any, hidden_states: Tensor) -> Tensor:
 
 
 def _output(self: Any, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
-    if hidden_states.dtype == torch.float32:  # cuBLAS, which takes the product, adds no residual
+    # cuBLAS takes most products in float32, and adds no residual.
+    if hidden_states.dtype == torch.float32:
         update = project_and_drop(self.dense, self.dropout, hidden_states)
         return add_and_normalise(self.LayerNorm, update, input_tensor)[0]
     return self.LayerNorm(project_and_drop(self.dense, self.dropout, hidden_states, input_tensor))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...ops import _checks
-from .._parts import can_add, is_idle, product, weight_of
+from ...ops.matmul import linear
+from .._parts import can_add, is_idle, weight_of
 from .._patching import is_fusable
 from .._rules import Rule
 from .plain import normalise_layer
@@ -38,8 +39,8 @@ def _block(self: Any, x: Tensor) -> Tensor:
     if folds and can_add(shortcut, hidden):
         if gamma is not None:
             weight, bias = weight * gamma[:, None], None if bias is None else bias * gamma
-        return product(hidden, weight, bias, residual=shortcut).permute(0, 3, 1, 2)
-    update = product(hidden, weight, bias)
+        return linear(hidden, weight, bias, residual=shortcut).permute(0, 3, 1, 2)
+    update = linear(hidden, weight, bias)
     return (update + shortcut if gamma is None else shortcut.addcmul(update, gamma)).permute(
         0, 3, 1, 2
     )

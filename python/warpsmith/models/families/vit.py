@@ -68,7 +68,7 @@ def _block(
     if not (is_idle(self.ls1) and is_idle(self.drop_path1) and is_fusable(attention, _attention)):
         attended = attention(normed, attn_mask=attn_mask, is_causal=is_causal)
         normed, x = add_and_normalise(self.norm2, self.drop_path1(self.ls1(attended)), x)
-    elif x.dtype == torch.float32:  # cuBLAS, which takes the product, adds no residual
+    elif x.dtype == torch.float32:  # cuBLAS takes most such products, and adds no residual
         attended = _attention(attention, normed, attn_mask, is_causal)
         normed, x = add_and_normalise(self.norm2, attended, x)
     else:
