@@ -5,7 +5,7 @@ import torch
 
 import warpsmith as ws
 from support import ROOT, Example, each_op
-from warpsmith.ops import FAMILIES
+from warpsmith.ops import FAMILIES, decoding
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
@@ -18,6 +18,8 @@ def test_variants_are_those_of_the_library(family):
         for names in re.findall(r"k\w*Variants\{(.*?)\};", headers, re.DOTALL)
     ]
     found = [list(ws.variants(spec.function)) for spec in family.specs]
+    if family.name == "attention":  # generate's private op has no spec
+        found.append(list(decoding.ATTEND.variants))
     assert all(names in found for names in lists)
     # An op may leave out those that never fit it.
     assert all(any([n for n in names if n in own] == own for names in lists) for own in found)
