@@ -129,7 +129,7 @@ def ladder(family: str, index: str, steps: str, *figures: str) -> str:
     timed = {step: cells for step, *cells in table.lines}
     lines = []
     for step in steps.split(","):
-        counters = _counters_of(row["launched"][step]) if figures else {}
+        counters = _counters_of(row["launched"][step])
         lines.append([f"`{step}`", *timed[step], *(_FIGURES[f][1](counters, row) for f in figures)])
     lines.append(["PyTorch eager", *timed["eager"], *[""] * len(figures)])
     header = [*table.header, *(_FIGURES[figure][0] for figure in figures)]

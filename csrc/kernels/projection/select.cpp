@@ -11,7 +11,7 @@ constexpr double kStepsToStartTile = 0.3;
 constexpr int kSummedRows = 16;
 constexpr int kStaticSharedBytes = 256;
 constexpr int64_t kReservedSharedBytes = 1024 + kStaticSharedBytes;
-// In a decoding step on an H200, 0 and 6 are 2% slower. With codes, any is slower than none.
+// In a decoding step on an H200, 0 and 6 are 1 to 2% slower. With codes, none is fastest.
 constexpr int kPrefetchedSteps = 2;
 
 bool is_matrix(const TensorView& view) {

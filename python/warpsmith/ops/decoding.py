@@ -104,8 +104,7 @@ def sample(logits: Tensor, seen: Tensor | None, seed: Tensor, steps: Tensor, rul
     return SAMPLE.call(logits, seen, seed, steps, *rule, None)
 
 
-def _products(input: Tensor, *arguments: Any) -> list[Tensor]:
-    weights, norm = Weights(*arguments[:5]), Norm(*arguments[5:])
+def _products(input: Tensor, weights: Weights, norm: Norm) -> list[Tensor]:
     wide = torch.promote_types(input.dtype, torch.float32)
     if norm.weight is not None:
         input = F.rms_norm(input.to(wide), input.shape[1:], norm.weight.to(wide), norm.eps).to(
@@ -125,9 +124,9 @@ def _describe_projection(input: Tensor, values: Sequence[Tensor], *rest: Any) ->
     return Output((len(input), sum(map(len, values[:1] if gated else values))), input.dtype)
 
 
-def _project(*arguments: Any) -> Tensor:
-    *factors, residual, gated = arguments
-    products = _products(*factors)
+def _project(input: Tensor, *arguments: Any) -> Tensor:
+    *weights, norm_weight, eps, residual, gated = arguments
+    products = _products(input, Weights(*weights), Norm(norm_weight, eps))
     output = F.silu(products[0]) * products[1] if gated else torch.cat(products, 1)
     return output if residual is None else output + residual
 
