@@ -1,5 +1,7 @@
 """What several test files share."""
 
+import ctypes
+import gc
 import math
 import os
 import re
@@ -160,3 +162,17 @@ def program(path, script):
     path.write_text(f"#!/bin/sh\n{script}\n")
     path.chmod(0o755)
     return path
+
+
+def peak_bytes(work):
+    """How far it raises this process's resident memory. Linux lets the peak be reset."""
+
+    def read(name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS")
+    work()
+    return read("VmHWM") - before

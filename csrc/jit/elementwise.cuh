@@ -21,6 +21,22 @@ WS_DEVICE float min_or_nan(float a, float b) {
   return -ptx::max_or_nan(-a, -b);
 }
 
+// Python's %, whose result has the divisor's sign.
+WS_DEVICE float floor_remainder(float a, float b) {
+  const float rest = fmodf(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+// Python's //. floorf(a / b) would be one too high where the quotient rounds up to a whole number.
+WS_DEVICE float floor_divide(float a, float b) {
+  if (b == 0) return a / b;
+  const float rest = fmodf(a, b);
+  const float quotient = (a - rest) / b - float(rest != 0 && (rest < 0) != (b < 0));
+  if (quotient == 0) return copysignf(0, a / b);
+  const float whole = floorf(quotient);
+  return whole + float(quotient - whole > 0.5F);
+}
+
 // The inputs. Each reads the N values from a position on; jit/_layouts.py chooses among them.
 
 struct Number {

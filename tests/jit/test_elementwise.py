@@ -7,9 +7,11 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 import warpsmith as ws
-from support import assert_close, each_float, gradients
+from support import assert_close, drawing, each_float, gradients
 from warpsmith import jit
 from warpsmith.jit import _layouts, _nvrtc
 from warpsmith.jit._functions import FUNCTIONS
@@ -38,7 +40,11 @@ def call_of(function):
         ("1 / 2 * x", 1.5),
         ("x > 2 && !(x == 4) || 0 ? .5e1f : 1 ? 7 : 8", 5),
         ("(x < 2) + (x >= 3) * 2 - -x", 5),
-        ("\ufefffmaxf(x, 4) // café\r\n + /* two */ fabsf(-2)", 6),
+        ("x // 2 + -x // 2 * 10", -19),
+        ("-x % 2 + x % -2 * 10", -9),
+        ("(1e8 + 1 - 1e8) * x", 3),
+        ("1 * (x > 0) + (x > 1)", 2),
+        ("\ufefffmaxf(x, 4) # café\r\n + /* two */ fabsf(-2)", 6),
         ("x * 0 + cos(pi)", -1),
         ("x", 3),
         ("7", 7),
@@ -63,6 +69,11 @@ def test_what_an_expression_means(expression, value):
         ("2x", "wanted an operator", "x"),
         ("pow(x)", "has 1 arguments; wanted 2", "pow"),
         ("0 < x <= 1", "join with &&", "<="),
+        ("x == 1 < 2", "join with &&", "<"),
+        ("x != 1 == 1", "join with &&", "=="),
+        ("(x > 0) + (x > 1) * (x < 5)", "adds two tests", "+"),
+        ("x * 010", "octal", "010"),
+        ("x // a comment", "unknown name `a`", "a"),
         ("(x", r"found the end; wanted `\)`", ""),
         ("", "found the end", ""),
         ("(" * 400 + "x", "nested too deeply", "("),
@@ -75,6 +86,45 @@ def test_an_error_points_at_its_cause(expression, problem, culprit):
         jit.elementwise(expression)
     _, line, pointer = str(caught.value).split("\n")
     assert line[pointer.index("^") : len(pointer)] == culprit
+
+
+def formulas():
+    """Text that Python reads too, with brackets only here and there."""
+    operators = ["+", "-", "*", "/", "//", "%", "**", "<", "<=", ">", "==", "!="]
+    leaves = st.sampled_from(["x", "y", "x", "y", "2", "3", "0.5", "1e-3", "1."])
+    return st.recursive(
+        leaves,
+        lambda inner: st.one_of(
+            st.tuples(inner, st.sampled_from(operators), inner).map(" ".join),
+            st.builds("({} {} {})".format, inner, st.sampled_from(operators), inner),
+            st.builds("{}({})".format, st.sampled_from(["-", "abs", "floor", "tanh"]), inner),
+            st.builds("-{}".format, inner),
+        ),
+        max_leaves=7,
+    )
+
+
+@settings(drawing("cpu"), max_examples=600)
+@given(formulas())
+def test_a_drawn_formula_means_what_it_does_in_pytorch_or_is_refused(formula):
+    values = torch.tensor([-7.0, -2.0, -0.75, 0.25, 1.0, 2.0, 3.5], dtype=torch.float64)
+    x, y = torch.cartesian_prod(values, values).T
+    names = {"x": x, "y": y, "abs": abs, "floor": torch.floor, "tanh": torch.tanh}
+    torch.set_default_dtype(torch.float64)
+    try:
+        expected = eval(formula, names)
+    except (ArithmeticError, RuntimeError, TypeError):
+        expected = None
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assume(isinstance(expected, torch.Tensor) and not expected.is_complex())
+    try:
+        found = jit.elementwise(formula, ("x", "y"))(x, y)
+    except jit.ExpressionError as refusal:
+        assert "join with" in str(refusal) or "two tests" in str(refusal)  # noqa: PT017
+        return
+    finite = expected.isfinite()
+    assert_close(found[finite], expected[finite].double())
 
 
 def test_bad_arguments():

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch.utils.cpp_extension
 
-from support import environment, run_python
+from support import environment, run, run_python
 from warpsmith import jit
 from warpsmith._native import toolchain
 from warpsmith.jit import _extension_build
@@ -113,6 +113,30 @@ def test_files_are_rebuilt_when_a_header_changes_and_only_then(tmp_path, capsys)
     assert after_writing(100, 0) == (101, False)
     assert after_writing(200, 0) == (200, True)
     assert after_writing(200, 50) == (250, True)
+
+
+@pytest.mark.parametrize(
+    ("start", "flags"),
+    [
+        ("#include <answer.h>", ["-isystem", "first", "-isystem", "second"]),
+        ("#define NAME <answer.h>\n#include NAME", ["-Ifirst", "-Isecond"]),
+        ("", ["-Wp,-Ifirst,-Isecond", "-include", "answer.h"]),
+    ],
+)
+def test_a_header_that_is_edited_or_hidden_is_read_again(start, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, answer in (("second", 10), ("second", 20), ("first", 30)):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "answer.h").write_text(f"#define ANSWER {answer}")
+        assert inline(f"{start}\n{MODULE}", extra_cflags=flags).answer() == answer
+
+
+def test_a_changed_static_library_is_linked_again(tmp_path):
+    for answer in (10, 20):
+        (tmp_path / "x.cpp").write_text(f"int linked() {{ return {answer}; }}")
+        run("sh", "-c", "c++ -fPIC -c x.cpp && ar rcs libx.a x.o", cwd=tmp_path)
+        source = f"int linked();\n{answering('linked()')}"
+        assert inline(source, extra_ldflags=[f"-L{tmp_path}", "-lx"]).answer() == answer
 
 
 @pytest.mark.parametrize(

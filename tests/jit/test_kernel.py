@@ -160,7 +160,7 @@ def test_a_compile_error_is_short_and_shows_the_users_line(source, name, message
     assert len(str(caught.value).splitlines()) < 7 and "error" in caught.value.log
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 def test_a_file_as_people_save_it(encoding, tmp_path, kernel_device):
     file = tmp_path / "my kérnel.cu"
     text = "// déjà vu\n#define TWO \\\n 2\n__global__ void k(int* out) { *out = TWO; } // end"
@@ -187,6 +187,43 @@ def test_only_a_change_of_contents_compiles_again(tmp_path, monkeypatch):
     with pytest.raises(jit.CompileError, match=r"type\.h, line 1"):
         dtype_after("using T = flot;")
     assert dtype_after("using T = short;") == (torch.int16, 3)
+
+
+def test_a_file_in_utf_16_is_named_as_such(tmp_path):
+    (tmp_path / "k.cu").write_text("__global__ void k() {}", "utf-16")
+    with pytest.raises(jit.CompileError, match="Save it as UTF-8"):
+        jit.kernel(tmp_path / "k.cu", "k")
+
+
+@pytest.mark.parametrize(
+    ("header", "start", "options"),
+    [
+        ("type.h", '#include "type.h"', []),
+        ("my inc/type.h", "#include <type.h>", ["--include-path=my inc"]),
+        ("my inc/type.h", "#include <type.h>", ["-I", "my inc"]),
+        ("type.h", "", ["--pre-include=type.h"]),
+        ("my inc/type.h", '#define NAME "type.h"\n#include NAME', ["-Imy inc"]),
+    ],
+)
+def test_any_header_that_was_read_is_watched(header, start, options, tmp_path, monkeypatch):
+    def dtype_in(folder, name):
+        (tmp_path / folder / "my inc").mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / header).write_text(f"using T = {name};")
+        monkeypatch.chdir(tmp_path / folder)
+        kernel = jit.kernel(f"{start}\n__global__ void k(T* x) {{}}", "k", options=options)
+        return kernel.parameters[0].dtype
+
+    found = [dtype_in(*each) for each in (("a", "float"), ("a", "short"), ("b", "int"))]
+    assert found == [torch.float32, torch.int16, torch.int32]
+
+
+def test_a_new_header_that_hides_the_old_one_is_read(tmp_path):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for folder, name, dtype in (folders[1], "int", torch.int32), (folders[0], "char", torch.int8):
+        folder.mkdir()
+        (folder / "type.h").write_text(f"using T = signed {name};")
+        source = "#include <type.h>\n__global__ void k(T* x) {}"
+        assert jit.kernel(source, "k", include_paths=folders).parameters[0].dtype == dtype
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx():

@@ -87,7 +87,17 @@ def test_a_temporary_cache_that_others_can_write_is_not_trusted(tmp_path, monkey
     planted = tmp_path / f"warpsmith-{os.getuid()}"
     (planted / "ready" / "entry").mkdir(parents=True)
     planted.chmod(0o777)
+    with pytest.warns(RuntimeWarning, match="another account can write"):
+        assert cache.find("entry") is None
+
+
+def test_a_build_that_others_can_write_is_replaced():
+    folder = build_entry(lambda work, destination: (destination / "code").write_text("ours"))
+    (folder / "code").chmod(0o666)
+    (folder / "code").write_text("theirs")
     assert cache.find("entry") is None
+    build_entry(lambda work, destination: (destination / "code").write_text("ours"))
+    assert (cache.find("entry") / "code").read_text() == "ours"
 
 
 def test_an_unwritable_chosen_cache_names_the_remedy(tmp_path, monkeypatch):

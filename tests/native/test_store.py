@@ -106,8 +106,53 @@ def test_the_entries_unused_for_longest_make_room(folder, monkeypatch):
     assert was_built(size=99_000) and not was_built(size=99_000)  # the newest always stays
 
 
+def test_other_peoples_files_are_left_alone(folder, monkeypatch):
+    monkeypatch.setenv("WARPSMITH_CACHE_SIZE", "1")
+    names = ["1" * 16, "2" * 16 + ".txt", "3" * 16 + "/manifest.json", "4" * 16 + ".old/data"]
+    files = [place / name for place in (folder, folder.parent) for name in names]
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("theirs")
+    assert was_built() and main(["cache", "--clear"]) == 0
+    assert {file.read_text() for file in files} == {"theirs"} and not (folder / KEY).exists()
+
+
+@pytest.mark.parametrize("part", ["..", ".", "../.."])
+@pytest.mark.parametrize("mode", [0o777, 0o757])
+def test_a_cache_that_others_can_write_gives_way(part, mode, folder, tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    assert was_built()
+    (folder / part).chmod(mode)
+    with pytest.warns(RuntimeWarning, match="uses a private cache in place of .*my caché"):
+        assert was_built() and not was_built()
+    assert (home / "warpsmith" / "jit" / KEY).is_dir()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
+@pytest.mark.parametrize(("owner", "group", "mode"), [(4321, 0, 0o755), (0, 4321, 0o2775)])
+def test_so_does_a_strangers_or_a_groups(owner, group, mode, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert was_built()
+    os.chown(folder.parent, owner, group)
+    folder.parent.chmod(mode)
+    with pytest.warns(RuntimeWarning, match="another account can write"):
+        assert was_built()
+
+
+def test_an_entry_is_private_under_any_umask_or_else_rebuilt(folder):
+    umask = os.umask(0)
+    try:
+        assert was_built() and not was_built()
+    finally:
+        os.umask(umask)
+    (folder / KEY / "code").chmod(0o666)
+    assert was_built() and not was_built()
+
+
 def test_the_command(folder, capsys, monkeypatch):
     was_built(size=5000)
+    (folder.parent / "ready").mkdir()
     (folder.parent / "ready" / "library").write_text("ours")
     for flags, entries in (([], 1), (["--clear"], 0)):
         assert main(["cache", "--json", *flags]) == 0

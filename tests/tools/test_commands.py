@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import re
 import sys
 import time
 
@@ -164,9 +165,9 @@ def test_the_demo_learns_and_says_what_ran(any_device):
     output = run(
         sys.executable, ROOT / "examples/digits.py", "--epochs", "8", **({} if on_gpu else NO_GPU)
     ).stdout
-    accuracies = [float(line.split()[1].rstrip("%")) for line in output.splitlines()[3:5]]
-    assert min(accuracies) > 90
-    assert ("fallback" in output, "vectorized" in output) == (not on_gpu, on_gpu)
+    assert min(map(float, re.findall(r"([\d.]+)%", output))) > 90 and "silu_mul" in output
+    assert ("fall back" in output, "warpsmith's kernels" in output) == (not on_gpu, on_gpu)
+    assert len(output.splitlines()) < 8 and "build" not in output
 
 
 def test_every_case_can_be_sent_to_a_process_that_compiles():
@@ -177,5 +178,5 @@ def test_every_case_can_be_sent_to_a_process_that_compiles():
 def test_the_demo_ends_with_an_optimised_model(any_device):
     example = ROOT / "examples/optimize_model.py"
     printed = run(sys.executable, example, **({} if any_device == "cuda" else NO_GPU)).stdout
-    assert "LlamaAttention" in printed and "Forward and backward, ms" in printed
-    assert ("not warpsmith's" in printed) == (any_device == "cpu")
+    assert "LlamaAttention" in printed and len(printed.splitlines()) < 12
+    assert ("Forward and backward, ms" in printed) == (any_device == "cuda")

@@ -6,49 +6,65 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from . import trust
 from .errors import BuildError, UnavailableError
 
-
-def _is_ours(folder: Path) -> bool:
-    """Code is loaded from here, so in a shared place nobody else may be able to write to it."""
-    try:
-        status = folder.lstat()
-    except OSError:
-        return True
-    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+_PARTS = ("ready", "work", "jit")
 
 
-def roots() -> list[Path]:
-    """WARPSMITH_CACHE_DIR; else the user's cache and, should that be read-only, a temporary one."""
-    if chosen := os.environ.get("WARPSMITH_CACHE_DIR"):
-        return [Path(os.path.abspath(os.path.expanduser(chosen)))]
+def _is_trusted(root: Path) -> bool:
+    folders = (root, *(root / part for part in _PARTS))
+    exposed = next(filter(None, map(trust.exposed_part, folders)), None)
+    if exposed is not None:
+        warnings.warn(
+            f"warpsmith uses a private cache in place of {root}, because another account can write"
+            f" to {exposed}. Take that access away, or choose a folder of your own.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return exposed is None
+
+
+def roots(chosen: Path | str | None = None) -> list[Path]:
+    """The chosen folder or WARPSMITH_CACHE_DIR; else the user's cache and, should that be
+    read-only, a temporary one. Code is loaded from them, so none is one that others can write to.
+    """
+    for given in filter(None, (chosen, os.environ.get("WARPSMITH_CACHE_DIR"))):
+        if _is_trusted(root := Path(os.path.abspath(os.path.expanduser(given)))):
+            return [root]
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "warpsmith")
     if sys.platform == "win32":
         return [home]
-    temporary = Path(tempfile.gettempdir(), f"warpsmith-{os.getuid()}")
-    return [home, temporary] if _is_ours(temporary) else [home]
+    temporary = Path(tempfile.gettempdir(), f"warpsmith-{os.geteuid()}")
+    return [root for root in (home.absolute(), temporary) if _is_trusted(root)]
 
 
 def find(name: str) -> Path | None:
-    return next((path for root in roots() if os.path.isdir(path := root / "ready" / name)), None)
+    found = (root / "ready" / name for root in roots())
+    return next((path for path in found if os.path.isdir(path) and trust.is_sealed(path)), None)
 
 
-def writable_root() -> Path:
-    problem = None
-    for root in roots():
+def writable_root(chosen: Path | None = None, parts: Sequence[str] = _PARTS) -> Path:
+    problem: object = "other accounts can write to each place that was tried"
+    for root in roots(chosen):
         try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for folder in ("ready", "work"):
-                (root / folder).mkdir(exist_ok=True)
-                tempfile.TemporaryFile(dir=root / folder).close()
-            return root
+            for folder in (*reversed(root.parents), root):
+                if not folder.is_dir():
+                    folder.mkdir(mode=0o700 if folder == root else 0o755, exist_ok=True)
+            for part in parts:
+                (root / part).mkdir(mode=0o755, exist_ok=True)
+                tempfile.TemporaryFile(dir=root / part).close()
         except OSError as error:
             problem = error
+            continue
+        if _is_trusted(root):  # someone else may have made it first
+            return root
     raise UnavailableError(
         f"The cache folder cannot be written ({problem}). Set WARPSMITH_CACHE_DIR to one that can."
     )
@@ -79,9 +95,10 @@ def _work_folder(parent: Path) -> Iterator[Path]:
 
     A killed build's compilers may still be writing there, so the next one starts elsewhere.
     """
-    parent.mkdir(exist_ok=True)
-    marker = next(parent.glob("*/ended"), None)
+    parent.mkdir(mode=0o700, exist_ok=True)
+    marker = None if trust.exposed_part(parent) else next(parent.glob("*/ended"), None)
     if marker is None:
+        parent.chmod(0o700)
         for abandoned in parent.iterdir():
             shutil.rmtree(abandoned, ignore_errors=True)
         marker = Path(tempfile.mkdtemp(dir=parent), "ended")
@@ -111,6 +128,7 @@ def build_once(
     root = writable_root()
     ready = root / "ready" / name
     with taking_turns(root / "work" / f"{work_key}.lock", what):
+        replace = replace or (ready.is_dir() and not trust.is_sealed(ready))
         if ready.is_dir() and not replace:
             return ready
         say(f"building {what}")
@@ -121,6 +139,7 @@ def build_once(
                 shutil.rmtree(leftover, ignore_errors=True)
             staged.mkdir()
             build(work / "build", staged)
+            trust.seal(staged)
             if replace and ready.exists():
                 ready.rename(replaced)
             try:

@@ -85,7 +85,7 @@ def _fill_in(report: Status) -> str | None:
     library = loader.find_library()
     if library is None:
         return loader.why_no_library()
-    report["cache"] = str(cache.roots()[0])
+    report["cache"] = next(map(str, cache.roots()), None)
     report["architectures"] = library.manifest.architectures
     report["cmake_prefix"] = str(library.prefix)
     if not has_gpu:

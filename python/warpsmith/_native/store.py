@@ -11,19 +11,22 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
-from . import cache
+from . import cache, trust
 
 Loaded = TypeVar("Loaded")
-# Fills its first folder, which will then be renamed to the second. Returns the files that it read.
+# Fills its first folder, which will then be renamed to the second. Returns the files that it
+# depends on. One may be absent, and a relative one is looked for from each process's own folder.
 Builder = Callable[[Path, Path], Iterable[Path]]
 
 _MANIFEST = "manifest.json"
+# Only folders that hold this file are ever evicted: the cache may lie among other people's.
+_MARK = "made-by-warpsmith"
 _DEFAULT_LIMIT = "2G"
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
@@ -40,23 +43,31 @@ def hash_of(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
+def _hash_if_there(file: Path) -> str | None:
+    return hash_of(file) if file.is_file() else None
+
+
 def _is_good(entry: Path) -> bool:
     try:
-        hashes = json.loads((entry / _MANIFEST).read_bytes())
-        return bool(hashes) and all(hash_of(entry / name) == hashes[name] for name in hashes)
-    except (OSError, ValueError, TypeError):
+        manifest = json.loads((entry / _MANIFEST).read_bytes())
+        return (
+            trust.is_sealed(entry)
+            and all(hash_of(entry / name) == was for name, was in manifest["files"].items())
+            and all(_hash_if_there(Path(name)) == was for name, was in manifest["inputs"].items())
+        )
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
         return False
 
 
 def _write_manifest(staged: Path, inputs: Iterable[Path], began_ns: int) -> None:
-    hashes = {file.name: hash_of(file) for file in staged.iterdir() if file.is_file()}
+    files = {file.name: hash_of(file) for file in staged.iterdir() if file.is_file()}
+    hashes = {str(file): _hash_if_there(file) for file in inputs}
     now_ns = _file_clock(staged)
-    for file in inputs:
-        if staged not in file.parents:
-            # One that was saved during the build may have been read before that.
-            hashed = hash_of(file)
-            hashes[str(file)] = "" if began_ns < file.stat().st_mtime_ns <= now_ns else hashed
-    (staged / _MANIFEST).write_text(json.dumps(hashes))
+    for name, hashed in hashes.items():
+        # One that was saved during the build may have been read before that.
+        if hashed and began_ns < os.stat(name).st_mtime_ns <= now_ns:
+            hashes[name] = ""
+    (staged / _MANIFEST).write_text(json.dumps({"files": files, "inputs": hashes}))
 
 
 def _file_clock(folder: Path) -> int:
@@ -74,8 +85,10 @@ def _build(entry: Path, build: Builder) -> None:
     # A folder of its own: a killed build's compilers may still be writing to the last one.
     staged = Path(tempfile.mkdtemp(prefix=f"{entry.name}.", dir=entry.parent))
     try:
+        (staged / _MARK).touch()
         began_ns = _file_clock(staged)
         _write_manifest(staged, build(staged, entry), began_ns)
+        trust.seal(staged)
         staged.chmod(0o755)
         _remove(entry)
         staged.rename(entry)
@@ -95,12 +108,12 @@ def obtain(
 ) -> Loaded:
     """`load(entry)` for the entry named by the digest `key`, built first unless it is good."""
     limit = size_limit()
-    for folder in (place / "jit" for place in ([root] if root else cache.roots())):
+    for folder in (place / "jit" for place in cache.roots(root)):
         if not os.access(folder, os.W_OK) and _is_good(folder / key):
             return load(folder / key)
 
-    folder = (root or cache.writable_root()) / "jit"
-    (folder / "locks").mkdir(parents=True, exist_ok=True)
+    folder = cache.writable_root(root, ["jit"]) / "jit"
+    (folder / "locks").mkdir(mode=0o755, exist_ok=True)
     entry = folder / key
     with cache.taking_turns(_lock_file(folder, key), what):
         was_good = _is_good(entry)
@@ -123,8 +136,8 @@ def size_of(folder: Path) -> int:
     return total
 
 
-def entries(folder: Path) -> Iterator[Path]:
-    return folder.glob("[0-9a-f]" * 16)
+def entries(folder: Path, suffix: str = "") -> list[Path]:
+    return [mark.parent for mark in folder.glob(f"{'[0-9a-f]' * 16}{suffix}/{_MARK}")]
 
 
 def _remove_unless_in_use(path: Path) -> bool:
@@ -145,7 +158,7 @@ def _last_use(entry: Path) -> float:
 
 def shrink(folder: Path, limit: int, keep: Path | None = None) -> None:
     """Removes what killed builds left, then the entries unused for longest until the rest fit."""
-    for staged in folder.glob("[0-9a-f]" * 16 + ".*"):
+    for staged in entries(folder, ".*"):
         _remove_unless_in_use(staged)
     sizes = {entry: size_of(entry) for entry in entries(folder)}
     total = sum(sizes.values())

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    roots = cache.roots()
+    roots = cache.roots() or [cache.writable_root()]
     folders = [root / "jit" for root in roots]
     if options.clear:
         for folder in folders:

@@ -50,6 +50,8 @@ class Specialisation(NamedTuple):
 
 def _literal(value: float) -> str:
     rounded = ctypes.c_float(value).value
+    if math.isnan(rounded):
+        return "not_a_number()"
     if math.isinf(rounded):
         return "minus_infinity()" if rounded < 0 else "-minus_infinity()"
     return f"{rounded!r}F"

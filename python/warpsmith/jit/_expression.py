@@ -9,17 +9,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
+import torch
+
 from ._functions import ALIASES, FUNCTIONS
 
 CONSTANTS = {"pi": math.pi, "M_PI": math.pi, "inf": math.inf, "INFINITY": math.inf}
 
 _TOKEN = re.compile(
-    r"(?P<space>\s+|//.*|/\*[\s\S]*?\*/)"
+    r"(?P<space>\s+|#.*|/\*[\s\S]*?\*/)"
     r"|(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?[fF]?)"
-    r"|(?P<name>[^\W\d]\w*)|(?P<symbol>\*\*|[<>=!]=|&&|\|\||[-+*/<>!?:(),])|(?P<other>.)"
+    r"|(?P<name>[^\W\d]\w*)|(?P<symbol>\*\*|//|[<>=!]=|&&|\|\||[-+*/%<>!?:(),])|(?P<other>.)"
 )
+_COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+_TESTS = (*_COMPARISONS, "&&", "||", "!")
 # From the loosest binding to the tightest.
-_BINARY = (("||",), ("&&",), ("==", "!="), ("<", "<=", ">", ">="), ("+", "-"), ("*", "/"))
+_BINARY = (("||",), ("&&",), _COMPARISONS, ("+", "-"), ("*", "/", "//", "%"))
+# Given booleans, these give a boolean in PyTorch.
+_KEEP_BOOLEAN = ("*", "max", "min", "fmax", "fmin", "where", "sign", "abs")
 _DEEPEST = 40
 _MOST_TOKENS = 1000
 
@@ -37,10 +43,15 @@ class Node:
     value: str | float | None = None
     # Equal for equal trees, and found without walking them.
     identity: int = field(init=False)
+    # Whether PyTorch's result would have dtype bool.
+    is_boolean: bool = field(init=False)
 
     def __post_init__(self) -> None:
         key = (self.function, repr(self.value), *(operand.identity for operand in self.operands))
         object.__setattr__(self, "identity", _identities.setdefault(key, next(_counter)))
+        values = self.operands[self.function == "where" :]
+        keeps = self.function in _KEEP_BOOLEAN and all(value.is_boolean for value in values)
+        object.__setattr__(self, "is_boolean", self.function in _TESTS or keeps)
 
 
 _identities: dict[tuple[object, ...], int] = {}
@@ -52,8 +63,12 @@ def number(value: float) -> Node:
 
 
 def apply(function: str, *operands: Node) -> Node:
-    if function == "neg" and isinstance(operands[0].value, float):
-        return number(-operands[0].value)
+    if function not in _TESTS and all(operand.function == "number" for operand in operands):
+        # Python works these out in float64 before PyTorch sees them: 1 - 0.99999999 is not 0.
+        values = [torch.tensor(x.value, dtype=torch.float64, device="cpu") for x in operands]
+        return number(FUNCTIONS[function].torch(*values).item())
+    if function == "pow" and operands[1].value in (0.5, -0.5):  # as PyTorch, at -inf too
+        return Node("sqrt" if operands[1].value == 0.5 else "rsqrt", operands[:1])
     if function == "pow" and operands[1].value in (2.0, 3.0):  # powf is a long routine
         square = Node("*", (operands[0], operands[0]))
         return square if operands[1].value == 2 else Node("*", (square, operands[0]))
@@ -80,7 +95,7 @@ class _Token(NamedTuple):
 
 
 class _Parser:
-    """Recursive descent, with C's precedence and Python's `**`."""
+    """Recursive descent, with Python's precedence, and C's for what only C has."""
 
     def __init__(self, text: str, names: Mapping[str, Node]) -> None:
         self.text, self.names, self.depth = text, names, 0
@@ -131,9 +146,12 @@ class _Parser:
         if level == len(_BINARY):
             return self.unary()
         left = self.binary(level + 1)
-        while operator := self.take(*_BINARY[level]):
-            left = apply(operator, left, self.binary(level + 1))
-            if "<" in _BINARY[level] and self.tokens[-1].text in _BINARY[level]:
+        while self.tokens[-1].text in _BINARY[level]:
+            operator, right = self.tokens.pop(), self.binary(level + 1)
+            if operator.text == "+" and left.is_boolean and right.is_boolean:
+                self.fail(operator, "PyTorch adds two tests as ||; to count, write 1 * (a) + (b)")
+            left = apply(operator.text, left, right)
+            if operator.text in _COMPARISONS and self.tokens[-1].text in _COMPARISONS:
                 self.fail(self.tokens[-1], "C and Python read a chain differently; join with &&")
         return left
 
@@ -158,6 +176,8 @@ class _Parser:
             self.unexpected("a number, a name or `(`")
         self.tokens.pop()
         if token.kind == "number":
+            if re.fullmatch(r"0+[1-9]\d*", token.text):
+                self.fail(token, "C reads a leading 0 as octal; leave it out")
             return number(float(token.text.rstrip("fF")))
         if self.take("("):
             return self.call(token)

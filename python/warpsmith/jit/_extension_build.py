@@ -11,7 +11,7 @@ import shlex
 import shutil
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -147,7 +147,7 @@ class Commands:
                     f"/Fo{output}",
                 ]
             else:
-                flags += [f"-std={_standard()}", "-MMD", "-MF", read, "-o", str(output)]
+                flags += [f"-std={_standard()}", "-MD", "-MF", read, "-o", str(output)]
             return [self.host, *flags, *self.extension.cflags, "-c", str(source)]
 
         assert self.cuda is not None
@@ -159,7 +159,7 @@ class Commands:
         if not re.search(r"(^| )--?(arch|gencode|gpu-architecture|generate-code)\b", given):
             supported = toolchain.supported_capabilities(self.cuda.nvcc)
             flags += gencode_flags(architectures.choose(supported))
-        flags += [*self._preprocessor_flags(), *self.extension.cuda_cflags, "-MMD", "-MF", read]
+        flags += [*self._preprocessor_flags(), *self.extension.cuda_cflags, "-MD", "-MF", read]
         return [*self.cuda.command, *flags, "-c", str(source), "-o", str(output)]
 
     def link(self, objects: Sequence[Path], output: Path) -> list[str]:
@@ -186,6 +186,7 @@ class Commands:
         return [
             self.host,
             "-shared",
+            "-Wl,-t",  # lists the files that it reads
             "-o",
             str(output),
             *map(str, objects),
@@ -202,7 +203,26 @@ def files_read(listing: Path) -> list[Path]:
     else:
         words = re.split(r"(?<!\\)\s+", text.replace("\\\n", " "))
         names = [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words]
-    return [Path(name).absolute() for name in names if os.path.isfile(name)]
+    return [Path(name) for name in names if os.path.isfile(name)]
+
+
+def files_linked(trace: str, flags: Sequence[str]) -> list[Path]:
+    """Those whose code is copied in. Linkers write `lib.a`, `lib.a(x.o)` or `(lib.a)x.o`."""
+    names = [re.sub(r"^\((.*)\).*|\([^/]*\)$", r"\1", line) for line in trace.splitlines()]
+    files = (Path(name) for name in (*names, *flags) if os.path.isfile(name))
+    return [file for file in files if ".so" not in file.suffixes]
+
+
+def _namesakes(extension: Extension, read: Collection[Path]) -> set[Path]:
+    """Where a new file could be found ahead of one of the user's that was read."""
+    flags = (*extension.cflags, *extension.cuda_cflags, *extension.ldflags)
+    words = (word for flag in flags for word in re.split("[,=]", flag))
+    named = (re.sub(r"^-(?:[IL]|isystem|iquote)", "", word) for word in words)
+    folders = {*extension.includes, *(Path(name) for name in named if os.path.isdir(name))}
+    folders |= {unit.content.parent for unit in extension.units if isinstance(unit.content, Path)}
+    own = [(file, folder) for file in read for folder in folders if folder in file.parents]
+    folders |= {Path(), *(file.parent for file, _ in own)}
+    return {other / file.relative_to(folder) for file, folder in own for other in folders}
 
 
 class Build:
@@ -229,7 +249,7 @@ class Build:
         source.write_text("\n".join(parts), "utf-8", errors="replace")
         return source
 
-    def _run(self, command: Sequence[str]) -> None:
+    def _run(self, command: Sequence[str]) -> str:
         # The caller's folder, to which the paths in its flags are relative.
         finished = tools.run_tool(
             command, Path.cwd(), {**self.commands.environment, "LANGUAGE": "en"}
@@ -238,8 +258,9 @@ class Build:
             print(shlex.join(command), finished.stdout, sep="\n", file=sys.stderr)
         if finished.returncode != 0:
             raise compile_error(self.extension.name, finished.stdout, self.own)
+        return finished.stdout
 
-    def _compile(self, unit: Unit, source: Path, output: Path) -> None:
+    def _compile(self, unit: Unit, source: Path, output: Path) -> str:
         is_inline_cuda = unit.is_cuda and not isinstance(unit.content, Path)
         if is_inline_cuda and (text := lightened(source.read_text("utf-8"))):
             light = source.with_stem(f"{source.stem}_light")
@@ -249,7 +270,7 @@ class Build:
         return self._run(self.commands.compile(source, unit.is_cuda, output))
 
     def run(self) -> list[Path]:
-        """Returns the files that it read."""
+        """Returns the files that the result depends on."""
         cache.say(f"building {self.extension.name}")
         self.work.mkdir()
         units = self.extension.units
@@ -259,12 +280,13 @@ class Build:
         with ThreadPoolExecutor(tools.job_count()) as pool:
             list(pool.map(self._compile, units, files, objects))
         linked = self.work / ("linked.pyd" if toolchain.WINDOWS else "linked.so")
-        self._run(self.commands.link(objects, linked))
+        trace = self._run(self.commands.link(objects, linked))
 
         read = {file for output in objects for file in files_read(Path(f"{output}.d"))}
         read |= {unit.content for unit in units if isinstance(unit.content, Path)}
-        read |= {Path(flag).absolute() for flag in self.extension.ldflags if os.path.isfile(flag)}
+        read |= set(files_linked(trace, self.extension.ldflags))
+        read = {file for file in read if not {_TORCH, self.staged} & set(file.parents)}
         # A process never loads one path twice, so the name must change with the contents.
         linked.rename(self.staged / f"library_{sources.digest(linked.read_bytes())}{linked.suffix}")
         shutil.rmtree(self.work)
-        return [file for file in read if _TORCH not in file.parents]
+        return [*read, *_namesakes(self.extension, read)]

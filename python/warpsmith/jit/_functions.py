@@ -48,6 +48,10 @@ FUNCTIONS = {
     "-": Function("{0} - {1}", torch.sub, ("g", "-g")),
     "*": Function("{0} * {1}", torch.mul, ("g * b", "g * a")),
     "/": Function("{0} / {1}", torch.div, ("g / b", "-g * (r / b)")),
+    "//": Function(
+        "floor_divide({0}, {1})", lambda a, b: torch.div(a, b, rounding_mode="floor"), (None, None)
+    ),
+    "%": Function("floor_remainder({0}, {1})", torch.remainder, ("g", "-g * (a // b)")),
     "neg": Function("-{0}", torch.neg, ("-g",)),
     "<": _test("<", torch.lt),
     "<=": _test("<=", torch.le),

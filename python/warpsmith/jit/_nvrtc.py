@@ -1,9 +1,12 @@
 """Compiles one kernel with NVRTC, which comes with PyTorch and needs no other tool."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+import tempfile
+import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,7 +15,7 @@ from typing import Any
 from .._native import sources, store, toolchain
 from .._native.errors import UnavailableError
 from ._signature import TABLE_NAME, Parameter, read_signature
-from ._source import CompileError, compile_error, line_directive, read_source
+from ._source import CompileError, compile_error, line_directive
 
 _SOURCE_FILE = "kernel.cu"
 _NAME_FILE = "the kernel's name"
@@ -87,16 +90,6 @@ def _target(capability: str) -> str:
     return f"compute_{max(older for older in supported if older < number)}"
 
 
-def _headers_of(text: str, folders: Sequence[Path], seen: set[Path]) -> Iterator[Path]:
-    """Those that `text` may include from `folders`, whatever its conditions come to."""
-    for name in re.findall(r'^\s*#\s*include\s*["<]([^">]+)', text, re.M):
-        for header in (Path(os.path.normpath(folder / name)) for folder in folders):
-            if header not in seen and header.is_file():
-                seen.add(header)
-                yield header
-                yield from _headers_of(read_source(header), [header.parent, *folders], seen)
-
-
 def _fetch(handle: object, what: str) -> bytes:
     nvrtc = _nvrtc()
     buffer = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(handle)[1])
@@ -131,9 +124,12 @@ def _failure(program: Program, log: str, shown_as: Path) -> CompileError:
     return error
 
 
-def _build(program: Program, target: str, staged: Path, final: Path) -> list[Path]:
+@contextlib.contextmanager
+def _compiling(
+    program: Program, target: str, shown_as: Path, *extra: str
+) -> Iterator[tuple[Any, Any]]:
+    """Runs NVRTC, and gives its handle and its result."""
     nvrtc = _nvrtc()
-    shown_as = program.file or final / _SOURCE_FILE
     text = "\n".join(
         [
             # First, so that the user's macros cannot reach into them.
@@ -161,31 +157,49 @@ def _build(program: Program, target: str, staged: Path, final: Path) -> list[Pat
     options += [] if "-G" in options else ["-lineinfo"]
     options += [] if any("-std" in option for option in options) else ["-std=c++17"]
     options += [f"-I{folder}" for folder in (*own_folders, *_toolkit_headers())]
+    options += extra
 
     names = [name.encode() for name in _STANDARD_HEADERS]
-    expression = f"&{program.name}".encode()
+    source = text.encode(errors="surrogateescape")
     handle = nvrtc.nvrtcCreateProgram(
-        text.encode(errors="replace"), _SOURCE_FILE.encode(), len(names), [b""] * len(names), names
+        source, _SOURCE_FILE.encode(), len(names), [b""] * len(names), names
     )[1]
     try:
-        nvrtc.nvrtcAddNameExpression(handle, expression)
+        nvrtc.nvrtcAddNameExpression(handle, f"&{program.name}".encode())
         (result,) = nvrtc.nvrtcCompileProgram(handle, len(options), [*map(os.fsencode, options)])
+        yield handle, result
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)
+
+
+def _headers_read(program: Program, target: str) -> list[Path] | None:
+    """As NVRTC's own preprocessor finds them now, in some 30 ms. None if it does not tell."""
+    with tempfile.TemporaryDirectory() as folder:
+        listing = Path(folder, "listing")
+        asking = "-Xcudafe=--dependencies", f"-Xcudafe=--output={listing}"
+        with _compiling(program, target, Path(_SOURCE_FILE), *asking):
+            rules = os.fsdecode(listing.read_bytes()).splitlines() if listing.exists() else []
+    files = (Path(rule.partition(": ")[2]).absolute() for rule in rules[1:])
+    return [file for file in files if file.is_file()] or None
+
+
+def _build(program: Program, target: str, staged: Path, final: Path) -> None:
+    nvrtc = _nvrtc()
+    shown_as = program.file or final / _SOURCE_FILE
+    with _compiling(program, target, shown_as) as (handle, result):
         log = _fetch(handle, "ProgramLog").decode(errors="replace").rstrip("\0")
         if result != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise _failure(program, log or result.name, shown_as)
-        symbol = nvrtc.nvrtcGetLoweredName(handle, expression)[1].decode()
+        symbol = nvrtc.nvrtcGetLoweredName(handle, f"&{program.name}".encode())[1].decode()
         ptx = _fetch(handle, "PTX")
         image = _fetch(handle, "CUBIN") if target.startswith("sm_") else ptx
-    finally:
-        nvrtc.nvrtcDestroyProgram(handle)
 
     table = re.search(rb".*%s\[.*" % TABLE_NAME.encode(), ptx)
     assert table is not None
     facts = {"symbol": symbol, "table": table[0].decode(), "log": log}
     (staged / "facts.json").write_text(json.dumps(facts))
     (staged / "image").write_bytes(image)
-    (staged / _SOURCE_FILE).write_text(program.source, "utf-8", errors="replace")
-    return list(_headers_of(text, own_folders, set()))
+    (staged / _SOURCE_FILE).write_text(program.source, "utf-8", errors="surrogateescape")
 
 
 def _load(program: Program, entry: Path) -> Binary:
@@ -199,9 +213,13 @@ def compile_for(program: Program, capability: str) -> Binary:
     """From the cache if it is there. `capability` is such as "9.0"."""
     target = _target(capability)
     version = _nvrtc().nvrtcVersion()[1:]
-    return store.obtain(
-        sources.digest(program, target, version, sources.CSRC, store.hash_of(Path(__file__))),
-        lambda staged, final: _build(program, target, staged, final),
-        lambda entry: _load(program, entry),
-        program.name,
-    )
+    headers = _headers_read(program, target)
+
+    def build(staged: Path, final: Path) -> list[Path]:
+        _build(program, target, staged, final)
+        return headers or []
+
+    # What cannot be checked is never used twice.
+    read = headers or uuid.uuid4()
+    key = sources.digest(program, target, version, read, store.hash_of(Path(__file__)))
+    return store.obtain(key, build, lambda entry: _load(program, entry), program.name)

@@ -1,6 +1,5 @@
 """Users' source text on its way to a compiler, and the compiler's complaints on their way back."""
 
-import codecs
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -38,10 +37,11 @@ def absolute_paths(given: PathLike | Sequence[PathLike] | None) -> tuple[Path, .
 
 
 def read_source(file: Path) -> str:
-    """Bytes that are not UTF-8 can stand only in comments and strings."""
-    data = file.read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return tidied(data.decode("utf-16" if is_utf16 else "utf-8", errors="replace"))
+    """Bytes that are not UTF-8 survive, to reach the compiler as they were saved."""
+    text = file.read_text("utf-8", errors="surrogateescape")
+    if "\0" in text:
+        raise CompileError(f"{file} holds zero bytes, as UTF-16 does. Save it as UTF-8.")
+    return tidied(text)
 
 
 def line_directive(file: Path | str) -> str:
@@ -51,7 +51,9 @@ def line_directive(file: Path | str) -> str:
 
 def _quoted(text: str, line: int) -> str:
     lines = text.split("\n")
-    return f"\n{line:>6} | {lines[line - 1].strip()}" if 0 < line <= len(lines) else ""
+    if not 0 < line <= len(lines):
+        return ""
+    return f"\n{line:>6} | {lines[line - 1].strip().encode(errors='replace').decode()}"
 
 
 def _own_line_in(context: str, own: Mapping[str, tuple[str, str]]) -> str:

@@ -67,6 +67,9 @@ def _key(extension: Extension) -> str:
         "TORCH_CUDA_ARCH_LIST",
         "NVCC_PREPEND_FLAGS",
         "NVCC_APPEND_FLAGS",
+        "CPATH",
+        "CPLUS_INCLUDE_PATH",
+        "LIBRARY_PATH",
     )
     follows_gpus = extension.with_cuda and not architectures.listed()
     flags = (*extension.cflags, *extension.cuda_cflags, *extension.ldflags)

@@ -249,8 +249,8 @@ def elementwise(
 ) -> FormulaOp:
     """An op that computes `expression` of `inputs`: tensors that broadcast, or numbers.
 
-    The expression is written as in C, and all arithmetic is in float32. Gradients are derived
-    from it. A kernel is compiled at the first call with each combination of dtypes and layouts.
+    The expression means what it does in PyTorch, computed in float32. Gradients are derived from
+    it. A kernel is compiled at the first call with each combination of dtypes and layouts.
     """
     if not isinstance(expression, str):
         raise TypeError("warpsmith.jit.elementwise: `expression` is not a string")

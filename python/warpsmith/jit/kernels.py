@@ -167,11 +167,6 @@ def kernel(
         source = Path(source)
     file = None if isinstance(source, str) else Path(source).absolute()
     text = read_source(file) if file else tidied(str(source))
-    flags = [options] if isinstance(options, str) else list(options)
-    # As include paths, so that the cache watches their headers too.
-    from_flags = absolute_paths([flag[2:] for flag in flags if flag.startswith("-I")])
-    flags = [flag for flag in flags if not flag.startswith("-I")] + ["-G"] * debug
-    program = Program(
-        text, name.strip(), tuple(flags), absolute_paths(include_paths) + from_flags, file
-    )
+    flags = ([options] if isinstance(options, str) else list(options)) + ["-G"] * debug
+    program = Program(text, name.strip(), tuple(flags), absolute_paths(include_paths), file)
     return Kernel(program, constants or {}, max_registers)
