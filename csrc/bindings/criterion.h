@@ -22,11 +22,17 @@ const char* loss_refusal(const Tensor& input, const Tensor& target, c10::SymIntA
                          const OptionalTensor& weight, const c10::SymInt& classes,
                          const LossOptions& options, OptionalDtype dtype);
 
+// Raises IndexError if a loss has met a bad target on the GPU since this last did.
+void check_earlier_targets();
+
 // Each of these gives the kernels' arguments from row `first` on.
 class Criterion {
  public:
   Criterion(Call& call, const Tensor& target, const OptionalTensor& weight,
             const LossOptions& options, at::ScalarType logits_dtype, int64_t classes);
+
+  // For a forward pass: hears of the targets before it, and will report its own.
+  void watch_targets();
 
   cross_entropy::Labels labels(int64_t first = 0) const;
   // `tensor` is contiguous, with a number for each row or one for all.
@@ -48,6 +54,7 @@ class Criterion {
   LossOptions options_;
   DType dtype_;
   int64_t classes_;
+  BadIndex* bad_index_ = nullptr;
 };
 
 }  // namespace warpsmith::binding

@@ -40,6 +40,13 @@ const char* loss_refusal(const Tensor& input, const Tensor& target, c10::SymIntA
              : "the reduction or the smoothing is not valid";
 }
 
+void check_earlier_targets() {
+  int64_t target = 0;
+  TORCH_CHECK_INDEX(!take_bad_index(target),
+                    "warpsmith.cross_entropy: the `target` of an earlier loss on the GPU held ",
+                    target, "; wanted a class or `ignore_index`. That loss was NaN.");
+}
+
 Criterion::Criterion(Call& call, const Tensor& target, const OptionalTensor& weight,
                      const LossOptions& options, at::ScalarType logits_dtype, int64_t classes)
     : call_(call),
@@ -49,9 +56,15 @@ Criterion::Criterion(Call& call, const Tensor& target, const OptionalTensor& wei
       dtype_(dtype_of(logits_dtype)),
       classes_(classes) {}
 
+void Criterion::watch_targets() {
+  check_earlier_targets();
+  const Status status = bad_index_report(bad_index_);
+  TORCH_CHECK(status.ok(), "warpsmith.cross_entropy: ", status.message());
+}
+
 cross_entropy::Labels Criterion::labels(int64_t first) const {
   return {targets_.const_data_ptr<int64_t>() + first, weights_.get(), options_.ignore_index,
-          static_cast<float>(options_.smoothing)};
+          static_cast<float>(options_.smoothing), bad_index_};
 }
 
 cross_entropy::PerRow Criterion::per_row(const Tensor& tensor, int64_t first) const {
@@ -169,8 +182,9 @@ struct LossForm : Op<Self, Result(const Tensor&, const Tensor&, const OptionalTe
                     const OptionalTensor& weight, int64_t ignore_index, Name reduction,
                     double smoothing, OptionalDtype dtype) {
     constexpr bool kKeeps = !std::is_same_v<Result, Tensor>;
-    const Criterion criterion(call, target, weight, {ignore_index, reduction, smoothing},
-                              input.scalar_type(), input.size(class_dim(input)));
+    Criterion criterion(call, target, weight, {ignore_index, reduction, smoothing},
+                        input.scalar_type(), input.size(class_dim(input)));
+    criterion.watch_targets();
     const at::ScalarType result = dtype.value_or(input.scalar_type());
     const Tensor losses = criterion.new_losses(result);
     static_assert(sizeof(LogSum) == sizeof(int64_t));

@@ -1,5 +1,6 @@
 // The loss of input @ weight.T, a chunk of rows at a time. A chunk's logits are overwritten by
 // their gradient, which goes straight into the two products that need it.
+#include <ATen/Context.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/mm.h>
@@ -41,9 +42,13 @@ void multiply(Call& call, const Tensor& left, const Tensor& right, const Tensor&
 }
 
 // total = left @ right + kept * total, in float32. Only cuBLAS has that epilogue.
-void accumulate(const Call& call, const Tensor& left, const Tensor& right, int kept,
-                Tensor& total) {
-  if (left.scalar_type() != at::kFloat && call.facts().compute_capability >= 80) {
+void accumulate(Call& call, const Tensor& left, const Tensor& right, int kept, Tensor& total) {
+  if (left.scalar_type() == at::kHalf && at::globalContext().allowFP16AccumulationCuBLAS()) {
+    // PyTorch would then give cuBLAS float16 factors and sums for a float32 output.
+    const Tensor part = new_tensor(total.sizes(), at::kHalf);
+    multiply(call, left, right, {}, part);
+    kept != 0 ? total.add_(part) : total.copy_(part);
+  } else if (left.scalar_type() != at::kFloat && call.facts().compute_capability >= 80) {
     at::addmm_out(total, total, left, right, at::kFloat, kept);
   } else {
     total.addmm_(left.to(at::kFloat), right.to(at::kFloat), kept);
@@ -99,6 +104,7 @@ class Sweep {
         bias_(head.linear_bias ? head.linear_bias->contiguous() : Tensor()),
         upstream_(upstream.defined() ? upstream.contiguous() : Tensor()),
         losses_(criterion_.new_losses(loss_dtype())) {
+    if (!upstream.defined()) criterion_.watch_targets();
     if (differentiates()) prepare_gradients();
     const int64_t rows = input_.size(0);
     const int64_t length = rows_in_chunk(rows, input_.size(1), classes_);

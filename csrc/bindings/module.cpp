@@ -3,10 +3,12 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <pybind11/pybind11.h>
 #include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/backend.h"
 #include "bindings/call.h"
+#include "bindings/criterion.h"
 #include "kernels/runtime/devices.h"
 
 namespace warpsmith::binding {
@@ -199,6 +201,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("start_description", [] { thread_description() = Description(); });
   module.def("finish_description", finish_description);
   module.def("device_error", device_error);
+  module.def("check_earlier_targets", torch::wrap_pybind_function(check_earlier_targets));
 }
 
 }  // namespace warpsmith::binding

@@ -15,6 +15,8 @@ struct DeviceFacts {
   // the driver translates PTX.
   int code_capability = 0;
   bool has_hopper_kernels = false;  // the sm_90a files were built, and this GPU runs them
+  // The most blocks of any size that a cluster can have. A share of a GPU (MIG, MPS) takes fewer.
+  int cluster_blocks = 1;
 
   int64_t resident_threads() const { return int64_t{sm_count} * threads_per_sm; }
 };

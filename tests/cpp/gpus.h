@@ -11,7 +11,7 @@ namespace warpsmith {
 inline constexpr DeviceFacts kTuring{75, 40, 1024, 64 << 10, 64 << 10, 75, false};
 inline constexpr DeviceFacts kAmpere{80, 108, 2048, 163 << 10, 164 << 10, 80, false};
 inline constexpr DeviceFacts kAda{89, 128, 1536, 99 << 10, 100 << 10, 80, false};
-inline constexpr DeviceFacts kHopper{90, 132, 2048, 227 << 10, 228 << 10, 90, true};
+inline constexpr DeviceFacts kHopper{90, 132, 2048, 227 << 10, 228 << 10, 90, true, 16};
 inline constexpr DeviceFacts kBlackwell{100, 148, 2048, 227 << 10, 228 << 10, 90, false};
 inline constexpr DeviceFacts kEveryGpu[] = {kTuring, kAmpere, kAda, kHopper, kBlackwell};
 

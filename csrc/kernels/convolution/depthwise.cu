@@ -3,21 +3,40 @@
 // At 7 x 7 a thread reads 140 values for its 1,568 products, where step 3 reads two for each. The
 // multiply-add units bound large filters, and memory small ones.
 #include "kernels/convolution/channel_tile.cuh"
+#include "kernels/convolution/plain_sum.cuh"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::convolution {
 
-// Through shared memory, since a lane that read its own channel's would not coalesce.
+// Through shared memory, since a lane that read its own channel's would not coalesce. Returns
+// whether the weights that this thread copied are finite.
 template <class T, int Size>
-WS_DEVICE void stage_filters(const Problem& problem, int first_channel, float* filters) {
+WS_DEVICE bool stage_filters(const Problem& problem, int first_channel, float* filters) {
   const T* weight = static_cast<const T*>(problem.weight) + first_channel * Size;
   const int count = (problem.output.channels - first_channel) * Size;
+  bool is_finite = true;
 #pragma unroll
   for (int first = 0; first < kTileChannels * Size; first += kThreads) {
     const int i = first + threadIdx.x;
     if (i >= kTileChannels * Size) break;
-    filters[problem.turns_filter ? i + Size - 1 - 2 * (i % Size) : i] =
-        i < count ? to_float(weight[i]) : 0;
+    const float value = i < count ? to_float(weight[i]) : 0;
+    filters[problem.turns_filter ? i + Size - 1 - 2 * (i % Size) : i] = value;
+    is_finite &= isfinite(value);
+  }
+  return is_finite;
+}
+
+// For a filter that must not meet the padding's zeros.
+template <class T, int Side>
+WS_DEVICE void convolve_plainly(const Problem& problem, Place corner) {
+  const int channel = corner.channel + threadIdx.x % kWarpSize;
+#pragma unroll 1
+  for (int pixel = threadIdx.x / kWarpSize; pixel < Side * Side; pixel += kThreads / kWarpSize) {
+    const Place place{corner.image, channel, corner.y + pixel / Side, corner.x + pixel % Side};
+    if (channel < problem.output.channels && problem.output.holds(place.y, place.x)) {
+      *problem.output.at<T>(place.image, channel, place.y, place.x) =
+          from_float<T>(plain_sum<T>(problem, place));
+    }
   }
 }
 
@@ -30,12 +49,12 @@ __global__ void __launch_bounds__(kThreads, P::kBlocksAnSm)
   const Place corner = P::corner_of(problem, blockIdx.x / slabs, blockIdx.x % slabs);
   const int lane = threadIdx.x % kWarpSize;
   inputs.load(problem.input, P::input_corner(problem, corner), problem.spreads);
-  stage_filters<T, P::kFilterSize>(problem, corner.channel, filters);
+  const bool is_finite = stage_filters<T, P::kFilterSize>(problem, corner.channel, filters);
   const int channel = smaller(corner.channel + lane, problem.output.channels - 1);
   const float bias =
       problem.bias == nullptr ? 0 : to_float(static_cast<const T*>(problem.bias)[channel]);
   ptx::wait_for_copies();
-  __syncthreads();
+  if (!__syncthreads_and(is_finite)) return convolve_plainly<T, P::kSide>(problem, corner);
 
   const P patch;
   float sums[P::kRows * P::kColumns];

@@ -8,6 +8,30 @@
 
 namespace warpsmith::convolution {
 
+// This thread's part of one tap's sum again, without the products of zeros that stand for the
+// padding or fill a tile. An infinity makes those NaN.
+template <class T, class P>
+WS_DEVICE float plain_tap_sum(const Problem& problem, unsigned slabs, int tap) {
+  const P patch;
+  float sum = 0;
+  for (int64_t tile = blockIdx.x / slabs; tile < problem.places.count; tile += gridDim.x / slabs) {
+    const Place corner = P::corner_of(problem, tile, blockIdx.x % slabs);
+    const int channel = corner.channel + threadIdx.x % kWarpSize;
+#pragma unroll 1
+    for (int i = 0; i < P::kRows * P::kColumns && !isnan(sum); ++i) {
+      const int y = corner.y + patch.top + i / P::kColumns;
+      const int x = corner.x + patch.left + i % P::kColumns;
+      const int row = problem.down.source(y, tap / problem.across.taps);
+      const int column = problem.across.source(x, tap % problem.across.taps);
+      if (problem.output.holds(y, x) && problem.input.holds(row, column)) {
+        sum += to_float(*problem.input.at<T>(corner.image, channel, row, column)) *
+               to_float(*problem.output.at<T>(corner.image, channel, y, x));
+      }
+    }
+  }
+  return sum;
+}
+
 template <class T, class P>
 __global__ void __launch_bounds__(kThreads, P::kBlocksAnSm)
     depthwise_weights(const __grid_constant__ Problem problem, unsigned slabs, float* partials) {
@@ -38,9 +62,18 @@ __global__ void __launch_bounds__(kThreads, P::kBlocksAnSm)
 
   constexpr int kCount = kTileChannels * P::kFilterSize;
   float* of_warps = dynamic_shared<float>();
+  float* own = of_warps + threadIdx.x * P::kFilterSize;
+  bool has_nan = false;
 #pragma unroll
-  for (int tap = 0; tap < P::kFilterSize; ++tap)
-    of_warps[threadIdx.x * P::kFilterSize + tap] = sums[tap];
+  for (int tap = 0; tap < P::kFilterSize; ++tap) {
+    own[tap] = sums[tap];
+    has_nan |= isnan(sums[tap]);
+  }
+  // A channel that does not exist has only zeros.
+#pragma unroll 1
+  for (int tap = 0; has_nan && tap < P::kFilterSize; ++tap) {
+    if (isnan(own[tap])) own[tap] = plain_tap_sum<T, P>(problem, slabs, tap);
+  }
   __syncthreads();
   for (int i = threadIdx.x; i < kCount; i += kThreads) {
     float sum = 0;

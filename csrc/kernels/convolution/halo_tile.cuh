@@ -3,8 +3,7 @@
 #pragma once
 
 #include "device/block.cuh"
-#include "device/numeric.cuh"
-#include "kernels/convolution/launchers.h"
+#include "kernels/convolution/plain_sum.cuh"
 
 namespace warpsmith::convolution {
 
@@ -43,8 +42,10 @@ WS_DEVICE void convolve_halo_tile(const Problem& problem, const T* weight) {
     }
     __syncthreads();
   }
-  if (problem.output.holds(top + y, left + x))
-    *problem.output.at<T>(place.image, place.channel, top + y, left + x) = from_float<T>(sum);
+  if (!problem.output.holds(top + y, left + x)) return;
+  // The NaN may be an infinite weight times the padding.
+  if (isnan(sum)) sum = plain_sum<T>(problem, {place.image, place.channel, top + y, left + x});
+  *problem.output.at<T>(place.image, place.channel, top + y, left + x) = from_float<T>(sum);
 }
 
 }  // namespace warpsmith::convolution

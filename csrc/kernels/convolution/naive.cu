@@ -5,7 +5,7 @@
 #include "device/block.cuh"
 #include "device/grid.cuh"
 #include "device/reducers.cuh"
-#include "kernels/convolution/launchers.h"
+#include "kernels/convolution/plain_sum.cuh"
 #include "kernels/runtime/dispatch.cuh"
 #include "kernels/runtime/launch.h"
 
@@ -14,21 +14,9 @@ namespace warpsmith::convolution {
 template <class T>
 __global__ void __launch_bounds__(kThreads) naive(const __grid_constant__ Problem problem) {
   if (thread_in_grid() >= problem.places.count) return;
-  const auto [image, channel, y, x] = problem.places[thread_in_grid()];
-  const T* weight = static_cast<const T*>(problem.weight) + channel * problem.filter_size();
-  const int first = problem.first_input(channel);
-  float sum = problem.bias == nullptr ? 0 : to_float(static_cast<const T*>(problem.bias)[channel]);
-  for (int input = first; input < first + problem.group_inputs; ++input) {
-    for (int i = 0; i < problem.down.taps; ++i) {
-      for (int j = 0; j < problem.across.taps; ++j, ++weight) {
-        const int row = problem.down.source(y, i);
-        const int column = problem.across.source(x, j);
-        if (problem.input.holds(row, column))
-          sum += to_float(*problem.input.at<T>(image, input, row, column)) * to_float(*weight);
-      }
-    }
-  }
-  *problem.output.at<T>(image, channel, y, x) = from_float<T>(sum);
+  const Place place = problem.places[thread_in_grid()];
+  *problem.output.at<T>(place.image, place.channel, place.y, place.x) =
+      from_float<T>(plain_sum<T>(problem, place));
 }
 
 // The result that reads this input with this tap, or a negative number.

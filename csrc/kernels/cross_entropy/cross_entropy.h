@@ -8,6 +8,7 @@
 #include "core/column_block.h"
 #include "core/status.h"
 #include "kernels/rows/rows.h"
+#include "kernels/runtime/bad_index.h"
 #include "kernels/runtime/stream.h"
 
 namespace warpsmith::cross_entropy {
@@ -29,6 +30,7 @@ struct Labels {
   rows::Parameter weights;  // of the classes
   int64_t ignore_index = 0;
   float smoothing = 0;
+  BadIndex* bad_index = nullptr;  // if given, hears of a target that is no class
 };
 
 // A row's log-sum-exp as two terms. Beside a large maximum, their sum would lose the second.

@@ -21,6 +21,11 @@ struct Label {
     float found[1] = {is_ignored ? 0.0F : not_a_number()};
     if (is_class) rows::read_or<T>(1.0F, labels.weights, target, found);
     weight = found[0];
+    if (!is_class && !is_ignored && labels.bad_index != nullptr) {
+      labels.bad_index->index = given;
+      __threadfence_system();
+      labels.bad_index->is_reported = 1;
+    }
   }
 
   WS_DEVICE bool is_class() const { return target != kNoClass; }

@@ -79,8 +79,10 @@ class Chooser {
     if (!facts_.has_hopper_kernels) {
       return Refusal{"clusters need a Hopper GPU and a library built for 9.0a"};
     }
+    const int most = smaller<int>(kMaxClusterBlocks, facts_.cluster_blocks);
+    if (most < 2) return Refusal{"this share of the GPU holds no cluster"};
     const int64_t blocks = ceil_power_of_two(ceil_div(row_bytes_, kPieceBytes));
-    return in_shared_memory(Kernel::kCluster, std::clamp<int64_t>(blocks, 2, kMaxClusterBlocks));
+    return in_shared_memory(Kernel::kCluster, std::clamp<int64_t>(blocks, 2, most));
   }
 
   Selection<Shape> split() {

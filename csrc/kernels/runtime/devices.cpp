@@ -30,6 +30,31 @@ std::string dotted_version(int version) {
   return dotted(version / 1000, version % 1000 / 10);
 }
 
+// For blocks that each fill an SM.
+Status ask_cluster_blocks(DeviceFacts& facts) {
+  const auto set = [](cudaFuncAttribute attribute, int value) {
+    return check_cuda(cudaFuncSetAttribute(probe_kernel(), attribute, value), "reading the GPU");
+  };
+  WS_RETURN_IF_FAILED(set(cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  WS_RETURN_IF_FAILED(
+      set(cudaFuncAttributeMaxDynamicSharedMemorySize, facts.shared_bytes_per_block));
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cudaLaunchConfig_t config{
+      {}, dim3(kWarpSize), static_cast<size_t>(facts.shared_bytes_per_block), nullptr, &cluster, 1};
+  for (unsigned blocks = kMaxClusterBlocks; blocks > 1; blocks /= 2) {
+    config.gridDim = dim3(blocks);
+    cluster.val.clusterDim = {blocks, 1, 1};
+    int resident = 0;
+    const cudaError_t error = cudaOccupancyMaxActiveClusters(&resident, probe_kernel(), &config);
+    if (check_cuda(error, "reading the GPU").ok() && resident > 0) {
+      facts.cluster_blocks = static_cast<int>(blocks);
+      break;
+    }
+  }
+  return {};
+}
+
 Status ask_driver(int device, DeviceFacts& facts) {
   cudaDeviceProp properties{};
   WS_RETURN_IF_FAILED(check_cuda(cudaGetDeviceProperties(&properties, device), "reading the GPU"));
@@ -47,7 +72,7 @@ Status ask_driver(int device, DeviceFacts& facts) {
   }
   facts.code_capability = probe.ptxVersion;
   facts.has_hopper_kernels = WS_HOPPER_KERNELS != 0 && facts.compute_capability == 90;
-  return {};
+  return facts.has_hopper_kernels ? ask_cluster_blocks(facts) : Status();
 }
 
 }  // namespace
