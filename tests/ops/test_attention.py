@@ -190,8 +190,12 @@ def test_what_lies_outside_a_packed_sequence_cannot_reach_it(device, dtype):
 
 @pytest.mark.parametrize("backend", [None, "reference"])
 @pytest.mark.parametrize("bad", [(0, 30, 20), (0, 20, 41), (-1, 20, 40), (0, 2**31 - 1, 40)])
-def test_starts_that_make_no_sense_give_nan(device, backend, bad):
+def test_starts_that_make_no_sense_raise_or_give_nan(device, backend, bad):
     q, k, v = tensors = leaves(device, torch.bfloat16, *[(40, 2, 64)] * 3)
+    if device == "cpu":
+        with pytest.raises(IndexError, match="`cu_seqlens_k` holds"):
+            ws.varlen_attention(q, k, v, starts(device, 0, 20, 40), starts(device, *bad), 20, 20)
+        return
     with ws.backend(backend) if backend else contextlib.nullcontext():
         output = ws.varlen_attention(
             q, k, v, starts(device, 0, 20, 40), starts(device, *bad), 20, 20

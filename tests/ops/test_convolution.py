@@ -82,6 +82,29 @@ def test_channels_last_stays_so(device):
         assert tensor.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["naive", "shared", "constant", "depthwise"])
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2), (7, 1)])
+@pytest.mark.parametrize("infinite", ["input", "weight", "gradient"])
+def test_an_infinity_never_meets_the_padding(variant, taps, stride, infinite):
+    x, weight = torch.rand(2, 40, 21, 19) + 1, torch.rand(40, 1, taps, taps) + 1
+    options = {"stride": stride, "padding": taps // 2, "groups": 40}
+    grad = torch.rand_like(F.conv2d(x, weight, **options)) + 1
+    chosen = {"input": x, "weight": weight, "gradient": grad}[infinite]
+    chosen[0, 0, 0, 0] = chosen[-1, -1, -1, -1] = torch.inf
+
+    def results(convolve, dtype):
+        inputs = [tensor.to("cuda", dtype).requires_grad_() for tensor in (x, weight)]
+        output = convolve(*inputs, **options)
+        return [y.float() for y in (output, *torch.autograd.grad(output, inputs, grad.to(output)))]
+
+    # Without cuDNN, PyTorch leaves the padding out in every layout.
+    with torch.backends.cudnn.flags(enabled=False):
+        expected = results(F.conv2d, torch.float64)
+    found = results(lambda *a, **k: ws.conv2d(*a, **k, variant=variant), torch.float32)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_nan_spoils_only_the_results_that_read_it(device):
     x = torch.ones(1, 40, 20, 20, device=device)
     x[0, 33, 16, 0] = torch.nan

@@ -67,12 +67,29 @@ def test_a_large_common_level_changes_nothing(device, classes, level):
 @each_reduction
 @pytest.mark.parametrize("classes", [5, 64, 4200])
 @pytest.mark.parametrize("label", [-1, "classes", 2**32 + 1])
-def test_a_bad_label_makes_its_row_nan(device, loss, reduction, classes, label):
+def test_a_bad_label_raises(device, loss, reduction, classes, label):
     logits = torch.randn(3, classes, device=device, requires_grad=True)
-    target = torch.tensor([1, classes if label == "classes" else label, -100], device=device)
-    found = loss(logits, target, torch.ones(classes, device=device), reduction=reduction)
-    assert found.isnan().tolist() == ([False, True, False] if reduction == "none" else True)
-    assert gradients(found, logits)[0][1].isnan().all()
+    label = classes if label == "classes" else label
+    target, weights = torch.tensor([1, label, -100], device=device), logits.new_ones(classes)
+    if device == "cuda":  # it cannot wait for the GPU, so the next call raises
+        found = loss(logits, target, weights, reduction=reduction)
+        assert gradients(found, logits)[0][1].isnan().all()
+        assert found.isnan().tolist() == ([False, True, False] if reduction == "none" else True)
+    with pytest.raises(IndexError, match=f"`target`.* (holds|held) {label};"):
+        loss(logits, target, weights, reduction=reduction)
+    assert loss(logits, target.clamp(0, 1), weights, reduction=reduction).isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [300, 5000])
+def test_float16_accumulation_in_cublas_leaves_the_gradient_right(rows, monkeypatch):
+    x, weight = torch.randn(rows, 128).half().cuda(), (torch.randn(32000, 128) / 9).half().cuda()
+    target, found = torch.randint(32000, (rows,), device="cuda"), []
+    for allowed in (False, True):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", allowed)
+        loss = ws.linear_cross_entropy(x, weight.requires_grad_(), target, dtype=torch.float32)
+        found.append(torch.autograd.grad(loss * 1024, weight)[0].float())
+    assert (found[1] - found[0]).norm() < 3e-3 * found[0].norm()
 
 
 @each_loss

@@ -75,10 +75,14 @@ def test_decoding_token_by_token_is_causal_attention(device, way):
     ("tensor", "bad"), [(3, -1), (3, 2**31 - 1), (4, -1), (4, 2**31 - 1), (4, 1009)]
 )
 @pytest.mark.parametrize("variant", [None, "decoding"])
-def test_a_bad_page_or_length_spoils_its_own_sample_alone(device, dtype, tensor, bad, variant):
+def test_a_bad_page_or_length_raises_or_spoils_its_own_sample(device, dtype, tensor, bad, variant):
     tensors = tensors_of(Paged([40, 1000, 5], (4, 2), 64, 16), device, dtype)
     expected = ws.paged_attention(*tensors)
     tensors[tensor][(1, 30) if tensor == 3 else 1] = bad
+    if device == "cpu":
+        with pytest.raises(IndexError, match=f"`(block_table|seq_lens)` holds {bad}"):
+            ws.paged_attention(*tensors, variant=variant)
+        return
     found = ws.paged_attention(*tensors, variant=variant)
     assert found[1].isnan().all()
     torch.testing.assert_close(found[::2], expected[::2], rtol=0.02, atol=0.005)
@@ -95,7 +99,12 @@ def test_indices_may_be_int64(device):
     *floats, table, lengths = tensors_of(Paged([40, 70], (4, 2), 64, 16), device)
     expected = ws.paged_attention(*floats, table, lengths)
     table = table.long()
+    assert torch.equal(ws.paged_attention(*floats, table, lengths.long()), expected)
     table[1, 0] += 2**32
+    if device == "cpu":
+        with pytest.raises(IndexError, match="`block_table` holds 4294967"):
+            ws.paged_attention(*floats, table, lengths.long())
+        return
     found = ws.paged_attention(*floats, table, lengths.long())
     assert torch.equal(found[0], expected[0]) and found[1].isnan().all()
 

@@ -4,12 +4,14 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from . import _checks
 from ._checks import BadArgument
@@ -18,8 +20,10 @@ from ._outputs import Output
 
 # The formula makes about this many scores at a time.
 _MOST_SCORES = 2**27
-# A windowed fallback takes this many queries at a time.
-_WINDOWED_QUERIES = 1024
+# Where a causal call needs a mask, the fallback takes some queries at a time, with about this many
+# entries in their mask.
+_MOST_MASKED = 2**22
+_FEWEST_QUERIES, _MOST_QUERIES = 64, 1024
 
 
 def laid_out_as(model: Tensor, shape: Any) -> Output:
@@ -245,15 +249,34 @@ class Attention(NamedTuple):
         if self.query_starts is not None:
             is_captured = self.query.is_cuda and torch.cuda.is_current_stream_capturing()
             return self.reference() if is_captured or self.query.is_meta else self._by_sequence()
-        queries = self.query.shape[-2]
-        if self.window is None or queries <= _WINDOWED_QUERIES:
+        is_masked = self.causal and (self.window is not None or self.mask is not None)
+        if not is_masked or self.query.shape[-2] <= self._queries_at_once():
             return self.reference(dropout)
-        firsts = range(0, queries, _WINDOWED_QUERIES)
-        return torch.cat([self._block(first, first).reference(dropout) for first in firsts], -2)
+        return self._in_blocks(0, dropout)
 
-    def _block(self, first: int, place: int) -> "Attention":
+    def _queries_at_once(self) -> int:
+        masks = 1 if self.mask is None else math.prod(self.mask.shape[:-2])
+        keys = self.key.shape[-2]
+        keys = keys if self.window is None else min(keys, self.window + _MOST_QUERIES)
+        return min(max(_MOST_MASKED // max(masks * keys, 1), _FEWEST_QUERIES), _MOST_QUERIES)
+
+    def _in_blocks(self, ahead: int, dropout: float = 0.0) -> Tensor:
+        """The first query stands beside key `ahead`."""
+        count = self._queries_at_once()
+
+        def attend(first: int, _: Tensor) -> Tensor:
+            return self._block(first, count, first + ahead).reference(dropout)
+
+        # Kept for the backward pass, the blocks' masks would add up to a whole one. The tensor
+        # tells `checkpoint` whose generator to restore.
+        is_kept = torch.is_grad_enabled() and any(x.requires_grad for x in self[:3])
+        run = partial(checkpoint, attend, use_reentrant=False) if is_kept else attend
+        firsts = range(0, max(self.query.shape[-2], 1), count)
+        return torch.cat([run(first, self.query) for first in firsts], -2)
+
+    def _block(self, first: int, count: int, place: int) -> "Attention":
         """Some queries of a causal call, the first of them beside key `place`, and their keys."""
-        query = self.query[..., first : first + _WINDOWED_QUERIES, :]
+        query = self.query[..., first : first + count, :]
         begin = 0 if self.window is None else max(0, place - self.window + 1)
         seen = slice(begin, max(0, place + query.shape[-2]))
         key, value = self.key[..., seen, :], self.value[..., seen, :]
@@ -265,7 +288,7 @@ class Attention(NamedTuple):
             whole = self.mask.expand(
                 *self.mask.shape[:-2], self.query.shape[-2], self.key.shape[-2]
             )
-            own = whole[..., first : first + _WINDOWED_QUERIES, seen]
+            own = whole[..., first : first + count, seen]
             mask = own & mask if own.dtype == torch.bool else own.where(mask, -math.inf)
         return Attention(query, key, value, mask, scale=self.scale)
 
@@ -287,8 +310,7 @@ class Attention(NamedTuple):
             one = Attention(q, k, v, None, None, None, 0, self.causal, self.scale, self.window)
             ahead = k.shape[2] - q.shape[2]
             if self.causal and ahead != 0:
-                firsts = range(0, max(q.shape[2], 1), _WINDOWED_QUERIES)
-                parts += [one._block(first, first + ahead).reference() for first in firsts]
+                parts.append(one._in_blocks(ahead))
             else:
                 parts.append(one.frugal())
         return torch.cat(parts, 2)[0].transpose(0, 1)

@@ -79,6 +79,22 @@ def broadcast_shapes(first: torch.Size, other: torch.Size) -> Sequence[int]:
     return tuple(infer(first, other))  # type: ignore[no-untyped-call]
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its values can be looked at now, with no wait for a GPU and no trace to spoil."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch._C._len_torch_dispatch_stack()
+    )
+
+
+def refuse_any(name: str, values: Tensor, is_bad: Tensor, wanted: str) -> None:
+    if is_bad.any():
+        raise BadArgument(IndexError, name, f"holds {values[is_bad][0].item()}", wanted)
+
+
 def is_autocast(tensor: Tensor) -> bool:
     device = tensor.device.type
     # Dynamo cannot trace the general question.

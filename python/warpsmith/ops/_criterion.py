@@ -47,6 +47,9 @@ class Criterion(NamedTuple):
         dtype = self.dtype or _checks.product_dtype(input)
         if self.target.is_floating_point():
             dtype = torch.promote_types(dtype, self.target.dtype)
+        elif _checks.is_readable(self.target):
+            wanted = f"0 to {logits[dim] - 1}, or `ignore_index`, {self.ignore_index}"
+            _checks.refuse_any("target", self.target, self._bad(logits[dim]), wanted)
         return Output(rows if self.reduction == "none" else (), dtype)
 
     def _check_target(self, input: Tensor, logits: tuple[int, ...], rows: tuple[int, ...]) -> None:
@@ -64,7 +67,7 @@ class Criterion(NamedTuple):
             raise BadArgument(RuntimeError, "target", f"has dtype {target.dtype}", "torch.int64")
 
     def as_pytorch(self, logits: Tensor) -> Tensor:
-        """With the classes in dimension 1, and no care for bad targets."""
+        """With the classes in dimension 1."""
         logits = logits.to(self.dtype or logits.dtype)
         keeps_weight = self.weight is None or _checks.is_autocast(logits)
         return F.cross_entropy(
@@ -81,20 +84,14 @@ class Criterion(NamedTuple):
         return (target != self.ignore_index) & ((target < 0) | (target >= classes))
 
     def loss(self, logits: Tensor) -> Tensor:
-        """A bad target gives NaN, where PyTorch would stop the GPU."""
+        # PyTorch adds up float16 losses in float16, where they soon overflow.
+        is_half = (self.dtype or logits.dtype) == torch.float16 and not _checks.is_autocast(logits)
         if self.target.is_floating_point():
             return self.as_pytorch(logits)
-        classes = logits.shape[min(logits.dim() - 1, 1)]
-        bad = self._bad(classes)
-        # Any class that is not ignored, so that the NaN reaches the row's gradient.
-        safe = self.target.long().masked_fill(bad, classes - 1 if self.ignore_index == 0 else 0)
-        # PyTorch adds up float16 losses in float16, where they soon overflow.
-        widens = (self.dtype or logits.dtype) == torch.float16 and not _checks.is_autocast(logits)
-        dtype = torch.float32 if widens else self.dtype
-        loss = self._replace(target=safe, dtype=dtype).as_pytorch(logits)
-        loss = loss.half() if widens else loss
-        spoilt = bad.reshape(loss.shape) if self.reduction == "none" else bad.any()
-        return loss * torch.ones_like(loss).masked_fill(spoilt, torch.nan)
+        wide = self._replace(
+            target=self.target.long(), dtype=torch.float32 if is_half else self.dtype
+        )
+        return wide.as_pytorch(logits).half() if is_half else wide.as_pytorch(logits)
 
     def _weights(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The classes' weights, the targets', and the divisor. The classes are last."""

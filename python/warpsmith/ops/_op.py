@@ -9,12 +9,13 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .. import _backend, _observe
@@ -29,6 +30,10 @@ _DECLINED = torch.library.Library("warpsmith_declined", "DEF")  # type: ignore[n
 
 # Tracing's stand-ins count as plain. Any other subclass has its own idea of what an op means.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _warned = False
 
@@ -45,6 +50,21 @@ def is_plain(value: Any) -> bool:
     return type(value) in _PLAIN_TYPES and value.layout == torch.strided and not value.is_nested
 
 
+def _as_python(value: Any) -> Any:
+    """PyTorch takes a tensor of no dimensions or NumPy's scalars for a number, and `float` for a
+    dtype.
+    """
+    if value is None or type(value) in (int, float, bool, str):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)([_as_python(entry) for entry in value])
+    if isinstance(value, Tensor):
+        return value.item() if value.dim() == 0 and not value.requires_grad else value
+    if isinstance(value, type):
+        return _DTYPES.get(value, value)
+    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
+
+
 def _warn_once(cause: str) -> None:
     global _warned
     if not _warned:
@@ -54,6 +74,15 @@ def _warn_once(cause: str) -> None:
         )
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """What torch.compiler.assume_constant_result does, less the seconds that importing Dynamo
+    takes: the function runs for real while the graph is traced.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
 def _cuda_op_is_worth_tracing() -> bool:
     """Loads the binding. Without one the graph gets PyTorch's own ops, and is cached as such."""
     backend = _backend.current()
@@ -62,11 +91,6 @@ def _cuda_op_is_worth_tracing() -> bool:
     if backend == "auto":
         _warn_once(str(loader.error))
     return False
-
-
-# What torch.compiler.assume_constant_result does, less the seconds that importing Dynamo takes:
-# the function runs for real while the graph is traced.
-_cuda_op_is_worth_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _not_loaded(*arguments: Any) -> None:
@@ -110,6 +134,7 @@ class Op:
             for index, parameter in enumerate(parameters)
             if str(parameter.type) in ("Tensor", "Optional[Tensor]", "List[Tensor]")
         ]
+        self._tensor_indices = [index for index, _ in self._tensor_places]
         self._lists = [
             i for i, _ in self._tensor_places if str(parameters[i].type) == "List[Tensor]"
         ]
@@ -132,7 +157,8 @@ class Op:
         # The cheaper of the two questions first. The binding takes no stand-in for a tensor.
         if not is_dynamo_compiling() and (result := self._eager(*arguments)) is not None:
             return result
-        return self._traced(arguments) if is_compiling() else self._without_kernel(arguments)
+        plain = [x if i in self._tensor_indices else _as_python(x) for i, x in enumerate(arguments)]
+        return self._traced(plain) if is_compiling() else self._without_kernel(plain)
 
     # The ops use `call` by name: Python takes twice as long to enter __call__.
     __call__ = call
@@ -223,11 +249,8 @@ class Op:
         if self._frugal is None or _backend.current() == "reference":
             return self.reference
         is_eager = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
-        return (
-            self._frugal
-            if is_eager and not torch._C._are_functorch_transforms_active()
-            else self.reference
-        )
+        is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+        return self._frugal if is_eager and not is_transformed else self.reference
 
     def _fall_back(
         self, arguments: Sequence[Any], reason: str, kind: _Kind = _Kind.UNSUPPORTED

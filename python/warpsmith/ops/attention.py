@@ -45,11 +45,25 @@ def scaled_dot_product_attention(
     """As `F.scaled_dot_product_attention`. With a `window`, which needs `is_causal`, query i sees
     keys i - window + 1 to i.
     """
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
+        if is_causal:
+            raise ValueError(
+                f"warpsmith.{DENSE.name}: `attn_mask` is causal; wanted no `is_causal`"
+            )
+        attn_mask, is_causal = _spelt_out(attn_mask, query.device)
     arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window)
     if torch.compiler.is_compiling() and dropout_p != 0:
         # The compiler may merge two calls of an op of ours, which would then share their draws.
         return _dense(*arguments).reference(dropout_p)
     return DENSE.call(*arguments, variant)
+
+
+def _spelt_out(bias: Any, device: torch.device) -> tuple[Tensor | None, bool]:
+    """The mask and `is_causal` that a `causal_lower_right` or `causal_upper_left` stands for."""
+    queries, keys = bias.seq_len_q, bias.seq_len_kv
+    if queries == keys or bias.variant.name == "UPPER_LEFT":
+        return None, True
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries), False
 
 
 def varlen_attention(
@@ -167,6 +181,11 @@ def _describe_packed(*arguments: Any) -> Output:
         check_indices("q", q, name, starts)
         if starts.dim() != 1 or starts.shape[0] == 0 or starts.shape != of_q.shape:
             raise _checks.bad_shape(name, starts, "[sequences + 1], for both queries and keys")
+    for name, starts, tokens in (("cu_seqlens_q", of_q, q), ("cu_seqlens_k", of_k, k)):
+        if _checks.is_readable(starts):
+            is_bad = (starts.diff(prepend=starts.new_zeros(1)) < 0) | (starts > tokens.shape[0])
+            wanted = f"starts that never fall, from 0 to the {tokens.shape[0]} tokens"
+            _checks.refuse_any(name, starts, is_bad, wanted)
     for name, length in (("max_seqlen_q", most_queries), ("max_seqlen_k", most_keys)):
         _checks.instance(name, length, (int, torch.SymInt), "an integer")
     return laid_out_as(q, (*q.shape[:2], v.shape[2]))

@@ -48,7 +48,7 @@ def _packed(tensors: Sequence[Tensor], options: Any) -> Attention:
 
 def _paged(tensors: Sequence[Tensor], options: Any) -> Attention:
     q, k_cache, v_cache, table, lengths = tensors
-    keys, values, seen, _ = paged_attention.unpaged(
+    keys, values, seen = paged_attention.unpaged(
         k_cache, v_cache, table, lengths, options.get("window")
     )
     # A head's queries as its tokens, so that no key is repeated.

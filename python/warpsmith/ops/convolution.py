@@ -12,6 +12,7 @@ from . import _checks
 from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output
+from ._pytorch_calls import takes_calls_of
 
 Ints = int | Sequence[int]
 
@@ -23,6 +24,7 @@ _VARIANTS = {
 }
 
 
+@takes_calls_of(F.conv2d)
 def conv2d(
     input: Tensor,
     weight: Tensor,

@@ -1,14 +1,19 @@
 """Cross entropy against class indices."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._native import loader
 from . import _checks
 from ._criterion import DEFAULT_IGNORE_INDEX, Criterion
 from ._op import Op
 from ._outputs import Output, layout_like
+from ._pytorch_calls import takes_calls_of
 
 VARIANTS = {
     "columns": "a thread a row, for few classes or ones that are not adjacent",
@@ -18,6 +23,24 @@ VARIANTS = {
 }
 
 
+def _by_keyword(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = DEFAULT_IGNORE_INDEX,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    **rest: Any,
+) -> Any:
+    if size_average is not None or reduce is not None:
+        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+    options = {"ignore_index": ignore_index, "reduction": reduction}
+    return (input, target, weight), {**options, "label_smoothing": label_smoothing, **rest}
+
+
+@takes_calls_of(F.cross_entropy, _by_keyword)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -111,3 +134,16 @@ Op(
     _backward,
     VARIANTS,
 )
+
+
+def _stop_after_bad_targets(binding: ModuleType) -> None:
+    """The next loss would raise too, but by then a step would have made every weight NaN."""
+
+    def before_step(*_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            binding.check_earlier_targets()
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+loader.on_load(_stop_after_bad_targets)

@@ -11,7 +11,8 @@ from torch import Tensor
 from ._op import Op
 from ._outputs import Output
 from .paged_attention import APPEND, PAGED
-from .quantized import VARIANTS, unpacked
+from ._quantized_fallback import unpacked
+from .quantized import VARIANTS
 
 MOST_END_TOKENS = 8
 # The rows of `progress`.

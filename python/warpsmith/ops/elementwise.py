@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor
 from . import _checks
 from ._op import Op
 from ._outputs import Output, layout_like
+from ._pytorch_calls import takes_calls_of
 from .spec import EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, any_shape, rows_of
 
 _VARIANTS = {
@@ -20,20 +22,29 @@ _VARIANTS = {
 _NUMBERS = (numbers.Number, torch.SymInt, torch.SymFloat)
 
 
+@takes_calls_of(torch.add)
 def add(
-    input: Tensor, other: Tensor | float, *, alpha: float = 1, variant: str | None = None
+    input: Tensor | float, other: Tensor | float, *, alpha: float = 1, variant: str | None = None
 ) -> Tensor:
     """`input + alpha * other`, broadcast, as `torch.add`."""
     if type(other) in (int, float) and _takes_number_natively(input):
         other = torch.scalar_tensor(other, dtype=torch.float64, device="cpu")  # type: ignore[arg-type]
+    elif type(input) in (int, float) and _takes_number_natively(other) and alpha == 1:
+        return add(other, input, variant=variant)
     return _ADD.call(input, other, alpha, variant)
 
 
+def _unless_in_place(input: Tensor, inplace: bool = False, **rest: Any) -> Any:
+    return None if inplace else ((input,), rest)
+
+
+@takes_calls_of(F.silu, _unless_in_place)
 def silu(input: Tensor, *, variant: str | None = None) -> Tensor:
     """`input * sigmoid(input)`, as `F.silu`."""
     return _SILU.call(input, variant)
 
 
+@takes_calls_of(F.gelu)
 def gelu(input: Tensor, approximate: str = "none", *, variant: str | None = None) -> Tensor:
     """As `F.gelu`: exact, or with `approximate="tanh"`."""
     return _GELU.call(input, approximate, variant)
@@ -51,7 +62,7 @@ def gelu_mul(
     return _GELU_MUL.call(gate, up, approximate, variant)
 
 
-def _takes_number_natively(input: Tensor) -> bool:
+def _takes_number_natively(input: object) -> bool:
     """Whether a float64 scalar can stand for a number without changing the result's dtype."""
     return (
         not torch.compiler.is_compiling()
@@ -69,13 +80,15 @@ def _describe_pair(first_name: str, first: Tensor, name: str, other: Tensor) -> 
 
 
 def _describe_add(input: Tensor, other: Tensor, alpha: float) -> Output:
-    _checks.tensor("input", input)
-    _checks.instance("other", other, (Tensor, *_NUMBERS), "a tensor or a number")
+    for name, operand in (("input", input), ("other", other)):
+        _checks.instance(name, operand, (Tensor, *_NUMBERS), "a tensor or a number")
     _checks.instance("alpha", alpha, _NUMBERS, "a number")
-    if isinstance(other, Tensor):
+    tensors = [operand for operand in (input, other) if isinstance(operand, Tensor)]
+    if len(tensors) == 2:
         output = _describe_pair("input", input, "other", other)
     else:
-        output = layout_like((input,), input.shape, torch.result_type(input, other))
+        shape = tensors[0].shape if tensors else ()
+        output = layout_like(tensors, shape, torch.result_type(input, other))
     if isinstance(alpha, float) and not (output.dtype.is_floating_point or output.dtype.is_complex):
         wanted = f"an integer, for tensors of {output.dtype}"
         raise _checks.BadArgument(RuntimeError, "alpha", f"is {alpha}", wanted)

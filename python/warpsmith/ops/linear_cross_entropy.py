@@ -13,13 +13,24 @@ from . import _checks
 from ._criterion import DEFAULT_IGNORE_INDEX, Criterion
 from ._op import Op
 from ._outputs import NOTHING, Output
-from .cross_entropy import VARIANTS
+from ._pytorch_calls import takes_calls_of
+from .cross_entropy import VARIANTS, cross_entropy
+from .matmul import linear
 
 _VARIANTS = {**VARIANTS, "fused": "the loss and its gradient from one read of the logits"}
 # Of the fallback.
 _LOGITS_IN_CHUNK = 1 << 26
 
 
+def _without_options(input: Tensor, *args: Any, options: object = None, **kwargs: Any) -> Any:
+    """Those tune PyTorch's own chunks, and ours are always on. But in 16 bits they also ask for
+    logits in float32, which only PyTorch has.
+    """
+    is_narrow = options is not None and _checks.product_dtype(input).itemsize == 2
+    return None if is_narrow else ((input, *args), kwargs)
+
+
+@takes_calls_of(lambda *a, **k: vars(F)["linear_cross_entropy"](*a, **k), _without_options)
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -37,6 +48,17 @@ def linear_cross_entropy(
 
     `input` is `[..., hidden]` and `target` is `[...]`, not shifted. None ignores -100.
     """
+    if isinstance(linear_weight, Tensor) and linear_weight.dim() > 2:
+        return cross_entropy(
+            _logits_of_maps(input, linear_weight, linear_bias),
+            target,
+            weight,
+            ignore_index=DEFAULT_IGNORE_INDEX if ignore_index is None else ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            dtype=dtype,
+            variant=variant,
+        )
     return LINEAR_CROSS_ENTROPY.call(
         input,
         linear_weight,
@@ -49,6 +71,20 @@ def linear_cross_entropy(
         dtype,
         variant,
     )
+
+
+def _logits_of_maps(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A weight of `[classes, ..., hidden]` gives each row a map of classes, as in segmentation."""
+    if not isinstance(input, Tensor) or input.dim() != 2:
+        problem = (
+            f"`linear_weight` has shape {tuple(weight.shape)}; wanted `input` as [batch, hidden]"
+        )
+        raise RuntimeError(f"warpsmith.linear_cross_entropy: {problem}")
+    if bias is not None and bias.shape != weight.shape[:-1]:
+        bad = _checks.bad_shape("linear_bias", bias, str(tuple(weight.shape[:-1])))
+        raise RuntimeError(f"warpsmith.linear_cross_entropy: {bad}")
+    logits = linear(input, weight.flatten(0, -2), None if bias is None else bias.flatten())
+    return logits.unflatten(1, weight.shape[:-1])
 
 
 class Head(NamedTuple):
@@ -82,6 +118,10 @@ class Head(NamedTuple):
                 raise _checks.bad_shape(
                     "linear_bias", self.linear_bias, f"one for each of {len(weight)} classes"
                 )
+        if input.dim() > 2 and isinstance(self.target, Tensor):
+            rows = tuple(input.shape[:-1])
+            if tuple(self.target.shape) not in (rows, (*rows, weight.shape[0])):
+                raise _checks.bad_shape("target", self.target, f"{rows} for class indices")
         return self.criterion().describe(
             input, (*input.shape[:-1], weight.shape[0]), input.dim() - 1
         )

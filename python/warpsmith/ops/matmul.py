@@ -11,6 +11,7 @@ from . import _checks
 from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output
+from ._pytorch_calls import takes_calls_of
 from .elementwise import ACTIVATIONS
 
 _VARIANTS = {
@@ -27,11 +28,13 @@ _VARIANTS = {
 }
 
 
+@takes_calls_of(torch.matmul)
 def matmul(input: Tensor, other: Tensor, *, variant: str | None = None) -> Tensor:
     """As `torch.matmul`: batched and broadcast. Transposed views are read in place."""
     return MATMUL.call(input, other, variant)
 
 
+@takes_calls_of(F.linear)
 def linear(
     input: Tensor,
     weight: Tensor,

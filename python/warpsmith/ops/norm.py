@@ -118,7 +118,8 @@ class _Norm(NamedTuple):
             _checks.beside(input, "residual", self.residual, promotes=True)
             sizes = tuple(_checks.broadcast("input", input, "residual", self.residual))
             dtype = torch.result_type(input, self.residual)
-        _checks.floating("input", dtype)
+        if self.centred or not dtype.is_complex:
+            _checks.floating("input", dtype)
         _checks.instance("normalized_shape", self.shape, (tuple, list), "a sequence of sizes")
         for size in self.shape:
             _checks.instance("normalized_shape", size, (numbers.Integral, torch.SymInt), "sizes")
@@ -129,7 +130,8 @@ class _Norm(NamedTuple):
         for name, parameter in (("weight", self.weight), ("bias", self.bias)):
             if parameter is not None:
                 _checks.beside(input, name, parameter, promotes=True)
-                _checks.floating(name, parameter.dtype)
+                if not (dtype.is_complex and parameter.is_complex()):
+                    _checks.floating(name, parameter.dtype)
                 if tuple(parameter.shape) != shape:
                     raise _checks.bad_shape(name, parameter, f"`normalized_shape`, {shape}")
         if self.eps is not None or self.centred:

@@ -1,6 +1,7 @@
 """Decoding over a paged cache of keys and values."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output
 from .attention import VARIANTS
+
+# The fallback gathers about this many elements of a cache at a time.
+_MOST_GATHERED = 2**21
 
 
 def paged_attention(
@@ -69,6 +73,19 @@ def _check_alike(first: str, tokens: Tensor, name: str, other: Tensor) -> None:
         raise BadArgument(RuntimeError, name, f"has dtype {other.dtype}", wanted)
 
 
+def _check_pages(cache: Tensor, table: Tensor, lengths: Tensor, window: int | None) -> None:
+    pages, size = cache.shape[:2]
+    most = table.shape[1] * size
+    wanted = f"0 to {most}, which `block_table` has pages for"
+    _checks.refuse_any("seq_lens", lengths, (lengths < 0) | (lengths > most), wanted)
+    firsts = torch.arange(table.shape[1], device="cpu") * size
+    is_needed = firsts < lengths[:, None]
+    if window is not None:
+        is_needed &= firsts + size > lengths[:, None] - window
+    is_bad = is_needed & ((table < 0) | (table >= pages))
+    _checks.refuse_any("block_table", table, is_bad, f"pages from 0 to {pages - 1}")
+
+
 def _describe(
     q: Tensor,
     k_cache: Tensor,
@@ -88,31 +105,40 @@ def _describe(
         if indices.dim() != 1 + bool(rest) or indices.shape[0] != q.shape[0]:
             raise _checks.bad_shape(name, indices, f"[{q.shape[0]}{rest}]")
     check_options(scale, window)
+    if _checks.is_readable(table) and _checks.is_readable(lengths):
+        _check_pages(k_cache, table, lengths, window)
     return Output((*q.shape[:2], v_cache.shape[3]), q.dtype)
 
 
-def unpaged(
-    k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor, window: int | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Keys and values as `[B, H, S, D]`, which of them are seen, and which samples are sound."""
-    pages, page_size = k_cache.shape[:2]
+def _visible(
+    cache: Tensor, table: Tensor, lengths: Tensor, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """Which of the table's places each sequence sees, and whether it has all their pages."""
+    pages, page_size = cache.shape[:2]
     places = torch.arange(table.shape[1] * page_size, device=table.device)
     seen = places < lengths[:, None]
     if window is not None:
         seen = seen & (places >= lengths[:, None] - window)
     is_missing = ((table < 0) | (table >= pages)).repeat_interleave(page_size, 1)
-    is_sound = (lengths >= 0) & (lengths <= len(places)) & ~(seen & is_missing).any(1)
-
-    def gathered(cache: Tensor) -> Tensor:
-        cache = cache if pages > 0 else cache.new_zeros((1, *cache.shape[1:]))
-        tokens = cache[table.clamp(0, cache.shape[0] - 1)].flatten(1, 2)
-        # Whatever else a page holds may be NaN.
-        return tokens.where(seen[..., None, None], 0).transpose(1, 2)
-
-    return gathered(k_cache), gathered(v_cache), seen[:, None, None], is_sound[:, None, None]
+    return seen, (lengths >= 0) & (lengths <= len(places)) & ~(seen & is_missing).any(1)
 
 
-def _reference(
+def _gathered(cache: Tensor, table: Tensor, seen: Tensor) -> Tensor:
+    cache = cache if cache.shape[0] > 0 else cache.new_zeros((1, *cache.shape[1:]))
+    tokens = cache[table.clamp(0, cache.shape[0] - 1)].flatten(1, 2)
+    # Whatever else a page holds may be NaN.
+    return tokens.where(seen[..., None, None], 0).transpose(1, 2)
+
+
+def unpaged(
+    k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Keys and values as `[B, H, S, D]`, and which of them are seen."""
+    seen, _ = _visible(k_cache, table, lengths, window)
+    return _gathered(k_cache, table, seen), _gathered(v_cache, table, seen), seen[:, None, None]
+
+
+def _attended(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -120,14 +146,45 @@ def _reference(
     lengths: Tensor,
     scale: float | None,
     window: int | None,
+    pages_at_once: int | None = None,
 ) -> Tensor:
-    keys, values, seen, is_sound = unpaged(k_cache, v_cache, table, lengths, window)
-    wide = torch.promote_types(q.dtype, torch.float32)
-    groups = q.unflatten(1, (keys.shape[1], q.shape[1] // max(keys.shape[1], 1))).to(wide)
+    """Only the scores exist whole."""
+    seen, is_sound = _visible(k_cache, table, lengths, window)
+    step, size = pages_at_once or max(table.shape[1], 1), k_cache.shape[1]
+    spans = [
+        (table[:, first : first + step], slice(first * size, (first + step) * size))
+        for first in ([0] if pages_at_once is None else range(0, max(table.shape[1], 1), step))
+    ]
+    wide, heads = torch.promote_types(q.dtype, torch.float32), k_cache.shape[2]
+    groups = q.unflatten(1, (heads, q.shape[1] // max(heads, 1))).to(wide)
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-        scores = groups @ keys.to(wide).mT * (default_scale(q) if scale is None else scale)
-        output = weights_of(scores.where(seen, -math.inf)) @ values.to(wide)
-    return output.flatten(1, 2).to(q.dtype).where(is_sound, math.nan)
+        scores = torch.cat(
+            [groups @ _gathered(k_cache, own, seen[:, span]).to(wide).mT for own, span in spans], -1
+        )
+        scores = scores * (default_scale(q) if scale is None else scale)
+        weights = weights_of(scores.where(seen[:, None, None], -math.inf))
+        output: Any = sum(
+            weights[..., span] @ _gathered(v_cache, own, seen[:, span]).to(wide)
+            for own, span in spans
+        )
+    return output.flatten(1, 2).to(q.dtype).where(is_sound[:, None, None], math.nan)
+
+
+def _in_pieces(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor, *options: Any
+) -> Tensor:
+    size = max(k_cache.shape[1], 1)
+    pages = max(_MOST_GATHERED // max(math.prod(k_cache.shape[1:]), 1), 1)
+
+    def used(table: Tensor, lengths: Tensor) -> Tensor:
+        is_known = _checks.is_readable(lengths) and len(lengths) > 0
+        return table[:, : -(-int(lengths.max()) // size)] if is_known else table
+
+    rows = max(pages // max(used(table, lengths).shape[1], 1), 1)
+    parts = zip(q.split(rows), table.split(rows), lengths.split(rows), strict=True)
+    return torch.cat(
+        [_attended(own, k_cache, v_cache, used(t, n), n, *options, pages) for own, t, n in parts]  # type: ignore[call-arg]
+    )
 
 
 def _describe_append(
@@ -163,8 +220,9 @@ PAGED = Op(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens,"
     " *, float? scale=None, int? window=None, str? variant=None) -> Tensor",
     _describe,
-    _reference,
+    _attended,
     {name: VARIANTS[name] for name in ("decoding", "block_decoding")},
+    frugal=_in_pieces,
 )
 APPEND = Op(
     "append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, *,"

@@ -10,6 +10,7 @@ from . import _checks
 from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output
+from ._quantized_fallback import product, unpacked
 
 _ROW_MULTIPLE = 32
 # Bounds the float32 copies that quantising makes.
@@ -192,19 +193,6 @@ def _describe_unpacked(
     return Output((codes.shape[0], depth), dtype)
 
 
-def unpacked(
-    codes: Tensor, groups: Tensor, bits: int, group_size: int, depth: int, dtype: torch.dtype
-) -> Tensor:
-    if bits == 4:
-        codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
-    size = min(group_size, codes.shape[1])
-    codes = F.pad(codes, (0, groups.shape[1] * size - codes.shape[1]))
-    scales = (groups << 16).view(torch.float32)[..., None]
-    zeros = (groups & -65536).view(torch.float32)[..., None]
-    weights = (codes.unflatten(1, (groups.shape[1], size)) - zeros) * scales
-    return weights.flatten(1)[:, :depth].to(dtype)
-
-
 def _describe(
     input: Tensor, codes: Tensor, groups: Tensor, bias: Tensor | None, bits: int, group_size: int
 ) -> Output:
@@ -234,6 +222,7 @@ QUANTIZED_LINEAR = Op(
     _describe,
     _reference,
     VARIANTS,
+    frugal=product,
 )
 _DEQUANTIZE = Op(
     "_dequantize(Tensor codes, Tensor groups, int bits, int group_size, SymInt depth,"

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import _checks
 from ._op import Op
 from ._outputs import Output, layout_like
+from ._pytorch_calls import takes_calls_of
 from .spec import EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, any_shape, rows_of
 
 Dims = int | Sequence[int] | None
@@ -21,6 +22,7 @@ _VARIANTS = {
 }
 
 
+@takes_calls_of(torch.sum)
 def sum(
     input: Tensor,
     dim: Dims = None,
@@ -33,6 +35,7 @@ def sum(
     return _SUM.call(input, dim, keepdim, dtype, variant)
 
 
+@takes_calls_of(torch.mean)
 def mean(
     input: Tensor,
     dim: Dims = None,
@@ -45,6 +48,7 @@ def mean(
     return _MEAN.call(input, dim, keepdim, dtype, variant)
 
 
+@takes_calls_of(torch.amax)
 def amax(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, variant: str | None = None
 ) -> Tensor:
@@ -52,6 +56,7 @@ def amax(
     return _AMAX.call(input, dim, keepdim, variant)
 
 
+@takes_calls_of(torch.argmax)
 def argmax(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, variant: str | None = None
 ) -> Tensor:
@@ -81,7 +86,9 @@ def _describe_mean(input: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype |
     output = _describe_sum(input, dim, keepdim, dtype)
     if not _is_inexact(output.dtype):
         name, came = ("dtype", f"is {dtype}") if dtype else ("input", f"has dtype {input.dtype}")
-        raise _checks.BadArgument(RuntimeError, name, came, "a floating-point or complex one")
+        raise _checks.BadArgument(
+            NotImplementedError, name, came, "a floating-point or complex one"
+        )
     return output
 
 

@@ -1,6 +1,7 @@
 """Softmax and log-softmax along any dimension."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from . import _checks
 from ._op import Op
 from ._outputs import Output
+from ._pytorch_calls import takes_calls_of
 from .spec import EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, any_shape, rows_of
 
 _VARIANTS = {
@@ -22,18 +24,38 @@ _VARIANTS = {
 }
 
 
+def _without_stacklevel(*args: Any, _stacklevel: int = 3, **kwargs: Any) -> Any:
+    """`F.softmax` has that argument before `dtype`."""
+    return (*args[:2], *args[3:]) if len(args) > 3 else args, kwargs
+
+
+def _implicit_dim(input: Tensor) -> int:
+    """What `F.softmax` makes of None."""
+    return 0 if getattr(input, "ndim", 0) in (0, 1, 3) else 1
+
+
+@takes_calls_of(torch.softmax, _without_stacklevel)
 def softmax(
-    input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, variant: str | None = None
+    input: Tensor,
+    dim: int | None = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    variant: str | None = None,
 ) -> Tensor:
     """As `torch.softmax`. `dtype=torch.float32` widens a 16-bit input without a copy."""
-    return _SOFTMAX.call(input, dim, dtype, variant)
+    return _SOFTMAX.call(input, _implicit_dim(input) if dim is None else dim, dtype, variant)
 
 
+@takes_calls_of(torch.log_softmax, _without_stacklevel)
 def log_softmax(
-    input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, variant: str | None = None
+    input: Tensor,
+    dim: int | None = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    variant: str | None = None,
 ) -> Tensor:
     """As `torch.log_softmax`."""
-    return _LOG_SOFTMAX.call(input, dim, dtype, variant)
+    return _LOG_SOFTMAX.call(input, _implicit_dim(input) if dim is None else dim, dtype, variant)
 
 
 def _describe(input: Tensor, dim: int, dtype: torch.dtype | None) -> Output:

@@ -6,6 +6,7 @@ from torch import Tensor
 from . import _checks
 from ._op import Op
 from ._outputs import Output
+from ._pytorch_calls import takes_calls_of
 from .spec import FLOAT_DTYPES, Case, Family, Sample, SizeOption, Spec, any_shape
 
 _VARIANTS = {
@@ -20,6 +21,7 @@ _VARIANTS = {
 }
 
 
+@takes_calls_of(torch.transpose)
 def transpose(
     input: Tensor, dim0: int = -2, dim1: int = -1, *, variant: str | None = None
 ) -> Tensor:

@@ -4,6 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from .._checks import BadArgument
 from .._op import Op
 from .._outputs import Output
 from . import colours, framing, inputs, resizing
+from ._taps import resize_into
 from .camera import Camera, check_parameters, parameters_of
 from .framing import Size
 from .inputs import Extent, Prepared, Reader
@@ -206,7 +208,7 @@ def _describe(images: Any, *options: Any) -> Output:
     return Output((count, 3, *size), dtype, (0, 2, 3, 1) if steps.channels_last else None)
 
 
-def _framed(images: Tensor, uv: Tensor | None, steps: _Steps) -> Tensor:
+def _framed(images: Tensor, uv: Tensor | None, steps: _Steps, may_tile: bool) -> Tensor:
     """[N, 3, H, W] in RGB, not yet normalised."""
     if steps.source == "nv12":
         images = colours.rgb_of_nv12(
@@ -215,8 +217,18 @@ def _framed(images: Tensor, uv: Tensor | None, steps: _Steps) -> Tensor:
     images = undistorted(images[..., :3], steps.camera) if steps.camera else images[..., :3]
     of_bytes = images.dtype == torch.uint8
     size, output, (top, left) = steps.place(*images.shape[-3:-1])
-    planes = resizing.resized(inputs.as_planes(images), size, steps.mode, steps.antialias, of_bytes)
-    planes = inputs.rounded(planes) if of_bytes else planes
+    if may_tile and resizing.needs_tiles(images, size, output, steps.mode):
+        # Only the part that the crop keeps.
+        corner, images = (max(top, 0), max(left, 0)), images if images.dim() == 4 else images[None]
+        kept = min(top + output[0], size[0]) - corner[0], min(left + output[1], size[1]) - corner[1]
+        wide = torch.promote_types(images.dtype, torch.float32)
+        part = images.new_empty(len(images), *kept, images.shape[3], dtype=wide)
+        planes = resize_into(part, images, size, corner, steps.mode, steps.antialias).movedim(-1, 1)
+        size, top, left = kept, top - corner[0], left - corner[1]
+    else:
+        planes = inputs.as_planes(images)
+        planes = resizing.resized(planes, size, steps.mode, steps.antialias, of_bytes)
+        planes = inputs.rounded(planes) if of_bytes else planes
     if steps.crop or steps.letterbox is not None:
         margins = (-left, output[1] + left - size[1], -top, output[0] + top - size[0])
         planes = F.pad(planes, margins, value=steps.letterbox or 0)
@@ -224,16 +236,16 @@ def _framed(images: Tensor, uv: Tensor | None, steps: _Steps) -> Tensor:
     return planes.expand(-1, 3, -1, -1)
 
 
-def _reference(images: Any, *options: Any) -> Tensor:
+def _reference(images: Any, *options: Any, may_tile: bool = False) -> Tensor:
     steps = _Steps(*options)
     if isinstance(images, list | tuple):
         pairs = zip(images, steps.uv or [None] * len(images), strict=True)
         planes, dtype = (
-            torch.cat([_framed(image, uv, steps) for image, uv in pairs]),
+            torch.cat([_framed(image, uv, steps, may_tile) for image, uv in pairs]),
             images[0].dtype,
         )
     else:
-        planes, dtype = _framed(images, steps.uv, steps), images.dtype
+        planes, dtype = _framed(images, steps.uv, steps, may_tile), images.dtype
     planes = planes / 255 if dtype == torch.uint8 else planes
     # Channel by channel, since a tensor of the means would have to be uploaded.
     channels = [
@@ -254,6 +266,7 @@ PREPROCESS = Op(
     _describe,
     _reference,
     resizing.VARIANTS,
+    frugal=partial(_reference, may_tile=True),
 )
 _PREPROCESS_LIST = Op(
     f"_preprocess_list(Tensor[] images, {re.sub('=[^,]*', '', _OPTIONS)}, Tensor[] uv, {_END}",
@@ -261,4 +274,5 @@ _PREPROCESS_LIST = Op(
     _reference,
     resizing.VARIANTS,
     "preprocess",
+    partial(_reference, may_tile=True),
 )

@@ -1,7 +1,7 @@
 """Resizing, as Pillow does it with antialiasing and as OpenCV does without."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from .._checks import BadArgument
 from .._op import Op
 from .._outputs import Output
 from . import framing, inputs
+from ._taps import nearest_pixels, resize_into, taps_of
 from .framing import Pair, Size
 from .inputs import Prepared, Reader
 
@@ -21,7 +22,7 @@ VARIANTS = {
     "columns": "one axis at a time, so that each source pixel is read once",
     "banded": "uint8 on the tensor cores, as products with banded matrices",
 }
-_RADII = {"area": 0.5, "bilinear": 1, "bicubic": 2}
+_MOST_AT_ONCE = 2**22
 _STEEPEST = 24
 
 
@@ -66,36 +67,26 @@ def _describe(images: Tensor | Sequence[Tensor], size: Size, mode: str, antialia
 
 
 def _nearest(planes: Tensor, dim: int, count: int) -> Tensor:
-    # Pillow's running sum, whose rounding errors decide a tie. The CPU adds in the same order.
-    steps = torch.full((count,), planes.shape[dim] / count, dtype=torch.float64, device="cpu")
-    centres = torch.cat([steps[:1] / 2, steps[1:]]).cumsum(0)
-    return planes.index_select(dim, centres.long().to(planes.device))
-
-
-def _weights(distances: Tensor, mode: str) -> Tensor:
-    if mode == "area":
-        return ((distances > -0.5) & (distances <= 0.5)).double()
-    x = distances.abs()
-    if mode == "bilinear":
-        return (1 - x).clamp(min=0)
-    return torch.where(
-        x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (x - 1) * (2 - x).clamp(min=0) ** 2
-    )
+    return planes.index_select(dim, nearest_pixels(planes.shape[dim], count).to(planes.device))
 
 
 def _filtered(planes: Tensor, dim: int, count: int, mode: str) -> Tensor:
-    """One antialiased pass, in Pillow's arithmetic."""
-    size = planes.shape[dim]
-    stretch = max(size / count, 1.0)
-    radius = _RADII[mode] * stretch
-    outputs, offsets = (torch.arange(n, device="cpu") for n in (count, math.ceil(2 * radius) + 1))
-    centres = (outputs[:, None].double() + 0.5) * (size / count)
-    pixels = (centres - radius + 0.5).long().clamp(min=0) + offsets
-    inside = pixels < (centres + radius + 0.5).long().clamp(max=size)
-    weights = _weights((pixels - centres + 0.5) * (1 / stretch), mode) * inside
-    weights = (weights / weights.sum(-1, keepdim=True)).to(planes)
-    taps = planes.movedim(dim, -1)[..., pixels.clamp(max=size - 1).to(planes.device)]
-    return (taps * weights).where(weights != 0, 0).sum(-1).movedim(-1, dim)
+    return taps_of(planes.shape[dim], count, mode, True).apply(planes, dim)
+
+
+def needs_tiles(images: Tensor, size: Pair, output: Pair, mode: str) -> bool:
+    """Whether `resized` would hold far more than the images and the `output` that is kept."""
+    height, width = images.shape[-3:-1]
+    pixels = max(size[0], height) * size[1]
+    gathers = mode == "area" or size[1] == 1 or _is_steep(height, width, size)
+    held = max(pixels, height * width) if gathers else pixels
+    is_large = held * images.numel() // max(height * width, 1) > _MOST_AT_ONCE
+    grows = pixels > 4 * min(height * width, output[0] * output[1]) and pixels > height * width
+    return is_large and (gathers or grows) and not images.requires_grad
+
+
+def _is_steep(height: int, width: int, size: Pair) -> bool:
+    return height > _STEEPEST * size[0] or width > _STEEPEST * size[1]
 
 
 def resized(planes: Tensor, size: Pair, mode: str, antialias: bool, of_bytes: bool) -> Tensor:
@@ -108,8 +99,7 @@ def resized(planes: Tensor, size: Pair, mode: str, antialias: bool, of_bytes: bo
     height, width = planes.shape[-2:]
     # PyTorch's own filter is wrong for one column on the CPU. On a GPU it fails at large ratios
     # and on an empty batch.
-    is_steep = height > _STEEPEST * size[0] or width > _STEEPEST * size[1]
-    if mode == "area" or size[1] == 1 or is_steep or planes.shape[0] == 0:
+    if mode == "area" or size[1] == 1 or _is_steep(height, width, size) or planes.shape[0] == 0:
         planes = _filtered(planes, -1, size[1], mode)
         return _filtered(between(planes) if between else planes, -2, size[0], mode)
     if between:
@@ -117,16 +107,24 @@ def resized(planes: Tensor, size: Pair, mode: str, antialias: bool, of_bytes: bo
     return F.interpolate(planes, size, mode=mode, antialias=True)
 
 
-def _reference(images: Any, size: Sequence[int], mode: str, antialias: bool) -> Tensor:
+def _reference(
+    images: Any, size: Sequence[int], mode: str, antialias: bool, may_tile: bool = False
+) -> Tensor:
     if isinstance(images, list | tuple):
-        return torch.stack([_reference(image, size, mode, antialias) for image in images])
+        return torch.stack([_reference(x, size, mode, antialias, may_tile) for x in images])
     wanted = framing.place(*images.shape[-3:-1], size).output  # type: ignore[call-arg, arg-type]
+    if may_tile and needs_tiles(images, wanted, wanted, mode):
+        result = images.new_empty(*images.shape[:-3], *wanted, images.shape[-1])
+        batches = (x if x.dim() == 4 else x[None] for x in (result, images))
+        resize_into(next(batches), next(batches), wanted, (0, 0), mode, antialias)
+        return result
     planes = resized(inputs.as_planes(images), wanted, mode, antialias, images.dtype == torch.uint8)
     return inputs.from_planes(planes, images)
 
 
+_frugal = partial(_reference, may_tile=True)
 _OPTIONS = 'int[1] size, str mode="bilinear", bool antialias=True, *, str? variant=None) -> Tensor'
-RESIZE = Op(f"resize(Tensor images, {_OPTIONS}", _describe, _reference, VARIANTS)
+RESIZE = Op(f"resize(Tensor images, {_OPTIONS}", _describe, _reference, VARIANTS, frugal=_frugal)
 _RESIZE_LIST = Op(
-    f"_resize_list(Tensor[] images, {_OPTIONS}", _describe, _reference, VARIANTS, "resize"
+    f"_resize_list(Tensor[] images, {_OPTIONS}", _describe, _reference, VARIANTS, "resize", _frugal
 )
