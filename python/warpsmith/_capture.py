@@ -1,21 +1,85 @@
-"""Captures a CUDA graph without `torch.cuda.graph`, which first waits for the whole GPU."""
+"""CUDA graphs that take turns, and so can share their memory."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import torch
 
+Result = TypeVar("Result")
 
-@contextlib.contextmanager
-def capturing(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
-    """On the current stream. Other threads may go on using CUDA meanwhile."""
-    graph.capture_begin(pool, capture_error_mode="thread_local")
-    try:
-        yield
-    except BaseException:
-        # The stream must leave the capture, and the first error is the one to report.
-        with contextlib.suppress(RuntimeError):
+_MOST_KEYS = 1024
+# PyTorch's generator and allocator take part in one capture at a time.
+_capture_turn = threading.Lock()
+_spare_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
+
+
+def _private_stream() -> torch.cuda.Stream:
+    """Not from PyTorch's pool, whose 32 streams it hands out again and again."""
+    from cuda.bindings import runtime
+
+    device = torch.cuda.current_device()
+    with contextlib.suppress(IndexError):
+        return _spare_streams[device].pop()
+    runtime.cudaSetDevice(device)
+    error, stream = runtime.cudaStreamCreateWithFlags(runtime.cudaStreamNonBlocking)
+    if error != 0:
+        raise RuntimeError(f"warpsmith: CUDA error in making a stream: {error.name}")
+    return torch.cuda.ExternalStream(int(stream), device)
+
+
+class GraphPool:
+    """One pool of memory and one stream, on which nothing runs but captures.
+
+    cuBLAS keeps a workspace for each stream, and PyTorch 2.12 to 2.14 free it when any graph of
+    that stream ends. Here it is always allocated in a capture, and so stays in the pool.
+    """
+
+    def __init__(self) -> None:
+        self._stream: torch.cuda.Stream | None = None
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._thread = threading.local()
+
+    def is_warm(self, key: Hashable) -> bool:
+        """Whether this thread has asked before, and so has run such work uncaptured. cuBLAS and
+        cuDNN make a handle for each thread at first use, which a capture does not allow.
+        """
+        met = self._thread.__dict__.setdefault("met", set())
+        if key in met:
+            return True
+        if len(met) >= _MOST_KEYS:
+            met.clear()
+        met.add(key)
+        return False
+
+    def forget(self, key: Hashable) -> None:
+        self._thread.__dict__.get("met", set()).discard(key)
+
+    def capture(self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
+        """Without `torch.cuda.graph`, which first waits for the whole GPU. Other threads may go on
+        using CUDA meanwhile.
+        """
+        if self._stream is None:
+            self._stream = _private_stream()
+            spare = _spare_streams[self._stream.device.index]
+            weakref.finalize(self, spare.append, self._stream).atexit = False
+        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        # A capture begins by resetting the generator's state, which a replay may be reading.
+        current = torch.cuda.current_stream()
+        self._stream.wait_stream(current)
+        with _capture_turn, torch.cuda.stream(self._stream):
+            graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
+            try:
+                result = work()
+            except BaseException:
+                # The stream must leave the capture, and the first error is the one to report.
+                with contextlib.suppress(RuntimeError):
+                    graph.capture_end()
+                raise
             graph.capture_end()
-        raise
-    graph.capture_end()
+        current.wait_stream(self._stream)
+        self._graphs.add(graph)
+        return graph, result

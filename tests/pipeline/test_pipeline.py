@@ -1,6 +1,6 @@
 """What Pipeline promises with a GPU and without."""
 
-import collections
+import collections.abc
 import dataclasses
 import itertools
 import os
@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import warpsmith as ws
 from warpsmith.cli import main
@@ -68,6 +69,34 @@ def test_any_nesting_and_other_values(make, any_device):
     assert isinstance(result["users"], collections.UserDict) and result["users"]["ids"].a.is_cpu
     assert torch.equal(result["max"].values, one)
     assert isinstance(item["pair"].right[0], np.ndarray)
+
+
+class Wrapper(collections.abc.MutableMapping):
+    def __init__(self, inner):
+        self.inner = inner
+
+    __getitem__ = lambda self, key: self.inner[key]  # noqa: E731
+    __setitem__ = lambda self, key, value: self.inner.__setitem__(key, value)  # noqa: E731
+    __delitem__ = lambda self, key: self.inner.__delitem__(key)  # noqa: E731
+    __iter__ = lambda self: iter(self.inner)  # noqa: E731
+    __len__ = lambda self: len(self.inner)  # noqa: E731
+
+
+@pytest.mark.parametrize("kind", [Wrapper, collections.ChainMap, types.MappingProxyType])
+def test_a_mapping_that_wraps_a_dict_is_left_alone(kind, make):
+    inner = {"x": (array := np.ones(2))}
+    (result,) = make(lambda batch: batch["x"].add_(1))([kind(inner)])
+    assert inner["x"] is array and (array.tolist(), result.tolist()) == ([1, 1], [2, 2])
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+def test_a_model_of_transformers_takes_a_tokenizers_output(graphed, make):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 9}
+    model = transformers.BertModel(transformers.BertConfig(**sizes)).eval()
+    batch = transformers.BatchEncoding({"input_ids": torch.randint(9, (2, 5))})
+    expected = model(**batch).last_hidden_state
+    for result in make(model, cuda_graph=graphed)([batch] * 3):
+        torch.testing.assert_close(result.last_hidden_state, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_any_layout(make):

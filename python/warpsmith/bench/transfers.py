@@ -22,7 +22,7 @@ _DEPTH = 3
 _ROUNDS = 7
 # One loop's time moves by a tenth from run to run.
 _RACES = 31
-_BARS = {"pinned": 0.98, "pageable": 1.0}
+_BARS = {"pinned, from a list": 0.98, "pinned, from a generator": 0.95, "pageable": 1.0}
 
 Work = Callable[[], object]
 Loop = Callable[[Sequence[Tensor]], Iterable[Tensor]]
@@ -121,13 +121,16 @@ def _race(loops: Mapping[str, Loop], batches: Sequence[Tensor]) -> dict[str, flo
 
 def _pipelines() -> Iterator[Row]:
     distinct = [torch.randn(_BATCH_BYTES // 4) for _ in range(8)]
-    loops: dict[str, Loop] = {
-        OURS: Pipeline(_compute, depth=_DEPTH, borrow=True),
-        "ring": _Ring(distinct[0]),
-        "plain": _plain_loop,
-    }
+    pipeline, ring = Pipeline(_compute), _Ring(distinct[0])
+
+    def from_generator(batches: Sequence[Tensor]) -> Iterable[Tensor]:
+        """Which might overwrite each batch, so that Pipeline must wait for its upload."""
+        return pipeline(batch for batch in batches)
+
     for kind, bar in _BARS.items():
-        batches = [batch.pin_memory() if kind == "pinned" else batch for batch in distinct]
+        ours: Loop = from_generator if "generator" in kind else pipeline
+        loops: dict[str, Loop] = {OURS: ours, "ring": ring, "plain": _plain_loop}
+        batches = [batch.pin_memory() if "pinned" in kind else batch for batch in distinct]
         times = _race(loops, batches * (_BATCHES // len(batches)))
         case = f"{_BATCHES} batches of {_BATCH_BYTES >> 20} MiB, {kind}"
         ratio = round(min(times["ring"], times["plain"]) / times[OURS], 3)

@@ -6,17 +6,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._capture import capturing
+from .._capture import GraphPool
 from ._nested import map_tensors, signature, tensors_of
 
 _MOST_GRAPHS = 16
-_MOST_SHAPES = 1024
 
 
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     item: Any
     result: Any
+
+
+def _outermost(function: Any) -> list[torch.nn.Module]:
+    return [function, *function.children()] if isinstance(function, torch.nn.Module) else []
 
 
 class Replayer:
@@ -28,22 +31,20 @@ class Replayer:
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
-        self._seen: set[Hashable] = set()
+        self._pool = GraphPool()
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
 
     def _capture(self, item: Any) -> _Graph:
-        graph = torch.cuda.CUDAGraph()
-        # They never run side by side, and so can share their memory.
-        pool = next((other.graph.pool() for other in self._graphs.values()), None)
         own = map_tensors(torch.clone, item)
         # Autocast's copies of the weights would be freed under the graph.
         torch.clear_autocast_cache()
-        with capturing(graph, pool):
-            try:
-                # In containers of its own, which the function may change.
-                result = self._function(map_tensors(lambda tensor: tensor, own))
-            finally:
-                torch.clear_autocast_cache()
+        try:
+            # In containers of its own, which the function may change.
+            graph, result = self._pool.capture(
+                lambda: self._function(map_tensors(lambda x: x, own))
+            )
+        finally:
+            torch.clear_autocast_cache()
         return _Graph(graph, own, result)
 
     def __call__(self, item: Any) -> Any:
@@ -53,15 +54,14 @@ class Replayer:
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
-            getattr(self._function, "training", None),
+            tuple(part.training for part in _outermost(self._function)),
         )
         if key not in self._graphs:
-            if shape is None or key not in self._seen:
-                self._seen = {key} if len(self._seen) >= _MOST_SHAPES else self._seen | {key}
+            if shape is None or not self._pool.is_warm(key):
                 return self._function(item)
             self._graphs[key] = self._capture(item)
             if len(self._graphs) > _MOST_GRAPHS:
-                self._seen.discard(self._graphs.popitem(last=False)[0])
+                self._pool.forget(self._graphs.popitem(last=False)[0])
         self._graphs.move_to_end(key)
         graph, own, result = self._graphs[key]
         for target, source in zip(tensors_of(own), tensors_of(item), strict=True):

@@ -19,6 +19,12 @@ from ._stats import Stats
 
 # A smaller result is copied out of pinned memory, which is scarce, in next to no time.
 _LEAST_PINNED_RESULT = 1 << 18
+# A source may overwrite a pinned batch once it is asked for the next, so the upload must have ended
+# by then, and the bus would idle until the next began. So the batch's end is sent from a copy,
+# which keeps the bus busy meanwhile. 8 MiB last 150 µs at 55 GB/s.
+_TAIL_SHARE = 4
+_MOST_TAIL_BYTES = 8 << 20
+_LEAST_SPLIT_BYTES = 4 << 20
 
 
 @dataclass(eq=False)
@@ -26,10 +32,11 @@ class Job:
     value: Any  # the item, and later its result
     held: list[Any] = field(default_factory=list)
     spans: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # a stage's start and end
+    released: Any = None  # an event, after which the source may overwrite the item
 
 
 class Lane(Protocol):
-    def begin(self) -> None: ...
+    def begin(self, borrows: bool) -> None: ...
 
     def upload(self, item: Any, copier: Copier, stats: Stats) -> Job:
         """On the thread that reads the source."""
@@ -53,7 +60,7 @@ class HostLane:
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
 
-    def begin(self) -> None:
+    def begin(self, borrows: bool) -> None:
         pass
 
     def upload(self, item: Any, copier: Copier, stats: Stats) -> Job:
@@ -99,11 +106,10 @@ class GpuLane:
         device: torch.device,
         *,
         downloads: bool,
-        borrows: bool,
         most_pinned_results: int,
     ) -> None:
         self._function, self._device = function, device
-        self._downloads, self._borrows = downloads, borrows
+        self._downloads, self._borrows = downloads, False
         self._most_pinned_results = most_pinned_results
         self._uploading, self._computing, self._downloading = (
             torch.cuda.Stream(device) for _ in range(3)
@@ -112,7 +118,8 @@ class GpuLane:
         self._last_end: torch.cuda.Event | None = None
         self._last_upload: torch.cuda.Event | None = None
 
-    def begin(self) -> None:
+    def begin(self, borrows: bool) -> None:
+        self._borrows = borrows
         # The items may be the work of kernels that the caller has only queued.
         self._uploading.wait_stream(torch.cuda.current_stream(self._device))
         self._last_end = None
@@ -136,15 +143,38 @@ class GpuLane:
         copier.copy(copies)
         stats.staging += time.perf_counter() - start
 
+        must_wait = bool(in_place) and not self._borrows
+        pinned = (
+            x for x in in_place if x.is_cpu and is_plain(x) and x.nbytes >= _LEAST_SPLIT_BYTES
+        )
+        split = max(pinned, key=lambda tensor: tensor.nbytes, default=None) if must_wait else None
+        tails: list[tuple[Tensor, Tensor]] = []
+
+        def send(tensor: Tensor) -> Tensor:
+            if tails or split is None or not _is_same(tensor, split):
+                return tensor.to(self._device, non_blocking=True, copy=True)
+            target, count = torch.empty_like(tensor, device=self._device), tensor.numel()
+            tail = min(count // _TAIL_SHARE, _MOST_TAIL_BYTES // tensor.itemsize)
+            (to, to_tail), (of, of_tail) = (
+                x.as_strided((count,), (1,)).split((count - tail, tail)) for x in (target, tensor)
+            )
+            to.copy_(of, non_blocking=True)
+            tails.append((to_tail, of_tail))
+            return target
+
         with torch.cuda.stream(self._uploading):
             # Each mark leaves a gap between two copies, so one that is still to come serves twice.
             last = self._last_upload
             begun = _mark(self._uploading) if last is None or last.query() else last
-            sent = map_tensors(lambda t: t.to(self._device, non_blocking=True, copy=True), staged)
-            ended = self._last_upload = _mark(self._uploading)
-        job = Job(sent, [staged, tensors_of(sent)], {"upload": (begun, ended)})
-        if in_place and not self._borrows:
-            self.await_upload(job)
+            job = Job(map_tensors(send, staged), [staged])
+            job.released = self._uploading.record_event() if must_wait else None
+            for target, source in tails:
+                job.held.append(own := _on_host_like(source, pinned=True))
+                copier.copy([(own, source)])
+                target.copy_(own, non_blocking=True)
+            self._last_upload = _mark(self._uploading)
+        job.held.append(tensors_of(job.value))
+        job.spans["upload"] = (begun, self._last_upload)
         return job
 
     def await_upload(self, job: Job) -> None:
@@ -222,6 +252,10 @@ class GpuLane:
     def drain(self) -> None:
         for stream in (self._uploading, self._computing, self._downloading):
             stream.synchronize()
+
+
+def _is_same(tensor: Tensor, plain: Tensor) -> bool:
+    return tensor.is_cpu and is_plain(tensor) and tensor.is_set_to(plain)
 
 
 def _is_dense_and_pinned(tensor: Tensor) -> bool:

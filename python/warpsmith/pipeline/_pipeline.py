@@ -5,14 +5,14 @@ import copy
 import itertools
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
 from ._graphs import Replayer
 from ._lanes import GpuLane, HostLane, Lane
-from ._schedule import Schedule, plain_loop
+from ._schedule import INERT_SOURCES, Schedule, plain_loop
 from ._stats import Stats
 
 Device = int | str | torch.device
@@ -59,6 +59,17 @@ def _for_each(function: Function, devices: Sequence[torch.device]) -> list[Funct
     ]
 
 
+class _ByKeyword(torch.nn.Module):
+    """A model of transformers takes a tokenizer's or a processor's output as keywords."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Any) -> Any:
+        return self.model(**batch) if isinstance(batch, Mapping) else self.model(batch)
+
+
 def _release_pinned_memory() -> None:
     """PyTorch keeps freed pinned memory for reuse, where no other program can have it."""
     release = getattr(getattr(torch.accelerator, "memory", None), "empty_host_cache", None)
@@ -97,15 +108,17 @@ class Pipeline:
             raise _bad(ValueError, "depth", depth, "a whole number, 1 or more")
         if output not in ("cpu", "cuda"):
             raise _bad(ValueError, "output", output, "'cpu' or 'cuda'")
+        if isinstance(fn, torch.nn.Module) and hasattr(fn, "main_input_name"):
+            fn = _ByKeyword(fn)
         self.devices = _devices_of(devices)
         self._on_gpus = self.devices[0].type == "cuda"
+        self._borrows = borrow
         self._room, self._drop_stale = depth * len(self.devices), drop_stale
         self._lanes: list[Lane] = [
             GpuLane(
                 Replayer(function) if cuda_graph else function,
                 device,
                 downloads=output == "cpu",
-                borrows=borrow,
                 most_pinned_results=depth + 4,
             )
             if self._on_gpus
@@ -128,7 +141,7 @@ class Pipeline:
     def _results(self, batches: Iterable[Any], stats: Stats) -> Generator[Any, None, None]:
         source = iter(batches)
         for lane in self._lanes:
-            lane.begin()
+            lane.begin(self._borrows or isinstance(source, INERT_SOURCES))
         if self._on_gpus or self._drop_stale:
             yield from Schedule(source, self._lanes, self._room, self._drop_stale, stats)
         else:

@@ -18,7 +18,8 @@ from ._stats import Stats
 
 # A thread that is inside the source cannot be stopped. It ends when the source returns.
 _SECONDS_FOR_THE_SOURCE = 1.0
-_NEVER_BLOCKING: tuple[type, ...] = (type(iter([])), type(iter(())))
+# Asking these for the next item runs none of the user's code, which could block or overwrite.
+INERT_SOURCES: tuple[type, ...] = (type(iter([])), type(iter(())))
 
 
 class _Uploaded(NamedTuple):
@@ -80,6 +81,8 @@ class Schedule:
             # A source that lends `depth` buffers in turn is about to fill this one again.
             oldest = self._latest_uploads[0]
             oldest.lane.await_upload(oldest.job)
+        if self._latest_uploads and (released := self._latest_uploads[-1].job.released):
+            released.synchronize()
         start = time.perf_counter()
         try:
             item = next(self._source)
@@ -91,7 +94,8 @@ class Schedule:
                 return False
             uploaded = _Uploaded(lane, lane.upload(item, self._copier, self._stats))
             self._jobs.add(uploaded.job)
-            self._latest_uploads.append(_Uploaded(lane, Job(None, spans=uploaded.job.spans)))
+            events = Job(None, spans=uploaded.job.spans, released=uploaded.job.released)
+            self._latest_uploads.append(_Uploaded(lane, events))
             if self._drop_stale:
                 lane.await_upload(uploaded.job)  # or a fast source would queue up without end
             with self._changed:
@@ -191,7 +195,7 @@ class Schedule:
         feeder = threading.Thread(target=self._feed, name="warpsmith-source", daemon=True)
         finisher = threading.Thread(target=self._finish, name="warpsmith-results", daemon=True)
         try:
-            if isinstance(self._source, _NEVER_BLOCKING):
+            if isinstance(self._source, INERT_SOURCES):
                 # The first upload need not wait for a thread to start.
                 self._turn = int(self._feed_one(self._lanes[0]))
             feeder.start()
