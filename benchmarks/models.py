@@ -204,7 +204,7 @@ class Bench:
         own = partial(plain.generate, ids, max_new_tokens=new)
         contenders: dict[str, Callable[[], object]] = {OURS: partial(ours, plain)}
         if bits:
-            quantised = ws.quantize_model(sharing_weights(plain), bits=bits)
+            quantised = ws.quantize_model(sharing_weights(plain), bits=bits, include="lm_head")
             contenders = {OURS: partial(ours, quantised), "bfloat16": partial(ours, plain)}
         elif self.compiles:
             contenders["compile"] = partial(own, cache_implementation="static")

@@ -19,8 +19,8 @@ WINDOW = 1024
 FORMATS: dict[str, dict[str, Any]] = {
     "8 bits": {"bits": 8},
     "4 bits": {"bits": 4},
-    "4 bits, head left": {"bits": 4, "skip": ["lm_head"]},
-    "4 bits, head left, groups of 32": {"bits": 4, "group_size": 32, "skip": ["lm_head"]},
+    "4 bits, groups of 32": {"bits": 4, "group_size": 32},
+    "4 bits, with the head": {"bits": 4, "include": ["lm_head"]},
 }
 
 

@@ -6,4 +6,4 @@ class UnsupportedError(RuntimeError):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A CUDA tensor went to PyTorch because the native build is missing or unusable."""
+    """Work on a GPU runs more slowly than it could. The message has the cause and the remedy."""

@@ -29,7 +29,20 @@ def train(model, ids, reads_logits):
     return [getattr(x, "full_tensor", x.detach)() for x in model.parameters()]
 
 
-def main(device):
+def saves_when_sharded(device, folder):
+    def quantised():
+        return ws.quantize_model(build("llama", device), group_size=32)
+
+    model, ids = sharded(quantised(), device), tokens(device=device)
+    ws.save_quantized(model, folder)
+    model.save_pretrained(folder)
+    dist.barrier()
+    pretrained = type(quantised()).from_pretrained(folder).to(device)
+    for loaded in (pretrained, ws.load_quantized(build("llama", device), folder)):
+        assert_same(loaded(ids).logits, quantised()(ids).logits)
+
+
+def main(device, folder):
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     ids = tokens(4, device=device)
     own = ids.chunk(dist.get_world_size())[dist.get_rank()]
@@ -50,9 +63,10 @@ def main(device):
                     assert_same(train(prepare(build(family, device)), own, reads_logits), expected)
                 ran = {call.op for call in calls if call.variant or device == "cpu"}
                 assert ran >= {"linear_cross_entropy", "gated_linear", "add_rms_norm"}, ran
+    saves_when_sharded(device, folder)
     dist.destroy_process_group()
     print("all as the plain model")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

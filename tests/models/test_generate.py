@@ -1,6 +1,7 @@
 """generate: on the reference ops without a GPU, and on the kernels with one."""
 
 import copy
+import functools
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import transformers
 
 import warpsmith as ws
 from model_support import LLAMA_LIKE, build, distance, padded_left, tokens, with_lora
+from warpsmith.models import _slower
 from warpsmith.models.generation import _batch, _session
 from warpsmith.models.generation._network import Network
 from warpsmith.models.generation._request import read_request
@@ -71,6 +73,82 @@ def test_options(loop, options):
     assert_as_its_own(build("qwen2", loop), **options)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 5.0},
+        {"tokenizer": object(), "logits_processor": [], "synced_gpus": False},
+        {"prefill_chunk_size": 1},
+        {"prefill_chunk_size": 8},
+    ],
+)
+@pytest.mark.parametrize("family", ["mistral", "qwen3"])
+def test_options_on_a_padded_batch(loop, family, options):
+    model, batch = build(family, loop).eval(), padded_left(tokens(3, 21, loop), 1, 17, 9)
+    model.lm_head.weight.data[0] *= 9  # so that it matters whether the padding is penalised
+    found = ours(model, **batch, **options, max_new_tokens=20)
+    own = {"repetition_penalty": options.get("repetition_penalty", 1.0), "max_new_tokens": 20}
+    with ws.backend("auto"):
+        assert torch.equal(found, model.generate(**batch, **own))
+
+
+def test_a_prefill_in_chunks_runs_no_more_tokens_at_once(loop, monkeypatch):
+    counts, embed = [], Network.embed
+    monkeypatch.setattr(Network, "embed", lambda s, x: counts.append(len(x)) or embed(s, x))
+    ours(build("llama", loop), tokens(2, 21, loop), max_new_tokens=1, prefill_chunk_size=8)
+    assert counts == [16, 16, 10]
+
+
+def test_a_generation_config_may_come_by_position(loop):
+    model, ids = build("llama", loop), tokens(device=loop)
+    config = transformers.GenerationConfig(max_new_tokens=3, repetition_penalty=2.0)
+    assert torch.equal(ours(model, ids, config), model.generate(ids, config))
+
+
+@pytest.mark.parametrize("way", ["partial", "function", "adapter"])
+def test_it_may_stand_in_for_the_models_generate(any_device, way):
+    model, ids = build("llama", any_device).eval(), tokens(device=any_device)
+    model = with_lora(model, "q_proj").eval() if way == "adapter" else model
+    expected = [model.generate(input_ids=ids, max_new_tokens=3, num_beams=n) for n in (1, 2)]
+    model.generate = functools.partial(ws.generate, model)
+    if way == "function":
+        model.generate = lambda *args, **options: ws.generate(model, *args, **options) + 1
+    with ws.backend("auto" if any_device == "cuda" else "reference"), ws.record() as calls:
+        found = [model.generate(ids, max_new_tokens=3, num_beams=n) for n in (1, 2)]
+    assert [(x - int(way == "function")).tolist() for x in found] == [x.tolist() for x in expected]
+    assert [call.reason for call in calls if call.op == "generate"][0] is None
+
+
+def test_seeded_threads_leave_each_other_alone_in_the_models_own_loop(any_device):
+    model, ids = build("gpt2", any_device).eval(), tokens(device=any_device)
+
+    def drawn(seed):
+        return ws.generate(model, ids, max_new_tokens=30, do_sample=True, seed=seed).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(drawn, range(8))) == list(map(drawn, range(8)))
+
+
+@pytest.mark.gpu
+def test_a_new_thread_may_take_over_before_a_capture():
+    model, ids = build("llama", "cuda", hidden_size=1024), tokens(4, 60, "cuda")
+    for _ in range(2):
+        expected = ws.generate(model, ids, max_new_tokens=2)
+        with ThreadPoolExecutor(1) as pool:
+            calls = [pool.submit(ws.generate, model, ids, max_new_tokens=2) for _ in range(3)]
+        assert all(torch.equal(call.result(), expected) for call in calls)
+
+
+@pytest.mark.gpu
+def test_leaving_the_loop_is_said_once_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(_slower, "_told", set())
+    model, ids = build("llama", "cuda", attention_dropout=0.1), tokens(device="cuda")
+    with pytest.warns(ws.FallbackWarning, match=r"with dropout\. Call model\.eval") as caught:
+        ws.generate(model, ids, max_new_tokens=2), ws.generate(model, ids, max_new_tokens=2)
+    assert sum(warning.category is ws.FallbackWarning for warning in caught) == 1
+    assert "with dropout" in ws.explain(model).costs[-1]
+
+
 def test_the_models_defaults_and_scaled_angles(loop):
     rope = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
     model = build("qwen2", loop, rope_parameters=rope)
@@ -115,7 +193,7 @@ def test_each_steps_logits_against_float32(loop, family, bits, dtype):
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     if bits:
-        ws.quantize_model(model, bits=bits, group_size=32)
+        ws.quantize_model(model, bits=bits, group_size=32, include="lm_head")
     prompts, steps = padded_left(tokens(2, 9, loop), 0, 4), 300 if loop == "cuda" else 12
     with torch.no_grad():
         network = Network(model)
@@ -125,7 +203,7 @@ def test_each_steps_logits_against_float32(loop, family, bits, dtype):
         batch.prefill(network, request, 0)
         found = [batch.logits.clone()]
         for _ in range(steps - 1):
-            batch.step(network, torch.cuda.Stream() if loop == "cuda" else None)
+            batch.step(network)
             found.append(batch.logits.clone())
         for row, start in enumerate((0, 4)):
             text = torch.cat([prompts["input_ids"][row, start:], batch.tokens[: steps - 1, row]])

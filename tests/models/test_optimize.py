@@ -1,14 +1,17 @@
 """optimize, restore and explain, on every family."""
 
 import copy
+import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
 import transformers
 from accelerate import dispatch_model, hooks
 from torch import nn
+from torchvision.models.feature_extraction import create_feature_extractor
 
 import warpsmith as ws
 from model_support import (
@@ -22,6 +25,7 @@ from model_support import (
     results,
     run,
     tokens,
+    with_lora,
 )
 from support import run_python
 from warpsmith.models.families import _transformers, convnext, vit
@@ -96,9 +100,85 @@ def test_copies_use_their_own_weights(family):
     with torch.no_grad():
         for parameter in ours.parameters():
             parameter.zero_()
-    assert ops_of(copied) and ws.explain(ws.optimize(pickled)) == ws.explain(copied)
+    assert ops_of(pickled) == ops_of(copied) != set() and ws.explain(pickled) == ws.explain(copied)
     for model in (copied, pickled):
         assert_same(run(model.double())[0], run(plain.double())[0])
+
+
+@each_family
+def test_a_deleted_model_is_freed_at_once(family):
+    model = ws.optimize(ws.quantize_model(build(family), skip="0"))
+    results(model)
+    parts = [weakref.ref(x) for x in (*model.modules(), *model.parameters(), *model.buffers())]
+    gc.disable()
+    try:
+        del model
+        assert [part() for part in parts] == [None] * len(parts)
+    finally:
+        gc.enable()
+
+
+def test_a_forward_outlives_its_model():
+    plain, ours = pair("llama")
+    forward = ours.forward
+    del ours
+    assert_same(forward(tokens(), labels=tokens()).loss, run(plain)[1])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_loaded_model_stays_optimised_when_its_mode_changes(family, tmp_path):
+    build(family).save_pretrained(tmp_path)
+    model = ws.optimize(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    replaced = ws.explain(model).replaced
+    for each in (model, pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        for training in (True, False, True):
+            assert ws.explain(each.train(training)).replaced == replaced
+        assert {"rms_norm", "add_rms_norm"} < ops_of(each)
+    assert ops_of(ws.restore(model).eval().train()) == set()
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.parametrize(
+    ("target", "patch"),
+    [
+        ("LlamaMLP.forward", lambda self, x: self.down_proj(self.up_proj(x).relu())),
+        ("LlamaRMSNorm.forward", lambda self, x: x.tanh()),
+        ("apply_rotary_pos_emb", lambda q, k, *_: (q, -k)),
+        ("rotate_half", lambda x: x),
+        ("nn.Linear.forward", lambda self, x: x @ self.weight.T / 2),
+    ],
+)
+def test_another_librarys_patch_is_obeyed(target, patch, order, monkeypatch):
+    plain, ours = pair("llama") if order == "after" else (build("llama"), build("llama"))
+    unpatched = run(plain)[0]
+    monkeypatch.setattr(f"transformers.models.llama.modeling_llama.{target}", patch)
+    if order == "before":
+        ws.optimize(ours)
+    assert not torch.allclose(run(plain)[0], unpatched)
+    assert_same(results(ours), results(plain))
+    with ws.backend("reference"):
+        found = ws.generate(ours, tokens(), max_new_tokens=4)
+    assert torch.equal(found, plain.generate(tokens(), max_new_tokens=4))
+
+
+@pytest.mark.parametrize("family", ["vit", "convnext", "plain"])
+def test_torch_fx_traces_it(family):
+    (plain, ours), x = pair(family), torch.randn(2, 3, 32, 32)
+    assert_same(torch.fx.symbolic_trace(ours.eval())(x), plain.eval()(x))
+    if family == "vit":
+        nodes = ["blocks.0.attn.qkv", "blocks.1.add"]
+        assert_same(*(create_feature_extractor(model, nodes)(x) for model in (ours, plain)))
+
+
+def test_explain_leads_with_what_costs_time():
+    model = with_lora(ws.optimize(build("llama", num_hidden_layers=9)), "q_proj", "lm_head")
+    report = ws.explain(model)
+    first, adapters, loss, *rest = str(report).splitlines()
+    assert first == "What costs time:" and "q_proj` and 9 more" in adapters and len(rest) < 16
+    assert "whole logits: the output head" in loss
+    assert not any("lora_" in name for name in (*report.left, *report.replaced))
+    del model.base_model.model.model.norm.forward
+    assert "taken our `forward` out" in ws.explain(model).left["base_model.model.model.norm"].reason
 
 
 def test_replicas_for_data_parallel_use_their_own_weights():

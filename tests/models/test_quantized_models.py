@@ -3,14 +3,16 @@
 import copy
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors
 import safetensors.torch
 import torch
+import transformers
 from torch import nn
 
 import warpsmith as ws
-from model_support import assert_same, build, distance, each_family, results, run, with_lora
+from model_support import assert_same, build, distance, each_family, results, run, tokens, with_lora
 from warpsmith.models import QuantizedLinear
 
 VERSION_1 = Path(__file__).with_name("version_1.safetensors")
@@ -40,7 +42,9 @@ def test_skipping_ties_hooks_and_dtypes():
     model, calls = build("llama"), []
     embedding = model.model.embed_tokens.weight.clone()
     handle = model.lm_head.register_forward_hook(lambda *_: calls.append(1))
-    ws.quantize_model(model, skip=["layers.0", "self_attn", "model.layers.1.mlp.up_proj"])
+    ws.quantize_model(
+        model, skip=["layers.0", "self_attn", "model.layers.1.mlp.up_proj"], include="lm_head"
+    )
     mlp = "model.layers.1.mlp"
     assert quantised_names(model) == [f"{mlp}.gate_proj", f"{mlp}.down_proj", "lm_head"]
     assert torch.equal(model.model.embed_tokens.weight, embedding)
@@ -60,16 +64,120 @@ def test_a_refusal_changes_nothing():
     assert quantised_names(model) == []
 
 
-def test_adapters_train_on_it_but_cannot_be_merged(device):
-    model = ws.optimize(ws.quantize_model(build("qwen2", device)))
-    plain = build("qwen2", device)
+@pytest.mark.parametrize(
+    ("family", "heads"),
+    [
+        ("llama", ["lm_head"]),
+        ("gpt2", ["lm_head"]),
+        ("bert", ["cls.predictions.transform.dense", "cls.predictions.decoder"]),
+        ("vit", ["head"]),
+        ("convnext", ["head.fc"]),
+    ],
+)
+def test_heads_stay_unless_they_are_included(family, heads):
+    model = ws.quantize_model(build(family))
+    assert [name for name, x in model.named_modules() if type(x) is nn.Linear] == heads
+    assert f"{heads[0]}.weight" in ws.explain(model).unquantized or family in ("llama", "gpt2")
+    assert set(heads) < set(quantised_names(ws.quantize_model(model, include=heads)))
+
+
+def test_experts_that_stay_are_warned_of_and_listed():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 50}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    with pytest.warns(UserWarning, match=r"9\d% of the model's bytes stay.*experts\.gate_up_proj"):
+        model = ws.quantize_model(transformers.MixtralForCausalLM(config))
+    report = ws.explain(model)
+    assert report.unquantized["model.layers.1.mlp.experts.down_proj"] == 8 * 32 * 64 * 4
+    assert "2 (model.layers.0.mlp.experts.gate_up_proj, …): 262,144 bytes" in str(report)
+
+
+def with_unpacked_weights(model, family):
+    plain = build(family, next(model.parameters()).device)
     for name in quantised_names(model):
-        plain.get_submodule(name).weight.data = model.get_submodule(name).quantized.dequantize()
+        weight = model.get_submodule(name).quantized.dequantize()
+        plain.get_submodule(name).weight.data = weight.T if family == "gpt2" else weight
+    return plain
+
+
+def test_adapters_train_on_it(device):
+    model = ws.optimize(ws.quantize_model(build("qwen2", device)))
+    plain = with_unpacked_weights(model, "qwen2")
     model, plain = (with_lora(each, "v_proj", "gate_proj") for each in (model, plain))
     assert_same(results(model), results(plain))
-    for safely in (False, True):
-        with pytest.raises(RuntimeError, match="cannot be changed"):
-            model.merge_adapter(safe_merge=safely)
+    assert len(quantised_names(model.unload())) == 14
+
+
+@pytest.mark.parametrize(("family", "target"), [("qwen2", "v_proj"), ("gpt2", "c_proj")])
+@pytest.mark.parametrize("safely", [False, True])
+def test_adapters_merge_with_nothing_lost(family, target, safely, any_device, tmp_path):
+    model = with_lora(ws.quantize_model(build(family, any_device).eval()), target)
+    expected = run(model)[0]
+    with pytest.warns(UserWarning, match="now holds a plain weight"):
+        merged = model.merge_and_unload(safe_merge=safely)
+    assert_same(run(merged)[0], expected)
+    merged.save_pretrained(tmp_path)
+    assert_same(run(type(merged).from_pretrained(tmp_path).to(any_device))[0], expected)
+    ws.save_quantized(merged, tmp_path)
+    assert_same(run(ws.load_quantized(build(family, any_device), tmp_path))[0], expected)
+    assert distance(run(ws.quantize_model(merged, bits=8))[0], expected) < 0.03
+
+
+@pytest.mark.parametrize("saved", ["score", "mlp"])
+def test_modules_to_save_train(saved):
+    config = build("llama").config
+    base = ws.quantize_model(transformers.LlamaForSequenceClassification(config), include="score")
+    adapter = peft.LoraConfig(
+        task_type="SEQ_CLS", target_modules=["q_proj"], modules_to_save=[saved]
+    )
+    model = peft.get_peft_model(base, adapter)
+    model(tokens(), labels=torch.tensor([0, 1, 1])).loss.backward()
+    copies = [x for name, x in model.named_parameters() if f"{saved}.modules_to_save" in name]
+    assert len(copies) == (6 if saved == "mlp" else 1) and all(x.grad.any() for x in copies)
+
+
+EDITS = {
+    "view": lambda layer: layer.weight.data[:2].zero_(),
+    "transposed": lambda layer: layer.weight.detach().T[3].add_(1e-3),
+    "chunk": lambda layer: layer.weight.data.view(-1).chunk(2)[1].neg_(),
+    "item": lambda layer: layer.weight.data.__setitem__((1, 2), 7.0),
+    "out": lambda layer: torch.mul(torch.ones(3, 40), 2, out=layer.weight.data),
+    "list": lambda layer: torch._foreach_mul_([layer.weight.data], 2),
+    "init": lambda layer: nn.init.constant_(layer.weight, 0.5),
+    "data": lambda layer: setattr(layer.weight, "data", layer.weight.data * 3),
+    "parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(3, 40))),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_edit_of_a_weight_takes_effect(edit, mode):
+    layer, plain, x = ws.quantize_model(small())[0], nn.Linear(40, 3), torch.randn(5, 40)
+    plain.weight.data, plain.bias.data = layer.quantized.dequantize(), layer.bias.data
+    with mode(), pytest.warns(UserWarning, match="now holds a plain weight"):
+        edit(layer), edit(plain)
+    with torch.no_grad():
+        assert_same(layer(x), plain(x))
+
+
+def test_what_cannot_take_effect_raises():
+    layer = ws.quantize_model(small())[0]
+    with pytest.raises(ValueError, match="read-only"):
+        layer.weight[1].numpy()[0] = 1
+    for train in (layer.requires_grad_, layer.weight.requires_grad_):
+        with pytest.raises(RuntimeError, match="cannot be trained"):
+            train(True)
+    with pytest.raises(RuntimeError, match="cannot be trained"):
+        layer.weight.requires_grad = True
+    assert layer.weight.tolist() == layer.quantized.dequantize().tolist()
+    assert layer.unpack().requires_grad_().weight.requires_grad
+
+
+def test_t5_unpacks_no_weight_to_read_its_dtype():
+    config = transformers.T5Config(vocab_size=203, d_model=32, d_ff=64, num_layers=1, num_heads=2)
+    model = ws.quantize_model(transformers.T5ForConditionalGeneration(config))
+    with ws.record() as calls:
+        model(tokens(), decoder_input_ids=tokens())
+    assert {call.op for call in calls} == {"quantized_linear"}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "convnext"])

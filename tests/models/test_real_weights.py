@@ -3,8 +3,10 @@ folders of their names in WARPSMITH_TEST_MODELS.
 """
 
 import os
+import pydoc_data.topics
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -67,6 +69,15 @@ def test_sentence_embeddings_in_float16(device):
     assert distance(embedded(), exact) < 1.5 * distance(plain, exact) < 0.01
 
 
+@torch.no_grad()
+def test_gpt2_survives_the_default_quantisation(any_device):
+    tokenizer, model = load("openai-community/gpt2")
+    ids = tokenizer(textwrap.fill(pydoc_data.topics.topics["class"])[:1500], return_tensors="pt")
+    ids = ids.input_ids.to(any_device)
+    before = model.to(any_device)(ids, labels=ids).loss
+    assert ws.quantize_model(model)(ids, labels=ids).loss < before + 0.3
+
+
 def test_the_readmes_example():
     load(SMOL)
     printed = run_python(readme_examples()[0]).stdout
@@ -82,12 +93,14 @@ def test_the_chat_example():
     )
 
 
-def test_the_fine_tuning_example(tmp_path):
-    load(SMOL)
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])  # which has no pad token
+def test_the_fine_tuning_example(name, tmp_path):
+    load(name)
     text = tmp_path / "notes.txt"
     text.write_text("A warp is thirty-two lanes that move as one. " * 20)
     example = ROOT / "examples" / "fine_tune.py"
     options = ["--lora", "--steps=3", "--length=16", "--batch=2", f"--output={tmp_path / 'tuned'}"]
+    options.append(f"--model={name}")
     before, after = re.findall(r"loss (\S+)", run(sys.executable, example, text, *options).stdout)[
         -2:
     ]

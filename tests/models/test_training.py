@@ -1,17 +1,22 @@
 """What training asks of an optimised language model."""
 
 import copy
+import pickle
 
 import pytest
+import safetensors.torch
+import tokenizers
 import torch
 import transformers
 from accelerate.utils import convert_to_fp32
+from torch.utils._pytree import tree_leaves
 
 import warpsmith as ws
 from model_support import (
     CAUSAL,
     assert_same,
     build,
+    distance,
     padded_left,
     pair,
     results,
@@ -45,6 +50,97 @@ def test_logits_are_computed_once_and_only_if_read(family, device):
         (found.loss + found.logits.square().mean()).backward()
         found.gradient = model.lm_head.weight.grad
     assert_same(output.gradient, expected.gradient)
+
+
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x * 2)
+    backward = staticmethod(lambda _, grad: grad * 2)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x,
+        lambda x: 1 - x[:, 2:].float().softmax(-1),
+        lambda x: torch.cat([x.view(-1), x.mT.flatten()]),
+        lambda x: x.clone().mul_(3),
+        lambda x: ws.log_softmax(x),
+        Doubling.apply,
+        lambda x: torch.tensor(x.tolist()),
+        lambda x: torch.from_numpy(x.detach().cpu().numpy()),
+        lambda x: pickle.loads(pickle.dumps(x)).detach(),
+        lambda x: safetensors.torch.load(safetensors.torch.save({"x": x}))["x"],
+    ],
+)
+@pytest.mark.parametrize("walk", ["items", "values", "pytree"])
+def test_whatever_is_done_with_walked_logits_gives_their_value(use, walk, any_device):
+    found = []
+    for model in pair("llama", any_device):
+        output = model(tokens(device=any_device), labels=tokens(device=any_device), use_cache=False)
+        walks = {"items": lambda x: dict(x.items()).values(), "values": type(output).values}
+        _, logits = walks.get(walk, tree_leaves)(output)
+        assert isinstance(logits, torch.Tensor)
+        if (result := use(logits)).requires_grad:
+            result.square().mean().backward()
+        found.append((result.detach() + 0, model.model.norm.weight.grad, model.lm_head.weight.grad))
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_mixed_precision_widens_logits_without_making_them(compiled):
+    (plain, ours), ids = pair("llama", dtype=torch.bfloat16), tokens()
+
+    def step():
+        return convert_to_fp32(ours(ids, labels=ids, use_cache=False))
+
+    torch.compiler.reset()
+    step = torch.compile(step, backend="eager") if compiled else step
+    outputs = [step()]
+    assert products_in(lambda: outputs.append(step())) == products_in(lambda: ours.model(ids))
+    assert type(outputs[0].logits) is torch.Tensor and outputs[0].logits.dtype == torch.float32
+    assert distance(outputs[0].logits, plain(ids).logits) < 0.03
+
+
+def test_a_label_out_of_range_stops_the_trainer_before_its_step(any_device, tmp_path):
+    model = ws.optimize(build("llama", any_device))
+    rows = [{"input_ids": row, "labels": row + 100} for row in tokens(8)]
+    options = transformers.TrainingArguments(
+        tmp_path, max_steps=3, use_cpu=any_device == "cpu", save_strategy="no", disable_tqdm=True
+    )
+    with pytest.raises(IndexError, match="`target`"):
+        transformers.Trainer(model, options, None, rows).train()
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_the_speed_stays_on_after_training(kind, adapted, any_device, tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    model = ws.optimize(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    model = with_lora(model, "q_proj") if adapted else model
+    rows = [{"input_ids": row.tolist(), "labels": row.tolist()} for row in tokens(8)]
+    options = {"max_steps": 1, "bf16": True, "gradient_checkpointing": True}
+    options |= {"use_cpu": any_device == "cpu", "save_strategy": "no", "report_to": "none"}
+    if kind == "Trainer":
+        settings = transformers.TrainingArguments(tmp_path, **options)
+        trainer = transformers.Trainer(model, settings, None, rows)
+    else:
+        trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+        words = tokenizers.models.WordLevel({"<pad>": 0, "<end>": 1}, "<pad>")
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer(words), pad_token="<pad>", eos_token="<end>"
+        )
+        settings, data = trl.SFTConfig(tmp_path, **options), datasets.Dataset.from_list(rows)
+        trainer = trl.SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer)
+    with ws.record() as calls:
+        trainer.train()
+    assert {"rms_norm", "gated_linear", "rope"} <= {call.op for call in calls}
+    for merges in (False, True)[: 1 + adapted]:
+        model = model.merge_and_unload() if merges else model
+        with ws.backend("native" if any_device == "cuda" else "reference"), ws.record() as calls:
+            ws.generate(model, tokens(device=any_device), max_new_tokens=3)
+        assert "_advance" in {call.op for call in calls}
 
 
 def test_logits_read_after_the_step_are_those_from_before_it():

@@ -1,18 +1,18 @@
-"""`optimize`, `restore`, and the report on what they did."""
+"""`optimize` and `restore`."""
 
 import functools
 import importlib
 import warnings
-from collections import Counter
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
 from . import _patching
 from ._patching import Model
-from ._quantize import QuantizedLinear
+from ._quantized_linear import QuantizedLinear
 from ._rules import FUSES_LOSS, Rule, release_refusal
+from ._slower import warn_slower
 from .generation import forget_session
 
 # The files of families/, by the package whose modules they know.
@@ -30,7 +30,7 @@ def _rules_for(package: str) -> dict[str, Rule]:
     return {name: rule for rule in rules for name in rule.types}
 
 
-def _rule_for(module: nn.Module) -> Rule | None:
+def rule_for(module: nn.Module) -> Rule | None:
     kind = type(module)
     # FSDP2 gives a module a subclass that adds methods of its own, and no `forward`.
     if [base.__name__ for base in kind.__bases__[:-1]] == ["FSDPModule"]:
@@ -40,15 +40,50 @@ def _rule_for(module: nn.Module) -> Rule | None:
     return rules.get(f"{kind.__module__}.{kind.__qualname__}")
 
 
-def _reason_to_leave(module: nn.Module, rule: Rule | None) -> str | None:
-    if rule is None:
-        if isinstance(module, QuantizedLinear):
-            return "it runs `quantized_linear` already"
-        package = type(module).__module__.partition(".")[0]
-        return release_refusal(package) or "there is no rule for this exact type"
+def reason_to_leave(module: nn.Module, rule: Rule) -> str | None:
     if _patching.has_foreign_forward(module):
         return "something else has replaced its `forward`"
     return rule.reason_to_leave(module)
+
+
+def forward_for(module: nn.Module) -> Callable[..., Any] | None:
+    """From its type alone."""
+    if (rule := rule_for(module)) is None:
+        return None
+    return rule.forward(type(module)) if rule.is_loss else rule.forward
+
+
+def _install(module: nn.Module) -> None:
+    rule, forward = rule_for(module), forward_for(module)
+    if rule and forward and reason_to_leave(module, rule) is None:
+        _patching.install(module, forward)
+
+
+def _keeping_ours(name: str) -> str:
+    """transformers resets the `forward` of each norm in these methods. `train` calls the first."""
+
+    def method(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return getattr(type(model), name)(model, *args, **kwargs)
+        finally:
+            for module in model.modules():
+                if _patching.was_installed(module) and not _patching.is_installed(module):
+                    _install(module)
+
+    _patching.METHODS[name] = method
+    return name
+
+
+_RESETTING = [_keeping_ours(name) for name in ("set_use_kernels", "reset_kernels")]
+
+
+def _warn_of_losses(model: nn.Module) -> None:
+    for module in model.modules():
+        rule = rule_for(module)
+        if rule is None or not rule.remedy or _patching.is_installed(module):
+            continue
+        if (cause := rule.refusal(module)) and any(x.is_cuda for x in module.parameters()):
+            warn_slower(f"{type(module).__name__} is not optimised", cause, rule.remedy)
 
 
 def optimize(model: Model, *, fused_loss: bool = True) -> Model:
@@ -60,15 +95,16 @@ def optimize(model: Model, *, fused_loss: bool = True) -> Model:
     """
     _patching.check_model("optimize", model)
     for module in model.modules():
-        rule = _rule_for(module)
+        for name in _RESETTING:
+            if hasattr(type(module), name):
+                _patching.bind(module, name)
+        rule = rule_for(module)
         if rule is None:
             continue
         if rule.is_loss and not fused_loss:
             _restore_one(module)
             continue
-        if _reason_to_leave(module, rule) is None:
-            forward = rule.forward(type(module)) if rule.is_loss else rule.forward
-            _patching.install(module, forward)
+        _install(module)
         if rule.is_loss and _patching.is_installed(module):
             module.__dict__[FUSES_LOSS] = True
     if not any(
@@ -79,6 +115,7 @@ def optimize(model: Model, *, fused_loss: bool = True) -> Model:
             " warpsmith.explain(model) says why",
             stacklevel=2,
         )
+    _warn_of_losses(model)
     return model
 
 
@@ -94,44 +131,6 @@ def restore(model: Model) -> Model:
     for module in model.modules():
         _restore_one(module)
         forget_session(module)
+        for name in _RESETTING:
+            module.__dict__.pop(name, None)
     return model
-
-
-class Entry(NamedTuple):
-    type: str
-    reason: str
-
-
-@dataclass(frozen=True, repr=False)
-class ModelReport:
-    """Modules by name: those replaced, with what they now run, and those left, with the cause."""
-
-    replaced: dict[str, Entry]
-    left: dict[str, Entry]
-
-    def __getitem__(self, name: str) -> dict[str, Entry]:
-        return {"replaced": self.replaced, "left": self.left}[name]
-
-    def __repr__(self) -> str:
-        lines = []
-        for title, entries in (("Replaced", self.replaced), ("Left", self.left)):
-            lines.append(f"{title}: {len(entries)} modules")
-            first = {entry: name for name, entry in reversed(entries.items())}
-            for entry, count in Counter(entries.values()).items():
-                where = (first[entry] or "the model") + (", …" if count > 1 else "")
-                lines.append(f"  {count:>4} {entry.type} ({where}): {entry.reason}")
-        return "\n".join(lines)
-
-
-def explain_model(model: nn.Module) -> ModelReport:
-    report = ModelReport({}, {})
-    for name, module in model.named_modules():
-        if type(module) in (nn.ModuleList, nn.ModuleDict):
-            continue
-        rule, kind = _rule_for(module), type(module).__name__
-        if rule and _patching.is_installed(module) and (FUSES_LOSS in vars(module)) == rule.is_loss:
-            report.replaced[name] = Entry(kind, rule.gives)
-            continue
-        unasked = "`optimize` was not asked to replace it"
-        report.left[name] = Entry(kind, _reason_to_leave(module, rule) or unasked)
-    return report

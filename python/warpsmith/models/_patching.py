@@ -1,5 +1,8 @@
 """Gives one module another `forward`. Its class, parameters and children stay as they are."""
 
+import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, TypeVar
@@ -8,6 +11,9 @@ import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 
+from ..ops._op import constant_when_compiled
+from ._bound import BoundMethod
+
 Model = TypeVar("Model", bound=nn.Module)
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 
@@ -15,13 +21,51 @@ _REPLICATE = "_replicate_for_data_parallel"
 # accelerate, which places layers on devices, wraps `forward` and keeps the inner one here.
 _INNER = "_old_forward"
 _OURS: set[Callable[..., Any]] = set()
+# The methods other than `forward` that a module may get, by name.
+METHODS: dict[str, Callable[..., Any]] = {}
+_LIBRARIES = ("torch", "transformers", "timm", "peft", "kernels", "warpsmith")
+# What trainers leave around a model's `forward`, by where it is defined, and the variable that
+# holds what it wraps. None of them changes what a call without labels means.
+_TRAINERS = {
+    "accelerate.utils.operations": "model_forward",
+    "torch.amp.autocast_mode": "func",
+    "trl.trainer.utils": "original_forward",
+}
 
 
 def as_forward(function: Forward) -> Forward:
-    """Pickle finds a method by its name, so a pickled model comes back as a plain one."""
+    """accelerate binds it anew, as one of Python's methods, which pickle finds by their names."""
     function.__name__ = "forward"
     _OURS.add(function)
     return function
+
+
+def as_method(function: Forward) -> Forward:
+    METHODS[function.__name__] = function
+    return function
+
+
+def bind(module: nn.Module, name: str) -> None:
+    module.__dict__[name] = BoundMethod(METHODS[name], module, name)
+
+
+def _home_of(function: Any) -> str:
+    """Unlike `__module__`, functools.wraps does not copy it."""
+    return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+
+
+@functools.cache
+def _is_original(function: Any) -> bool:
+    inner = getattr(function, "__wrapped__", None)
+    return _home_of(function).partition(".")[0] in _LIBRARIES and (
+        inner is None or _is_original(inner)
+    )
+
+
+@constant_when_compiled
+def is_original(function: Any) -> bool:
+    """Whether a library's function is the library's own, and not someone's patch."""
+    return _is_original(function)
 
 
 def type_name(value: object) -> str:
@@ -37,29 +81,59 @@ def _function_in(module: nn.Module) -> Any:
     return type(module).forward if own is None else getattr(own, "__func__", own)
 
 
+def _within_trainers(function: Any) -> Any:
+    function = getattr(function, "__func__", function)
+    if (name := _TRAINERS.get(_home_of(function))) is None:
+        return function
+    is_function = inspect.isfunction(function)
+    variables = inspect.getclosurevars(function).nonlocals if is_function else vars(function)
+    return _within_trainers(variables[name]) if name in variables else function
+
+
 def is_installed(module: nn.Module) -> bool:
     """Whether it has a function of ours, even if something has wrapped it since."""
-    function = module.__dict__.get(_slot(module))
+    function = _function_in(module)
     while function is not None:
-        function = getattr(function, "__func__", function)
+        function = _within_trainers(function)
         if function in _OURS:
             return True
         function = getattr(function, "__wrapped__", None)
     return False
 
 
+def was_installed(module: nn.Module) -> bool:
+    return _REPLICATE in module.__dict__
+
+
+def _is_hub_kernel(module: nn.Module) -> bool:
+    """transformers takes these from its hub by default, as equals of the class's `forward`."""
+    # Another patch may have come since, and `kernels` would not have noted it.
+    package = sys.modules.get(_home_of(_function_in(module)).partition(".")[0])
+    return "_kernel_repo" in module.__dict__ and hasattr(package, "layers")
+
+
 def has_foreign_forward(module: nn.Module) -> bool:
-    function = _function_in(module)
-    return function is not type(module).forward and function not in _OURS
+    function, plain = _function_in(module), type(module).forward
+    is_known = function is plain or function in _OURS or _is_hub_kernel(module)
+    return not (is_known and is_original(plain))
 
 
 def has_known_forward(module: nn.Module) -> bool:
-    own = module.__dict__.get("forward")
-    if own is None:
-        return True
-    return isinstance(own, MethodType) and (
-        own.__func__ in _OURS or own.__func__ is type(module).forward
-    )
+    own, plain = module.__dict__.get("forward"), type(module).forward
+    if own is None or type(own) is BoundMethod:
+        return is_original(plain)
+    is_known = isinstance(own, MethodType) and (own.__func__ in _OURS or own.__func__ is plain)
+    return is_known and is_original(plain)
+
+
+def means_its_class(module: nn.Module) -> bool:
+    """As `has_known_forward`, but it looks through trainers' wrappers and hub kernels."""
+    if "forward" not in module.__dict__ or has_known_forward(module):
+        return has_known_forward(module)
+    function, plain = _within_trainers(module.forward), type(module).forward
+    is_known = function in _OURS or function is plain
+    is_kernel = _INNER not in module.__dict__ and _is_hub_kernel(module)
+    return (is_known or is_kernel) and is_original(plain)
 
 
 def has_global_hooks() -> bool:
@@ -71,6 +145,13 @@ def has_global_hooks() -> bool:
     )
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Forward hooks that do something in inference. transformers leaves two idle kinds behind."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    idle = ("output_capturing_hook", "make_inputs_require_grads")
+    return any(getattr(hook, "__name__", "") not in idle for hook in hooks)
+
+
 def is_bare(module: nn.Module) -> bool:
     """Whether calling it does nothing but its class's `forward`, so that a parent may fuse it.
 
@@ -80,28 +161,28 @@ def is_bare(module: nn.Module) -> bool:
         return False
     if module._backward_hooks or module._backward_pre_hooks or has_global_hooks():
         return False
-    return "forward" not in module.__dict__ or has_known_forward(module)
+    return has_known_forward(module)
 
 
 def is_fusable(module: nn.Module, forward: Callable[..., Any]) -> bool:
     """Whether calling it does nothing but that function of ours."""
     own = module.__dict__.get("forward")
-    return isinstance(own, MethodType) and own.__func__ is forward and is_bare(module)
+    return type(own) is BoundMethod and own.__func__ is forward and is_bare(module)
 
 
+@as_method
 def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
     """`nn.DataParallel` copies attributes, which would stay bound to the original."""
     replica = type(module)._replicate_for_data_parallel(module)
-    for name in ("forward", _REPLICATE):
-        method = replica.__dict__.get(name)
-        if isinstance(method, MethodType) and method.__self__ is module:
-            replica.__dict__[name] = MethodType(method.__func__, replica)
+    for name, method in list(replica.__dict__.items()):
+        if type(method) is BoundMethod:
+            replica.__dict__[name] = BoundMethod(method.__func__, replica, method.__name__)
     return replica
 
 
 def install(module: nn.Module, forward: Callable[..., Any]) -> None:
-    module.__dict__[_slot(module)] = MethodType(forward, module)
-    module.__dict__[_REPLICATE] = MethodType(_replicate_for_data_parallel, module)
+    module.__dict__[_slot(module)] = BoundMethod(forward, module, "forward")
+    bind(module, _REPLICATE)
 
 
 def uninstall(module: nn.Module) -> None:

@@ -1,16 +1,19 @@
 """Replaces a model's linear layers with quantised ones."""
 
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from ..ops._checks import BadArgument
-from ..ops.quantized import QuantizedWeight, check_format, check_weight, quantize, quantized_linear
-from ._patching import Model, check_model, has_known_forward, type_name, uninstall
+from ..ops.quantized import QuantizedWeight, check_format, check_weight, quantize
+from ._patching import Model, check_model, has_known_forward, type_name
+from ._pretrained import make_saveable
+from ._quantized_linear import QuantizedLinear, TransposedLinear
 
+# What models that are not of transformers or timm call their last layer.
+_HEADS = ("head", "heads", "classifier", "score", "logits", "output_layer")
 _TRANSPOSED = "transformers.pytorch_utils.Conv1D"
 _HOOKS = (
     "_forward_hooks",
@@ -24,77 +27,12 @@ _HOOKS = (
 )
 
 
-def _refuse_change() -> NoReturn:
-    raise RuntimeError(
-        "warpsmith: a quantised layer's `weight` is a copy, and cannot be changed. Merge adapters"
-        " and tie weights before quantize_model."
-    )
-
-
-class _ReadOnly(Tensor):
-    """A change to a copy would be lost without a word."""
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        in_place = name.endswith("_") and not name.endswith("__")
-        if args and isinstance(args[0], cls) and (in_place or name in ("__set__", "__setitem__")):
-            _refuse_change()
-        if getattr(func, "__self__", None) is Tensor.data or name == "detach":
-            return args[0]
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
-
-
-class QuantizedLinear(nn.Linear):
-    """An `nn.Linear` whose weight is two integer buffers, so that adapters can still wrap it."""
-
-    codes: Tensor
-    groups: Tensor
-    weight_like: Tensor
-
-    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None = None) -> None:
-        nn.Module.__init__(self)
-        self.out_features, self.in_features = weight.shape
-        self.bits, self.group_size = weight.bits, weight.group_size
-        self.register_buffer("codes", weight.codes)
-        self.register_buffer("groups", weight.groups)
-        # Follows the model's dtype.
-        like = weight.codes.new_empty(0, dtype=weight.dtype)
-        self.register_buffer("weight_like", like, persistent=False)
-        self.register_parameter("bias", bias)
-
-    @property
-    def quantized(self) -> QuantizedWeight:
-        format = self.bits, self.group_size, self.in_features, self.weight_like.dtype
-        return QuantizedWeight(self.codes, self.groups, *format)
-
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        """Unpacked at each reading."""
-        weight = self.quantized.dequantize()
-        return weight if torch.compiler.is_compiling() else weight.as_subclass(_ReadOnly)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            _refuse_change()
-        super().__setattr__(name, value)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return quantized_linear(input, self.quantized, self.bias)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, bits={self.bits}, group_size={self.group_size}"
-
-
 def matrix_of(module: nn.Module) -> Tensor | None:
     """`[out_features, in_features]`, if the module is a kind that can be quantised."""
     weight = module._parameters.get("weight")
-    if weight is None or not (type(module) is nn.Linear or type_name(module) == _TRANSPOSED):
-        return None
-    return weight if type(module) is nn.Linear else weight.t()
+    if weight is not None and type_name(module) == _TRANSPOSED:
+        return weight.t()
+    return weight if type(module) in (nn.Linear, TransposedLinear) else None
 
 
 def replace_layer(model: nn.Module, names: Iterable[str], weight: QuantizedWeight) -> None:
@@ -103,10 +41,10 @@ def replace_layer(model: nn.Module, names: Iterable[str], weight: QuantizedWeigh
     old = model.get_submodule(names[0])
     new = QuantizedLinear(weight, old._parameters.get("bias")).train(old.training)
     new.__dict__.update({name: old.__dict__[name] for name in _HOOKS})
+    new.was_transposed = type_name(old) == _TRANSPOSED or getattr(old, "was_transposed", False)
     for name in names:
         parent, _, child = name.rpartition(".")
         model.get_submodule(parent)._modules[child] = new
-    uninstall(old)  # which refers to itself, and would keep its weight until a collection
 
 
 def names_by_module(model: nn.Module) -> list[list[str]]:
@@ -117,17 +55,70 @@ def names_by_module(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
-def _is_within(name: str, skipped: str) -> bool:
-    return f".{skipped}." in f".{name}."
+def _is_within(name: str, part: str) -> bool:
+    return f".{part}." in f".{name}."
 
 
-def _choose_layers(model: nn.Module, skip: list[str]) -> list[list[str]]:
-    everything = names_by_module(model)
-    for skipped in skip:
-        if not any(_is_within(name, skipped) for names in everything for name in names):
-            raise BadArgument(
-                ValueError, "skip", f"has {skipped!r}", "names of the model's modules"
-            )
+def _parts_that_give_results(module: nn.Module) -> Iterator[object]:
+    kind, children = type(module), dict(module.named_children())
+    if hasattr(kind, "get_output_embeddings") and hasattr(kind, "base_model_prefix"):
+        yield module.get_output_embeddings()  # type: ignore[operator]
+        yield children.get("pooler")
+        if module.base_model is not module:
+            yield from (x for x in children.values() if not hasattr(type(x), "base_model_prefix"))
+    if hasattr(kind, "get_classifier"):
+        classifiers = module.get_classifier()  # type: ignore[operator]
+        yield from classifiers if isinstance(classifiers, tuple) else [classifiers]
+    if kind.__module__.startswith("torchvision.models."):
+        yield children.get("fc")
+    yield from (x for name, x in children.items() if name in _HEADS or name.endswith("_head"))
+
+
+def _heads_of(model: nn.Module) -> set[nn.Module]:
+    """No later layer evens out a head's rounding errors, and it is what fine-tuning trains."""
+    modules = list(model.modules())
+    tables = {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
+    parts = (part for module in modules for part in _parts_that_give_results(module))
+    return {
+        *(layer for part in parts if isinstance(part, nn.Module) for layer in part.modules()),
+        *(module for module in modules if id(module._parameters.get("weight")) in tables),
+    }
+
+
+def unquantized_weights(model: nn.Module) -> dict[str, int]:
+    """The bytes of each parameter that is a matrix or more."""
+    return {name: x.nbytes for name, x in model.named_parameters() if x.dim() > 1}
+
+
+def _warn_of_other_weights(model: nn.Module, skip: list[str]) -> None:
+    """Of those that the caller might have expected to shrink, if they are most of the model."""
+    kinds = (nn.Embedding, nn.EmbeddingBag)
+    sizes = unquantized_weights(model)
+    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in sizes}
+    others = {
+        name: sizes[name]
+        for name, owner in owners.items()
+        if matrix_of(owner) is None
+        and not isinstance(owner, kinds)
+        and not any(_is_within(name, part) for part in skip)
+    }
+    total = sum(x.nbytes for x in (*model.parameters(), *model.buffers()))
+    if 2 * sum(others.values()) > total:
+        warnings.warn(
+            f"warpsmith.quantize_model: {sum(others.values()) / total:.0%} of the model's bytes"
+            f" stay as they were, in weights such as `{max(others, key=others.__getitem__)}` that"
+            " belong to no linear layer. warpsmith.explain(model) lists them.",
+            stacklevel=3,
+        )
+
+
+def _choose_layers(model: nn.Module, skip: list[str], include: list[str]) -> list[list[str]]:
+    everything, heads = names_by_module(model), _heads_of(model)
+    for argument, parts in (("skip", skip), ("include", include)):
+        for part in parts:
+            if not any(_is_within(name, part) for names in everything for name in names):
+                wanted = "names of the model's modules"
+                raise BadArgument(ValueError, argument, f"has {part!r}", wanted)
     adapters = [
         f"{name}.{part}"
         for name, module in model.named_modules()
@@ -138,6 +129,8 @@ def _choose_layers(model: nn.Module, skip: list[str]) -> list[list[str]]:
         module = model.get_submodule(names[0])
         weight = matrix_of(module)
         if weight is None or any(_is_within(n, part) for n in names for part in skip + adapters):
+            continue
+        if module in heads and not any(_is_within(n, part) for n in names for part in include):
             continue
         if names == [""]:
             wanted = "a module that holds it, such as nn.Sequential"
@@ -155,25 +148,39 @@ def _choose_layers(model: nn.Module, skip: list[str]) -> list[list[str]]:
 
 
 def quantize_model(
-    model: Model, *, bits: int = 4, group_size: int = 128, skip: Iterable[str] | str = ()
+    model: Model,
+    *,
+    bits: int = 4,
+    group_size: int = 128,
+    skip: Iterable[str] | str = (),
+    include: Iterable[str] | str = (),
 ) -> Model:
-    """Quantises every linear layer, the output head too, in place and for good.
+    """Quantises the linear layers, in place, and returns the model.
 
-    `skip` names modules to leave, with all that is in them: in full, or by any part such as
-    "lm_head" or "layers.0". At 4 bits the head is often worth skipping. An embedding that was tied
-    to the head keeps its own weight. Nothing changes if any layer is refused.
+    The output head and task heads stay as they are unless `include` names them. `skip` names other
+    modules to leave. Both take a module, with all that is in it, by its full name or by any part
+    such as "lm_head" or "layers.0". Nothing changes if any layer is refused.
     """
     check_model("quantize_model", model)
+    skip, include = (
+        [given] if isinstance(given, str) else list(given) for given in (skip, include)
+    )
     try:
         check_format(bits, group_size)
-        layers = _choose_layers(model, [skip] if isinstance(skip, str) else list(skip))
+        layers = _choose_layers(model, skip, include)
     except BadArgument as bad:
         raise bad.kind(f"warpsmith.quantize_model: {bad}") from None
     if not layers:
-        warnings.warn("warpsmith.quantize_model found no layer to quantise", stacklevel=2)
+        warnings.warn(
+            "warpsmith.quantize_model found no layer to quantise. Heads need `include`.",
+            stacklevel=2,
+        )
+        return model
+    make_saveable(model)
     for names in layers:
-        old = model.get_submodule(names[0])
-        weight = matrix_of(old)
+        weight = matrix_of(model.get_submodule(names[0]))
         assert weight is not None
-        replace_layer(model, names, quantize(weight, bits, group_size))
+        with torch.inference_mode(False):  # or no adapter could be trained on it later
+            replace_layer(model, names, quantize(weight, bits, group_size))
+    _warn_of_other_weights(model, skip)
     return model

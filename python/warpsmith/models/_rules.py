@@ -29,8 +29,12 @@ class Rule:
     children: Collection[str] | None = None
     # Why this instance should be left, or None.
     refusal: Callable[[Any], str | None] = lambda _: None
+    # How to overcome that refusal, where it costs time.
+    remedy: str | None = None
     # Its `forward` is then a function that makes one for a class, whose signature callers read.
     is_loss: bool = False
+    # What keeps such a model's loss from being fused just now, or None.
+    obstacle: Callable[[Any], str | None] = lambda _: None
 
     def __post_init__(self) -> None:
         if not self.is_loss:

@@ -1,19 +1,24 @@
 """A quantised model in one safetensors file. docs/quantization.md describes the format."""
 
+import contextlib
 import json
 import os
+import shutil
 import tempfile
+import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from ..ops._checks import BadArgument
-from ..ops.quantized import QuantizedWeight, check_format, stored_shapes
-from ._patching import Model, check_model, has_known_forward
-from ._quantize import QuantizedLinear, matrix_of, names_by_module, replace_layer
+from ..ops.quantized import check_format
+from ._patching import check_model
+from ._state import formats_of, is_sharded, plain_name, unwrapped, whole_state
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "warpsmith_format_version"
@@ -22,13 +27,19 @@ _CHECKSUM_KEY = "warpsmith_checksum"
 _NAME_IN_FOLDER = "quantized.safetensors"
 
 
-class _MisfitError(Exception):
+_PARTIAL = ".saving-"
+# A folder that is younger may belong to a save that has not yet taken its lock.
+_SECONDS_TO_LOCK = 60
+
+
+class MisfitError(Exception):
     """Continues the sentence that begins with the file's name."""
 
 
-def _file(path: str | os.PathLike[str]) -> Path:
+def file_at(path: str | os.PathLike[str]) -> Path:
+    is_folder = os.fspath(path).endswith(("/", os.sep))
     path = Path(path).expanduser()
-    return path / _NAME_IN_FOLDER if path.is_dir() else path
+    return path / _NAME_IN_FOLDER if is_folder or path.is_dir() else path
 
 
 def _safetensors() -> Any:
@@ -48,34 +59,45 @@ def _checksum(contents: str, tensors: dict[str, Tensor]) -> str:
     return f"{crc:08x}"
 
 
-def _aliases_in(state: dict[str, Tensor]) -> dict[str, str]:
+def aliases_in(state: dict[str, Tensor]) -> dict[str, str]:
     """For each name of a tensor but its first, the first."""
     first_names: dict[object, str] = {}
-    firsts = {
-        name: first_names.setdefault((x.device, x.data_ptr(), x.dtype, x.shape, x.stride()), name)
-        for name, x in state.items()
-    }
+    firsts = {}
+    for name, x in state.items():
+        place = id(x) if x.is_meta else (x.device, x.data_ptr(), x.dtype, x.shape, x.stride())
+        firsts[name] = first_names.setdefault(place, name)
     return {name: first for name, first in firsts.items() if first != name}
 
 
-def save_quantized(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes the whole state dict to one file; in a folder, to `quantized.safetensors`.
+def _sweep(folder: Path) -> None:
+    """Removes what killed saves left. A lock ends with its process."""
+    for partial in folder.glob(_PARTIAL + "?" * 8):
+        with contextlib.suppress(OSError, Timeout):
+            has_begun = any(file.name != ".lock" for file in partial.iterdir())
+            if has_begun or time.time() - partial.stat().st_mtime > _SECONDS_TO_LOCK:
+                with FileLock(partial / ".lock", timeout=0):
+                    shutil.rmtree(partial, ignore_errors=True)
 
-    An earlier file stays whole until the new one is.
-    """
-    check_model("save_quantized", model)
-    layers = {
-        name: {"bits": layer.bits, "group_size": layer.group_size, "in_features": layer.in_features}
-        for name, layer in model.named_modules(remove_duplicate=False)
-        if isinstance(layer, QuantizedLinear)
-    }
-    if not layers:
-        raise ValueError("warpsmith.save_quantized: `model` has no quantised layer")
-    state = model.state_dict()
-    for name, tensor in state.items():
-        if type(tensor) is not Tensor or tensor.is_meta:
-            raise ValueError(f"warpsmith.save_quantized: `{name}` is not a tensor that holds data")
-    aliases = _aliases_in(state)
+
+@contextlib.contextmanager
+def _replacing(file: Path) -> Iterator[Path]:
+    """A place to write to, which becomes `file` once it is whole."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    _sweep(file.parent)
+    with (
+        tempfile.TemporaryDirectory(dir=file.parent, prefix=_PARTIAL) as folder,
+        FileLock(Path(folder, ".lock")),
+    ):
+        partial = Path(folder, "weights")
+        partial.touch()
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(file)
+
+
+def _write(file: Path, layers: dict[str, Any], state: dict[str, Tensor]) -> None:
+    aliases = aliases_in(state)
     tensors = {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in state.items()
@@ -88,17 +110,36 @@ def save_quantized(model: nn.Module, path: str | os.PathLike[str]) -> None:
         _CONTENTS_KEY: contents,
         _CHECKSUM_KEY: _checksum(contents, tensors),
     }
-    file = _file(path)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".saving-") as folder:
-        partial = Path(folder, file.name)
+    with _replacing(file) as partial:
         _safetensors().torch.save_file(tensors, partial, metadata)
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(file)
 
 
-def _read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def save_quantized(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes the whole state dict to one file; in a folder, to `quantized.safetensors`.
+
+    An earlier file stays whole until the new one is. Under FSDP2 every process calls this, and
+    the first writes.
+    """
+    check_model("save_quantized", model)
+    model = unwrapped(model)
+    if not (layers := formats_of(model)):
+        raise ValueError("warpsmith.save_quantized: `model` has no quantised layer")
+    state = whole_state(model)
+    for name in layers:
+        state.pop(f"{name}.weight", None)
+    for name, tensor in state.items():
+        if type(tensor) is not Tensor or tensor.is_meta:
+            raise ValueError(f"warpsmith.save_quantized: `{name}` is not a tensor that holds data")
+    if not any(map(is_sharded, model.parameters())):
+        return _write(file_at(path), layers, state)
+    try:
+        if torch.distributed.get_rank() == 0:
+            _write(file_at(path), layers, state)
+    finally:
+        torch.distributed.barrier()
+
+
+def read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Each layer's format, and the state dict."""
     safetensors = _safetensors()
     try:
@@ -106,19 +147,24 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             metadata = opened.metadata() or {}
             version = metadata.get(_VERSION_KEY)
             if version is None:
-                raise _MisfitError("was not written by save_quantized")
+                raise MisfitError("was not written by save_quantized")
             if version.isdecimal() and int(version) > FORMAT_VERSION:
-                raise _MisfitError(
+                raise MisfitError(
                     f"has format version {version}, and this release reads up to {FORMAT_VERSION};"
                     " upgrade warpsmith"
                 )
-            # Copies, so that the model does not depend on a mapped file.
-            tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
+            names = list(opened.keys())
+        tensors = {}
+        for name in names:
+            # Copies, so that the model does not depend on a mapped file. Mapped anew for each, the
+            # file does not count as memory in use.
+            with safetensors.safe_open(file, "pt") as opened:
+                tensors[name] = opened.get_tensor(name).clone()
     except safetensors.SafetensorError as error:
-        raise _MisfitError(f"is damaged, or is no safetensors file ({error})") from None
+        raise MisfitError(f"is damaged, or is no safetensors file ({error})") from None
     contents = metadata.get(_CONTENTS_KEY, "")
     if version != "1" or metadata.get(_CHECKSUM_KEY) != _checksum(contents, tensors):
-        raise _MisfitError("is damaged: its checksum or its version is wrong")
+        raise MisfitError("is damaged: its checksum or its version is wrong")
     try:
         described = json.loads(contents)
         tensors |= {name: tensors[first] for name, first in described["aliases"].items()}
@@ -126,69 +172,6 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             check_format(layer["bits"], layer["group_size"])
             int(layer["in_features"])
     except (AttributeError, BadArgument, KeyError, TypeError, ValueError) as error:
-        raise _MisfitError(f"is damaged: its list of contents makes no sense ({error})") from None
-    return described["layers"], tensors
-
-
-def _plan(
-    model: nn.Module, layers: dict[str, Any], tensors: dict[str, Tensor]
-) -> list[tuple[list[str], QuantizedWeight]]:
-    """The layers to replace, with their weights still on the CPU, if everything fits."""
-    state = model.state_dict()
-    if any(tensor.is_meta for tensor in state.values()):
-        raise _MisfitError("cannot go into a model on the meta device")
-    wanted = {name: tuple(tensor.shape) for name, tensor in state.items()}
-    planned = []
-    for names in names_by_module(model):
-        module = model.get_submodule(names[0])
-        if names[0] not in layers:
-            continue
-        old = module.quantized if isinstance(module, QuantizedLinear) else matrix_of(module)
-        bits, size, depth = (layers[names[0]][key] for key in ("bits", "group_size", "in_features"))
-        if old is None or old.shape[1] != depth or not has_known_forward(module):
-            raise _MisfitError(
-                f"has a linear layer of {depth} inputs at `{names[0]}`; not so the model"
-            )
-        for name in names:
-            wanted.pop(f"{name}.weight", None)
-            shapes = stored_shapes(old.shape[0], depth, bits, size)
-            wanted[f"{name}.codes"], wanted[f"{name}.groups"] = shapes
-        codes, groups = (tensors.get(f"{names[0]}.{part}") for part in ("codes", "groups"))
-        if (
-            codes is None
-            or groups is None
-            or (codes.dtype, groups.dtype) != (torch.uint8, torch.int32)
-        ):
-            raise _MisfitError(f"is damaged: `{names[0]}` has no codes or groups")
-        planned.append((names, QuantizedWeight(codes, groups, bits, size, depth, old.dtype)))
-    for name in sorted({*wanted, *tensors}):
-        found = tuple(tensors[name].shape) if name in tensors else None
-        if found != wanted.get(name):
-            here, there = ("absent" if s is None else s for s in (found, wanted.get(name)))
-            raise _MisfitError(f"is of another model: `{name}` is {here} in it, and {there} here")
-    kept = {name: tensor for name, tensor in state.items() if name in wanted}
-    for name, first in _aliases_in(kept).items():
-        if not torch.equal(tensors[name], tensors[first]):
-            raise _MisfitError(f"is of another model: `{name}` is tied to `{first}` only here")
-    return planned
-
-
-def load_quantized(model: Model, path: str | os.PathLike[str]) -> Model:
-    """Loads what `save_quantized` wrote into a model of that architecture, quantised or not, in
-    place. The model keeps its devices and dtypes, and is untouched if the file is refused.
-    """
-    check_model("load_quantized", model)
-    file = _file(path)
-    if not file.is_file():
-        raise FileNotFoundError(f"warpsmith.load_quantized: there is no file {file}")
-    try:
-        layers, tensors = _read(file)
-        planned = _plan(model, layers, tensors)
-    except _MisfitError as misfit:
-        raise ValueError(f"warpsmith.load_quantized: {file} {misfit}") from None
-    for names, weight in planned:
-        old = model.get_submodule(names[0])
-        device = (old.codes if isinstance(old, QuantizedLinear) else old.weight).device
-        replace_layer(model, names, weight.to(device))  # type: ignore[arg-type]
-    model.load_state_dict(tensors)
-    return model
+        raise MisfitError(f"is damaged: its list of contents makes no sense ({error})") from None
+    layers = {plain_name(name): layer for name, layer in described["layers"].items()}
+    return layers, {plain_name(name): tensor for name, tensor in tensors.items()}

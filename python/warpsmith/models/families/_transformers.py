@@ -1,16 +1,20 @@
 """What the families of transformers share."""
 
 import inspect
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import activations
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
 
+from ...ops._op import constant_when_compiled
 from ...ops.attention import scaled_dot_product_attention
 from .._parts import ACTIVATIONS, leaves_attention
+from .._patching import is_original
 
 ACTIVATIONS.update(
     {
@@ -22,6 +26,7 @@ ACTIVATIONS.update(
 )
 # Releases that renamed `past_key_values` also hand a layer's keywords on to the cache.
 _IS_NAMED_CACHE = "cache" in inspect.signature(LlamaAttention.forward).parameters
+ATTENTION_REMEDY = 'Call model.set_attn_implementation("sdpa"), then optimize again.'
 _UNKNOWN_KEYWORDS = ("encoder_hidden_states", "output_attentions", "position_bias", "softcap")
 
 
@@ -35,8 +40,21 @@ def attention_refusal(module: Any) -> str | None:
     return None if chosen == "sdpa" else f"its attention is {chosen!r}; ours stands in for 'sdpa'"
 
 
+@constant_when_compiled
+def has_original_helpers(file: str) -> bool:
+    """Whether the functions that this file's attention calls, and ours does not, are unpatched."""
+    names = vars(sys.modules[file])
+    if "rotate_half" in names and not (
+        is_original(names["rotate_half"]) and is_original(names["apply_rotary_pos_emb"])
+    ):
+        return False
+    return is_original(ALL_ATTENTION_FUNCTIONS["sdpa"])
+
+
 def is_usual(module: Any, keywords: dict[str, Any]) -> bool:
     if module.config._attn_implementation != "sdpa":
+        return False
+    if not has_original_helpers(type(module).forward.__module__):
         return False
     for name in _UNKNOWN_KEYWORDS:
         if keywords.get(name) is not None and keywords[name] is not False:

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from .._parts import activate, add_and_normalise, project, project_and_drop
 from .._rules import Rule
-from ._transformers import attend, attention_refusal, cache_among, heads_of, is_usual, types_in
+from ._transformers import (
+    ATTENTION_REMEDY,
+    attend,
+    attention_refusal,
+    cache_among,
+    heads_of,
+    is_usual,
+    types_in,
+)
 
 
 def _attention(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -58,6 +66,7 @@ RULES = [
         "hidden_states attention_mask cache kwargs",
         ["query", "key", "value", "dropout"],
         attention_refusal,
+        ATTENTION_REMEDY,
     ),
     Rule(
         types_in("bert", "BertIntermediate"),

@@ -10,8 +10,9 @@ from ...ops.matmul import linear
 from .._parts import TRANSPOSED_LINEARS, activate, add_and_normalise, project, project_and_drop
 from .._patching import is_fusable
 from .._rules import Rule
-from ._causal_loss import CausalLMOutputWithCrossAttentions, loss_rule
-from ._transformers import attend, attention_refusal, is_usual, types_in
+from ._causal_loss import loss_rule
+from ._transformers import ATTENTION_REMEDY, attend, attention_refusal, is_usual, types_in
+from ._unread_logits import CausalLMOutputWithCrossAttentions
 
 TRANSPOSED_LINEARS.add(Conv1D)
 
@@ -84,6 +85,7 @@ RULES = [
         f"{_LAYER_ARGUMENTS} output_attentions kwargs",
         ["c_attn", "c_proj", "attn_dropout", "resid_dropout"],
         attention_refusal,
+        ATTENTION_REMEDY,
     ),
     Rule(
         types_in("gpt2", "GPT2Block"),

@@ -9,8 +9,17 @@ from ...ops.rope import rope
 from .._parts import can_add, gate, project
 from .._patching import is_fusable
 from .._rules import Rule
-from ._causal_loss import CausalLMOutputWithPast, loss_rule
-from ._transformers import attend, attention_refusal, cache_among, heads_of, is_usual, types_in
+from ._causal_loss import loss_rule
+from ._transformers import (
+    ATTENTION_REMEDY,
+    attend,
+    attention_refusal,
+    cache_among,
+    heads_of,
+    is_usual,
+    types_in,
+)
+from ._unread_logits import CausalLMOutputWithPast
 
 
 def types_of(part: str) -> list[str]:
@@ -87,6 +96,7 @@ RULES = [
         "hidden_states position_embeddings attention_mask cache kwargs",
         ["q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"],
         attention_refusal,
+        ATTENTION_REMEDY,
     ),
     Rule(
         types_of("DecoderLayer"),

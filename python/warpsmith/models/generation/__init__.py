@@ -1,5 +1,6 @@
 """`generate`: our own decoding loop where it can stand in for the model's, else the model's."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -9,16 +10,24 @@ from ... import _backend, _observe
 from ...errors import UnsupportedError
 from .._patching import check_model
 from .._rules import release_refusal
+from .._slower import warn_slower
+from ._own_loop import Seeded, own_generate
 from ._sessions import forget_session, session_of
 from ._unsupported import Unsupported
 
-__all__ = ["forget_session", "generate"]
+__all__ = ["forget_session", "generate", "reason_for_own_loop"]
+
+_BY_POSITION = ("generation_config", "logits_processor", "stopping_criteria")
 
 
 def generate(
-    model: nn.Module, input_ids: Tensor | None = None, *, seed: int | None = None, **options: Any
+    model: nn.Module,
+    input_ids: Tensor | None = None,
+    *more: Any,
+    seed: int | None = None,
+    **options: Any,
 ) -> Any:
-    """As `model.generate(input_ids, **options)`, with one CUDA graph for each step.
+    """As `model.generate(input_ids, generation_config, **options)`, with a CUDA graph a step.
 
     Sampling follows `torch.manual_seed`, or else `seed`. Models and options that the loop does not
     know go through the model's own `generate`; under `backend("native")` they raise instead, with
@@ -30,39 +39,60 @@ def generate(
         raise TypeError(f"warpsmith.generate: `model` {came}; wanted a model of transformers")
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
         raise TypeError(f"warpsmith.generate: `seed` is {seed!r}; wanted an integer or None")
+    if len(more) > len(_BY_POSITION) or any(name in options for name in _BY_POSITION[: len(more)]):
+        wanted = f"`input_ids`, then at most {', '.join(_BY_POSITION)}, each once"
+        raise TypeError(f"warpsmith.generate: too many arguments by position; wanted {wanted}")
+    options |= dict(zip(_BY_POSITION, more, strict=False))
     if input_ids is None:
         input_ids = options.pop("inputs", None)
     try:
         return _generate(model, input_ids, seed, options)
     except Unsupported as unsupported:
-        reason = str(unsupported)
+        reason, remedy = str(unsupported), unsupported.remedy
     if _backend.current() == "native":
         raise UnsupportedError(f"warpsmith.generate cannot run this natively: {reason}")
     _observe.note("generate", None, reason)
-    gpus = {tensor.device.index for tensor in model.parameters() if tensor.is_cuda}
-    with torch.random.fork_rng(sorted(gpus), enabled=seed is not None):
-        if seed is not None:
-            torch.default_generator.manual_seed(seed % 2**63)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(seed % 2**63)
+    if _backend.current() == "auto" and any(tensor.is_cuda for tensor in model.parameters()):
+        warn_slower("generate runs the model's own loop", reason, remedy)
+    with contextlib.nullcontext() if seed is None else Seeded(seed % 2**63):
         given = {} if input_ids is None else {"input_ids": input_ids}
         is_text = getattr(model, "main_input_name", "input_ids") == "input_ids"
-        own: Any = model.generate
+        own = own_generate(model)
         return own(**given, **options) if is_text else own(input_ids, **options)
+
+
+def _language_model_of(model: nn.Module) -> Any:
+    if not any(type(module).__module__.startswith("transformers.") for module in model.modules()):
+        raise Unsupported("the model is not one of transformers")
+    if reason := release_refusal("transformers"):
+        raise Unsupported(reason, "Install transformers 5.")
+    from ._network import language_model_of
+
+    return language_model_of(model)
+
+
+def reason_for_own_loop(model: nn.Module) -> str | None:
+    """What in a model that can generate keeps our loop from running, whatever the options."""
+    if not getattr(model, "can_generate", lambda: False)():
+        return None
+    try:
+        inner = _language_model_of(model)
+        from ._network import Network
+
+        Network(inner)
+    except Unsupported as unsupported:
+        return str(unsupported)
+    return None
 
 
 def _generate(
     model: nn.Module, input_ids: Tensor | None, seed: int | None, options: dict[str, Any]
 ) -> Tensor:
-    if not any(type(module).__module__.startswith("transformers.") for module in model.modules()):
-        raise Unsupported("the model is not one of transformers")
-    if reason := release_refusal("transformers"):
-        raise Unsupported(reason)
-    from ._network import Network, language_model_of
+    model = _language_model_of(model)
+    from ._network import Network
     from ._request import read_request
     from ._session import Session
 
-    model = language_model_of(model)
     with session_of(model, Session).turn() as session, torch.inference_mode(False), torch.no_grad():
         network = Network(model)
         request = read_request(model, input_ids, options)

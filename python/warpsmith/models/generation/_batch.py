@@ -1,5 +1,6 @@
 """The sequences being decoded: their state on the GPU, and the work that moves it on a token."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -27,6 +28,14 @@ class Form(NamedTuple):
     pad_token: int
 
 
+class Packing(NamedTuple):
+    """Sequences end to end."""
+
+    starts: Tensor
+    longest: int
+    slots: Tensor
+
+
 def pages_of(request: Request) -> Tensor:
     """That each sequence needs. Its last token is never stored."""
     return (request.lengths + request.new_tokens - 2) // PAGE_SIZE + 1
@@ -38,8 +47,12 @@ def power_of_two(least: int) -> int:
 
 def prefilled_tokens(request: Request) -> int:
     """Short prompts are padded, so that a few graphs serve them all."""
-    tokens = int(request.lengths.sum())
+    tokens = int(request.lengths.clamp(max=request.chunk).sum())
     return tokens if tokens > _MOST_TOKENS_IN_GRAPH else power_of_two(max(tokens, 8))
+
+
+def _starts_of(lengths: Tensor) -> Tensor:
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
 
 
 class Batch:
@@ -66,9 +79,10 @@ class Batch:
         self._starts = zeros(count + 2, dtype=torch.int32)
         self._graphs = Graphs()
 
-    def prefill(
-        self, network: Network, request: Request, seed: int, side: torch.cuda.Stream | None = None
-    ) -> None:
+    def _run(self, network: Network, key: int | str, work: Callable[[], Tensor]) -> Tensor:
+        return work() if network.is_reference else self._graphs.run(key, work)
+
+    def prefill(self, network: Network, request: Request, seed: int) -> None:
         """Runs the prompts, packed end to end, and chooses the first tokens."""
         prompts, lengths, needed = request.prompts, request.lengths, pages_of(request)
         entries = torch.arange(self.pages.shape[1], device="cpu")
@@ -76,16 +90,8 @@ class Batch:
             entries < needed[:, None], -1
         )
         positions = torch.arange(-prompts.shape[1], 0, device="cpu") + lengths[:, None]
-        is_token = positions >= 0
         slots = (
             pages.gather(1, positions.clamp(min=0) // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
-        )
-        total = prefilled_tokens(request)
-        packed = prompts.new_zeros(3, total)
-        packed[2] = -1
-        packed[:, : int(lengths.sum())] = torch.stack([prompts, positions, slots])[:, is_token]
-        self._starts.copy_(
-            torch.cat([lengths.new_zeros(1), lengths.cumsum(0), lengths.new_full((1,), total)])
         )
         progress = lengths.new_zeros(self.progress.shape)
         progress[LENGTHS] = lengths
@@ -93,36 +99,60 @@ class Batch:
         self.pages.copy_(pages)
         self.seed.fill_(seed)
         self.all_angles.copy_(network.angles(self.form.capacity))
-        if self.seen is not None:  # padding counts, as it does in transformers
-            self.seen.zero_().scatter_(1, prompts.to(network.device), True)
+        if self.seen is not None:
+            rows, columns = request.penalised.nonzero().T
+            self.seen.zero_()[rows, prompts[rows, columns]] = True
+        grid = torch.stack([prompts, positions, slots])
+        if request.chunk < lengths.max():
+            self.logits = self._prefill_in_chunks(network, grid, request.chunk)
+            return
+        total = prefilled_tokens(request)
+        packed = prompts.new_zeros(3, total)
+        packed[2] = -1
+        packed[:, : int(lengths.sum())] = grid[:, positions >= 0]
+        self._starts.copy_(torch.cat([_starts_of(lengths), lengths.new_full((1,), total)]))
         if total > _MOST_TOKENS_IN_GRAPH:
             self.logits = self._prefill(network, packed.to(network.device), int(lengths.max()))
         else:
             work = partial(self._prefill, network, self._prompts[:, :total].copy_(packed), total)
-            self.logits = self._graphs.run(total, work, side)
+            self.logits = self._run(network, total, work)
 
-    def _prefill(self, network: Network, packed: Tensor, longest: int) -> Tensor:
-        (tokens, positions, slots), starts = packed, self._starts
+    def _hidden(
+        self, network: Network, packed: Tensor, queries: Packing, keys: Packing | None = None
+    ) -> Tensor:
+        """Of packed tokens. They attend to `keys` in the cache, or else to each other."""
+        tokens, positions, slots = packed
         places = Places(self.all_angles[positions], slots, self.caches)
+        seen = keys or queries
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             q, k = network.store(layer, q, k, v, places)
+            if keys is not None:
+                k, v = self.caches[layer].flatten(1, 2)[:, keys.slots]
+            lengths = queries.starts, seen.starts, queries.longest, seen.longest
             scale, window = network.scales[layer], network.windows[layer]
-            return varlen_attention(
-                q,
-                k,
-                v,
-                starts,
-                starts,
-                longest,
-                longest,
-                is_causal=True,
-                scale=scale,
-                window=window,
-            )
+            return varlen_attention(q, k, v, *lengths, is_causal=True, scale=scale, window=window)
 
-        hidden = network.hidden(network.embed(tokens), attend)
-        return self._choose(network, hidden[starts[1:-1] - 1])
+        return network.hidden(network.embed(tokens), attend)
+
+    def _prefill(self, network: Network, packed: Tensor, longest: int) -> Tensor:
+        hidden = self._hidden(network, packed, Packing(self._starts, longest, packed[2]))
+        return self._choose(network, hidden[self._starts[1:-1] - 1])
+
+    def _prefill_in_chunks(self, network: Network, grid: Tensor, chunk: int) -> Tensor:
+        """`grid` has the padded prompts' tokens, positions and slots."""
+
+        def packing(part: Tensor) -> tuple[Tensor, Packing]:
+            is_token = part[1] >= 0
+            lengths, packed = is_token.sum(1), part[:, is_token].to(network.device)
+            starts = _starts_of(lengths).to(network.device)
+            return packed, Packing(starts, int(lengths.max()), packed[2])
+
+        grid = grid[:, :, (grid[1] >= 0).any(0)]
+        for first in range(0, grid.shape[2], chunk):
+            packed, queries = packing(grid[:, :, first : first + chunk])
+            hidden = self._hidden(network, packed, queries, packing(grid[:, :, : first + chunk])[1])
+        return self._choose(network, hidden[queries.starts[1:] - 1])
 
     def _choose(self, network: Network, hidden: Tensor) -> Tensor:
         """Moves on by a token, and returns the logits."""
@@ -146,5 +176,5 @@ class Batch:
 
         return self._choose(network, network.hidden(self.hidden, attend))
 
-    def step(self, network: Network, side: torch.cuda.Stream | None) -> None:
-        self.logits = self._graphs.run("step", partial(self._step, network), side)
+    def step(self, network: Network) -> None:
+        self.logits = self._run(network, "step", partial(self._step, network))

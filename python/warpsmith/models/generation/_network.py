@@ -16,12 +16,15 @@ from ...ops.norm import rms_norm
 from ...ops.paged_attention import append_kv, paged_attention
 from ...ops.rope import rope
 from .._parts import activation_of, is_hopper, project
-from .._patching import has_global_hooks, has_known_forward, own_tensors, type_name
-from .._quantize import QuantizedLinear
+from .._patching import has_global_hooks, has_hooks, means_its_class, own_tensors, type_name
+from .._quantized_linear import QuantizedLinear
+from ..families._transformers import has_original_helpers
 from ..families.llama import RULES, feed_forward, types_of
+from ._own_loop import has_another_generate
 from ._unsupported import Unsupported
 
 _LORA = "peft.tuners.lora.layer.Linear"
+_MERGE = "Merge the adapter first, with merge_and_unload()."
 _RULES = {name: rule for rule in RULES for name in rule.types}
 _KNOWN_TYPES = {*_RULES, *types_of("Model"), *types_of("RotaryEmbedding"), _LORA}
 _KNOWN_CLASSES = (
@@ -45,13 +48,13 @@ def language_model_of(model: Any) -> Any:
     if type(model).__module__.startswith("peft."):
         config = getattr(model, "active_peft_config", None)
         if config is None or config.peft_type != "LORA" or model._forward_hooks:
-            raise Unsupported("the adapter is not LoRA")
+            raise Unsupported("the adapter is not LoRA", _MERGE)
         wrapper, model = model, model.get_base_model()
         if "generation_config" in wrapper.__dict__:  # as PEFT's own `generate` does
             model.generation_config = wrapper.generation_config
     if type_name(model) not in types_of("ForCausalLM"):
         raise Unsupported(f"{type(model).__name__} is not Llama, Mistral, Qwen2 or Qwen3")
-    if "generate" in model.__dict__:
+    if has_another_generate(model):
         raise Unsupported("the model has a `generate` of its own")
     return model
 
@@ -60,22 +63,23 @@ def _describe(name: str, module: Any) -> Hashable:
     """All about a module that a captured graph depends on, but its tensors' values."""
     kind = type_name(module)
     where = f"`{name}`" if name else "the model"
-    # transformers leaves its own hooks behind, idle, once hidden states have been asked for.
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    if any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks):
-        raise Unsupported(f"{where} has a hook, which a graph would not run")
-    if not has_known_forward(module):
-        raise Unsupported(f"something has replaced the `forward` of {where}")
+    if has_hooks(module):
+        raise Unsupported(f"{where} has a hook, which a graph would not run", "Remove it first.")
     is_activation = kind.startswith(("transformers.activations.", "torch.nn.modules.activation."))
     if not (kind in _KNOWN_TYPES or type(module) in _KNOWN_CLASSES or is_activation):
         raise Unsupported(f"{where} is a {type(module).__name__}")
+    if not means_its_class(module):
+        remedy = "Undo that patch, or save the model and load it anew."
+        raise Unsupported(f"something has replaced the `forward` of {where}", remedy)
     dropout = module.p if type(module) is nn.Dropout else module.__dict__.get("attention_dropout")
     if dropout and module.training:
-        raise Unsupported(f"{where} is in training mode, with dropout")
+        raise Unsupported(f"{where} is in training mode, with dropout", "Call model.eval() first.")
     options: Hashable = tuple(map(module.__dict__.get, ("variance_epsilon", "bits", "group_size")))
     if kind == _LORA:
         if module.lora_variant or (module.merged and module.disable_adapters):
-            raise Unsupported(f"{where} has a variant of LoRA, or is both merged and disabled")
+            raise Unsupported(
+                f"{where} has a variant of LoRA, or is both merged and disabled", _MERGE
+            )
         active = tuple(module.active_adapters)
         options = active, module.merged, module.disable_adapters, tuple(module.scaling.items())
     tensors = tuple((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in own_tensors(module))
@@ -139,7 +143,7 @@ class Network:
 
     def __init__(self, model: Any) -> None:
         if has_global_hooks():
-            raise Unsupported("there is a global hook, which a graph would not run")
+            raise Unsupported("there is a global hook, which a graph would not run", "Remove it.")
         self.model, body, config = model, model.model, model.config
         self.embedding = body.embed_tokens.weight
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
@@ -171,7 +175,7 @@ class Network:
             raise Unsupported(f"the model is {self.dtype}")
         kind = self.device.type
         if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != self.dtype:
-            raise Unsupported("autocast is on, with another dtype than the model's")
+            raise Unsupported("autocast is on, with another dtype than the model's", "Turn it off.")
         if not self.is_reference:
             binding = loader.load()
             if (
@@ -185,9 +189,10 @@ class Network:
         body = self.model.model
         for name, tensor in self.model.named_parameters():
             if tensor.device != self.device or type(tensor) is not nn.Parameter:
-                raise Unsupported(f"`{name}` is sharded, or on another device")
+                raise Unsupported(f"`{name}` is sharded, or on another device", "Use one GPU.")
             if tensor.dtype != self.dtype and ".lora_" not in name:
-                raise Unsupported(f"`{name}` has another dtype than the embedding")
+                remedy = "Give all weights one dtype, with model.to(dtype)."
+                raise Unsupported(f"`{name}` has another dtype than the embedding", remedy)
         _check_type(body.norm, "RMSNorm")
         for layer in self.layers:
             _check_type(layer, "DecoderLayer")
@@ -201,6 +206,8 @@ class Network:
             or body.embed_tokens.max_norm
         ):
             raise Unsupported("the model has no layers, or no plain embedding")
+        if not has_original_helpers(type(self.layers[0].self_attn).forward.__module__):
+            raise Unsupported("something has patched the rotation or the attention", "Undo that.")
         if body.rotary_emb.rope_type not in ("default", "linear", "llama3", "yarn"):
             raise Unsupported(f"the angles of {body.rotary_emb.rope_type!r} change with the length")
         if not getattr(self.model.config, "is_causal", True):

@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from ...ops.decoding import MOST_END_TOKENS, Rule
+from ._own_loop import own_generate
 from ._unsupported import Unsupported
 
 _OWN_OPTIONS = ("attention_mask", "generation_config", "streamer")
+# These do nothing by themselves. The options that need a tokenizer are not for our loop.
+_IDLE_OPTIONS = ("tokenizer", "assistant_tokenizer", "trust_remote_code")
+_WITH_TOKENIZER = ("stop_strings", "token_healing")
 # Those that transformers adds to the model's arguments.
 _PREPARED = {
     "attention_mask",
@@ -22,6 +26,7 @@ _PREPARED = {
     "use_cache",
     "logits_to_keep",
 }
+_PAD_LEFT = 'Make the tokenizer with padding_side="left".'
 # In the order in which the kernel applies them.
 _PROCESSORS = {
     "RepetitionPenaltyLogitsProcessor": ("repetition_penalty", "penalty"),
@@ -43,6 +48,8 @@ class Request:
     rule: Rule
     pad_token: int
     streamer: Any
+    penalised: Tensor  # which of the prompts' tokens the repetition penalty counts
+    chunk: int  # the most positions of each prompt to run at once
 
 
 def _rule_of(processors: Any, config: Any, prompt_length: int) -> Rule:
@@ -59,18 +66,31 @@ def _rule_of(processors: Any, config: Any, prompt_length: int) -> Rule:
     if len(options["end_tokens"]) > MOST_END_TOKENS:
         raise Unsupported(f"there are more than {MOST_END_TOKENS} end tokens")
     for name, processor in zip(names, processors, strict=True):
-        if getattr(processor, "prompt_ignore_length", None) is not None:
-            raise Unsupported("the repetition penalty leaves out the prompt")
         if (fields := _PROCESSORS[name]) is not None:
             kind = int if fields[0] == "top_k" else float
             options[fields[0]] = kind(getattr(processor, fields[1]))
     return Rule(**options)
 
 
+def _penalised(processors: Any, prompts: Tensor) -> Tensor:
+    """Some releases of transformers count the padding, and others leave it out."""
+    starts = (getattr(processor, "prompt_ignore_length", None) for processor in processors)
+    start = torch.as_tensor(next((x for x in starts if x is not None), 0)).cpu()
+    return (torch.arange(prompts.shape[1], device="cpu") >= start.reshape(-1, 1)).expand_as(prompts)
+
+
+def _is_idle(name: str, value: object) -> bool:
+    is_empty = value is None or value is False or (isinstance(value, list) and not value)
+    return is_empty or name in _IDLE_OPTIONS
+
+
 def _check_loop(config: Any, criteria: Any, arguments: dict[str, Any]) -> None:
     mode = config.get_generation_mode().value
     if mode not in ("greedy_search", "sample"):
         raise Unsupported(f"the mode is {mode}")
+    if config.prefill_chunk_size is not None and config.prefill_chunk_size < 1:
+        came = config.prefill_chunk_size
+        raise ValueError(f"warpsmith.generate: `prefill_chunk_size` is {came}; wanted at least 1")
     if config.return_dict_in_generate:
         raise Unsupported("`return_dict_in_generate` returns the model's own kind of cache")
     if config.cache_implementation not in (None, "dynamic", "static", "hybrid"):
@@ -91,7 +111,7 @@ def _lengths_of(prompts: Tensor, mask: Tensor | None) -> Tensor:
     lengths = mask.sum(1)
     padded_left = torch.arange(mask.shape[1], 0, -1, device="cpu") <= lengths[:, None]
     if not torch.equal(mask, padded_left.long()) or not lengths.all():
-        raise Unsupported("the prompts are not padded on the left alone")
+        raise Unsupported("the prompts are not padded on the left alone", _PAD_LEFT)
     return lengths
 
 
@@ -103,11 +123,12 @@ def read_request(model: Any, input_ids: Tensor | None, options: dict[str, Any]) 
             f"warpsmith.generate: `input_ids` has dtype {input_ids.dtype}; wanted int64"
         )
     for name, value in options.items():
-        if (
-            value is not None
-            and name not in _OWN_OPTIONS
-            and not hasattr(model.generation_config, name)
-        ):
+        is_known = name in _OWN_OPTIONS or hasattr(model.generation_config, name)
+        if not (is_known or _is_idle(name, value)):
+            raise Unsupported(f"`{name}` is given")
+    configs = options.get("generation_config"), model.generation_config
+    for name in _WITH_TOKENIZER:
+        if options.get(name, any(getattr(config, name, None) for config in configs)):
             raise Unsupported(f"`{name}` is given")
     if options.get("cache_implementation") == "paged":
         raise Unsupported("the cache is 'paged'")
@@ -130,7 +151,9 @@ def read_request(model: Any, input_ids: Tensor | None, options: dict[str, Any]) 
             _rule_of(logits_processor, generation_config, prompts.shape[1]),
             0 if pad is None else int(pad),
             options.get("streamer"),
+            _penalised(logits_processor, prompts),
+            generation_config.prefill_chunk_size or prompts.shape[1],
         )
 
     rest = {name: value for name, value in options.items() if name != "streamer"}
-    return model.generate(input_ids, **{**rest, "custom_generate": in_place_of_the_loop})
+    return own_generate(model)(input_ids, **{**rest, "custom_generate": in_place_of_the_loop})

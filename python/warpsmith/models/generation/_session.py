@@ -59,6 +59,9 @@ class Session:
         page = (PAGE_SIZE, network.key_heads, network.head_size)
         page_bytes = len(network.layers) * 2 * math.prod(page) * network.dtype.itemsize
         working = network.activation_bytes(prefilled_tokens(request))
+        working += (
+            pages * page_bytes // len(network.layers)
+        )  # one layer's keys, gathered for a chunk
         working += 16 * len(request.prompts) * network.vocabulary
         held = 0 if self._caches is None else self._caches.shape[2]
         free = free_bytes(network.device) + held * page_bytes
@@ -122,7 +125,7 @@ class Session:
         """Each step's, on the CPU."""
         if network.is_reference:
             for step in range(request.new_tokens):
-                batch.step(network, None) if step else batch.prefill(network, request, seed)
+                batch.step(network) if step else batch.prefill(network, request, seed)
                 yield batch.tokens[step].cpu()
             return
         with torch.cuda.device(network.device):
@@ -135,9 +138,9 @@ class Session:
                 for step in range(request.new_tokens + _STEPS_AHEAD):
                     if step < request.new_tokens:
                         if step == 0:
-                            batch.prefill(network, request, seed, side)
+                            batch.prefill(network, request, seed)
                         else:
-                            batch.step(network, side)
+                            batch.step(network)
                         # A copy between two graphs of one stream would hold the second up.
                         side.wait_stream(main)
                         with torch.cuda.stream(side):

@@ -1,0 +1,98 @@
+"""Our entry in transformers' registry of quantizers, through which `from_pretrained` loads."""
+
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..ops._checks import BadArgument
+from ..ops.quantized import QuantizedWeight, check_format, stored_shapes
+from ._pretrained import FORMAT_VERSION, METHOD, make_saveable
+from ._quantize import matrix_of, names_by_module, replace_layer
+from ._quantized_linear import QuantizedLinear
+
+
+def _refuse(problem: str) -> ValueError:
+    return ValueError(f"warpsmith cannot load this quantised model: {problem}")
+
+
+@register_quantization_config(METHOD)
+class WarpsmithConfig(QuantizationConfigMixin):
+    """The `quantization_config` of config.json. docs/quantization.md describes it."""
+
+    def __init__(self, format_version: Any = None, layers: Any = None, **_: Any) -> None:
+        if format_version != FORMAT_VERSION:
+            raise _refuse(
+                f"it has format version {format_version}, and this release reads up to"
+                f" {FORMAT_VERSION}; upgrade warpsmith"
+            )
+        try:
+            for layer in layers.values():
+                check_format(layer["bits"], layer["group_size"])
+        except (AttributeError, BadArgument, KeyError, TypeError) as error:
+            raise _refuse(f"the layers in its config make no sense ({error})") from None
+        self.quant_method, self.format_version, self.layers = METHOD, format_version, layers
+
+
+@register_quantizer(METHOD)
+class WarpsmithQuantizer(HfQuantizer):
+    requires_calibration = True  # which is how it says that it only loads
+    is_trainable = True
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        """The model is on the meta device, and may have another head than the saved one."""
+        prefix = f"{model.base_model_prefix}."
+        layers = {k.removeprefix(prefix): x for k, x in self.quantization_config.layers.items()}
+        wider = model._get_dtype_plan(torch.get_default_dtype())
+        self._names, marks = [], set()
+        for names in names_by_module(model):
+            if (layer := layers.get(names[0].removeprefix(prefix))) is None:
+                continue
+            if (old := matrix_of(model.get_submodule(names[0]))) is None:
+                raise _refuse(f"`{names[0]}` is not a linear layer in this {type(model).__name__}")
+            format = layer["bits"], layer["group_size"]
+            shapes = stored_shapes(old.shape[0], old.shape[1], *format)
+            codes, groups = (
+                old.new_empty(shape, dtype=kind)
+                for shape, kind in zip(shapes, (torch.uint8, torch.int32), strict=True)
+            )
+            dtype = next((x for key, x in wider.items() if re.search(key, names[0])), old.dtype)
+            replace_layer(
+                model, names, QuantizedWeight(codes, groups, *format, old.shape[1], dtype)
+            )
+            self._names.append(names[0])
+            marks |= {re.escape(f"{name.removeprefix(prefix)}.weight") + "$" for name in names}
+        model._keys_to_ignore_on_load_unexpected = marks.union(
+            model._keys_to_ignore_on_load_unexpected or ()
+        )
+        self._shapes = [_shapes_of(model.get_submodule(name)) for name in self._names]
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        for name, shapes in zip(self._names, self._shapes, strict=True):
+            layer = model.get_submodule(name)
+            if _shapes_of(layer) != shapes or not _was_loaded(layer):
+                raise _refuse(f"the codes of `{name}` are missing, or do not fit its config")
+        # From here on it is as after quantize_model. These would forbid .half() and .float().
+        del model.hf_quantizer, model.is_quantized, model.quantization_method
+        for module in model.modules():
+            vars(getattr(module, "config", module)).pop("_is_quantized", None)
+        make_saveable(model)
+        return model
+
+
+def _shapes_of(layer: nn.Module) -> list[tuple[torch.Size, torch.dtype]]:
+    parts = (layer.codes, layer.groups) if isinstance(layer, QuantizedLinear) else ()
+    return [(part.shape, part.dtype) for part in parts]
+
+
+def _was_loaded(layer: nn.Module) -> bool:
+    """transformers marks what it loads, and only reports the rest. accelerate drops the marks."""
+    parts = layer.codes, layer.groups
+    return hasattr(layer, "_hf_hook") or all(hasattr(x, "_is_hf_initialized") for x in parts)
