@@ -48,13 +48,27 @@ def files_in(folder: Path) -> list[Path]:
     )
 
 
+def as_bytes(levels: Any, has_16_bits: bool) -> Any:
+    """Pillow would clip deep levels to 255. Floats and 32-bit integers have no agreed white, so it
+    is the usual one that lies near their brightest level, or else that level.
+    """
+    levels = np.nan_to_num(levels.astype(np.float64), posinf=0, neginf=0)
+    low, high = min(levels.min(), 0), levels.max()
+    whites = (65535,) if has_16_bits else (1, 255, 65535)
+    # Resampled floats overshoot a little.
+    fitting = (white for white in whites if white / 8 < high <= white * 1.25 or has_16_bits)
+    white = next(fitting, None)
+    if white is None or low < -white / 4:
+        levels, white = levels - low, max(high - low, 1e-30)
+    return (levels * (255 / white)).round().clip(0, 255).astype(np.uint8)
+
+
 def upright(path: Path) -> Image.Image:
     with path.open("rb") as file:
         photograph = Image.open(file)
         ImageOps.exif_transpose(photograph, in_place=True)
-    if photograph.mode.startswith("I"):
-        # Pillow would clip 16-bit levels to 255.
-        return Image.fromarray((np.asarray(photograph) >> 8).astype(np.uint8))
+    if photograph.mode.startswith(("I", "F")):
+        return Image.fromarray(as_bytes(np.asarray(photograph), photograph.mode.startswith("I;16")))
     # preprocess takes these three as they are.
     return photograph if photograph.mode in ("L", "RGB", "RGBA") else photograph.convert("RGB")
 

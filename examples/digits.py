@@ -13,7 +13,6 @@ from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 
 import warpsmith as ws
-from warpsmith.cli import main as command_line
 
 WIDTH = 128
 BATCH = 128
@@ -94,22 +93,18 @@ def main() -> int:
         print(f"Running warpsmith's kernels on {status['gpus'][0]['name']}.")
     else:
         cause = status["error"] if status["gpus"] else "There is no GPU."
-        print(f"Running the PyTorch fallback on the CPU, not warpsmith's kernels. {cause}")
+        print(f"{cause} The ops fall back to PyTorch on the CPU, so nothing is timed.")
     device = "cuda" if native else "cpu"
 
     with ws.backend("native" if native else "auto"), ws.record() as calls:
         ours = train_and_test(WARPSMITH, device, epochs)
     plain = train_and_test(PYTORCH, device, epochs)
     print(
-        f"\nTest accuracy after {epochs} epochs\n  warpsmith  {ours:.1%}\n  PyTorch    {plain:.1%}"
+        f"Digits, after {epochs} epochs: {ours:.1%} right with warpsmith, {plain:.1%} with PyTorch."
     )
-
-    print("\nWhat ran")
-    for (op, variant, _), count in collections.Counter(calls).items():
-        print(f"  {op:<22}{variant or 'fallback':<12}{count:>5} calls")
-    print(flush=True)
-    failed = command_line(["bench", "--no-compile"])
-    return int(failed or abs(ours - plain) > LARGEST_GAP)
+    ran = collections.Counter(call.op for call in calls if not call.op.startswith("_"))
+    print("Calls:", ", ".join(f"{op} {count:,}" for op, count in ran.items()))
+    return int(abs(ours - plain) > LARGEST_GAP)
 
 
 if __name__ == "__main__":

@@ -66,6 +66,8 @@ def main() -> None:
         train_dataset=samples[:-held_out],
         eval_dataset=samples[-held_out:],
         processing_class=tokenizer,
+        # The samples are of one length, and many tokenizers have no token to pad with.
+        data_collator=transformers.default_data_collator,
     )
     before = trainer.evaluate()["eval_loss"]
     trainer.train()

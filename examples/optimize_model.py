@@ -38,7 +38,8 @@ def main() -> int:
     dtype = torch.bfloat16 if NATIVE and torch.cuda.is_bf16_supported(False) else torch.float32
     plain = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(DEVICE)
     fast = ws.optimize(copy.deepcopy(plain))
-    print(f"\nws.optimize on a small Llama\n{ws.explain(fast)}\n")
+    kinds = dict.fromkeys(entry.type for entry in ws.explain(fast).replaced.values())
+    print(f"\nws.optimize on a small Llama replaced:\n  {', '.join(kinds)}\n")
     ids = torch.randint(config.vocab_size, (8, length), device=DEVICE)
 
     def train(model: Any) -> torch.Tensor:
@@ -53,10 +54,9 @@ def main() -> int:
         return ws.generate(model, ids[:1, :16], max_new_tokens=length // 8)
 
     ours, theirs = train(fast).item(), train(plain).item()
-    if not NATIVE:
-        print("Without a GPU both run PyTorch's kernels, so these times are not warpsmith's.")
     print(f"{'':<26}{'optimised':>10}{'plain':>10}\n{'Loss':<26}{ours:>10.4f}{theirs:>10.4f}")
-    for label, work in (("Forward and backward", train), (f"{length // 8} new tokens", decode)):
+    timed = {"Forward and backward": train, f"{length // 8} new tokens": decode} if NATIVE else {}
+    for label, work in timed.items():
         times = "".join(f"{milliseconds(work, model):>10.1f}" for model in (fast, plain))
         print(f"{label + ', ms':<26}{times}")
     return int(not abs(ours - theirs) < 0.01)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from pathlib import Path
 import os
 import sys
 
@@ -92,6 +93,20 @@ def test_overlap_and_a_training_loops_warm_up(tmp_path, capsys):
     trace.write_bytes(trace.read_bytes()[:-20])
     assert main(["profile", str(trace)]) == 1
     assert "is not a whole trace" in capsys.readouterr().err
+
+
+def test_any_damage_to_a_trace_gives_one_line(tmp_path, capsys):
+    whole = (Path(__file__).parent / "recorded" / "training_step.json.gz").read_bytes()
+    event = {"ph": "X", "ts": 1, "dur": 2, "name": "k", "cat": "kernel", "args": {"stream": 7}}
+    odd = [
+        {**event, key: value} for key in event for value in (None, [], "x", 10**400, {"stream": []})
+    ]
+    damaged = [whole[:place] + bytes(9) + whole[place + 9 :] for place in (3, 20, 900, 40_000)]
+    damaged += [gzip.compress(json.dumps([event, each]).encode()) for each in odd]
+    for number, data in enumerate([gzip.compress(b"[" * 100_000), *damaged]):
+        (tmp_path / "trace.json.gz").write_bytes(data)
+        code, error = main(["profile", str(tmp_path / "trace.json.gz")]), capsys.readouterr().err
+        assert (code, error.count("\n")) == (1, 1) or (code == 0 and number > 4)
 
 
 def test_a_training_step_with_no_gpu(tmp_path):

@@ -8,6 +8,7 @@ import json
 import re
 import shlex
 import shutil
+import zlib
 from pathlib import Path
 
 from .._native.cache import say
@@ -97,6 +98,13 @@ def _show_counters(file: Path, options: argparse.Namespace) -> None:
         roofline.save_roofline(points, options.roofline)
 
 
+# What damaged compression, damaged JSON and fields of the wrong kind raise.
+_DAMAGE = (
+    *(EOFError, OSError, zlib.error, RecursionError),
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
+)
+
+
 def _read_trace(file: Path) -> list[Timeline]:
     try:
         data = (
@@ -105,7 +113,7 @@ def _read_trace(file: Path) -> list[Timeline]:
             else file.read_bytes()
         )
         return read_timelines(json.loads(data, strict=False))
-    except (ValueError, KeyError, TypeError, AttributeError, EOFError, gzip.BadGzipFile) as error:
+    except _DAMAGE as error:
         raise ValueError(f"{file} is not a whole trace of torch.profiler ({error})") from None
 
 

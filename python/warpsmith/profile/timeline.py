@@ -238,9 +238,9 @@ def read_timelines(trace: Any) -> list[Timeline]:
         Event(
             float(r["ts"]),
             float(r["ts"]) + float(r["dur"]),
-            r["name"],
-            r.get("cat", ""),
-            r.get("args", {}),
+            str(r["name"]),
+            str(r.get("cat", "")),
+            dict(r.get("args", {})),
         )
         for r in records
         if r.get("ph") == "X"
