@@ -57,9 +57,9 @@ def as_bytes(levels: Any, has_16_bits: bool) -> Any:
     whites = (65535,) if has_16_bits else (1, 255, 65535)
     # Resampled floats overshoot a little.
     fitting = (white for white in whites if white / 8 < high <= white * 1.25 or has_16_bits)
-    white = next(fitting, None)
+    white: float | None = next(fitting, None)
     if white is None or low < -white / 4:
-        levels, white = levels - low, max(high - low, 1e-30)
+        levels, white = levels - low, float(max(high - low, 1e-30))
     return (levels * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
 

@@ -59,7 +59,7 @@ Floats codes_at(const uint8_t* codes) {
   }
 }
 
-// Calls visit(k, the weights from k on, a chain) for the first `count` of a row, a multiple of eight.
+// Calls visit(k, the weights from k on, a chain) for a row's first `count`, a multiple of eight.
 template <int Bits, class Visit>
 void for_each_vector(const Weight& weight, int64_t row, int64_t count, Visit visit) {
   const uint8_t* codes = weight.codes + row * weight.row_bytes;

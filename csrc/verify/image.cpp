@@ -225,6 +225,9 @@ void check_image(Checker& checker) {
   }
   check_resizing(checker, {batches[1], batches[4], batches[5], {kBytes, {{1, 50, 7, 1}}}}, false);
   check_resample(checker, {{kBytes, {{1, 150, 130, 3}}}}, {{}, {}, {{2, 1}}});
+  const Images video{kBytes, {{41, 36, 48, 3}}};
+  for (const image::Framing& framing : {image::Framing{{9, 11}}, {{12, 30}, std::nullopt, 7}})
+    check_resample(checker, {video}, {{}, {}, framing, Filter::kLinear, kCamera});
 }
 
 const Family kFamily("image", check_image);

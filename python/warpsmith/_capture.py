@@ -71,7 +71,8 @@ class GraphPool:
         current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
         with _capture_turn, torch.cuda.stream(self._stream):
-            graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
+            pool = None if other is None else other.pool()
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 result = work()
             except BaseException:

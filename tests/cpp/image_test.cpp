@@ -1,4 +1,5 @@
 #include "gpus.h"
+#include "kernels/image/footprint.h"
 #include "kernels/image/launchers.h"
 
 namespace warpsmith::image {
@@ -63,6 +64,41 @@ TEST(ImageSelection, ChoosesByDtypeFilterAndLens) {
   EXPECT_EQ(chosen(kBytes, Filter::kSharpLinear), ResampleVariant::kDirect);
   EXPECT_EQ(chosen(kBytes, Filter::kLinear, Camera()), ResampleVariant::kColumns);
   EXPECT_EQ(chosen(kBytes, Filter::kCubic, Camera()), ResampleVariant::kBanded);
+}
+
+// Else a tile would go tap by tap, which is right but slow.
+TEST(ImageSelection, ComposedHasRoomForEveryOutputOfRealLenses) {
+  const Camera barrel{1400, 0, 940, 1400, 560, {1080, 1920}, false, {-0.28, 0.09, 0.001, 0, -0.01}};
+  const Camera pincushion{1900, 0, 960, 1900, 540, {1080, 1920}, false, {0.2, 0.05}};
+  const Camera fisheye{600, 0, 955, 600, 548, {1080, 1920}, true, {-0.03, 0.01}};
+  for (const Camera& camera : {barrel, pincushion, fisheye}) {
+    for (const Size from : {Size{480, 640}, {720, 1280}, {1080, 1920}}) {
+      for (const int side : {160, 224, 299, 448}) {
+        ResampleArgs args = resizing(kBytes, from, {side, side}, Filter::kLinear, 32);
+        args.camera = camera;
+        const auto selection = select(args, kHopper, ResampleVariant::kComposed);
+        ASSERT_TRUE(selection) << selection.reason();
+        const ResampleProblem& problem = selection.plan().problem;
+        const Source& source = selection.plan().sources[0];
+        // The rows and columns that it takes, from the start of a chunk.
+        const auto extent = [&](int y, int x, int rows, int columns) {
+          const Footprint part(problem.lens, problem.lens.zoom_for(source.frames),
+                               source.down.span(y, rows), source.across.span(x, columns));
+          const auto pixel = [](float place) { return static_cast<int>(std::floor(place)); };
+          return Size{pixel(part.most.y) + 2 - pixel(part.least.y),
+                      pixel(part.most.x) + 2 - (pixel(part.least.x) & -kChunkPixels)};
+        };
+        for (int i = 0; i < side * side; ++i) {
+          const auto [y, x] = std::div(i, side);
+          const Size box = extent(y, x, 1, 1);
+          ASSERT_LE(box.height, problem.box_rows) << from.width << " to " << side;
+          ASSERT_LE(box.width, problem.box_chunks * kChunkPixels) << from.width << " to " << side;
+          if (y % kComposedRows != 0 || x % kBandOutputs != 0) continue;
+          ASSERT_LE(extent(y, x, kComposedRows, kBandOutputs).width, problem.columns);
+        }
+      }
+    }
+  }
 }
 
 TEST(ImageSelection, WordsNeedAlignedRows) {

@@ -18,7 +18,7 @@ void expect_launchable(const Plan& plan, const DeviceFacts& gpu) {
     EXPECT_GE(plan.team * plan.packs_per_thread, problem.width / pack_width(plan));
   } else if (plan.variant == Variant::kCluster) {
     EXPECT_TRUE(gpu.has_hopper_kernels);
-    EXPECT_LE(problem.pieces.value(), kMaxClusterBlocks);
+    EXPECT_LE(problem.pieces.value(), gpu.cluster_blocks);
   }
   if (problem.piece_length != 0) {
     EXPECT_GE(problem.pieces.value() * problem.piece_length, problem.width);
@@ -55,6 +55,18 @@ TEST(SoftmaxSelection, HoldsARowAsCloseAsItFits) {
   }
   EXPECT_EQ(chosen(60000, kAmpere), Variant::kShared);
   EXPECT_EQ(chosen(60000, kAda), Variant::kSplit);
+}
+
+TEST(SoftmaxSelection, AShareOfAGpuGetsTheClustersThatItHolds) {
+  for (const int blocks : {1, 2, 8}) {
+    DeviceFacts share = kHopper;
+    share.cluster_blocks = blocks;
+    for (const int64_t width : {1 << 17, 1 << 18, 1 << 20}) {
+      const auto selection = select(forward(tensor(DType::kFloat32, {4, width}), 1), share);
+      ASSERT_TRUE(selection) << selection.reason();
+      expect_launchable(selection.plan(), share);
+    }
+  }
 }
 
 TEST(SoftmaxSelection, SaysWhyAVariantDoesNotFit) {

@@ -7,7 +7,7 @@ from PIL import Image
 from torchvision import transforms
 
 import warpsmith as ws
-from image_support import CAMERA, FILTERS, assert_within, by_each_variant, by_pillow, noise
+from image_support import CAMERA, FILTERS, MATRIX, assert_within, by_each_variant, by_pillow, noise
 from warpsmith import image
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -50,6 +50,42 @@ def test_through_a_lens_it_is_the_three_calls(count, options, device):
         image.preprocess, frames, (41, 50), source="bgr", camera=CAMERA, **options
     ):
         assert_within(levels_of(found), expected, 1 + ("bicubic" in options.values()), mean=0.15)
+
+
+LENSES = {
+    "barrel": CAMERA,
+    "perfect": image.Camera(MATRIX, None, size=(427, 640)),
+    "looks past the source": image.Camera(MATRIX, (0.5, 0.2, 0, 0), size=(427, 640)),
+    "fisheye": image.Camera(MATRIX, (-0.05, 0.02, 0, 0), "fisheye", (427, 640)),
+    "folds back": image.Camera(MATRIX, (-1.5, 0, 0.05, 0), size=(427, 640)),
+    "tilted": image.Camera(MATRIX, (-0.2, *[0.01] * 11, 0.2, -0.1), size=(427, 640)),
+    # Its denominator is 0 on a ring, between the places that selection tries.
+    "has a pole": image.Camera(MATRIX, (-11.9, 0, 0, 0, 0, -12, 0, 0), size=(427, 640)),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize("lens", LENSES)
+@pytest.mark.parametrize(
+    ("count", "size", "framing"),
+    [
+        (8, (41, 50), {}),
+        (43, (15, 27), {}),
+        (9, (240, 320), {}),
+        (16, 60, {"crop": (45, 37)}),
+        (17, 60, {"crop": (90, 120)}),
+        (33, (70, 40), {"letterbox": 114}),
+    ],
+)
+def test_composed_weights_are_the_lens_and_then_the_filter(lens, count, size, framing):
+    frames = noise(count, 250, 352, 3, device="cuda")[:, 5:245, 16:336]
+    frames[0], frames[1] = 255, torch.arange(320, device="cuda")[:, None] % 2 * 255
+    found, expected = (
+        image.preprocess(frames, size, camera=LENSES[lens], **framing, variant=variant)
+        for variant in ("composed", "direct")
+    )
+    assert_within(levels_of(found), levels_of(expected), 1, mean=0.1)
 
 
 @pytest.mark.parametrize("width", [200, 202])

@@ -116,7 +116,7 @@ def test_it_may_stand_in_for_the_models_generate(any_device, way):
     with ws.backend("auto" if any_device == "cuda" else "reference"), ws.record() as calls:
         found = [model.generate(ids, max_new_tokens=3, num_beams=n) for n in (1, 2)]
     assert [(x - int(way == "function")).tolist() for x in found] == [x.tolist() for x in expected]
-    assert [call.reason for call in calls if call.op == "generate"][0] is None
+    assert next(call.reason for call in calls if call.op == "generate") is None
 
 
 def test_seeded_threads_leave_each_other_alone_in_the_models_own_loop(any_device):

@@ -4,6 +4,8 @@ import copy
 import gc
 import inspect
 import pickle
+import sys
+import types
 import weakref
 
 import pytest
@@ -135,6 +137,19 @@ def test_a_loaded_model_stays_optimised_when_its_mode_changes(family, tmp_path):
             assert ws.explain(each.train(training)).replaced == replaced
         assert {"rms_norm", "add_rms_norm"} < ops_of(each)
     assert ops_of(ws.restore(model).eval().train()) == set()
+
+
+@pytest.mark.parametrize("is_from_hub", [True, False])
+def test_a_hub_kernel_gives_way_and_a_patch_over_one_does_not(is_from_hub, monkeypatch):
+    """`kernels` leaves a module so, when transformers has fetched a layer for a GPU."""
+    model = build("llama")
+    norm = model.model.norm
+    monkeypatch.setitem(sys.modules, "hub_norm", types.SimpleNamespace(layers=None))
+    scope = {"__name__": "hub_norm.layers" if is_from_hub else "a_patch", "plain": type(norm)}
+    exec("def forward(self, hidden_states): return plain.forward(self, hidden_states)", scope)
+    norm.forward, norm._kernel_repo = types.MethodType(scope["forward"], norm), object()
+    assert ("model.norm" in ws.explain(ws.optimize(model)).replaced) == is_from_hub
+    assert ws.restore(model).model.norm.forward.__func__ is scope["forward"]
 
 
 @pytest.mark.parametrize("order", ["before", "after"])

@@ -217,8 +217,9 @@ def test_a_load_that_fails_half_way_changes_nothing(tmp_path):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    with model.model.layers[1].register_load_state_dict_post_hook(interrupt):
-        pytest.raises(KeyboardInterrupt, ws.load_quantized, model, tmp_path)
+    hook = model.model.layers[1].register_load_state_dict_post_hook(interrupt)
+    with hook, pytest.raises(KeyboardInterrupt):
+        ws.load_quantized(model, tmp_path)
     after = model.state_dict(keep_vars=True)
     assert list(after) == list(before)
     assert all(after[name] is x and not x.any() for name, x in before.items())

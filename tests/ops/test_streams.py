@@ -122,3 +122,15 @@ def test_a_child_forked_after_import_can_use_the_gpu():
         os.wait()
     """
     assert run_python(script).stdout.strip() == "5.0"
+
+
+def test_a_small_share_of_the_gpu_gets_no_cluster_that_it_cannot_hold():
+    run_python("""
+        import torch
+        import warpsmith as ws
+
+        rows = torch.randn(4, 2**18, device="cuda")
+        torch.cuda.green_contexts.GreenContext.create(num_sms=8, device_id=0).set_context()
+        with ws.backend("native"):
+            torch.testing.assert_close(ws.softmax(rows, -1), rows.softmax(-1))
+    """)

@@ -2,9 +2,9 @@
 
 import gzip
 import json
-from pathlib import Path
 import os
 import sys
+from pathlib import Path
 
 import pytest
 

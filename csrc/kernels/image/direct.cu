@@ -39,29 +39,6 @@ WS_DEVICE Pixel from_four_taps(const Reader& reader, const TwoTaps& down, const 
   return sum;
 }
 
-// Of every `step`th row of the window, from `start` on.
-template <class Reader>
-WS_DEVICE Pixel from_every_tap(const Reader& reader, const Frames& frames, const Window& down,
-                               const Window& across, int start, int step) {
-  const float share_down = 1 / down.total();
-  const float share_across = 1 / across.total();
-  Pixel sum{};
-#pragma unroll 1
-  for (int i = start; i < down.count; i += step) {
-    const int y = smaller(larger(down.first + i, 0), frames.height - 1);
-    Pixel line{};
-#pragma unroll 2
-    for (int j = 0; j < across.count; ++j) {
-      const int x = smaller(larger(across.first + j, 0), frames.width - 1);
-      line.add(reader(y, x), across.weight(j) * share_across);
-    }
-    // Pillow keeps bytes between its passes, which cuts off a cubic's overshoot.
-    if (Reader::kReadsBytes && down.filter == Filter::kCubic) line = rounded(line);
-    sum.add(line, down.weight(i) * share_down);
-  }
-  return sum;
-}
-
 template <class Reader, int Capacity>
 __global__ void __launch_bounds__(kThreads, 3)
     direct(const __grid_constant__ ResampleProblem problem,

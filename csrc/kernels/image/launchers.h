@@ -80,6 +80,35 @@ struct BandedLayout {
         bytes(bands + problem.tiles.width + problem.tiles.height) {}
 };
 
+// kComposed: a tile is kBandOutputs wide, and a warp takes kComposedImages images at a time.
+inline constexpr int kComposedThreads = 128;
+inline constexpr int kComposedRows = 4;
+inline constexpr int kComposedOutputs = kComposedRows * kBandOutputs;
+inline constexpr int kComposedImages = 8;
+inline constexpr int kComposedStages = 3;
+inline constexpr int kMostComposedTaps = 1024;
+inline constexpr int kChunkPixels = 8;  // a lane's part of a step, whose weights are a vector
+inline constexpr int kStepPixels = 4 * kChunkPixels;
+
+// Its shared memory: a vector for each output's box, their weights, and each warp's stages.
+struct ComposedLayout {
+  int box_pitch;
+  int stage_pitch;
+  int weights;
+  int stages;
+  int bytes;
+
+  // A staged row starts up to 8 bytes late. An odd number of 32 bytes puts four images in
+  // different banks.
+  WS_HOST_DEVICE explicit ComposedLayout(const ResampleProblem& problem)
+      : box_pitch(problem.box_rows * problem.box_chunks * kVectorBytes),
+        stage_pitch(((3 * problem.columns / 32 + 1) | 1) * 32),
+        weights(kComposedOutputs * kVectorBytes),
+        stages(weights + kComposedOutputs * box_pitch),
+        bytes(stages +
+              kComposedThreads / kWarpSize * kComposedStages * kComposedImages * stage_pitch) {}
+};
+
 // kTexture: one image at a time is copied to the workspace, with one channel or four.
 inline constexpr int kTextureAlignment = 512;
 inline int64_t texture_pitch(const WarpProblem& problem) {
@@ -90,6 +119,7 @@ inline int64_t texture_pitch(const WarpProblem& problem) {
 Status launch_direct(const ResamplePlan& plan, Stream stream);
 Status launch_columns(const ResamplePlan& plan, Stream stream);
 Status launch_banded(const ResamplePlan& plan, Stream stream);
+Status launch_composed(const ResamplePlan& plan, Stream stream);
 Status launch_warp(const WarpPlan& plan, Stream stream);
 Status launch_texture(const WarpPlan& plan, void* workspace, Stream stream);
 

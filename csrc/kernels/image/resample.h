@@ -15,9 +15,9 @@
 
 namespace warpsmith::image {
 
-enum class ResampleVariant : uint8_t { kDirect, kColumns, kBanded };
-inline constexpr VariantNames<ResampleVariant, 3> kResampleVariants{
-    {"direct", "columns", "banded"}};
+enum class ResampleVariant : uint8_t { kDirect, kColumns, kBanded, kComposed };
+inline constexpr VariantNames<ResampleVariant, 4> kResampleVariants{
+    {"direct", "columns", "banded", "composed"}};
 
 // Sides are from 1 to kLargestSide.
 struct Framing {
@@ -74,6 +74,9 @@ struct ResampleProblem {
   int steps_down = 0;
   int steps_across = 0;
   bool writes_words = false;  // RGB levels go out as they are, four pixels at a time
+  // kComposed: the room for one output's weights, in rows and in chunks of 8 pixels.
+  int box_rows = 0;
+  int box_chunks = 0;
 };
 
 struct ResamplePlan {

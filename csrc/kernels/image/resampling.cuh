@@ -1,4 +1,4 @@
-// What the three resizing kernels share: finding a block's source, and writing a result.
+// What the resizing kernels share: finding a block's source, its taps, and writing a result.
 #pragma once
 
 #include <algorithm>
@@ -19,6 +19,29 @@ struct Sources {
     return Capacity > 1 ? 0 : tile.image;
   }
 };
+
+// Of every `step`th row of the window, from `start` on.
+template <class Reader>
+WS_DEVICE Pixel from_every_tap(const Reader& reader, const Frames& frames, const Window& down,
+                               const Window& across, int start, int step) {
+  const float share_down = 1 / down.total();
+  const float share_across = 1 / across.total();
+  Pixel sum{};
+#pragma unroll 1
+  for (int i = start; i < down.count; i += step) {
+    const int y = smaller(larger(down.first + i, 0), frames.height - 1);
+    Pixel line{};
+#pragma unroll 2
+    for (int j = 0; j < across.count; ++j) {
+      const int x = smaller(larger(across.first + j, 0), frames.width - 1);
+      line.add(reader(y, x), across.weight(j) * share_across);
+    }
+    // Pillow keeps bytes between its passes, which cuts off a cubic's overshoot.
+    if (Reader::kReadsBytes && down.filter == Filter::kCubic) line = rounded(line);
+    sum.add(line, down.weight(i) * share_down);
+  }
+  return sum;
+}
 
 WS_DEVICE void write_or_pad(const ResampleProblem& problem, const Source& source, int64_t image,
                             int y, int x, Pixel pixel) {

@@ -68,6 +68,26 @@ class LensReader {
   Zoom zoom_;
 };
 
+// The same two pixels, with both weights.
+struct Pair {
+  int first;
+  float weights[2];
+
+  // At an edge the pair moves inside, and a pixel that should not count gets no weight.
+  static WS_DEVICE Pair inside(float position, int size) {
+    const float first = fminf(fmaxf(floorf(position), 0), static_cast<float>(size - 2));
+    const float distance = position - first;
+    return {static_cast<int>(first),
+            {__saturatef(1 - fabsf(distance)), __saturatef(1 - fabsf(distance - 1))}};
+  }
+
+  // Their parts of `whole`, rounded, in the halves of a word.
+  WS_DEVICE uint32_t fixed(float whole) const {
+    return __byte_perm(__float_as_uint(whole * weights[0] + kWholeNumbers),
+                       __float_as_uint(whole * weights[1] + kWholeNumbers), 0x5410);
+  }
+};
+
 // For RGB bytes that have words, and two rows or more. All that depends on the place is worked out
 // once, so that each further image costs six loads, four shuffles and six dot products.
 class WordSampler {
@@ -79,8 +99,8 @@ class WordSampler {
   };
 
   WS_DEVICE WordSampler(Point point, const Frames& frames) {
-    const Pair down = inside(point.y, frames.height);
-    const Pair across = inside(point.x, frames.width);
+    const Pair down = Pair::inside(point.y, frames.height);
+    const Pair across = Pair::inside(point.x, frames.width);
     const uint32_t byte = 3 * across.first;
     const uint32_t skew = byte % 4;
     pitch_ = static_cast<uint32_t>(frames.strides[1]) / 4;
@@ -91,13 +111,8 @@ class WordSampler {
     red_green_ = 0x4130 + 0x1111 * skew;
     blue_ = (0x52 + 0x11 * skew) & 0x77;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const auto fixed = [&](int column) {
-        const float weight = down.weights[row] * ((1 << kShift) - 1);
-        return __float_as_uint(weight * across.weights[column] + kWholeNumbers);
-      };
-      weights_[row] = __byte_perm(fixed(0), fixed(1), 0x5410);
-    }
+    for (int row = 0; row < 2; ++row)
+      weights_[row] = across.fixed(down.weights[row] * ((1 << kShift) - 1));
   }
 
   // A place that will be read soon, if the reader is walking down.
@@ -139,19 +154,6 @@ class WordSampler {
   }
 
  private:
-  struct Pair {
-    int first;
-    float weights[2];
-  };
-
-  // At an edge the pair moves inside, and a pixel that should not count gets no weight.
-  static WS_DEVICE Pair inside(float position, int size) {
-    const float first = fminf(fmaxf(floorf(position), 0), static_cast<float>(size - 2));
-    const float distance = position - first;
-    return {static_cast<int>(first),
-            {__saturatef(1 - fabsf(distance)), __saturatef(1 - fabsf(distance - 1))}};
-  }
-
   uint32_t pitch_;
   uint32_t word_;
   uint32_t last_word_;

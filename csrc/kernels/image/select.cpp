@@ -1,3 +1,4 @@
+#include "kernels/image/footprint.h"
 #include "kernels/image/launchers.h"
 #include "kernels/runtime/launch.h"
 
@@ -79,6 +80,28 @@ Axis widest(const std::vector<Source>& sources, Axis Source::* which) {
   return axis;
 }
 
+// The largest footprint of one output, or of a tile, at 25 places.
+Point widest_footprint(const Lens& lens, const Source& source, const Target& target, Size outputs) {
+  const auto spans = [](const Axis& axis, int size, int64_t count) {
+    // Windows are cut short at the image's edge, so each is given the full length.
+    const int reach = axis.reach(static_cast<int>(count)) - 1;
+    const Span all = axis.span(0, size);
+    std::array<Span, 5> places{};
+    for (int i = 0; i < 5; ++i) places[i] = {all.first + (all.count - reach) * i / 4, reach};
+    return places;
+  };
+  const Zoom zoom = lens.zoom_for(source.frames);
+  Point widest{0, 0};
+  for (const Span down : spans(source.down, target.height, outputs.height)) {
+    for (const Span across : spans(source.across, target.width, outputs.width)) {
+      const Footprint footprint(lens, zoom, down, across);
+      widest = {larger(widest.x, footprint.most.x - footprint.least.x),
+                larger(widest.y, footprint.most.y - footprint.least.y)};
+    }
+  }
+  return widest;
+}
+
 class Planner {
  public:
   Planner(const ResampleArgs& args, const DeviceFacts& facts) : args_(args), facts_(facts) {
@@ -100,7 +123,8 @@ class Planner {
   Selection<ResamplePlan> plan(Variant variant) const {
     ResamplePlan plan = plan_;
     plan.variant = variant;
-    const std::optional<Refusal> refusal = variant == Variant::kBanded    ? fit_banded(plan)
+    const std::optional<Refusal> refusal = variant == Variant::kComposed  ? fit_composed(plan)
+                                           : variant == Variant::kBanded  ? fit_banded(plan)
                                            : variant == Variant::kColumns ? fit_columns(plan)
                                                                           : fit_direct(plan);
     if (refusal) return *refusal;
@@ -207,6 +231,38 @@ class Planner {
     return kWindowTooLarge;
   }
 
+  std::optional<Refusal> fit_composed(ResamplePlan& plan) const {
+    ResampleProblem& problem = plan.problem;
+    if (!plan.has_lens || args_.filter != Filter::kLinear)
+      return Refusal{"it is for a camera and the antialiased bilinear filter"};
+    const Source& source = plan.sources[0];
+    const Frames& frames = source.frames;
+    if (plan.sources.size() > 1 || problem.images < kComposedImages)
+      return Refusal{"it needs a batch of 8 images or more"};
+    if (!plan.samples_words || frames.width % kVectorBytes != 0 ||
+        (reinterpret_cast<uintptr_t>(frames.data) | frames.strides[0] | frames.strides[1]) %
+                kVectorBytes !=
+            0) {
+      return Refusal{"it needs uint8 RGB in aligned rows of a multiple of 16 pixels"};
+    }
+    if (smaller(down_.scale, across_.scale) < 1) return Refusal{"it only shrinks images"};
+    if (int64_t{down_.reach(1)} * across_.reach(1) > kMostComposedTaps) return kWindowTooLarge;
+
+    const Point box = widest_footprint(problem.lens, source, problem.target, {1, 1});
+    const Point tile =
+        widest_footprint(problem.lens, source, problem.target, {kComposedRows, kBandOutputs});
+    if (!(box.x + box.y + tile.x < kMostComposedTaps)) return kWindowTooLarge;
+    // A footprint may begin late in one pixel, and is sampled with the pixel after its last.
+    const auto pixels = [](float length) { return static_cast<int>(length) + 3; };
+    problem.box_rows = pixels(box.y);
+    problem.box_chunks = static_cast<int>(ceil_div(pixels(box.x) + kChunkPixels - 1, kChunkPixels));
+    problem.columns = static_cast<int>(round_up(pixels(tile.x) + kChunkPixels - 1, kStepPixels));
+    problem.tiles = Tiles::of(args_.output, problem.images, kComposedRows, kBandOutputs);
+    plan.shared_bytes = ComposedLayout(problem).bytes;
+    if (plan.shared_bytes > facts_.shared_bytes_per_block) return kWindowTooLarge;
+    return {};
+  }
+
   const ResampleArgs& args_;
   const DeviceFacts& facts_;
   ResamplePlan plan_;
@@ -221,6 +277,9 @@ Selection<ResamplePlan> select(const ResampleArgs& args, const DeviceFacts& fact
   if (const char* complaint = complaint_about(args)) return Refusal{complaint};
   const Planner planner(args, facts);
   if (variant) return planner.plan(*variant);
+  if (args.camera && args.output.sizes[0] >= 16) {
+    if (auto selection = planner.plan(Variant::kComposed)) return selection;
+  }
   const Variant first = args.camera ? Variant::kColumns : Variant::kBanded;
   for (const Variant faster : {first, Variant::kBanded, Variant::kColumns}) {
     if (auto selection = planner.plan(faster)) return selection;
@@ -230,7 +289,8 @@ Selection<ResamplePlan> select(const ResampleArgs& args, const DeviceFacts& fact
 
 Status launch(const ResamplePlan& plan, void* /*workspace*/, Stream stream) {
   if (plan.problem.tiles.count == 0) return {};
-  return plan.variant == Variant::kBanded    ? launch_banded(plan, stream)
+  return plan.variant == Variant::kComposed  ? launch_composed(plan, stream)
+         : plan.variant == Variant::kBanded  ? launch_banded(plan, stream)
          : plan.variant == Variant::kColumns ? launch_columns(plan, stream)
                                              : launch_direct(plan, stream);
 }

@@ -56,7 +56,7 @@ class _Weight(DeferredTensor):
             result.flags.writeable = False
         return result
 
-    def is_whole(self, layer: nn.Module) -> bool:
+    def is_whole(self, layer: "QuantizedLinear") -> bool:
         source: Any = self.source
         shape = (layer.out_features, layer.in_features)
         return source.layer is layer and self.shape == shape and self.is_contiguous()
@@ -72,11 +72,12 @@ class _Weight(DeferredTensor):
             if all((*args[1:], *(kwargs or {}).values())):
                 _refuse_training()
         elif attribute is Tensor.data:
-            if not isinstance(args[0], cls) or not args[0].is_whole(args[0].source.layer):
+            source: Any = getattr(args[0], "source", None)
+            if not isinstance(args[0], cls) or not args[0].is_whole(source.layer):
                 raise RuntimeError("warpsmith: clone a quantised weight to use it as `.data`")
-            layer, value = args[0].source.layer, args[1]
+            layer, value = source.layer, args[1]
             if not (isinstance(value, cls) and value.is_whole(layer)):
-                args[0].source.kept()
+                source.kept()
                 layer.weight.data = value.computed() if isinstance(value, cls) else value
             return None
         return super().__torch_function__(func, types, args, kwargs)
@@ -118,7 +119,7 @@ class QuantizedLinear(nn.Linear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _watch_modules_to_save()
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     @property
     def quantized(self) -> QuantizedWeight:

@@ -249,7 +249,9 @@ class Op:
         if self._frugal is None or _backend.current() == "reference":
             return self.reference
         is_eager = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
-        is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+        is_transformed = (
+            torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+        )
         return self._frugal if is_eager and not is_transformed else self.reference
 
     def _fall_back(

@@ -53,7 +53,6 @@ def takes_calls_of(
                 _observe.note(function.__name__, None, reason)
             return pytorch(*args, **kwargs)
 
-        @functools.wraps(function)
         def op(*args: Any, **kwargs: Any) -> Any:
             if len(args) > positions:
                 return call_otherwise(args, kwargs)
@@ -64,6 +63,6 @@ def takes_calls_of(
 
         # torch.compile keeps a limited number of graphs for each code object.
         op.__code__ = op.__code__.replace(co_name=function.__name__)
-        return op
+        return functools.wraps(function)(op)
 
     return decorate

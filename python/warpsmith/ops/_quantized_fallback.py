@@ -66,7 +66,9 @@ class Codes(NamedTuple):
                 yield part, unpacked(self.codes[part], self.groups[part], *self[2:], dtype)
                 continue
             threads = torch.get_num_threads()
-            compiled.warpsmith_unpack(self._rows(first, count), self.depth, block.data_ptr(), threads)
+            compiled.warpsmith_unpack(
+                self._rows(first, count), self.depth, block.data_ptr(), threads
+            )
             yield part, block[:count].to(dtype)
 
     def times(self, input: Tensor, bias: Tensor | None) -> Tensor:
@@ -108,7 +110,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         weight, wanted = (*context.saved_tensors, *context.format), context.needs_input_grad
-        of_input = _Product.apply(grad, None, not context.is_transposed, *weight) if wanted[0] else None
+        of_input = (
+            _Product.apply(grad, None, not context.is_transposed, *weight) if wanted[0] else None
+        )
         return of_input, grad.sum(0) if wanted[1] else None, *[None] * (1 + len(weight))
 
 
@@ -122,10 +126,15 @@ def _multiply(input: Tensor, bias: Tensor | None, is_transposed: bool, weight: C
 def product(
     input: Tensor, codes: Tensor, groups: Tensor, bias: Tensor | None, bits: int, group_size: int
 ) -> Tensor:
-    dtype, weight = _checks.product_dtype(input), Codes(codes, groups, bits, group_size, input.shape[-1])
+    dtype, weight = (
+        _checks.product_dtype(input),
+        Codes(codes, groups, bits, group_size, input.shape[-1]),
+    )
     rows = input.reshape(input.shape[:-1].numel(), weight.depth).to(dtype)
     bias = None if bias is None else bias.to(dtype)
-    if torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad)):
+    if torch.is_grad_enabled() and (
+        rows.requires_grad or (bias is not None and bias.requires_grad)
+    ):
         output = _Product.apply(rows, bias, False, *weight)
     else:
         output = _multiply(rows, bias, False, weight)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ._op import Op
 from ._outputs import Output
-from .paged_attention import APPEND, PAGED
 from ._quantized_fallback import unpacked
+from .paged_attention import APPEND, PAGED
 from .quantized import VARIANTS
 
 MOST_END_TOKENS = 8

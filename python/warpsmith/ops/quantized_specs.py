@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._floors import product_floor, sum_error
+from ._quantized_fallback import unpacked
 from .matmul import linear
 from .quantized import (
     QUANTIZED_LINEAR,
@@ -17,7 +18,6 @@ from .quantized import (
     quantize,
     quantized_linear,
     stored_shapes,
-    unpacked,
 )
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 

@@ -32,7 +32,7 @@ def _copy_with(container: Any, put: Callable[[Any, Any, Any], None], parts: Any)
 
 def _opened(value: Any) -> _Opened | None:
     if isinstance(value, dict | UserDict | list | deque):
-        parts = dict(value if isinstance(value, Mapping) else enumerate(value))
+        parts: dict[Any, Any] = dict(value if isinstance(value, Mapping) else enumerate(value))
         return _Opened(parts, lambda new: _copy_with(value, type(value).__setitem__, new))
     if isinstance(value, Mapping):  # a copy of it may write to the same place
         return _Opened(dict(value), dict)

@@ -260,19 +260,23 @@ _OPTIONS = (
     ' float[] std=[1.0], float[] camera=[], str mode="bilinear", bool antialias=True,'
     ' ScalarType? dtype=None, bool channels_last=False, str matrix="bt601", bool full_range=False'
 )
+_VARIANTS = {
+    **resizing.VARIANTS,
+    "composed": "the lens and the filter as one set of weights, which a batch of uint8 shares",
+}
 _END = "*, str? variant=None) -> Tensor"
 PREPROCESS = Op(
     f"preprocess(Tensor images, {_OPTIONS}, Tensor? uv=None, {_END}",
     _describe,
     _reference,
-    resizing.VARIANTS,
+    _VARIANTS,
     frugal=partial(_reference, may_tile=True),
 )
 _PREPROCESS_LIST = Op(
     f"_preprocess_list(Tensor[] images, {re.sub('=[^,]*', '', _OPTIONS)}, Tensor[] uv, {_END}",
     _describe,
     _reference,
-    resizing.VARIANTS,
+    _VARIANTS,
     "preprocess",
     partial(_reference, may_tile=True),
 )

@@ -184,9 +184,9 @@ _SPECS = [
         "preprocess",
         preprocessing.prepare,
         [
+            _Frames((9, 36, 48, 3), size=(10, 12), camera=_camera(36, 48), dtype=torch.float16),
             _Frames((2, 45, 70, 3), size=20, crop=17, **_IMAGENET),
             _Frames((50, 31, 3), size=(24, 32), letterbox=1, source="bgr", channels_last=True),
-            _Frames((9, 36, 48, 3), size=(10, 12), camera=_camera(36, 48), dtype=torch.float16),
             _Frames((40, 30, 1), (25, 90, 4), (64, 64, 3), size=16, crop=(14, 20), mode="bicubic"),
             _Frames((2, 48, 40), size=(15, 15), source="nv12", dtype=torch.bfloat16, **_IMAGENET),
             _Frames((30, 26), size=12, source="nv12", camera=_camera(20, 26, "fisheye")),
@@ -243,7 +243,11 @@ FAMILY = Family(
         _case("undistort", _VIDEO, camera=_LENS),
         _case("undistort", (8, *_VIDEO[1:]), camera=_LENS, pixels=torch.float16),
     ],
-    ladder=[_for_a_model(_VIDEO), _case("remap", (8, *_VIDEO[1:]), _VIDEO[1:3], _VIDEO[1:3])],
+    ladder=[
+        _for_a_model(_VIDEO),
+        _for_a_model(_VIDEO, camera=_LENS),
+        _case("remap", (8, *_VIDEO[1:]), _VIDEO[1:3], _VIDEO[1:3]),
+    ],
     size_option=SizeOption(
         "--frames",
         ["N", "H", "W", "SIDE"],
