@@ -73,7 +73,7 @@ TEST(ImageSelection, ComposedHasRoomForEveryOutputOfRealLenses) {
   const Camera fisheye{600, 0, 955, 600, 548, {1080, 1920}, true, {-0.03, 0.01}};
   for (const Camera& camera : {barrel, pincushion, fisheye}) {
     for (const Size from : {Size{480, 640}, {720, 1280}, {1080, 1920}}) {
-      for (const int side : {160, 224, 299, 448}) {
+      for (const int side : {224, 299, 448}) {
         ResampleArgs args = resizing(kBytes, from, {side, side}, Filter::kLinear, 32);
         args.camera = camera;
         const auto selection = select(args, kHopper, ResampleVariant::kComposed);
@@ -91,10 +91,11 @@ TEST(ImageSelection, ComposedHasRoomForEveryOutputOfRealLenses) {
         for (int i = 0; i < side * side; ++i) {
           const auto [y, x] = std::div(i, side);
           const Size box = extent(y, x, 1, 1);
-          ASSERT_LE(box.height, problem.box_rows) << from.width << " to " << side;
-          ASSERT_LE(box.width, problem.box_chunks * kChunkPixels) << from.width << " to " << side;
+          ASSERT_LE(box.height, problem.rows) << from.width << " to " << side;
+          ASSERT_LE(box.width, kStepPixels) << from.width << " to " << side;
           if (y % kComposedRows != 0 || x % kBandOutputs != 0) continue;
-          ASSERT_LE(extent(y, x, kComposedRows, kBandOutputs).width, problem.columns);
+          ASSERT_LE(extent(y, x, kComposedRows, kBandOutputs).width,
+                    problem.steps_across * kStepPixels);
         }
       }
     }

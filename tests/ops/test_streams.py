@@ -16,6 +16,7 @@ def test_runs_on_the_current_stream_without_waiting(spec):
     example = Example(spec, "cuda")
     expected = example.reference(*example.inputs)
     stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         late = [torch.zeros_like(x) for x in example.inputs]
         example.ours(*late)  # loading a kernel may synchronise
@@ -130,7 +131,8 @@ def test_a_small_share_of_the_gpu_gets_no_cluster_that_it_cannot_hold():
         import warpsmith as ws
 
         rows = torch.randn(4, 2**18, device="cuda")
-        torch.cuda.green_contexts.GreenContext.create(num_sms=8, device_id=0).set_context()
+        share = torch.cuda.green_contexts.GreenContext.create(num_sms=8, device_id=0)
+        share.set_context()
         with ws.backend("native"):
             torch.testing.assert_close(ws.softmax(rows, -1), rows.softmax(-1))
     """)

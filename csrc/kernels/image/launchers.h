@@ -85,28 +85,27 @@ inline constexpr int kComposedThreads = 128;
 inline constexpr int kComposedRows = 4;
 inline constexpr int kComposedOutputs = kComposedRows * kBandOutputs;
 inline constexpr int kComposedImages = 8;
-inline constexpr int kComposedStages = 3;
+inline constexpr int kComposedStages = 2;
+inline constexpr int kMostComposedSteps = 4;
 inline constexpr int kMostComposedTaps = 1024;
 inline constexpr int kChunkPixels = 8;  // a lane's part of a step, whose weights are a vector
 inline constexpr int kStepPixels = 4 * kChunkPixels;
 
-// Its shared memory: a vector for each output's box, their weights, and each warp's stages.
+// Its shared memory: the outputs' boxes, their weights, and the stages.
 struct ComposedLayout {
-  int box_pitch;
-  int stage_pitch;
-  int weights;
+  static constexpr int kHeaderBytes = (kComposedOutputs + 8) * kVectorBytes;
+
   int stages;
   int bytes;
 
-  // A staged row starts up to 8 bytes late. An odd number of 32 bytes puts four images in
+  // A staged row starts up to 24 bytes late. An odd number of 32 bytes puts four images in
   // different banks.
+  static WS_HOST_DEVICE constexpr int stage_pitch(int steps) { return ((3 * steps + 1) | 1) * 32; }
+
   WS_HOST_DEVICE explicit ComposedLayout(const ResampleProblem& problem)
-      : box_pitch(problem.box_rows * problem.box_chunks * kVectorBytes),
-        stage_pitch(((3 * problem.columns / 32 + 1) | 1) * 32),
-        weights(kComposedOutputs * kVectorBytes),
-        stages(weights + kComposedOutputs * box_pitch),
-        bytes(stages +
-              kComposedThreads / kWarpSize * kComposedStages * kComposedImages * stage_pitch) {}
+      : stages(kHeaderBytes + problem.rows * kComposedOutputs * 2 * kStepPixels),
+        bytes(stages + kComposedStages * kComposedThreads / 4 * stage_pitch(problem.steps_across)) {
+  }
 };
 
 // kTexture: one image at a time is copied to the workspace, with one channel or four.

@@ -65,18 +65,17 @@ struct ResampleProblem {
   YuvMatrix yuv;
   Tiles tiles;
   // The most that any source needs: taps for one output, and rows and columns for a tile.
+  // kComposed has the rows of one output instead, as a power of two.
   int taps_down = 0;
   int taps_across = 0;
   int rows = 0;
   int columns = 0;
   // kBanded: bytes of a staged pixel, and steps of 16 taps in a band.
+  // kComposed: steps of 32 pixels across a tile.
   int pixel_bytes = 0;
   int steps_down = 0;
   int steps_across = 0;
   bool writes_words = false;  // RGB levels go out as they are, four pixels at a time
-  // kComposed: the room for one output's weights, in rows and in chunks of 8 pixels.
-  int box_rows = 0;
-  int box_chunks = 0;
 };
 
 struct ResamplePlan {

@@ -251,12 +251,15 @@ class Planner {
     const Point box = widest_footprint(problem.lens, source, problem.target, {1, 1});
     const Point tile =
         widest_footprint(problem.lens, source, problem.target, {kComposedRows, kBandOutputs});
-    if (!(box.x + box.y + tile.x < kMostComposedTaps)) return kWindowTooLarge;
     // A footprint may begin late in one pixel, and is sampled with the pixel after its last.
-    const auto pixels = [](float length) { return static_cast<int>(length) + 3; };
-    problem.box_rows = pixels(box.y);
-    problem.box_chunks = static_cast<int>(ceil_div(pixels(box.x) + kChunkPixels - 1, kChunkPixels));
-    problem.columns = static_cast<int>(round_up(pixels(tile.x) + kChunkPixels - 1, kStepPixels));
+    const auto pixels = [](float length) { return static_cast<int>(std::fmin(length, 1e6F)) + 3; };
+    problem.rows = static_cast<int>(ceil_power_of_two(pixels(box.y)));
+    problem.steps_across =
+        static_cast<int>(ceil_div(pixels(tile.x) + kChunkPixels - 1, kStepPixels));
+    if (pixels(box.x) + kChunkPixels - 1 > kStepPixels || problem.rows > kStepPixels ||
+        problem.steps_across > kMostComposedSteps) {
+      return kWindowTooLarge;
+    }
     problem.tiles = Tiles::of(args_.output, problem.images, kComposedRows, kBandOutputs);
     plan.shared_bytes = ComposedLayout(problem).bytes;
     if (plan.shared_bytes > facts_.shared_bytes_per_block) return kWindowTooLarge;
