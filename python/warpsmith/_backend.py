@@ -36,7 +36,9 @@ def default_index() -> int:
 
 
 def thread_choice() -> Choice:
-    return getattr(_thread, "choice", None) or Choice(default_index(), default_index())
+    if (choice := getattr(_thread, "choice", None)) is None:
+        choice = _thread.choice = Choice(default_index(), default_index())
+    return choice
 
 
 def current() -> str:

@@ -66,6 +66,19 @@ TEST(ImageSelection, ChoosesByDtypeFilterAndLens) {
   EXPECT_EQ(chosen(kBytes, Filter::kCubic, Camera()), ResampleVariant::kBanded);
 }
 
+TEST(ImageSelection, ComposesWhereManyImagesShareTheWeights) {
+  const auto is_composed = [](int64_t images, Size to, const DeviceFacts& gpu) {
+    ResampleArgs args = resizing(kBytes, {1080, 1920}, to, Filter::kLinear, images);
+    args.camera = Camera();
+    return select(args, gpu).plan().variant == ResampleVariant::kComposed;
+  };
+  EXPECT_TRUE(is_composed(32, {224, 224}, kHopper));
+  EXPECT_FALSE(is_composed(8, {224, 224}, kHopper));
+  EXPECT_FALSE(is_composed(32, {720, 1280}, kHopper));
+  EXPECT_FALSE(is_composed(32, {32, 32}, kHopper));
+  EXPECT_FALSE(is_composed(32, {224, 224}, kTuring));
+}
+
 // Else a tile would go tap by tap, which is right but slow.
 TEST(ImageSelection, ComposedHasRoomForEveryOutputOfRealLenses) {
   const Camera barrel{1400, 0, 940, 1400, 560, {1080, 1920}, false, {-0.28, 0.09, 0.001, 0, -0.01}};

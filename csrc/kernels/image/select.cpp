@@ -11,6 +11,8 @@ constexpr Refusal kNotAntialiased{"it is for antialiased filters"};
 constexpr Refusal kWindowTooLarge{"the image shrinks too much for a tile to hold a window"};
 // From here on, a warp shares a pixel of kDirect.
 constexpr int64_t kManyTaps = 4096;
+// kComposed's weights cost as much as two of kColumns' passes over the images.
+constexpr int64_t kImagesForComposed = 2 * kLensImages + 1;
 
 const char* complaint_about(const ResampleArgs& args) {
   if (args.inputs.empty()) return "there are no images";
@@ -100,6 +102,15 @@ Point widest_footprint(const Lens& lens, const Source& source, const Target& tar
     }
   }
   return widest;
+}
+
+// On an H200 it then took 0.60 to 0.69 of kColumns' time for 32 images. With 9 source pixels to an
+// output it was no faster, and with 24 tiles it was slower.
+bool pays_to_compose(const ResamplePlan& plan, const DeviceFacts& facts) {
+  const Source& source = plan.sources[0];
+  return source.down.scale * source.across.scale >= 12 &&
+         plan.problem.tiles.count >= facts.sm_count &&
+         3 * (plan.shared_bytes + 1024) <= facts.shared_bytes_per_sm;
 }
 
 class Planner {
@@ -280,8 +291,9 @@ Selection<ResamplePlan> select(const ResampleArgs& args, const DeviceFacts& fact
   if (const char* complaint = complaint_about(args)) return Refusal{complaint};
   const Planner planner(args, facts);
   if (variant) return planner.plan(*variant);
-  if (args.camera && args.output.sizes[0] >= 16) {
-    if (auto selection = planner.plan(Variant::kComposed)) return selection;
+  if (args.camera && args.output.sizes[0] >= kImagesForComposed) {
+    auto selection = planner.plan(Variant::kComposed);
+    if (selection && pays_to_compose(selection.plan(), facts)) return selection;
   }
   const Variant first = args.camera ? Variant::kColumns : Variant::kBanded;
   for (const Variant faster : {first, Variant::kBanded, Variant::kColumns}) {

@@ -51,6 +51,10 @@ class WarpsmithQuantizer(HfQuantizer):
         prefix = f"{model.base_model_prefix}."
         layers = {k.removeprefix(prefix): x for k, x in self.quantization_config.layers.items()}
         wider = model._get_dtype_plan(torch.get_default_dtype())
+
+        def dtype_for(name: str, tensor: torch.Tensor) -> torch.dtype:
+            return next((x for key, x in wider.items() if re.search(key, name)), tensor.dtype)
+
         self._names, marks = [], set()
         for names in names_by_module(model):
             if (layer := layers.get(names[0].removeprefix(prefix))) is None:
@@ -63,7 +67,7 @@ class WarpsmithQuantizer(HfQuantizer):
                 old.new_empty(shape, dtype=kind)
                 for shape, kind in zip(shapes, (torch.uint8, torch.int32), strict=True)
             )
-            dtype = next((x for key, x in wider.items() if re.search(key, names[0])), old.dtype)
+            dtype = dtype_for(names[0], old)
             replace_layer(
                 model, names, QuantizedWeight(codes, groups, *format, old.shape[1], dtype)
             )
@@ -73,12 +77,20 @@ class WarpsmithQuantizer(HfQuantizer):
             model._keys_to_ignore_on_load_unexpected or ()
         )
         self._shapes = [_shapes_of(model.get_submodule(name)) for name in self._names]
+        self._dtypes = {
+            name: dtype_for(name, x)
+            for name, x in model.named_parameters()
+            if x.is_floating_point()
+        }
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for name, shapes in zip(self._names, self._shapes, strict=True):
             layer = model.get_submodule(name)
             if _shapes_of(layer) != shapes or not _was_loaded(layer):
                 raise _refuse(f"the codes of `{name}` are missing, or do not fit its config")
+        # transformers 5.17 does not convert what it loads under another name, as for another head.
+        for name, parameter in model.named_parameters():
+            parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
         # From here on it is as after quantize_model. These would forbid .half() and .float().
         del model.hf_quantizer, model.is_quantized, model.quantization_method
         for module in model.modules():

@@ -21,9 +21,9 @@ from ._stats import Stats
 _LEAST_PINNED_RESULT = 1 << 18
 # A source may overwrite a pinned batch once it is asked for the next, so the upload must have ended
 # by then, and the bus would idle until the next began. So the batch's end is sent from a copy,
-# which keeps the bus busy meanwhile. 8 MiB last 150 µs at 55 GB/s.
-_TAIL_SHARE = 4
-_MOST_TAIL_BYTES = 8 << 20
+# which keeps the bus busy meanwhile. On an H200, a sixth of 32 MiB took 8% off, and a quarter 2%.
+_TAIL_SHARE = 6
+_MOST_TAIL_BYTES = 6 << 20
 _LEAST_SPLIT_BYTES = 4 << 20
 
 
@@ -130,7 +130,8 @@ class GpuLane:
 
         def stage(tensor: Tensor) -> Tensor:
             if tensor.is_cpu and is_plain(tensor) and not _is_dense_and_pinned(tensor):
-                copies.append((_on_host_like(tensor, pinned=True), tensor))
+                with torch.cuda.device(self._device):
+                    copies.append((_on_host_like(tensor, pinned=True), tensor))
                 return copies[-1][0]
             if tensor.is_cuda:
                 self._uploading.wait_stream(torch.cuda.current_stream(tensor.device))
@@ -138,41 +139,38 @@ class GpuLane:
             return tensor
 
         start = time.perf_counter()
-        with torch.cuda.device(self._device):
-            staged = map_tensors(stage, item)
-        copier.copy(copies)
+        staged = map_tensors(stage, item)
+        if copies:
+            copier.copy(copies)
         stats.staging += time.perf_counter() - start
 
         must_wait = bool(in_place) and not self._borrows
-        pinned = (
-            x for x in in_place if x.is_cpu and is_plain(x) and x.nbytes >= _LEAST_SPLIT_BYTES
-        )
-        split = max(pinned, key=lambda tensor: tensor.nbytes, default=None) if must_wait else None
-        tails: list[tuple[Tensor, Tensor]] = []
+        tails: list[tuple[Tensor, Tensor, int]] = []
 
         def send(tensor: Tensor) -> Tensor:
-            if tails or split is None or not _is_same(tensor, split):
+            is_large = tensor.is_cpu and is_plain(tensor) and tensor.nbytes >= _LEAST_SPLIT_BYTES
+            if tails or not (must_wait and is_large) or copies:
                 return tensor.to(self._device, non_blocking=True, copy=True)
             target, count = torch.empty_like(tensor, device=self._device), tensor.numel()
-            tail = min(count // _TAIL_SHARE, _MOST_TAIL_BYTES // tensor.itemsize)
-            (to, to_tail), (of, of_tail) = (
-                x.as_strided((count,), (1,)).split((count - tail, tail)) for x in (target, tensor)
-            )
-            to.copy_(of, non_blocking=True)
-            tails.append((to_tail, of_tail))
+            head = count - min(count // _TAIL_SHARE, _MOST_TAIL_BYTES // tensor.itemsize)
+            _elements(target, 0, head).copy_(_elements(tensor, 0, head), non_blocking=True)
+            tails.append((target, tensor, head))
             return target
 
-        with torch.cuda.stream(self._uploading):
+        with self._uploading:
             # Each mark leaves a gap between two copies, so one that is still to come serves twice.
             last = self._last_upload
             begun = _mark(self._uploading) if last is None or last.query() else last
             job = Job(map_tensors(send, staged), [staged])
-            job.released = self._uploading.record_event() if must_wait else None
-            for target, source in tails:
-                job.held.append(own := _on_host_like(source, pinned=True))
-                copier.copy([(own, source)])
-                target.copy_(own, non_blocking=True)
+            job.released = self._uploading.record_event() if tails else None
+            for target, source, head in tails:
+                tail = _elements(source, head, source.numel())
+                job.held.append(own := _on_host_like(tail, pinned=True))
+                copier.copy([(own, tail)])
+                _elements(target, head, target.numel()).copy_(own, non_blocking=True)
             self._last_upload = _mark(self._uploading)
+        if must_wait and not tails:
+            job.released = self._last_upload
         job.held.append(tensors_of(job.value))
         job.spans["upload"] = (begun, self._last_upload)
         return job
@@ -184,7 +182,7 @@ class GpuLane:
         self._computing.wait_event(job.spans["upload"][1])
         # Between two results the caller may have changed what the function reads.
         self._computing.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._computing):
+        with self._computing:
             begun = _mark(self._computing)
             # The function may return memory that its next call overwrites.
             job.value = map_tensors(torch.clone, self._function(job.value))
@@ -201,7 +199,7 @@ class GpuLane:
             )
             for tensor in tensors_of(job.value)
         ]
-        with torch.cuda.stream(self._downloading):
+        with self._downloading:
             begun = _mark(self._downloading)
             fetched = (
                 tensor.cpu() if target is None else target.copy_(tensor, non_blocking=True)
@@ -254,12 +252,14 @@ class GpuLane:
             stream.synchronize()
 
 
-def _is_same(tensor: Tensor, plain: Tensor) -> bool:
-    return tensor.is_cpu and is_plain(tensor) and tensor.is_set_to(plain)
+def _elements(dense: Tensor, first: int, end: int) -> Tensor:
+    """In the order of memory."""
+    return dense.as_strided((end - first,), (1,), dense.storage_offset() + first)
 
 
 def _is_dense_and_pinned(tensor: Tensor) -> bool:
     """PyTorch would gather any other into pageable memory, and wait for that copy."""
-    return (
-        tensor.is_pinned() and torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+    return tensor.is_pinned() and (
+        tensor.is_contiguous()
+        or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
     )

@@ -119,6 +119,7 @@ class Schedule:
                     break
         except BaseException as error:
             ended = _Ended(error)
+        self._copier.close()  # while the last results are still under way
         with self._changed:
             self._changed.wait_for(lambda: self._waiting is None or self._stopped)
         self._inbox.put(ended)
@@ -150,7 +151,8 @@ class Schedule:
             self._stopped = True
             self._changed.notify()
 
-    def _results(self, finisher: threading.Thread) -> Iterator[Any]:
+    def _results(self, unstarted: list[threading.Thread]) -> Iterator[Any]:
+        """Threads start after the first launch, which they would otherwise hold up."""
         ended: _Ended | None = None
         unfinished = 0
         while ended is None or unfinished:
@@ -178,8 +180,8 @@ class Schedule:
                 else:
                     unfinished += 1
                     self._launched.put(message)
-                    if finisher.ident is None:
-                        finisher.start()  # only now, so that it does not hold up the first upload
+                    while unstarted:
+                        unstarted.pop(0).start()
         if ended.error is not None:
             raise ended.error
 
@@ -196,10 +198,10 @@ class Schedule:
         finisher = threading.Thread(target=self._finish, name="warpsmith-results", daemon=True)
         try:
             if isinstance(self._source, INERT_SOURCES):
-                # The first upload need not wait for a thread to start.
                 self._turn = int(self._feed_one(self._lanes[0]))
-            feeder.start()
-            yield from self._results(finisher)
+            if self._turn == 0:
+                feeder.start()
+            yield from self._results([feeder, finisher] if feeder.ident is None else [finisher])
         finally:
             self._stop_feeding()
             self._launched.put(None)
