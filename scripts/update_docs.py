@@ -215,9 +215,21 @@ def perplexity() -> str:
     return f"Perplexity on {rows[0]['tokens']:,} tokens of {results['text']}:\n\n{table}"
 
 
+def cpu_quantized() -> str:
+    results = _results("cpu_quantized")
+    rows = results["rows"]
+    header = ["Layer", *(f"{count} row{'s' * (count != '1')}" for count in rows[0]["ratios"])]
+    lines = [[row["layer"], *(f"{x:.2f}" for x in row["ratios"].values())] for row in rows]
+    machine = f"{results['threads']} cores with {results['cpu']}"
+    return (
+        f"A quantised layer's time over a plain one's, on {machine}:\n\n{_markdown(header, lines)}"
+    )
+
+
 _OF_OPS = (machines, peers, headline, ladder, ops, variants)
 _TABLES: dict[str, Callable[..., str]] = {
-    table.__name__: table for table in (*_OF_OPS, workbench, transfers, models, perplexity)
+    table.__name__: table
+    for table in (*_OF_OPS, workbench, transfers, models, perplexity, cpu_quantized)
 }
 
 

@@ -113,6 +113,16 @@ def test_one_device_listed_twice():
         ws.Pipeline(model, devices=[0, 99])
 
 
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_a_copied_module_follows_its_original(cuda_graph):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
+    pipe, batches = ws.Pipeline(model, cuda_graph=cuda_graph), list(torch.randn(3, 2, 4))
+    model.eval()
+    for _ in range(2):
+        model[0].weight.data.normal_()
+        torch.testing.assert_close(list(pipe(batches)), [model(batch) for batch in batches])
+
+
 def test_a_module_on_the_cpu_is_copied():
     model, x = torch.nn.Linear(4, 4), torch.randn(4)
     torch.testing.assert_close(next(ws.Pipeline(model)([x])), model(x))

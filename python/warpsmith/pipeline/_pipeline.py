@@ -59,6 +59,15 @@ def _for_each(function: Function, devices: Sequence[torch.device]) -> list[Funct
     ]
 
 
+@torch.inference_mode()
+def _catch_up(twin: Function, original: Function) -> None:
+    """The caller may have trained the module, loaded weights or called `eval` since."""
+    if isinstance(twin, torch.nn.Module) and isinstance(original, torch.nn.Module):
+        twin.load_state_dict(original.state_dict())
+        for own, theirs in zip(twin.modules(), original.modules(), strict=True):
+            own.training = theirs.training
+
+
 class _ByKeyword(torch.nn.Module):
     """A model of transformers takes a tokenizer's or a processor's output as keywords."""
 
@@ -82,7 +91,8 @@ class Pipeline:
     Tensors and arrays reach `fn` as tensors on the GPU, nested as they came. While it runs, the
     next batch is uploaded and the last result downloaded. With no GPU this is a plain loop.
 
-    devices: the GPUs that take the batches in turn; a module is copied to each.
+    devices: the GPUs that take the batches in turn; a module is copied to each, and its
+        weights and mode again at the start of each run.
     depth: the batches in flight on each.
     cuda_graph: replay `fn` as a CUDA graph, from the second batch of a shape on.
     output: "cpu", or "cuda" to leave the results on the GPU.
@@ -114,6 +124,8 @@ class Pipeline:
         self._on_gpus = self.devices[0].type == "cuda"
         self._borrows = borrow
         self._room, self._drop_stale = depth * len(self.devices), drop_stale
+        functions = _for_each(fn, self.devices)
+        self._function, self._copies = fn, [each for each in functions if each is not fn]
         self._lanes: list[Lane] = [
             GpuLane(
                 Replayer(function) if cuda_graph else function,
@@ -123,7 +135,7 @@ class Pipeline:
             )
             if self._on_gpus
             else HostLane(function)
-            for function, device in zip(_for_each(fn, self.devices), self.devices, strict=True)
+            for function, device in zip(functions, self.devices, strict=True)
         ]
         self._stats = Stats(len(self.devices))
         self._running = threading.Lock()
@@ -140,6 +152,8 @@ class Pipeline:
 
     def _results(self, batches: Iterable[Any], stats: Stats) -> Generator[Any, None, None]:
         source = iter(batches)
+        for twin in self._copies:
+            _catch_up(twin, self._function)
         for lane in self._lanes:
             lane.begin(self._borrows or isinstance(source, INERT_SOURCES))
         if self._on_gpus or self._drop_stale:
