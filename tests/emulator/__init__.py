@@ -46,7 +46,7 @@ def compiled(key, *arguments, name):
 def load(program):
     # Precompiled, since CUDA's headers take longer than any kernel.
     header = compiled("header", "-xc++-header", HERE / "cuda_on_cpu.h", name="cuda_on_cpu.h.gch")
-    with tempfile.NamedTemporaryFile("w", suffix=".cpp") as source:
+    with tempfile.NamedTemporaryFile("w", suffix=".cpp", errors="surrogateescape") as source:
         print(
             program.macros,
             program.source,

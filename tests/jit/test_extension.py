@@ -125,17 +125,18 @@ def test_files_are_rebuilt_when_a_header_changes_and_only_then(tmp_path, capsys)
 )
 def test_a_header_that_is_edited_or_hidden_is_read_again(start, flags, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    uncounted = MODULE.replace(" + calls()++", "")
     for folder, answer in (("second", 10), ("second", 20), ("first", 30)):
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / "answer.h").write_text(f"#define ANSWER {answer}")
-        assert inline(f"{start}\n{MODULE}", extra_cflags=flags).answer() == answer
+        assert inline(f"{start}\n{uncounted}", extra_cflags=flags).answer() == answer
 
 
 def test_a_changed_static_library_is_linked_again(tmp_path):
     for answer in (10, 20):
         (tmp_path / "x.cpp").write_text(f"int linked() {{ return {answer}; }}")
         run("sh", "-c", "c++ -fPIC -c x.cpp && ar rcs libx.a x.o", cwd=tmp_path)
-        source = f"int linked();\n{answering('linked()')}"
+        source = ["int linked();", *answering("linked()")]
         assert inline(source, extra_ldflags=[f"-L{tmp_path}", "-lx"]).answer() == answer
 
 

@@ -149,7 +149,7 @@ def test_a_hub_kernel_gives_way_and_a_patch_over_one_does_not(is_from_hub, monke
     exec("def forward(self, hidden_states): return plain.forward(self, hidden_states)", scope)
     norm.forward, norm._kernel_repo = types.MethodType(scope["forward"], norm), object()
     assert ("model.norm" in ws.explain(ws.optimize(model)).replaced) == is_from_hub
-    assert ws.restore(model).model.norm.forward.__func__ is scope["forward"]
+    assert (ws.restore(model).model.norm.forward.__func__ is scope["forward"]) != is_from_hub
 
 
 @pytest.mark.parametrize("order", ["before", "after"])

@@ -196,6 +196,16 @@ def test_gradient_checkpointing(family, reentrant, device):
     plain, ours = pair(family, device)
     ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(results(ours), results(plain))
+    # What the layers keep for the backward pass.
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        with ws.record() as calls:
+            run(ours)
+        few = len(kept)
+        ours.gradient_checkpointing_disable()
+        run(ours)
+    assert 2 * few < len(kept) - few
+    assert {"add_rms_norm", "add_layer_norm"} & {call.op for call in calls}
 
 
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|fan_in_fan_out)")

@@ -40,8 +40,11 @@ WS_DEVICE void convolve_plainly(const Problem& problem, Place corner) {
   }
 }
 
+// With few products for each input, it waits for memory. 3 x 3 took 7% longer with three blocks.
 template <class T, class P>
-__global__ void __launch_bounds__(kThreads, P::kBlocksAnSm)
+__global__ void __launch_bounds__(kThreads, P::kFilterSize == 9 || P::kSide == tile_side(2)
+                                                ? 4
+                                                : P::kBlocksAnSm)
     depthwise(const __grid_constant__ Problem problem, unsigned slabs) {
   using Inputs = ChannelTile<T, P::kHalo>;
   const Inputs inputs(dynamic_shared<char>());

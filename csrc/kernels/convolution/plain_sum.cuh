@@ -18,8 +18,12 @@ WS_DEVICE float plain_sum(const Problem& problem, Place place) {
   const int shift = int{problem.spreads};
   float sum = problem.bias == nullptr ? 0 : to_float(static_cast<const T*>(problem.bias)[channel]);
   int tap = 0;
+  // Unrolled, these loops would cost the tiled kernels registers, and a block an SM.
+#pragma unroll 1
   for (int input = first; input < first + problem.group_inputs; ++input) {
+#pragma unroll 1
     for (int i = 0; i < problem.down.taps; ++i) {
+#pragma unroll 1
       for (int j = 0; j < problem.across.taps; ++j, ++tap) {
         const int row = problem.down.source(y, i);
         const int column = problem.across.source(x, j);

@@ -94,8 +94,8 @@ class Sums {
 #pragma unroll
     for (int r = 0; r < kComposedRows; ++r) {
       const Box box = weights.box(r * kBandOutputs + lane / 4);
-      rows_[r] = {box.top, box.rows};
-      const uint32_t skipped = box.left - weights.extent().across.first;
+      rows_[r] = {box.top(), box.rows};
+      const uint32_t skipped = box.left() - weights.extent().across.first;
       const uint32_t step = (skipped / kChunkPixels + 3 - lane % 4) / 4;
       steps_ |= step < Steps ? 1 << (r * Steps + step) : 0;
     }

@@ -11,11 +11,22 @@
 
 namespace warpsmith::image {
 
+// A row and a column in one word, so that one subtraction compares both.
+WS_DEVICE uint32_t place_of(int y, int x) {
+  return y << 16 | x;
+}
+
 struct alignas(16) Box {
-  int top;
-  int left;  // the start of a chunk
+  uint32_t first;  // its column starts a chunk
+  uint32_t last;   // of the places at which four pixels begin
   int rows;
   float share;  // of a whole output, for each unit of the filter's weight; 0 if it is not wanted
+
+  WS_DEVICE int top() const { return static_cast<int>(first >> 16); }
+  WS_DEVICE int left() const { return static_cast<int>(first & 0xffff); }
+  // Has one of kOutside's bits, unless the four pixels from there on lie in the box.
+  WS_DEVICE uint32_t margins(uint32_t place) const { return (place - first) | (last - place); }
+  static constexpr uint32_t kOutside = 0x80008000;
 };
 
 // The part of the source that holds all of a tile's boxes.
@@ -114,8 +125,8 @@ class ComposedWeights {
         Footprint(problem_.lens, problem_.lens.zoom_for(frames), down, across);
     const Span rows = sampled(least.y, most.y, frames.height, 1, problem_.rows);
     const Span columns = sampled(least.x, most.x, frames.width, kChunkPixels, kStepPixels);
-    box.top = rows.first;
-    box.left = columns.first;
+    box.first = place_of(rows.first, columns.first);
+    box.last = place_of(rows.end() - 2, columns.end() - 2);
     box.rows = rows.count;
     const Extent extent{warp_reduce<Hull>(rows), warp_reduce<Hull>(columns)};
     if (output == 0) header_.extent = extent;
@@ -124,35 +135,35 @@ class ComposedWeights {
   WS_DEVICE bool scatter() const {
     const Ramp down = header_.down;
     const Ramp across = header_.across;
-    const Span staged = extent().across;
+    const int left = extent().across.first;
     const Zoom zoom = problem_.lens.zoom_for(source_.frames);
     const int width = across.span.count;
     const int2 stride{kComposedThreads % width, kComposedThreads / width};
-    bool fits = true;
+    uint32_t margins = 0;
     for (int x = threadIdx.x % width, y = threadIdx.x / width; y < down.span.count;) {
       const Point point = problem_.lens.source_of(down.span.first + y, across.span.first + x, zoom);
-      fits &= hand_out(point, down.outputs_around(y, kComposedRows),
-                       across.outputs_around(x, kBandOutputs), staged);
+      margins |= hand_out(point, down.outputs_around(y, kComposedRows),
+                          across.outputs_around(x, kBandOutputs), left);
       const bool wraps = x + stride.x >= width;
       x += stride.x - (wraps ? width : 0);
       y += stride.y + (wraps ? 1 : 0);
     }
-    return fits;
+    return (margins & Box::kOutside) == 0;
   }
 
   // A straightened pixel gives its four source pixels to the four outputs around it. The sums are
-  // integers, so their order does not matter.
-  WS_DEVICE bool hand_out(Point point, const Pair& down, const Pair& across, Span staged) const {
+  // integers, so their order does not matter. Returns the margins of all the boxes that it met.
+  WS_DEVICE uint32_t hand_out(Point point, const Pair& down, const Pair& across, int left) const {
     const Pair rows = Pair::inside(point.y, source_.frames.height);
     const Pair columns = Pair::inside(point.x, source_.frames.width);
     const int output = down.first * kBandOutputs + across.first;
-    const uint32_t x = columns.first - staged.first;
+    const uint32_t x = columns.first - left;
     const auto word = [&](int row, uint32_t column) {
-      return reinterpret_cast<uint32_t*>(line(rows.first + row) + 4 * output) +
-             column % kStepPixels / 2;
+      const uint32_t own = output * kStepPixels + column % kStepPixels;
+      return reinterpret_cast<uint32_t*>(line(rows.first + row)) + own / 2;
     };
     uint32_t* const words[2][2] = {{word(0, x), word(0, x + 1)}, {word(1, x), word(1, x + 1)}};
-    bool fits = true;
+    uint32_t margins = 0;
 #pragma unroll
     for (int corner = 0; corner < 4; ++corner) {
       const int further = corner / 2 * kBandOutputs + corner % 2;
@@ -161,9 +172,7 @@ class ComposedWeights {
       const uint32_t pairs[2] = {columns.fixed(share * rows.weights[0]),
                                  columns.fixed(share * rows.weights[1])};
       if ((pairs[0] | pairs[1]) == 0) continue;
-      fits &= (x < staged.count - 1U) &
-              (static_cast<uint32_t>(rows.first - box.top) < box.rows - 1U) &
-              (static_cast<uint32_t>(columns.first - box.left) < kStepPixels - 1U);
+      margins |= box.margins(place_of(rows.first, columns.first));
 #pragma unroll
       for (int row = 0; row < 2; ++row)
         atomicAdd(words[row][0] + further * kStepPixels / 2, pairs[row] << x % 2 * 16);
@@ -172,7 +181,7 @@ class ComposedWeights {
       for (int row = 0; row < 2; ++row)
         atomicAdd(words[row][1] + further * kStepPixels / 2, pairs[row] >> 16);
     }
-    return fits;
+    return margins;
   }
 
   const ResampleProblem& problem_;

@@ -256,6 +256,7 @@ class Planner {
             0) {
       return Refusal{"it needs uint8 RGB in aligned rows of a multiple of 16 pixels"};
     }
+    if (larger(frames.height, frames.width) > INT16_MAX) return Refusal{"a side is above 32,767"};
     if (smaller(down_.scale, across_.scale) < 1) return Refusal{"it only shrinks images"};
     if (int64_t{down_.reach(1)} * across_.reach(1) > kMostComposedTaps) return kWindowTooLarge;
 

@@ -46,10 +46,13 @@ class BoundMethod:
         module = self._ref()
         if module is None:
             module = self.__self__
-        plain = getattr(type(module), self._name)
+        kind = type(module)
+        # FSDP2 gives a module a subclass that means the same, even if its methods are wrapped.
+        is_sharded = kind is not self._kind and kind.__name__ == f"FSDP{self._kind.__name__}"
+        plain = getattr(self._kind if is_sharded else kind, self._name)
         # Someone has patched the class since, or torch.fx traces, which cannot follow our checks.
         if plain is not self._plain or (args and isinstance(args[0], Proxy)):
-            return plain(module, *args, **kwargs)
+            return getattr(kind, self._name)(module, *args, **kwargs)
         return self.__func__(module, *args, **kwargs)
 
     @property

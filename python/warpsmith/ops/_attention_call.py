@@ -272,7 +272,8 @@ class Attention(NamedTuple):
         is_kept = torch.is_grad_enabled() and any(x.requires_grad for x in self[:3])
         run = partial(checkpoint, attend, use_reentrant=False) if is_kept else attend
         firsts = range(0, max(self.query.shape[-2], 1), count)
-        return torch.cat([run(first, self.query) for first in firsts], -2)
+        # The largest first, so that each block's temporaries fit where malloc put the last one's.
+        return torch.cat([run(first, self.query) for first in reversed(firsts)][::-1], -2)
 
     def _block(self, first: int, count: int, place: int) -> "Attention":
         """Some queries of a causal call, the first of them beside key `place`, and their keys."""

@@ -1,20 +1,22 @@
 """What the families of transformers share."""
 
+import functools
 import inspect
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from transformers import activations
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from ...ops._op import constant_when_compiled
 from ...ops.attention import scaled_dot_product_attention
 from .._parts import ACTIVATIONS, leaves_attention
-from .._patching import is_original
+from .._patching import Forward, is_original
 
 ACTIVATIONS.update(
     {
@@ -26,12 +28,28 @@ ACTIVATIONS.update(
 )
 # Releases that renamed `past_key_values` also hand a layer's keywords on to the cache.
 _IS_NAMED_CACHE = "cache" in inspect.signature(LlamaAttention.forward).parameters
+# Earlier releases checkpoint in `__call__`, around whichever `forward` a layer has.
+_CHECKPOINTS_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
 ATTENTION_REMEDY = 'Call model.set_attn_implementation("sdpa"), then optimize again.'
 _UNKNOWN_KEYWORDS = ("encoder_hidden_states", "output_attentions", "position_bias", "softcap")
 
 
 def types_in(model: str, *names: str) -> list[str]:
     return [f"transformers.models.{model}.modeling_{model}.{name}" for name in names]
+
+
+def checkpointed(forward: Forward) -> Forward:
+    """For a layer whose class's own `forward` would see to gradient checkpointing."""
+
+    @functools.wraps(forward)
+    def outer(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self.gradient_checkpointing and self.training and torch.is_grad_enabled()):
+            return forward(self, *args, **kwargs)
+        if kwargs.get("use_cache") or cache_among(kwargs) is not None:  # which it must drop
+            return type(self).forward(self, *args, **kwargs)
+        return self._gradient_checkpointing_func(functools.partial(forward, self, **kwargs), *args)
+
+    return cast(Forward, outer) if _CHECKPOINTS_IN_FORWARD else forward
 
 
 def attention_refusal(module: Any) -> str | None:

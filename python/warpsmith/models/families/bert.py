@@ -12,6 +12,7 @@ from ._transformers import (
     attend,
     attention_refusal,
     cache_among,
+    checkpointed,
     heads_of,
     is_usual,
     types_in,
@@ -41,6 +42,7 @@ def _output(self: Any, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
     return self.LayerNorm(project_and_drop(self.dense, self.dropout, hidden_states, input_tensor))
 
 
+@checkpointed
 def _layer(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if self.is_decoder or self.chunk_size_feed_forward or len(args) > 2:
         return type(self).forward(self, hidden_states, *args, **kwargs)

@@ -11,7 +11,14 @@ from .._parts import TRANSPOSED_LINEARS, activate, add_and_normalise, project, p
 from .._patching import is_fusable
 from .._rules import Rule
 from ._causal_loss import loss_rule
-from ._transformers import ATTENTION_REMEDY, attend, attention_refusal, is_usual, types_in
+from ._transformers import (
+    ATTENTION_REMEDY,
+    attend,
+    attention_refusal,
+    checkpointed,
+    is_usual,
+    types_in,
+)
 from ._unread_logits import CausalLMOutputWithCrossAttentions
 
 TRANSPOSED_LINEARS.add(Conv1D)
@@ -45,6 +52,7 @@ def _attention(
     return project_and_drop(self.c_proj, self.resid_dropout, attended), None
 
 
+@checkpointed
 def _block(
     self: Any,
     hidden_states: Tensor,

@@ -15,6 +15,7 @@ from ._transformers import (
     attend,
     attention_refusal,
     cache_among,
+    checkpointed,
     heads_of,
     is_usual,
     types_in,
@@ -58,6 +59,7 @@ def _attention(self: Any, *args: Any, **kwargs: Any) -> Any:
     return project(self.o_proj, attended), None
 
 
+@checkpointed
 def _layer(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if args:
         return type(self).forward(self, hidden_states, *args, **kwargs)
