@@ -117,7 +117,6 @@ class GpuLane:
         self._pinned_results: list[list[StorageWeakRef]] = []
         self._last_end: torch.cuda.Event | None = None
         self._last_upload: torch.cuda.Event | None = None
-        self._last_download: torch.cuda.Event | None = None
 
     def begin(self, borrows: bool) -> None:
         self._borrows = borrows
@@ -191,7 +190,7 @@ class GpuLane:
         if not self._downloads:
             return
         job.held.append(job.value)
-        self._downloading.wait_event(computed := job.spans["compute"][1])
+        self._downloading.wait_event(job.spans["compute"][1])
         # Before the first mark, since new pinned memory takes milliseconds.
         pairs = [
             (
@@ -201,15 +200,13 @@ class GpuLane:
             for tensor in tensors_of(job.value)
         ]
         with self._downloading:
-            last = self._last_download
-            begun = _mark(self._downloading) if last is None or last.query() else computed
+            begun = _mark(self._downloading)
             fetched = (
                 tensor.cpu() if target is None else target.copy_(tensor, non_blocking=True)
                 for target, tensor in pairs
             )
             job.value = map_tensors(lambda _: next(fetched), job.value)
-            self._last_download = _mark(self._downloading)
-        job.spans["download"] = (begun, self._last_download)
+            job.spans["download"] = (begun, _mark(self._downloading))
 
     def _unpinned_where_wise(self, result: Any, copier: Copier) -> Any:
         """A caller that collects the results would otherwise pin all its memory."""
@@ -237,10 +234,7 @@ class GpuLane:
         end.synchronize()
         job.held.clear()
         for stage, (begun, ended) in job.spans.items():
-            # A download that had to queue has no mark of its own, and began as the last ended.
-            after = (begun, self._last_end if stage == "download" else None)
-            seconds = min(start.elapsed_time(ended) for start in after if start) / 1e3
-            setattr(stats, stage, stats[stage] + seconds)
+            setattr(stats, stage, stats[stage] + begun.elapsed_time(ended) / 1e3)
         starts = (job.spans["upload"][0], self._last_end)
         stats.occupied += min(start.elapsed_time(end) for start in starts if start) / 1e3
         self._last_end = end
