@@ -248,7 +248,8 @@ def pages() -> list[Path]:
 def _steps_shown(family: str, index: int) -> list[str]:
     """A plot has the steps of its table, without the variants that are meant for other shapes."""
     text = "".join(page.read_text("utf-8") for page in pages())
-    return re.findall(rf"<!-- table: ladder {family} {index} (\S+)", text)[0].split(",")
+    table = re.search(rf"<!-- table: ladder {family} {index} (\S+)", text)
+    return table[1].split(",") if table else []
 
 
 def draw_plots() -> None:
@@ -260,8 +261,9 @@ def draw_plots() -> None:
     for family in _RECORDED:
         rows = []
         for index, row in enumerate(_rows(family, "ladder")):
-            shown = [*_steps_shown(family, index), "eager"]
-            rows.append(row | {"microseconds": {step: row["microseconds"][step] for step in shown}})
+            if steps := _steps_shown(family, index):
+                times = {step: row["microseconds"][step] for step in (*steps, "eager")}
+                rows.append(row | {"microseconds": times})
         if rows:
             save_plot(
                 {**_results(family), "rows": rows}, ROOT / "docs" / "images" / f"{family}.png"
