@@ -69,13 +69,12 @@ void for_each_vector(const Weight& weight, int64_t row, int64_t count, Visit vis
     const float scale = from_bits(*group << 16);
     const float offset = -from_bits(*group & 0xffff0000U) * scale;  // exact, as is each weight
     const auto step = [&](int chain) {
-      visit(k, codes_at<Bits>(codes) * scale + offset, chain);
-      k += kLanes;
+      visit(k + chain * int64_t{kLanes}, codes_at<Bits>(codes) * scale + offset, chain);
       codes += Bits;
     };
     const int64_t end = std::min(k + size, count);
-    while (k + kChains * kLanes <= end) (step(0), step(1), step(2), step(3));
-    while (k < end) step(0);
+    for (; k + kChains * kLanes <= end; k += kChains * kLanes) (step(0), step(1), step(2), step(3));
+    for (; k < end; k += kLanes) step(0);
   }
 }
 
