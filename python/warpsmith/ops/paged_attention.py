@@ -1,6 +1,8 @@
 """Decoding over a paged cache of keys and values."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -138,6 +140,18 @@ def unpaged(
     return _gathered(k_cache, table, seen), _gathered(v_cache, table, seen), seen[:, None, None]
 
 
+def _joined(pieces: Iterator[Tensor], dim: int, length: int) -> Tensor:
+    """As `torch.cat`, but it keeps no piece. Each would stop malloc from reusing a large gap."""
+    first = next(pieces)
+    shape = list(first.shape)
+    shape[dim] = length
+    whole, start = first.new_empty(shape), 0
+    for piece in itertools.chain([first], pieces):
+        whole.narrow(dim, start, piece.shape[dim]).copy_(piece)
+        start += piece.shape[dim]
+    return whole
+
+
 def _attended(
     q: Tensor,
     k_cache: Tensor,
@@ -158,9 +172,10 @@ def _attended(
     wide, heads = torch.promote_types(q.dtype, torch.float32), k_cache.shape[2]
     groups = q.unflatten(1, (heads, q.shape[1] // max(heads, 1))).to(wide)
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-        scores = torch.cat(
-            [groups @ _gathered(k_cache, own, seen[:, span]).to(wide).mT for own, span in spans], -1
+        pieces = (
+            groups @ _gathered(k_cache, own, seen[:, span]).to(wide).mT for own, span in spans
         )
+        scores = _joined(pieces, -1, seen.shape[1]) if pages_at_once else next(pieces)
         scores = scores * (default_scale(q) if scale is None else scale)
         weights = weights_of(scores.where(seen[:, None, None], -math.inf))
         output: Any = sum(
@@ -182,9 +197,11 @@ def _in_pieces(
 
     rows = max(pages // max(used(table, lengths).shape[1], 1), 1)
     parts = zip(q.split(rows), table.split(rows), lengths.split(rows), strict=True)
-    return torch.cat(
-        [_attended(own, k_cache, v_cache, used(t, n), n, *options, pages) for own, t, n in parts]  # type: ignore[call-arg]
+    pieces = (
+        _attended(own, k_cache, v_cache, used(t, n), n, *options, pages)  # type: ignore[call-arg]
+        for own, t, n in parts
     )
+    return _joined(pieces, 0, len(q))
 
 
 def _describe_append(
