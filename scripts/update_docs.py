@@ -22,8 +22,8 @@ from warpsmith.bench import report
 from warpsmith.bench.runner import OURS, Row
 from warpsmith.bench.suite import Results
 from warpsmith.bench.transfers import tables as transfer_tables
-from warpsmith.ops import FAMILIES
-from warpsmith.ops.attention_specs import LENGTHS
+from warpsmith.specs import FAMILIES
+from warpsmith.specs.attention import LENGTHS
 
 Counters = dict[str, Any]
 

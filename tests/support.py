@@ -15,7 +15,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
-from warpsmith.ops import FAMILIES, SPECS
+from warpsmith.specs import FAMILIES, SPECS
 from warpsmith.testing import random_tensor
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -10,8 +10,16 @@ from torch.utils._pytree import tree_leaves
 from . import _observe
 from ._native import loader
 from .models import ModelReport, explain_model
-from .ops import find_spec
 from .ops._checks import BadArgument
+
+if TYPE_CHECKING:
+    from .specs.spec import Spec
+
+
+def _find_spec(op: str | Callable[..., Any]) -> "Spec":
+    from .specs import find_spec
+
+    return find_spec(op)
 
 
 class Variants(dict[str, str]):
@@ -24,7 +32,7 @@ class Variants(dict[str, str]):
 
 def variants(op: str | Callable[..., Any]) -> Variants:
     """The kernels of `op` (a function or its name). `variant="name"` forces one."""
-    return Variants(find_spec(op).op.variants)
+    return Variants(_find_spec(op).op.variants)
 
 
 @dataclass(frozen=True)
@@ -114,7 +122,7 @@ def explain(
         if args or kwargs:
             raise TypeError("warpsmith.explain takes a model alone; `record` follows a call of it")
         return explain_model(op)
-    spec = find_spec(op)
+    spec = _find_spec(op)
     try:
         arguments = spec.arguments(*args, **kwargs)
     except BadArgument as bad:

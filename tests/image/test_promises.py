@@ -12,7 +12,7 @@ import warpsmith as ws
 from image_support import CAMERA, FILTERS, MATRIX, assert_within, noise
 from support import IMAGE_SPECS, assert_close, drawing, strided
 from warpsmith import image
-from warpsmith.ops.spec import Sample
+from warpsmith.specs.spec import Sample
 from warpsmith.testing import LAYOUTS, check_sample, random_tensor
 from warpsmith.testing.harness import check_tensors
 

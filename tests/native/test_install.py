@@ -11,7 +11,7 @@ import pytest
 
 from support import ROOT, environment, run, run_python
 from warpsmith._native import toolchain
-from warpsmith.ops import FAMILIES
+from warpsmith.specs import FAMILIES
 
 pytestmark = pytest.mark.install
 

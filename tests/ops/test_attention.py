@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warpsmith as ws
 from support import assert_close, drawing, each_float, gradients, strided
-from warpsmith.ops import SPECS
-from warpsmith.ops.attention_samples import Attended, Packed
-from warpsmith.ops.spec import Sample
+from warpsmith.specs import SPECS
+from warpsmith.specs.attention_samples import Attended, Packed
+from warpsmith.specs.spec import Sample
 from warpsmith.testing import LAYOUTS, check_sample
 from warpsmith.testing.harness import check_tensors
 

@@ -9,8 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpsmith as ws
 from support import assert_close, drawing, gradients, strided
-from warpsmith.ops import SPECS
-from warpsmith.ops.spec import Sample
+from warpsmith.specs import SPECS
+from warpsmith.specs.spec import Sample
 from warpsmith.testing import LAYOUTS, check_sample
 from warpsmith.testing.harness import check_tensors
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from support import assert_close, drawing, gradients, strided
-from warpsmith.ops import SPECS
-from warpsmith.ops.cross_entropy_specs import Labelled, Projected
+from warpsmith.specs import SPECS
+from warpsmith.specs.cross_entropy import Labelled, Projected
 from warpsmith.testing import LAYOUTS, assert_right, check_sample
 from warpsmith.testing.harness import check_tensors
 

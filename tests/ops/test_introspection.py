@@ -5,7 +5,8 @@ import torch
 
 import warpsmith as ws
 from support import ROOT, Example, each_op
-from warpsmith.ops import FAMILIES, decoding
+from warpsmith.ops import decoding
+from warpsmith.specs import FAMILIES
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)

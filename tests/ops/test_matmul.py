@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from support import assert_close, drawing, each_float, gradients, strided
-from warpsmith.ops import SPECS
 from warpsmith.ops.elementwise import ACTIVATIONS
-from warpsmith.ops.spec import Sample
+from warpsmith.specs import SPECS
+from warpsmith.specs.spec import Sample
 from warpsmith.testing import check_sample
 from warpsmith.testing.harness import check_tensors, poisoned_allocations
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from support import assert_close, drawing, each_float, gradients, strided
-from warpsmith.ops import FAMILIES
-from warpsmith.ops.norm_specs import Normed
+from warpsmith.specs import FAMILIES
+from warpsmith.specs.norm import Normed
 from warpsmith.testing import LAYOUTS, assert_right, check_sample
 from warpsmith.testing.harness import check_tensors
 

@@ -8,8 +8,8 @@ import torch
 
 import warpsmith as ws
 from support import each_float
-from warpsmith.ops import SPECS
-from warpsmith.ops.spec import Sample
+from warpsmith.specs import SPECS
+from warpsmith.specs.spec import Sample
 from warpsmith.testing.harness import check_tensors
 
 INF, NAN = math.inf, math.nan

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from support import assert_close, drawing, each_float, strided
-from warpsmith.ops import SPECS
-from warpsmith.ops.attention_samples import Paged
+from warpsmith.specs import SPECS
+from warpsmith.specs.attention_samples import Paged
 from warpsmith.testing import check_sample
 from warpsmith.testing.harness import check_tensors
 

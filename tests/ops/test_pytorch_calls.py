@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import warpsmith as ws
 from support import assert_close
-from warpsmith.ops import SPECS
+from warpsmith.specs import SPECS
 
 NAMESAKES = [
     name for name in SPECS if hasattr(ws, name) and (hasattr(F, name) or hasattr(torch, name))

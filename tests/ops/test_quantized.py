@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from support import drawing, each_float, strided
-from warpsmith.ops import SPECS
-from warpsmith.ops.quantized_specs import Quantized
+from warpsmith.specs import SPECS
+from warpsmith.specs.quantized import Quantized
 from warpsmith.testing import check_sample
 from warpsmith.testing.harness import check_tensors
 

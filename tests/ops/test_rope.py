@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from support import assert_close, drawing, strided
-from warpsmith.ops import SPECS
-from warpsmith.ops.rope import Rotated
+from warpsmith.specs import SPECS
+from warpsmith.specs.rope import Rotated
 from warpsmith.testing import LAYOUTS, assert_right, check_sample
 from warpsmith.testing.harness import check_tensors
 

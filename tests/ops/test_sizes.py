@@ -5,8 +5,8 @@ import torch
 
 import warpsmith as ws
 from support import each_op_of_any_shape, typical_sample
-from warpsmith.ops import SPECS
-from warpsmith.ops.spec import Sample
+from warpsmith.specs import SPECS
+from warpsmith.specs.spec import Sample
 from warpsmith.testing import assert_right, check_sample
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("native")]

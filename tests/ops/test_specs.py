@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from support import TENSOR_SPECS, drawing, each_op, each_op_of_any_shape, strided
-from warpsmith.ops import SPECS
-from warpsmith.ops.spec import Sample
+from warpsmith.specs import SPECS
+from warpsmith.specs.spec import Sample
 from warpsmith.testing import LAYOUTS, check_sample
 from warpsmith.testing.harness import check_tensors
 

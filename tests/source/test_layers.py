@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from support import ROOT
+from support import ROOT, run_python
 from warpsmith._native import sources
 
 CSRC = ROOT / "csrc"
@@ -28,6 +28,7 @@ PYTHON_LAYERS = [
     "_arrays",
     "_capture",
     "ops",
+    "specs",
     "image",
     "nn",
     "models",
@@ -88,3 +89,8 @@ def test_imports(layer):
     allowed = {"__version__", *PYTHON_LAYERS[: PYTHON_LAYERS.index(layer)]}
     for path in files:
         assert set(imported_layers(path)) <= allowed, path
+
+
+def test_importing_the_package_loads_no_spec():
+    listing = "import sys, warpsmith; print([x for x in sys.modules if 'warpsmith.specs' in x])"
+    assert run_python(listing).stdout == "[]\n"

@@ -14,7 +14,7 @@ import warpsmith as ws
 from support import ROOT, run
 from warpsmith.bench import runner
 from warpsmith.cli import main
-from warpsmith.ops import FAMILIES, SPECS
+from warpsmith.specs import FAMILIES, SPECS
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from support import each_float, each_op, typical_sample
-from warpsmith.ops import SPECS
-from warpsmith.ops.spec import Sample
+from warpsmith.specs import SPECS
+from warpsmith.specs.spec import Sample
 from warpsmith.testing import assert_right, check_sample
 from warpsmith.testing.compare import ulp
 from warpsmith.testing.harness import poisoned_allocations

@@ -16,8 +16,8 @@ from torch.cuda.nvtx import range as nvtx_range
 
 from .._backend import backend
 from ..introspection import Explanation, explain
-from ..ops import SPECS
-from ..ops.spec import Case, Spec
+from ..specs import SPECS
+from ..specs.spec import Case, Spec
 from ..testing.harness import as_list, check_tensors
 from ..testing.layouts import random_tensor
 from .timer import Contender, measure

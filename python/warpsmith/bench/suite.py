@@ -13,7 +13,7 @@ import torch
 
 from .._native import sources
 from .._native.status import status
-from ..ops.spec import Case, Family
+from ..specs.spec import Case, Family
 from . import runner
 
 Results = dict[str, Any]

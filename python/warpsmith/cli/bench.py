@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .._native.status import status
 from ..bench import report, suite, transfers
-from ..ops import FAMILIES
+from ..specs import FAMILIES
 from .output import print_json, print_table, with_progress
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")

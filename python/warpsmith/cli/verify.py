@@ -9,8 +9,8 @@ from .._backend import backend
 from .._native.status import status
 from ..bench.report import Table
 from ..errors import UnsupportedError
-from ..ops import FAMILIES, SPECS
-from ..ops.spec import Spec
+from ..specs import FAMILIES, SPECS
+from ..specs.spec import Spec
 from ..testing.harness import check_sample
 from .output import print_json, print_table, with_progress
 

@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..ops import _checks
-from ..ops._checks import BadArgument
+from ..ops._checks import FLOAT_DTYPES, BadArgument
 from ..ops._op import is_plain
 from ..ops._outputs import Output, layout_like
-from ..ops.spec import FLOAT_DTYPES
 from . import _gpu
 from ._codegen import THREADS, Specialisation, kernel_source
 from ._custom_op import CustomOp, is_observed

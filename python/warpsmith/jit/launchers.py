@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from ..ops._checks import BadArgument
+from ..ops._checks import FLOAT_DTYPES, BadArgument
 from ..ops._outputs import Output
-from ..ops.spec import FLOAT_DTYPES
 from ._custom_op import CustomOp, as_list, autograd_within_op
 from ._layouts import VECTOR_BYTES
 from .kernels import Kernel

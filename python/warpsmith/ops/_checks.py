@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # those that the kernels compute in
+EPS32 = torch.finfo(torch.float32).eps
+
 
 class BadArgument(Exception):  # noqa: N818 (a carrier for the real error)
     def __init__(self, kind: type[Exception], argument: str, came: str, wanted: str) -> None:

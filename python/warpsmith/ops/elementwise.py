@@ -12,7 +12,6 @@ from . import _checks
 from ._op import Op
 from ._outputs import Output, layout_like
 from ._pytorch_calls import takes_calls_of
-from .spec import EPS32, Case, Evidence, Family, Sample, SizeOption, Spec, any_shape, rows_of
 
 _VARIANTS = {
     "naive": "one thread an element",
@@ -31,7 +30,7 @@ def add(
         other = torch.scalar_tensor(other, dtype=torch.float64, device="cpu")  # type: ignore[arg-type]
     elif type(input) in (int, float) and _takes_number_natively(other) and alpha == 1:
         return add(other, input, variant=variant)
-    return _ADD.call(input, other, alpha, variant)
+    return ADD.call(input, other, alpha, variant)
 
 
 def _unless_in_place(input: Tensor, inplace: bool = False, **rest: Any) -> Any:
@@ -41,25 +40,25 @@ def _unless_in_place(input: Tensor, inplace: bool = False, **rest: Any) -> Any:
 @takes_calls_of(F.silu, _unless_in_place)
 def silu(input: Tensor, *, variant: str | None = None) -> Tensor:
     """`input * sigmoid(input)`, as `F.silu`."""
-    return _SILU.call(input, variant)
+    return SILU.call(input, variant)
 
 
 @takes_calls_of(F.gelu)
 def gelu(input: Tensor, approximate: str = "none", *, variant: str | None = None) -> Tensor:
     """As `F.gelu`: exact, or with `approximate="tanh"`."""
-    return _GELU.call(input, approximate, variant)
+    return GELU.call(input, approximate, variant)
 
 
 def silu_mul(gate: Tensor, up: Tensor, *, variant: str | None = None) -> Tensor:
     """`silu(gate) * up` in one pass, rounded once. Halves of one tensor are read in place."""
-    return _SILU_MUL.call(gate, up, variant)
+    return SILU_MUL.call(gate, up, variant)
 
 
 def gelu_mul(
     gate: Tensor, up: Tensor, approximate: str = "none", *, variant: str | None = None
 ) -> Tensor:
     """`gelu(gate, approximate) * up` in one pass, rounded once."""
-    return _GELU_MUL.call(gate, up, approximate, variant)
+    return GELU_MUL.call(gate, up, approximate, variant)
 
 
 def _takes_number_natively(input: object) -> bool:
@@ -115,28 +114,28 @@ def _describe_gate(gate: Tensor, up: Tensor, approximate: str = "none") -> Outpu
     return _describe_pair("gate", gate, "up", up)
 
 
-_ADD = Op(
+ADD = Op(
     "add(Tensor input, Tensor other, *, Scalar alpha=1, str? variant=None) -> Tensor",
     _describe_add,
     lambda input, other, alpha: torch.add(input, other, alpha=alpha),
     _VARIANTS,
 )
-_SILU = Op(
+SILU = Op(
     "silu(Tensor input, *, str? variant=None) -> Tensor", _describe_activation, F.silu, _VARIANTS
 )
-_GELU = Op(
+GELU = Op(
     "gelu(Tensor input, str approximate='none', *, str? variant=None) -> Tensor",
     _describe_activation,
     lambda input, approximate: F.gelu(input, approximate=approximate),
     _VARIANTS,
 )
-_SILU_MUL = Op(
+SILU_MUL = Op(
     "silu_mul(Tensor gate, Tensor up, *, str? variant=None) -> Tensor",
     _describe_gate,
     lambda gate, up: F.silu(gate) * up,
     _VARIANTS,
 )
-_GELU_MUL = Op(
+GELU_MUL = Op(
     "gelu_mul(Tensor gate, Tensor up, str approximate='none', *, str? variant=None) -> Tensor",
     _describe_gate,
     lambda gate, up, approximate: F.gelu(gate, approximate=approximate) * up,
@@ -197,107 +196,3 @@ Op(
 
 # Specs. A gate or a slope is a number near 1 with an absolute error, which the other factors
 # multiply. That error shows in the negative tail and where a slope crosses zero.
-
-_GATE_ERROR = 4 * EPS32
-
-
-def _floor_after_broadcast(floor: Tensor, size: Tensor, input: Tensor, eps: float) -> Tensor:
-    """A broadcast input's gradient is a sum of terms of `size`, each rounded first."""
-    if size.shape == input.shape:
-        return floor
-    return (floor + 4 * eps * size).sum_to_size(input.shape)
-
-
-def _add_floor(call: Evidence) -> Tensor:
-    return EPS32 * (call.options.get("alpha", 1) * call.inputs[1]).abs()  # type: ignore[no-any-return]
-
-
-def _add_grad_floors(call: Evidence) -> list[Tensor]:
-    size = call.grad.abs() * max(1, abs(call.options.get("alpha", 1)))
-    return [_floor_after_broadcast(0 * size, size, input, EPS32) for input in call.inputs]
-
-
-def _activation_floor(call: Evidence) -> Tensor:
-    gate, *up = call.inputs
-    return _GATE_ERROR * (gate * up[0] if up else gate).abs()
-
-
-def _activation_grad_floors(call: Evidence) -> list[Tensor]:
-    gate, *up = call.inputs
-    slope_error = _GATE_ERROR if call.eps <= EPS32 else 4e-5  # the 16-bit fit in activations.cuh
-    size = (call.grad * up[0] if up else call.grad).abs()
-    floors = [_floor_after_broadcast(slope_error * size, size, gate, call.eps)]
-    if up:
-        size = (call.grad * gate).abs()
-        floors.append(_floor_after_broadcast(_GATE_ERROR * size, size, up[0], call.eps))
-    return floors
-
-
-_SHAPES = [(), (0, 3), (1,), (37, 129), (3, 16, 5, 8), (70_001,)]
-_PAIRS = [
-    *((shape, shape) for shape in _SHAPES),
-    ((33, 64), (64,)),
-    ((33, 1), (33, 64)),
-    ((5, 1, 47), (7, 1)),
-    ((6, 3), ()),
-]
-
-
-def _activation_spec(op: Op, function: Callable[..., Tensor], flops: int) -> Spec:
-    gated = op.name.endswith("_mul")
-    shapes = _PAIRS if gated else [(shape,) for shape in _SHAPES]
-    samples = [Sample(*operands) for operands in shapes]
-    if op.name.startswith("gelu"):
-        samples += [Sample(*operands, approximate="tanh") for operands in shapes[3:5]]
-    return Spec(op, function, samples, flops + gated, _activation_floor, _activation_grad_floors)
-
-
-_LARGE = (16384, 8192)
-
-FAMILY = Family(
-    "elementwise",
-    specs=[
-        Spec(
-            _ADD,
-            add,
-            [*(Sample(*pair) for pair in _PAIRS), Sample((9, 40), (40,), alpha=-0.3)],
-            2,
-            _add_floor,
-            _add_grad_floors,
-        ),
-        _activation_spec(_SILU, silu, 4),
-        _activation_spec(_GELU, gelu, 8),
-        _activation_spec(_SILU_MUL, silu_mul, 4),
-        _activation_spec(_GELU_MUL, gelu_mul, 8),
-    ],
-    cases=[
-        Case("add", Sample((2**28,), (2**28,)), torch.float32, bar=0.99),
-        Case("silu", Sample(_LARGE), bar=0.99),
-        Case("silu_mul", Sample(_LARGE, _LARGE), bar=0.99),
-        Case("gelu", Sample(_LARGE), bar=1.03),
-    ],
-    sweep=[
-        any_shape("silu", Sample((2**24,))),
-        any_shape("silu", Sample((4097, 4099)), torch.float16),
-        any_shape("silu", Sample(_LARGE), layout="offset"),
-        any_shape("silu", Sample(rows_of(46)), layout="sliced"),
-        any_shape("gelu", Sample(_LARGE), torch.float32),
-        any_shape("gelu", Sample(_LARGE, approximate="tanh")),
-        any_shape("gelu", Sample(_LARGE), backward=True),
-        any_shape("gelu_mul", Sample((8192, 11008), (8192, 11008))),
-        any_shape("silu_mul", Sample(_LARGE, _LARGE), layout="half"),
-        any_shape("silu_mul", Sample(_LARGE, _LARGE), backward=True),
-        any_shape("add", Sample(_LARGE, (8192,))),
-        any_shape("add", Sample(_LARGE, (16384, 1))),
-        any_shape("add", Sample(rows_of(50257), (50257,))),
-        any_shape("add", Sample(rows_of(3), (3,))),
-        any_shape("add", Sample((1024, 512, 14, 14), (512, 1, 1))),
-    ],
-    ladder=[Case("silu", Sample(_LARGE))],
-    size_option=SizeOption(
-        "--elementwise-n",
-        ["N"],
-        lambda n: [Case("add", Sample((n,), (n,)), torch.float32), Case("silu", Sample((n,)))],
-    ),
-    host_cases=[Case("silu", Sample((8, 256)), bar=0.95)],
-)

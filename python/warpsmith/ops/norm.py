@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _checks
-from ._checks import BadArgument
+from ._checks import EPS32, BadArgument
 from ._op import Op
 from ._outputs import NOTHING, Output
-from .spec import EPS32
 
 _VARIANTS = {
     "registers": "the row held in registers, and read once",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.spec import Shape
+from ..specs.spec import Shape
 from .layouts import LAYOUTS, seeded
 
 # Around a vector, a warp, a block and a grid's y.

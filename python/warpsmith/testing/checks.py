@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.spec import FLOAT_DTYPES
+from ..ops._checks import FLOAT_DTYPES
 from . import ways
 from .cases import Case, empty_cases, other_sizes, with_layouts
 from .expected import Expected, NoGradientError, results_of

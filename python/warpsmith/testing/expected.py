@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..ops.spec import EPS32
+from ..ops._checks import EPS32
 from .compare import assert_right
 from .layouts import seeded
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.spec import Evidence, Sample, Spec
+from ..specs.spec import Evidence, Sample, Spec
 from .compare import assert_right
 from .layouts import random_tensor, seeded
 

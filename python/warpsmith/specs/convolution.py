@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.convolution import CONV2D, conv2d
 from ._floors import gradients, sum_error
-from .convolution import CONV2D, conv2d
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .spec import EPS32
+from ..ops._checks import EPS32
 
 
 def sum_error(total: Tensor, magnitudes: Tensor, terms: float) -> Tensor:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..spec import EPS32, Case, Evidence, Family, Sample, Shape, SizeOption, Spec
-from . import colours, preprocessing, resizing, warping
-from .camera import Camera
-from .inputs import Prepared, Reader
+from ..ops._checks import EPS32
+from ..ops.image import colours, preprocessing, resizing, warping
+from ..ops.image.camera import Camera
+from ..ops.image.inputs import Prepared, Reader
+from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 
 
 @dataclass(frozen=True)

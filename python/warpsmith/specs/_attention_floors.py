@@ -7,9 +7,9 @@ float32's errors. These are independent, so they add up as the root of their squ
 import torch
 from torch import Tensor
 
-from ._attention_call import Attention, weights_of
-from .attention import summed_like
-from .spec import EPS32
+from ..ops._attention_call import Attention, weights_of
+from ..ops._checks import EPS32
+from ..ops.attention import summed_like
 
 # Of `eps`: seven standard deviations of a rounding at its worst.
 _ROUNDINGS = 2

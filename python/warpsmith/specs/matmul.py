@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops._checks import EPS32
+from ..ops.elementwise import ACTIVATIONS
+from ..ops.matmul import GATED_LINEAR, LINEAR, MATMUL, gated_linear, linear, matmul
 from ._floors import gradients, product_floor, sum_error
-from .elementwise import ACTIVATIONS
-from .matmul import GATED_LINEAR, LINEAR, MATMUL, gated_linear, linear, matmul
-from .spec import EPS32, Case, Evidence, Family, Sample, Shape, SizeOption, Spec
+from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 
 _STEEPEST_SLOPE = 1.2  # of any activation; none bends by more than 1
 

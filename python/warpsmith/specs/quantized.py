@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._floors import product_floor, sum_error
-from ._quantized_fallback import unpacked
-from .matmul import linear
-from .quantized import (
+from ..ops._quantized_fallback import unpacked
+from ..ops.matmul import linear
+from ..ops.quantized import (
     QUANTIZED_LINEAR,
     QuantizedWeight,
     linear_arguments,
@@ -19,6 +18,7 @@ from .quantized import (
     quantized_linear,
     stored_shapes,
 )
+from ._floors import product_floor, sum_error
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 
 

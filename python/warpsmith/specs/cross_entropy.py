@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._criterion import DEFAULT_IGNORE_INDEX, Criterion
+from ..ops._checks import EPS32
+from ..ops._criterion import DEFAULT_IGNORE_INDEX, Criterion
+from ..ops.cross_entropy import CROSS_ENTROPY, class_dim, cross_entropy
+from ..ops.linear_cross_entropy import LINEAR_CROSS_ENTROPY, Head, linear_cross_entropy
 from ._floors import change_in_place
-from .cross_entropy import CROSS_ENTROPY, class_dim, cross_entropy
-from .linear_cross_entropy import LINEAR_CROSS_ENTROPY, Head, linear_cross_entropy
-from .spec import EPS32, Case, Evidence, Family, Sample, Shape, SizeOption, Spec, any_shape, rows_of
+from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec, any_shape, rows_of
 
 _IGNORED_EVERY = 7
 _TINY = torch.finfo(torch.float32).tiny

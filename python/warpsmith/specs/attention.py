@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from . import attention, paged_attention
-from ._attention_call import Attention
+from ..ops import attention, paged_attention
+from ..ops._attention_call import Attention
 from ._attention_floors import floors
 from .attention_samples import Attended, Packed, Paged, appended, distinct_slots
 from .spec import Case, Cost, Evidence, Family, Sample, SizeOption, Spec

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import norm
+from ..ops import norm
+from ..ops._checks import EPS32
+from ..ops._op import Op
 from ._floors import change_in_place, sum_error
-from ._op import Op
-from .spec import EPS32, Case, Evidence, Family, Sample, Shape, SizeOption, Spec, any_shape, rows_of
+from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec, any_shape, rows_of
 
 _EPS = 1e-5
 

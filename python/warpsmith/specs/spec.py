@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ._op import Op
-
-FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-EPS32 = torch.finfo(torch.float32).eps
+from ..ops._checks import FLOAT_DTYPES
+from ..ops._op import Op
 
 Shape = tuple[int, ...]
 
