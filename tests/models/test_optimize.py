@@ -30,7 +30,8 @@ from model_support import (
     with_lora,
 )
 from support import run_python
-from warpsmith.models.families import _transformers, convnext, vit
+from warpsmith.models.families import convnext, vit
+from warpsmith.models.patterns import attention
 
 FUSED_OPS = {
     "llama": {"gated_linear", "add_rms_norm", "rope", "linear_cross_entropy"},
@@ -76,7 +77,7 @@ def test_16_bits_are_as_exact_as_in_the_plain_model(family, device, way):
 
 @pytest.mark.parametrize("family", ["mistral", "gpt2", "bert", "vit"])
 def test_float32_attention_goes_straight_to_pytorch(family, any_device, monkeypatch):
-    for module in (_transformers, vit) if any_device == "cpu" else ():
+    for module in (attention, vit) if any_device == "cpu" else ():
         monkeypatch.setattr(module, "leaves_attention", lambda *_: True)
     plain, ours = pair(family, any_device)
     assert_same(results(ours), results(plain))
@@ -312,7 +313,7 @@ def test_only_known_meanings_are_replaced():
     with pytest.warns(UserWarning, match="replaced nothing in this Sequential"):
         ws.optimize(model)
     text = str(ws.explain(model))
-    assert "Doubled (0): there is no rule" in text and "something else has replaced" in text
+    assert "Doubled (0): its `forward` " in text and "something else has replaced" in text
     assert "cuDNN is faster" in text and ws.restore(model)[1].forward is own
 
     llama = build("llama")

@@ -2,13 +2,14 @@
 
 import functools
 import importlib
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from . import _patching
+from . import _patching, patterns
 from ._patching import Model
 from ._quantized_linear import QuantizedLinear
 from ._rules import FUSES_LOSS, Rule, release_refusal
@@ -31,17 +32,38 @@ def _rules_for(package: str) -> dict[str, Rule]:
 
 
 def rule_for(module: nn.Module) -> Rule | None:
-    kind = type(module)
+    kind: Any = type(module)
     # FSDP2 gives a module a subclass that adds methods of its own, and no `forward`.
     if [base.__name__ for base in kind.__bases__[:-1]] == ["FSDPModule"]:
         kind = kind.__bases__[-1]
     package = kind.__module__.partition(".")[0]
-    rules = {} if release_refusal(package) else _rules_for(package)
-    return rules.get(f"{kind.__module__}.{kind.__qualname__}")
+    if release_refusal(package):
+        return None
+    if rule := _rules_for(package).get(f"{kind.__module__}.{kind.__qualname__}"):
+        return rule
+    if not hasattr(kind, "base_model_prefix"):
+        return patterns.rule_for(kind)
+    loss = _with_transformers("loss")
+    return loss and loss.rule_for(kind)
+
+
+def _with_transformers(pattern: str) -> Any:
+    """That module of `patterns`, unless transformers is not in use or of an unknown release."""
+    if "transformers" not in sys.modules or release_refusal("transformers"):
+        return None
+    return importlib.import_module(f"{__package__}.patterns.{pattern}")
+
+
+def attention_in(module: nn.Module) -> Any:
+    """`patterns.attention`, if the module has no rule and calls transformers' interface."""
+    attention = "config" in vars(module) and _with_transformers("attention")
+    is_taken = attention and attention.is_attention(module)
+    is_listed = _patching.type_name(module) in _rules_for("transformers") if is_taken else True
+    return None if is_listed else attention
 
 
 def reason_to_leave(module: nn.Module, rule: Rule) -> str | None:
-    if _patching.has_foreign_forward(module):
+    if _patching.has_foreign_forward(module, on_class_too=not rule.is_recorded):
         return "something else has replaced its `forward`"
     return rule.reason_to_leave(module)
 
@@ -98,6 +120,9 @@ def optimize(model: Model, *, fused_loss: bool = True) -> Model:
         for name in _RESETTING:
             if hasattr(type(module), name):
                 _patching.bind(module, name)
+        if attention := attention_in(module):
+            attention.install(module)
+            continue
         rule = rule_for(module)
         if rule is None:
             continue
@@ -130,6 +155,8 @@ def restore(model: Model) -> Model:
     _patching.check_model("restore", model)
     for module in model.modules():
         _restore_one(module)
+        if attention := attention_in(module):
+            attention.uninstall(module)
         forget_session(module)
         for name in _RESETTING:
             module.__dict__.pop(name, None)

@@ -81,12 +81,25 @@ def gate(first: nn.Module, second: nn.Module, activation: nn.Module, input: Tens
     gates, ups, name = weight_of(first), weight_of(second), activation_of(activation)
     if name is None or name == "relu":
         return activation(project(first, input)) * project(second, input)
-    if gates is not None and ups is not None and first.bias is None and second.bias is None:
+    if (
+        gates is not None
+        and ups is not None
+        and gates.shape == ups.shape
+        and first.bias is None
+        and second.bias is None
+    ):
         return gated_linear(input, gates, ups, activation=name)
-    factors = project(first, input), project(second, input)
+    return gate_halves(project(first, input), project(second, input), activation)
+
+
+def gate_halves(gates: Tensor, ups: Tensor, activation: nn.Module) -> Tensor:
+    """`activation(gates) * ups`"""
+    name = activation_of(activation)
+    if name is None or name == "relu":
+        return activation(gates) * ups
     if name == "silu":
-        return silu_mul(*factors)
-    return gelu_mul(*factors, "none" if name == "gelu" else "tanh")
+        return silu_mul(gates, ups)
+    return gelu_mul(gates, ups, "none" if name == "gelu" else "tanh")
 
 
 def add_and_normalise(norm: nn.Module, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:

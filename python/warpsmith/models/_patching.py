@@ -112,10 +112,10 @@ def _is_hub_kernel(module: nn.Module) -> bool:
     return "_kernel_repo" in module.__dict__ and hasattr(package, "layers")
 
 
-def has_foreign_forward(module: nn.Module) -> bool:
+def has_foreign_forward(module: nn.Module, *, on_class_too: bool = True) -> bool:
     function, plain = _function_in(module), type(module).forward
     is_known = function is plain or function in _OURS or _is_hub_kernel(module)
-    return not (is_known and is_original(plain))
+    return not is_known or (on_class_too and not is_original(plain))
 
 
 def has_known_forward(module: nn.Module) -> bool:

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from . import _patching
-from ._optimize import reason_to_leave, rule_for
+from ._optimize import attention_in, reason_to_leave, rule_for
+from ._parts import activation_of
 from ._quantize import unquantized_weights
 from ._quantized_linear import QuantizedLinear
 from ._rules import FUSES_LOSS, Rule, release_refusal
@@ -92,6 +93,13 @@ def _entry_for(module: nn.Module, rule: Rule | None) -> tuple[bool, str]:
         return False, "it runs `quantized_linear` already"
     if _is_adapter(module):
         return False, "it has an adapter, and calls its layers one by one"
+    if activation_of(module) and (rule is None or rule.is_recorded):
+        return False, "it is an activation, which a replaced parent fuses"
+    if (attention := attention_in(module)) and attention.is_installed(module):
+        chosen = module.config._attn_implementation  # type: ignore[union-attr]
+        if chosen == attention.NAME:
+            return True, "scaled_dot_product_attention"
+        return False, f"its attention is {chosen!r}; ours stands in for 'sdpa'"
     if rule is None:
         if refusal := release_refusal(type(module).__module__.partition(".")[0]):
             return False, refusal
@@ -99,8 +107,9 @@ def _entry_for(module: nn.Module, rule: Rule | None) -> tuple[bool, str]:
         is_shell = hasattr(type(module), "get_input_embeddings") or hasattr(module, "peft_config")
         return False, _NO_WORK if type(module) in _IDLE or (holds_others and is_shell) else _NO_RULE
     is_on = _patching.is_installed(module) and (FUSES_LOSS in vars(module)) == rule.is_loss
-    if is_on and _patching.is_original(type(module).forward) and not rule.refusal(module):
-        return True, rule.gives
+    is_obeyed = rule.is_recorded or _patching.is_original(type(module).forward)
+    if is_on and is_obeyed and not rule.refusal(module):
+        return True, rule.gives if isinstance(rule.gives, str) else rule.gives(module)
     if reason := reason_to_leave(module, rule):
         return False, reason
     if _patching.was_installed(module):

@@ -24,7 +24,7 @@ class Rule:
 
     types: Sequence[str]
     forward: Callable[..., Any]
-    gives: str
+    gives: str | Callable[[Any], str]
     arguments: str | None = None
     children: Collection[str] | None = None
     # Why this instance should be left, or None.
@@ -35,6 +35,8 @@ class Rule:
     is_loss: bool = False
     # What keeps such a model's loss from being fused just now, or None.
     obstacle: Callable[[Any], str | None] = lambda _: None
+    # It follows whatever `forward` the class has, so a patch on the class is no reason to leave it.
+    is_recorded: bool = False
 
     def __post_init__(self) -> None:
         if not self.is_loss:

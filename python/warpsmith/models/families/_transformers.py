@@ -8,15 +8,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from transformers import activations
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from ...ops._op import constant_when_compiled
-from ...ops.attention import scaled_dot_product_attention
-from .._parts import ACTIVATIONS, leaves_attention
+from .._parts import ACTIVATIONS
 from .._patching import Forward, is_original
+from ..patterns.attention import attention_forward
 
 ACTIVATIONS.update(
     {
@@ -103,17 +102,6 @@ def attend(
         cache = getattr(cache, "self_attention_cache", cache)
         extra = {"kwargs": keywords} if _IS_NAMED_CACHE else {}
         k, v = cache.update(k, v, module.layer_idx, **extra)
-    asked, dropout = keywords.get("is_causal"), dropout if module.training else 0.0
-    if leaves_attention(q, dropout):
-        output, _ = sdpa_attention_forward(module, q, k, v, mask, dropout, module.scaling, asked)
-        return output.flatten(2)
-    is_causal = False
-    if mask is None and (module.is_causal if asked is None else asked) and q.shape[2] > 1:
-        is_causal = True
-    if is_causal and k.shape[2] > q.shape[2]:  # a static cache's empty places
-        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
-    is_grouped = getattr(module, "num_key_value_groups", 1) > 1
-    output = scaled_dot_product_attention(
-        q, k, v, mask, dropout, is_causal, module.scaling, is_grouped
-    )
-    return output.transpose(1, 2).flatten(2)
+    dropout = dropout if module.training else 0.0
+    asked = keywords.get("is_causal")
+    return attention_forward(module, q, k, v, mask, dropout, module.scaling, asked)[0].flatten(2)

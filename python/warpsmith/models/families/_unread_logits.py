@@ -1,15 +1,25 @@
 """The logits of a pass whose loss was fused. They are computed only if someone reads them."""
 
-from collections.abc import Mapping
+import functools
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import modeling_outputs
+from transformers.utils import ModelOutput
 
 from ...ops import _checks
+from ...ops.linear_cross_entropy import linear_cross_entropy
 from ...ops.matmul import linear
 from .._deferred import DeferredTensor
+
+_PLAIN_STEPS = tuple(
+    f"{name}Backward" for name in ("View", "UnsafeView", "Alias", "ToCopy", "Mul", "Div")
+)
 
 
 def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -18,34 +28,100 @@ def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Once:
-    def __init__(self, compute: Any) -> None:
+    """Values that are computed at their first use. Until then, `factors` may say what they are."""
+
+    def __init__(self, compute: Any, factors: tuple[Any, ...] | None) -> None:
         self._compute, self._values = compute, None
+        self.factors = factors  # hidden states, weight, bias, and a scale
+        self.derived: weakref.WeakSet[_Once] = weakref.WeakSet()
 
     def read(self) -> Any:
         if self._values is None:
             with torch.inference_mode(False), torch.no_grad():
-                self._values, self._compute = self._compute(), None
+                self._values, self._compute, self.factors = self._compute(), None, None
         return self._values
 
-    kept = read
+    def kept(self) -> Any:
+        for other in self.derived:  # which must not see what is about to be written
+            other.read()
+        return self.read()
+
+
+def _follows_from_head(logits: Tensor, factors: Sequence[Any]) -> bool:
+    """Whether its gradient would reach the head by views, casts and scales alone."""
+    node: Any = logits.grad_fn
+    if node is None:
+        tracked = any(isinstance(x, Tensor) and x.requires_grad for x in factors)
+        return not (torch.is_grad_enabled() and tracked)
+    while node is not None and node.name().startswith(_PLAIN_STEPS):
+        node = node.next_functions[0][0]
+    return node is not None and node.name() == "_DeferBackward"
+
+
+def _cross_entropy(input: Any, target: Tensor, **options: Any) -> Tensor | None:
+    """From the factors, if `input` is all of their product, as rows."""
+    if not isinstance(input, _Logits) or input.source.factors is None:
+        return None
+    hidden, weight, bias, scale = input.source.factors
+    is_whole = input.shape == (hidden.shape[:-1].numel(), len(weight)) and input.is_contiguous()
+    is_legacy = (options.pop("size_average"), options.pop("reduce")) != (None, None)
+    if is_legacy or target.is_floating_point() or not is_whole:
+        return None
+    if not _follows_from_head(input, (hidden, weight, bias)):
+        return None
+    if scale != 1:
+        hidden, bias = hidden * scale, None if bias is None else bias * scale
+    dtype = torch.float32 if _checks.is_autocast(hidden) else input.dtype
+    with torch.autocast(hidden.device.type, enabled=False):
+        return linear_cross_entropy(
+            hidden.flatten(0, -2), weight, target, linear_bias=bias, dtype=dtype, **options
+        )
 
 
 class _Logits(DeferredTensor):
-    """DDP, FSDP and mixed precision walk an output's tensors, which must not count as reading."""
+    """DDP, FSDP and mixed precision walk an output's tensors, which must not count as reading.
+    Nor does a model's scaling of them, or its loss.
+    """
 
+    source: _Once
     plain: Tensor | None = None
+
+    def _derived(self, dtype: torch.dtype, scale: float, change: Callable[[Tensor], Tensor]) -> Any:
+        original, factors = self.detach(), self.source.factors
+        shape = None if factors is None else (*factors[0].shape[:-1], len(factors[1]))
+        is_whole = shape and self.is_contiguous() and self.numel() == math.prod(shape)
+        source = _Once(
+            lambda: change(original.computed().contiguous()),  # type: ignore[attr-defined]
+            (*factors[:3], factors[3] * scale) if factors and is_whole else None,
+        )
+        self.source.derived.add(source)
+        return self.like(torch.empty(self.shape, dtype=dtype, device="meta"), self.device, source)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func is F.cross_entropy:
+            with torch._C.DisableTorchFunctionSubclass():
+                if (loss := _cross_entropy(*args, **(kwargs or {}))) is not None:
+                    return loss
+        return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.ops.aten._to_copy.default and kwargs == {"dtype": torch.float32}:
-            narrow = args[0].detach()
-            source = _Once(lambda: narrow.computed().contiguous().float())
-            return cls.like(
-                torch.empty(narrow.shape, dtype=torch.float32, device="meta"), narrow.device, source
-            )
+        aten = torch.ops.aten
+        if func is aten._to_copy.default and kwargs == {"dtype": torch.float32}:
+            return args[0]._derived(torch.float32, 1, Tensor.float)
+        if func in (aten.mul.Tensor, aten.div.Tensor) and type(args[1]) in (int, float) and args[1]:
+            scale = args[1] if func is aten.mul.Tensor else 1 / args[1]
+            return args[0]._derived(args[0].dtype, scale, lambda x: func(x, args[1]))
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def is_unread(logits: Any) -> bool:
+    return logits.source.factors is not None
 
 
 class _Defer(torch.autograd.Function):
@@ -55,7 +131,8 @@ class _Defer(torch.autograd.Function):
         context.save_for_backward(hidden, weight)
         shape = (*hidden.shape[:-1], len(weight))
         model = torch.empty(shape, dtype=hidden.dtype, device="meta")
-        return _Logits.like(model, hidden.device, _Once(lambda: _product(hidden, weight, bias)))
+        source = _Once(lambda: _product(hidden, weight, bias), (hidden, weight, bias, 1))
+        return _Logits.like(model, hidden.device, source)
 
     @staticmethod
     def backward(context: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -183,6 +260,23 @@ class _ReadsLogits:
 
     def get(self, key: str, default: Any = None) -> Any:
         return _read(super().get(key, default))  # type: ignore[misc]
+
+
+@functools.cache
+def _reading(kind: type) -> type:
+    def as_plain(output: Any) -> tuple[Any, ...]:
+        """This class has no name that pickle could find."""
+        return functools.partial(kind, **{key: output[key] for key in output}), ()
+
+    return type(kind.__name__, (_ReadsLogits, kind), {"__reduce__": as_plain})
+
+
+def reading_logits(output: Any) -> Any:
+    """A model's output, changed so that whoever names its logits gets a plain tensor."""
+    if isinstance(output, ModelOutput) and isinstance(vars(output).get("logits"), _Logits):
+        kind: Any = type(output)
+        output.__class__ = _reading(kind)
+    return output
 
 
 class CausalLMOutputWithPast(_ReadsLogits, modeling_outputs.CausalLMOutputWithPast):
