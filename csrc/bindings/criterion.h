@@ -7,10 +7,14 @@
 
 namespace warpsmith::binding {
 
+using OptionalCap = std::optional<double>;
+
 struct LossOptions {
   int64_t ignore_index;
   std::string_view reduction;
   double smoothing;
+  double logit_scale;
+  OptionalCap softcap;
 
   bool reduces() const { return reduction != "none"; }
   void save(Context& context) const;
@@ -35,6 +39,7 @@ class Criterion {
   void watch_targets();
 
   cross_entropy::Labels labels(int64_t first = 0) const;
+  cross_entropy::LogitMap logit_map() const;
   // `tensor` is contiguous, with a number for each row or one for all.
   cross_entropy::PerRow per_row(const Tensor& tensor, int64_t first = 0) const;
 

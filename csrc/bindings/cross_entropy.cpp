@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "bindings/autocast.h"
 #include "bindings/criterion.h"
 
@@ -10,12 +12,15 @@ void LossOptions::save(Context& context) const {
   context.saved_data["ignore_index"] = ignore_index;
   context.saved_data["reduction"] = std::string(reduction);
   context.saved_data["smoothing"] = smoothing;
+  context.saved_data["logit_scale"] = logit_scale;
+  context.saved_data["softcap"] = softcap;
 }
 
 LossOptions LossOptions::load(Context& context) {
   auto& data = context.saved_data;
   return {data["ignore_index"].toInt(), data["reduction"].toStringView(),
-          data["smoothing"].toDouble()};
+          data["smoothing"].toDouble(), data["logit_scale"].toDouble(),
+          data["softcap"].toOptional<double>()};
 }
 
 const char* loss_refusal(const Tensor& input, const Tensor& target, c10::SymIntArrayRef sizes,
@@ -33,6 +38,10 @@ const char* loss_refusal(const Tensor& input, const Tensor& target, c10::SymIntA
       (weight && (weight->dim() != 1 || !may_equal(weight->sym_size(0), classes)))) {
     return kShapesDiffer;
   }
+  const double cap = options.softcap.value_or(1);
+  if (!std::isfinite(static_cast<float>(options.logit_scale)) ||
+      !std::isnormal(static_cast<float>(cap)) || cap < 0)
+    return "the logits' scale or cap is no usable float32";
   const bool is_known =
       options.reduction == "mean" || options.reduction == "sum" || !options.reduces();
   return is_known && options.smoothing >= 0 && options.smoothing <= 1
@@ -65,6 +74,11 @@ void Criterion::watch_targets() {
 cross_entropy::Labels Criterion::labels(int64_t first) const {
   return {targets_.const_data_ptr<int64_t>() + first, weights_.get(), options_.ignore_index,
           static_cast<float>(options_.smoothing), bad_index_};
+}
+
+cross_entropy::LogitMap Criterion::logit_map() const {
+  return {static_cast<float>(options_.logit_scale),
+          static_cast<float>(options_.softcap.value_or(0))};
 }
 
 cross_entropy::PerRow Criterion::per_row(const Tensor& tensor, int64_t first) const {
@@ -122,7 +136,7 @@ void run_on_logits(Call& call, cross_entropy::Args args, const Tensor& input) {
 struct CrossEntropyBackward
     : Op<CrossEntropyBackward,
          Tensor(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&, const Tensor&,
-                const Tensor&, int64_t, Name, double)> {
+                const Tensor&, int64_t, Name, double, double, OptionalCap)> {
   static constexpr const char* kName = "_cross_entropy_backward";
 
   template <class... Rest>
@@ -140,8 +154,10 @@ struct CrossEntropyBackward
 
   static Tensor run(Call& call, const Tensor& grad, const Tensor& input, const Tensor& target,
                     const OptionalTensor& weight, const Tensor& log_sums, const Tensor& totals,
-                    int64_t ignore_index, Name reduction, double smoothing) {
-    const Criterion criterion(call, target, weight, {ignore_index, reduction, smoothing},
+                    int64_t ignore_index, Name reduction, double smoothing, double logit_scale,
+                    OptionalCap softcap) {
+    const Criterion criterion(call, target, weight,
+                              {ignore_index, reduction, smoothing, logit_scale, softcap},
                               input.scalar_type(), input.size(class_dim(input)));
     const Tensor upstream = grad.contiguous();
     const Tensor kept = log_sums.contiguous();
@@ -151,7 +167,8 @@ struct CrossEntropyBackward
                     {},
                     static_cast<LogSum*>(view_of(kept).data),
                     criterion.per_row(upstream),
-                    static_cast<const Totals*>(totals.const_data_ptr())},
+                    static_cast<const Totals*>(totals.const_data_ptr()),
+                    criterion.logit_map()},
                    cross_entropy::Function::kGradient,
                    {},
                    view_of(classes_last(gradient))},
@@ -162,7 +179,7 @@ struct CrossEntropyBackward
 
 template <class Self, class Result>
 struct LossForm : Op<Self, Result(const Tensor&, const Tensor&, const OptionalTensor&, int64_t,
-                                  Name, double, OptionalDtype)> {
+                                  Name, double, OptionalDtype, double, OptionalCap)> {
   template <class... Any>
   static const char* shown_as(const Any&...) {
     return "cross_entropy";
@@ -170,19 +187,22 @@ struct LossForm : Op<Self, Result(const Tensor&, const Tensor&, const OptionalTe
 
   static const char* refusal(const Tensor& input, const Tensor& target,
                              const OptionalTensor& weight, int64_t ignore_index, Name reduction,
-                             double smoothing, OptionalDtype dtype) {
+                             double smoothing, OptionalDtype dtype, double logit_scale,
+                             OptionalCap softcap) {
     if (input.dim() == 0) return kShapesDiffer;
     c10::SymDimVector sizes(input.sym_sizes());
     sizes.erase(sizes.begin() + class_dim(input));
     return loss_refusal(input, target, sizes, weight, input.sym_size(class_dim(input)),
-                        {ignore_index, reduction, smoothing}, dtype);
+                        {ignore_index, reduction, smoothing, logit_scale, softcap}, dtype);
   }
 
   static Result run(Call& call, const Tensor& input, const Tensor& target,
                     const OptionalTensor& weight, int64_t ignore_index, Name reduction,
-                    double smoothing, OptionalDtype dtype) {
+                    double smoothing, OptionalDtype dtype, double logit_scale,
+                    OptionalCap softcap) {
     constexpr bool kKeeps = !std::is_same_v<Result, Tensor>;
-    Criterion criterion(call, target, weight, {ignore_index, reduction, smoothing},
+    Criterion criterion(call, target, weight,
+                        {ignore_index, reduction, smoothing, logit_scale, softcap},
                         input.scalar_type(), input.size(class_dim(input)));
     criterion.watch_targets();
     const at::ScalarType result = dtype.value_or(input.scalar_type());
@@ -190,8 +210,12 @@ struct LossForm : Op<Self, Result(const Tensor&, const Tensor&, const OptionalTe
     static_assert(sizeof(LogSum) == sizeof(int64_t));
     const Tensor log_sums = kKeeps ? new_tensor(target.sizes(), at::kLong) : Tensor();
     run_on_logits(call,
-                  {{criterion.labels(), criterion.per_row(losses),
-                    kKeeps ? static_cast<LogSum*>(log_sums.data_ptr()) : nullptr}},
+                  {{criterion.labels(),
+                    criterion.per_row(losses),
+                    kKeeps ? static_cast<LogSum*>(log_sums.data_ptr()) : nullptr,
+                    {},
+                    nullptr,
+                    criterion.logit_map()}},
                   input);
     if constexpr (kKeeps) {
       const Tensor totals = new_tensor({2}, at::kFloat);
@@ -212,28 +236,32 @@ struct CrossEntropy : LossForm<CrossEntropy, Tensor> {
 
   static Tensor forward(Context& context, const Tensor& input, const Tensor& target,
                         const OptionalTensor& weight, int64_t ignore_index, Name reduction,
-                        double smoothing, OptionalDtype dtype, VariantName variant) {
-    auto [loss, log_sums, totals] = CrossEntropyKeeping::call(input, target, weight, ignore_index,
-                                                              reduction, smoothing, dtype, variant);
+                        double smoothing, OptionalDtype dtype, double logit_scale,
+                        OptionalCap softcap, VariantName variant) {
+    auto [loss, log_sums, totals] =
+        CrossEntropyKeeping::call(input, target, weight, ignore_index, reduction, smoothing, dtype,
+                                  logit_scale, softcap, variant);
     context.save_for_backward({input, target, weight.value_or(Tensor()), log_sums, totals});
-    LossOptions{ignore_index, reduction, smoothing}.save(context);
+    LossOptions{ignore_index, reduction, smoothing, logit_scale, softcap}.save(context);
     return loss;
   }
 
   static Gradients backward(Context& context, const Tensor& grad) {
     const auto saved = context.get_saved_variables();
-    const auto [ignore_index, reduction, smoothing] = LossOptions::load(context);
+    const auto [ignore_index, reduction, smoothing, logit_scale, softcap] =
+        LossOptions::load(context);
     return {CrossEntropyBackward::call(grad, saved[0], saved[1], if_defined(saved[2]), saved[3],
-                                       saved[4], ignore_index, reduction, smoothing,
-                                       saved_variant(context))};
+                                       saved[4], ignore_index, reduction, smoothing, logit_scale,
+                                       softcap, saved_variant(context))};
   }
 
   static Tensor on_autocast(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
                             int64_t ignore_index, Name reduction, double smoothing,
-                            OptionalDtype dtype, VariantName variant) {
+                            OptionalDtype dtype, double logit_scale, OptionalCap softcap,
+                            VariantName variant) {
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCUDA);
     return call(input, target, weight, ignore_index, reduction, smoothing,
-                autocast_dtype(input, dtype), variant);
+                autocast_dtype(input, dtype), logit_scale, softcap, variant);
   }
 };
 

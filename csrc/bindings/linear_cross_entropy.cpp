@@ -72,9 +72,11 @@ struct Head {
   OptionalIndex ignore_index;
   double smoothing;
   OptionalDtype dtype;
+  double logit_scale;
+  OptionalCap softcap;
 
   LossOptions options() const {
-    return {ignore_index.value_or(kDefaultIgnoreIndex), reduction, smoothing};
+    return {ignore_index.value_or(kDefaultIgnoreIndex), reduction, smoothing, logit_scale, softcap};
   }
 
   const char* refusal() const {
@@ -147,6 +149,7 @@ class Sweep {
                              cross_entropy::Function::kLoss,
                              {view_of(logits)},
                              view_of(logits)};
+    args.logit_map = criterion_.logit_map();
     const bool fuses =
         call_.variant() ? call_.variant() == "fused" : differentiates() && head_.smoothing == 0;
     if (!fuses && !differentiates()) return call_.run(args, cross_entropy::kLinearVariants);
@@ -209,22 +212,24 @@ struct FormedBackward : Op<FormedBackward, Tensor(const Tensor&, const Tensor&, 
 template <class Self, class Result, class... Extra>
 struct HeadOp : Op<Self, Result(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
                                 const OptionalTensor&, Name, OptionalIndex, double, OptionalDtype,
-                                Extra...)> {
+                                double, OptionalCap, Extra...)> {
   static const char* refusal(const Tensor& input, const Tensor& linear_weight, const Tensor& target,
                              const OptionalTensor& linear_bias, const OptionalTensor& weight,
                              Name reduction, OptionalIndex ignore_index, double smoothing,
-                             OptionalDtype dtype, Extra...) {
-    return Head{input,     linear_weight, target,    linear_bias, weight,
-                reduction, ignore_index,  smoothing, dtype}
+                             OptionalDtype dtype, double logit_scale, OptionalCap softcap,
+                             Extra...) {
+    return Head{input,        linear_weight, target, linear_bias, weight, reduction,
+                ignore_index, smoothing,     dtype,  logit_scale, softcap}
         .refusal();
   }
   static Result run(Call& call, const Tensor& input, const Tensor& linear_weight,
                     const Tensor& target, const OptionalTensor& linear_bias,
                     const OptionalTensor& weight, Name reduction, OptionalIndex ignore_index,
-                    double smoothing, OptionalDtype dtype, Extra... extra) {
+                    double smoothing, OptionalDtype dtype, double logit_scale, OptionalCap softcap,
+                    Extra... extra) {
     return Self::sweep(call,
                        {input, linear_weight, target, linear_bias, weight, reduction, ignore_index,
-                        smoothing, dtype},
+                        smoothing, dtype, logit_scale, softcap},
                        extra...);
   }
 };
@@ -258,8 +263,10 @@ struct LinearCrossEntropy : HeadOp<LinearCrossEntropy, Tensor> {
   static Tensor forward(Context& context, const Tensor& input, const Tensor& linear_weight,
                         const Tensor& target, const OptionalTensor& linear_bias,
                         const OptionalTensor& weight, Name reduction, OptionalIndex ignore_index,
-                        double smoothing, OptionalDtype dtype, VariantName variant) {
-    const LossOptions options{ignore_index.value_or(kDefaultIgnoreIndex), reduction, smoothing};
+                        double smoothing, OptionalDtype dtype, double logit_scale,
+                        OptionalCap softcap, VariantName variant) {
+    const LossOptions options{ignore_index.value_or(kDefaultIgnoreIndex), reduction, smoothing,
+                              logit_scale, softcap};
     options.save(context);
     Gradients saved{input, linear_weight, target, linear_bias.value_or(Tensor()),
                     weight.value_or(Tensor())};
@@ -267,14 +274,14 @@ struct LinearCrossEntropy : HeadOp<LinearCrossEntropy, Tensor> {
     // float16's gradients would underflow before a loss scale could reach them.
     if (!options.reduces() || input.scalar_type() == at::kHalf) {
       loss = call(input, linear_weight, target, linear_bias, weight, reduction, ignore_index,
-                  smoothing, dtype, variant);
+                  smoothing, dtype, logit_scale, softcap, variant);
     } else {
       const Wanted wanted{input.requires_grad(), linear_weight.requires_grad(),
                           linear_bias && linear_bias->requires_grad()};
       saved.resize(kFormed + wanted.size());
       std::tie(loss, saved[kFormed], saved[kFormed + 1], saved[kFormed + 2]) =
           HeadKeeping::call(input, linear_weight, target, linear_bias, weight, reduction,
-                            ignore_index, smoothing, dtype, wanted, variant);
+                            ignore_index, smoothing, dtype, logit_scale, softcap, wanted, variant);
     }
     context.save_for_backward(saved);
     return loss;
@@ -293,10 +300,12 @@ struct LinearCrossEntropy : HeadOp<LinearCrossEntropy, Tensor> {
               FormedBackward::call(saved[kFormed + i], grad, saved[0].scalar_type(), std::nullopt);
       }
     } else {
-      const auto [ignore_index, reduction, smoothing] = LossOptions::load(context);
+      const auto [ignore_index, reduction, smoothing, logit_scale, softcap] =
+          LossOptions::load(context);
       std::tie(found[0], found[1], found[2]) = HeadBackward::call(
           saved[0], saved[1], saved[2], if_defined(saved[3]), if_defined(saved[4]), reduction,
-          ignore_index, smoothing, grad.scalar_type(), grad, wanted, saved_variant(context));
+          ignore_index, smoothing, grad.scalar_type(), logit_scale, softcap, grad, wanted,
+          saved_variant(context));
     }
     const auto if_wanted = [&](size_t i) { return wanted[i] ? found[i] : Tensor(); };
     return {if_wanted(0), if_wanted(1), Tensor(), if_wanted(2)};
@@ -305,10 +314,12 @@ struct LinearCrossEntropy : HeadOp<LinearCrossEntropy, Tensor> {
   static Tensor on_autocast(const Tensor& input, const Tensor& linear_weight, const Tensor& target,
                             const OptionalTensor& linear_bias, const OptionalTensor& weight,
                             Name reduction, OptionalIndex ignore_index, double smoothing,
-                            OptionalDtype dtype, VariantName variant) {
+                            OptionalDtype dtype, double logit_scale, OptionalCap softcap,
+                            VariantName variant) {
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCUDA);
     return call(autocast(input), autocast(linear_weight), target, autocast(linear_bias), weight,
-                reduction, ignore_index, smoothing, autocast_dtype(input, dtype), variant);
+                reduction, ignore_index, smoothing, autocast_dtype(input, dtype), logit_scale,
+                softcap, variant);
   }
 
  private:

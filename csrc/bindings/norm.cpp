@@ -34,6 +34,7 @@ struct Norm {
   OptionalTensor bias;
   double epsilon;
   bool centred;
+  double weight_offset = 0;
 
   int64_t dims() const { return static_cast<int64_t>(shape.size()); }
   at::ScalarType dtype() const {
@@ -81,6 +82,7 @@ struct Norm {
                     static_cast<float>(epsilon),
                     residual ? sum.data_ptr() : nullptr,
                     keep ? static_cast<norm::Statistics*>(statistics.data_ptr()) : nullptr};
+    args.weight.offset = static_cast<float>(weight_offset);
     c10::SmallVector<Tensor, 2> inputs{as_rows(converted(input, dtype()), dims())};
     if (residual) inputs.push_back(as_rows(converted(*residual, dtype()), dims()));
     run_reordered(call, args, inputs, rows, norm::kVariants);
@@ -88,9 +90,9 @@ struct Norm {
   }
 };
 
-struct NormKeeping
-    : Op<NormKeeping, TensorTriple(const Tensor&, const OptionalTensor&, Sizes,
-                                   const OptionalTensor&, const OptionalTensor&, double, bool)> {
+struct NormKeeping : Op<NormKeeping, TensorTriple(const Tensor&, const OptionalTensor&, Sizes,
+                                                  const OptionalTensor&, const OptionalTensor&,
+                                                  double, bool, double)> {
   static constexpr const char* kName = "_norm_keeping";
   static constexpr bool kDifferentiable = false;
 
@@ -113,7 +115,7 @@ struct NormKeeping
 struct NormBackward
     : Op<NormBackward,
          TensorTriple(const Tensor&, const OptionalTensor&, const Tensor&, const Tensor&,
-                      const OptionalTensor&, double, bool, OptionalDtype, OptionalDtype)> {
+                      const OptionalTensor&, double, bool, OptionalDtype, OptionalDtype, double)> {
   static constexpr const char* kName = "_norm_backward";
 
   template <class... Rest>
@@ -124,7 +126,8 @@ struct NormBackward
   static TensorTriple run(Call& call, const Tensor& grad, const OptionalTensor& addend,
                           const Tensor& input, const Tensor& statistics,
                           const OptionalTensor& weight, double /*epsilon*/, bool centred,
-                          OptionalDtype weight_dtype, OptionalDtype bias_dtype) {
+                          OptionalDtype weight_dtype, OptionalDtype bias_dtype,
+                          double weight_offset) {
     const int64_t dims = input.dim() - statistics.dim() + 1;
     Tensor output = new_tensor(input.sizes(), input.scalar_type());
     const Tensor rows = as_rows(output, dims);
@@ -135,6 +138,7 @@ struct NormBackward
         centred,       {},
         view_of(rows), static_cast<const norm::Statistics*>(kept.const_data_ptr()),
         scale.get(),   addend ? direct.const_data_ptr() : nullptr};
+    args.weight.offset = static_cast<float>(weight_offset);
 
     const auto allocate = [&](OptionalDtype dtype, norm::ParameterGradient& gradient) {
       if (!dtype) return nothing();
@@ -153,11 +157,12 @@ struct NormBackward
 TensorPair forward_of(Context& context, const Norm& norm, VariantName variant) {
   auto [output, sum, statistics] =
       NormKeeping::call(norm.input, norm.residual, norm.shape, norm.weight, norm.bias, norm.epsilon,
-                        norm.centred, variant);
+                        norm.centred, norm.weight_offset, variant);
   context.save_for_backward(
       {norm.residual ? sum : norm.input, statistics, norm.weight.value_or(Tensor())});
   context.saved_data["epsilon"] = norm.epsilon;
   context.saved_data["centred"] = norm.centred;
+  context.saved_data["weight_offset"] = norm.weight_offset;
   if (norm.bias) context.saved_data["bias"] = norm.bias->scalar_type();
   // A model's last sum is not used, and zeros in place of its gradient would have to be read.
   context.set_materialize_grads(false);
@@ -179,9 +184,10 @@ Gradients backward_of(Context& context, const Gradients& grads) {
   if (data.count("bias") != 0 && context.needs_input_grad(given))
     bias_dtype = data["bias"].toScalarType();
 
-  const auto [of_input, of_weight, of_bias] = NormBackward::call(
-      grads[0], addend, saved[0], saved[1], if_defined(saved[2]), data["epsilon"].toDouble(),
-      data["centred"].toBool(), weight_dtype, bias_dtype, saved_variant(context));
+  const auto [of_input, of_weight, of_bias] =
+      NormBackward::call(grads[0], addend, saved[0], saved[1], if_defined(saved[2]),
+                         data["epsilon"].toDouble(), data["centred"].toBool(), weight_dtype,
+                         bias_dtype, data["weight_offset"].toDouble(), saved_variant(context));
   Gradients gradients(grads.size(), of_input);
   gradients.insert(gradients.end(), {Tensor(), weight_dtype ? of_weight : Tensor(),
                                      bias_dtype ? of_bias : Tensor()});
@@ -247,11 +253,11 @@ struct Adding : NormOp<Self, TensorPair, const Tensor&, const Tensor&, Sizes, Re
   }
 };
 
-struct RmsNorm : Plain<RmsNorm, false, const OptionalTensor&, OptionalEps> {
+struct RmsNorm : Plain<RmsNorm, false, const OptionalTensor&, OptionalEps, double> {
   static constexpr const char* kName = "rms_norm";
-  static Norm norm(const Tensor& input, Sizes shape, const OptionalTensor& weight,
-                   OptionalEps eps) {
-    return {input, {}, shape, weight, {}, eps.value_or(kRmsEpsilon), false};
+  static Norm norm(const Tensor& input, Sizes shape, const OptionalTensor& weight, OptionalEps eps,
+                   double weight_offset) {
+    return {input, {}, shape, weight, {}, eps.value_or(kRmsEpsilon), false, weight_offset};
   }
 };
 
@@ -263,7 +269,7 @@ struct LayerNorm : Plain<LayerNorm, true, const OptionalTensor&, const OptionalT
   }
 };
 
-struct AddRmsNorm : Adding<AddRmsNorm, RmsNorm, false, const OptionalTensor&, OptionalEps> {
+struct AddRmsNorm : Adding<AddRmsNorm, RmsNorm, false, const OptionalTensor&, OptionalEps, double> {
   static constexpr const char* kName = "add_rms_norm";
 };
 

@@ -44,7 +44,7 @@ struct Labelling {
 };
 
 void check_rows(Checker& checker, Function function, float smoothing, DType dtype,
-                const Layout& layout) {
+                const Layout& layout, cross_entropy::LogitMap map = {}) {
   const size_t rows = layout.sizes[0];
   const size_t classes = layout.sizes[1];
   const Tensor logits = Tensor::random(dtype, layout, 3);
@@ -53,7 +53,9 @@ void check_rows(Checker& checker, Function function, float smoothing, DType dtyp
   Output losses{Tensor::poisoned(DType::kFloat32, {layout.sizes[0]})};
   Output gradient{Tensor::poisoned(dtype, layout.sizes)};
 
-  const std::vector<double> values = logits.values();
+  std::vector<double> values = logits.values();
+  for (double& x : values)
+    x = map.cap == 0 ? map.scale * x : map.cap * std::tanh(map.scale * x / map.cap);
   std::vector<float> log_sums;
   for (size_t row = 0; row < rows; ++row) {
     const double* x = &values[row * classes];
@@ -73,7 +75,8 @@ void check_rows(Checker& checker, Function function, float smoothing, DType dtyp
                            (static_cast<int64_t>(i) == labelling.targets[row] ? of_target : 0);
       const double rise = of_softmax * std::exp(-surprise);
       loss += share * surprise;
-      gradient.expected.add((rise - share) / kDivisor,
+      const double slope = map.scale * (map.cap == 0 ? 1 : 1 - std::pow(x[i] / map.cap, 2));
+      gradient.expected.add(slope * (rise - share) / kDivisor,
                             kFloatEpsilon * (32 + surprise) * (rise + share));
     }
     losses.expected.add(loss, 32 * kFloatEpsilon * (1 + loss));
@@ -86,7 +89,8 @@ void check_rows(Checker& checker, Function function, float smoothing, DType dtyp
                                   {losses.tensor.view().data},
                                   static_cast<cross_entropy::LogSum*>(kept.view().data),
                                   {},
-                                  static_cast<const cross_entropy::Totals*>(totals.view().data)},
+                                  static_cast<const cross_entropy::Totals*>(totals.view().data),
+                                  map},
                                  function,
                                  {logits.view()},
                                  gradient.tensor.view()};
@@ -147,6 +151,8 @@ void check_cross_entropy(Checker& checker) {
         check_rows(checker, Function::kGradient, smoothing, dtype, layout);
       }
       check_rows(checker, Function::kBoth, 0, dtype, layout);
+      for (const Function function : {Function::kLoss, Function::kGradient, Function::kBoth})
+        check_rows(checker, function, 0, dtype, layout, {0.75F, 2});
     }
     for (const int64_t count : {5, 20011}) {
       check_totals(checker, dtype, count);

@@ -36,7 +36,9 @@ def test_it_gives_the_same_results_and_runs_what_the_docs_say(model_type, any_de
     assert ran == RECORDED["ops"][model_type] if is_recorded else ran
 
 
-@pytest.mark.parametrize("model_type", ["gemma3_text", "phi3", "granite", "cohere", "olmo"])
+@pytest.mark.parametrize(
+    "model_type", ["gemma2", "gemma3_text", "phi3", "granite", "cohere", "olmo"]
+)
 @pytest.mark.parametrize("autocast", [False, True])
 def test_in_16_bits_it_is_as_accurate_as_the_plain_model(model_type, autocast, any_device):
     exact = outcomes(tiny(model_type).to(any_device))
@@ -117,7 +119,9 @@ def edited_after_scaling(x):
     [
         (lambda x: x * 0.3 / 2, True),
         (lambda x: x.float().view(2, -1).view_as(x), True),
-        (lambda x: x.tanh(), False),
+        (lambda x: (x / 3).tanh() * 2, True),
+        (lambda x: x.tanh() * -2, False),
+        (lambda x: x.tanh().tanh(), False),
         (lambda x: x.flip(0), False),
         (lambda x: x.mul_(2), False),
         (lambda x: (x[0].zero_(), x)[1], False),

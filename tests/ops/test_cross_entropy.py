@@ -286,3 +286,25 @@ class TestOnAGpu:
 def test_bad_calls(device, call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(4, 8, device=device), torch.zeros(4, dtype=torch.int64, device=device))
+
+
+@pytest.mark.parametrize(("scale", "cap"), [(0.25, None), (1.0, 3.0), (-2.0, 5.0)])
+def test_scaled_and_capped_logits(scale, cap, device):
+    hidden, weight = (torch.randn(n, 24, device=device, requires_grad=True) for n in (50, 301))
+    target, logits = torch.randint(301, (50,), device=device), F.linear(hidden, weight)
+    mapped = logits * scale if cap is None else cap * torch.tanh(logits * scale / cap)
+    losses = [
+        F.cross_entropy(mapped, target),
+        ws.cross_entropy(logits, target, logit_scale=scale, softcap=cap),
+        ws.linear_cross_entropy(hidden, weight, target, logit_scale=scale, softcap=cap),
+    ]
+    expected, *found = ((x, gradients(x, (hidden, weight), retain_graph=True)) for x in losses)
+    assert_close(found, [expected] * 2)
+
+
+@pytest.mark.parametrize("bad", [{"softcap": 0.0}, {"softcap": -1.0}, {"logit_scale": math.nan}])
+def test_a_cap_or_a_scale_that_makes_no_sense(bad, device):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        ws.cross_entropy(
+            torch.ones(2, 3, device=device), torch.ones(2, device=device).long(), **bad
+        )

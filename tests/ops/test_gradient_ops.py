@@ -60,8 +60,10 @@ def test_cross_entropy(reduction, shape):
 def test_linear_cross_entropy(reduction):
     input, weight, bias = tensors = leaves((2, 5, 4), (7, 4), (7,))
     target = torch.randint(7, (2, 5))
-    arguments = input, weight, target, bias, None, reduction, 3, 0.0, None
-    loss = F.cross_entropy(F.linear(*tensors).mT, target, ignore_index=3, reduction=reduction)
+    arguments = input, weight, target, bias, None, reduction, 3, 0.0, None, 0.5, 2.0
+    loss = F.cross_entropy(
+        2 * (F.linear(*tensors).mT / 4).tanh(), target, ignore_index=3, reduction=reduction
+    )
     grad = torch.randn_like(loss)
     expected = torch.autograd.grad(loss, tensors, grad)
     assert_close(ops._linear_cross_entropy_backward(*arguments, grad, [True] * 3), expected)

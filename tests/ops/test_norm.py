@@ -211,3 +211,12 @@ class TestOnAGpu:
 def test_bad_calls(device, call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(4, 8, device=device))
+
+
+def test_the_weights_offset_is_added_in_float32(device):
+    x = torch.randn(7, 256, device=device).bfloat16().requires_grad_()
+    weight = (torch.randn(256, device=device) / 300).bfloat16().requires_grad_()
+    found = ws.rms_norm(x, 256, weight, 1e-6, weight_offset=1.0)
+    expected = F.rms_norm(x.float(), (256,), 1 + weight.float(), 1e-6).bfloat16()
+    assert (found != expected).float().mean() < 0.01
+    torch.testing.assert_close(gradients(found, (x, weight)), gradients(expected, (x, weight)))

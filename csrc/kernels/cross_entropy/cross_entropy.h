@@ -33,6 +33,14 @@ struct Labels {
   BadIndex* bad_index = nullptr;  // if given, hears of a target that is no class
 };
 
+// What a model does to its logits first: z = scale x, and then cap tanh(z / cap) if there is a cap.
+struct LogitMap {
+  float scale = 1;
+  float cap = 0;
+
+  bool changes_logits() const { return scale != 1 || cap != 0; }
+};
+
 // A row's log-sum-exp as two terms. Beside a large maximum, their sum would lose the second.
 struct alignas(8) LogSum {
   float max;
@@ -55,9 +63,10 @@ struct RowArgs {
   Labels labels;
   PerRow losses;               // written, but not by kGradient
   LogSum* log_sums = nullptr;  // kLoss writes them, if not null
-  // The rest are for a gradient.
+  // These two are for a gradient.
   PerRow upstream;  // the gradient of the result; 1 if null
   const Totals* totals = nullptr;
+  LogitMap logit_map;
 };
 
 struct Args : RowArgs {

@@ -45,6 +45,20 @@ struct WithDistances {
   }
 };
 
+template <int N>
+WS_DEVICE void map_logits(const LogitMap& map, float (&x)[N]) {
+  const float inner = map.cap == 0 ? map.scale : map.scale / map.cap;
+#pragma unroll
+  for (float& logit : x) logit = map.cap == 0 ? logit * inner : map.cap * tanhf(logit * inner);
+}
+
+// The map's derivative, from its result.
+WS_DEVICE float slope_at(const LogitMap& map, float inverse_cap, float mapped) {
+  const float tanh = map.cap == 0 ? 0.0F : mapped * inverse_cap;
+  return map.scale * fmaf(-tanh, tanh, 1.0F);
+}
+
+// Programs that apply the LogitMap are instances of their own, so that the others pay nothing.
 template <class T>
 struct LabelledRow : rows::ProgramOf<Problem, T, 1> {
   using Math = MathFor<T>;
@@ -81,7 +95,7 @@ struct LabelledRow : rows::ProgramOf<Problem, T, 1> {
   }
 };
 
-template <class T, bool Smooth>
+template <class T, bool Smooth, bool Mapped = false>
 struct Loss : LabelledRow<T> {
   using Math = MathFor<T>;
   using Reducer = std::conditional_t<Smooth, WithDistances<Math>, MaxAndExpSum<Math>>;
@@ -89,6 +103,7 @@ struct Loss : LabelledRow<T> {
   using LabelledRow<T>::LabelledRow;
   using LabelledRow<T>::problem;
   static constexpr bool kMaps = false;
+  static_assert(Smooth || !Mapped);
 
   template <int Count, int N>
   WS_DEVICE State push(State state, const rows::Held<Loss, Count, N>& held,
@@ -97,6 +112,7 @@ struct Loss : LabelledRow<T> {
       held.each(places, [&](auto& x, int position) {
         float weights[N];
         rows::read_or<T>(1.0F, problem.labels.weights, position, weights);
+        if constexpr (Mapped) map_logits(problem.logit_map, x[0]);
         state = Reducer::push_all(state, x[0], weights);
       });
       return state;
@@ -108,14 +124,16 @@ struct Loss : LabelledRow<T> {
   WS_DEVICE void record(State state) const {
     const rows::Source& logits = problem.inputs[0];
     const int64_t at = logits.row_start(this->row) + this->label.target * logits.step;
-    const float logit =
-        this->label.is_class() ? to_float(static_cast<const T*>(logits.data)[at]) : 0.0F;
+    float logit[1] = {this->label.is_class() ? to_float(static_cast<const T*>(logits.data)[at])
+                                             : 0.0F};
+    if constexpr (Mapped) map_logits(problem.logit_map, logit);
     const LogSum log_sum{state.max, logf(state.sum)};
-    float loss = this->plain_loss(log_sum, logit);
+    float loss = this->plain_loss(log_sum, logit[0]);
     if constexpr (Smooth) {
       const float smoothing = problem.labels.smoothing;
       const float of_all = fmaf(state.weights, log_sum.rest, state.distances);
-      loss = (1 - smoothing) * loss + smoothing / static_cast<float>(problem.width) * of_all;
+      if (!Mapped || smoothing > 0)
+        loss = (1 - smoothing) * loss + smoothing / static_cast<float>(problem.width) * of_all;
     }
     this->store_loss(loss);
     if (problem.log_sums != nullptr) problem.log_sums[this->row] = log_sum;
@@ -168,13 +186,26 @@ struct GradientMap {
     }
   }
 
+  // The same for logits that have been through the map.
+  template <bool MaySmooth, int N>
+  WS_DEVICE void apply_through(const LogitMap& map, LogSum log_sum, float (&x)[N],
+                               int position) const {
+    const float inverse_cap = 1 / map.cap;
+    float slopes[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) slopes[i] = slope_at(map, inverse_cap, x[i]);
+    apply<MaySmooth>(log_sum, x, position);
+#pragma unroll
+    for (int i = 0; i < N; ++i) x[i] *= slopes[i];
+  }
+
   template <int N>
   WS_DEVICE bool holds_target(int position) const {
     return static_cast<uint32_t>(target - position) < N;
   }
 };
 
-template <class T>
+template <class T, bool Mapped>
 struct Gradient : LabelledRow<T> {
   using Reducer = Sum;
   static constexpr bool kReduces = false;
@@ -185,14 +216,20 @@ struct Gradient : LabelledRow<T> {
       : LabelledRow<T>(problem, row), log_sum(problem.log_sums[row]) {}
 
   WS_DEVICE auto map(float) const {
-    return [gradient = GradientMap<T>(*this), log_sum = log_sum](auto& x, int position) {
-      gradient.template apply</*MaySmooth=*/true>(log_sum, x[0], position);
+    return [gradient = GradientMap<T>(*this), log_sum = log_sum, map = this->problem.logit_map](
+               auto& x, int position) {
+      if constexpr (Mapped) {
+        map_logits(map, x[0]);
+        gradient.template apply_through</*MaySmooth=*/true>(map, log_sum, x[0], position);
+      } else {
+        gradient.template apply</*MaySmooth=*/true>(log_sum, x[0], position);
+      }
     };
   }
 };
 
 // The gradient may overwrite the logits, so the thread that holds the target's stores the loss.
-template <class T>
+template <class T, bool Mapped>
 struct Both : LabelledRow<T> {
   using Reducer = MaxAndExpSum<MathFor<T>>;
   using State = typename Reducer::State;
@@ -205,7 +242,16 @@ struct Both : LabelledRow<T> {
   template <int Count, int N>
   WS_DEVICE State push(State state, const rows::Held<Both, Count, N>& held,
                        const rows::Places<N>& places) const {
-    return this->push_logits(state, held, places);
+    if constexpr (Mapped) {
+      // Pack by pack, since a cap would make the padding count.
+      held.each(places, [&](auto& x, int) {
+        map_logits(this->problem.logit_map, x[0]);
+        state = Reducer::push_all(state, x[0]);
+      });
+      return state;
+    } else {
+      return this->push_logits(state, held, places);
+    }
   }
 
   WS_DEVICE void record(State) const {
@@ -214,13 +260,19 @@ struct Both : LabelledRow<T> {
 
   template <int N>
   WS_DEVICE void map_pack(LogSum log_sum, float (&x)[N], int position) const {
+    if constexpr (Mapped) map_logits(this->problem.logit_map, x);
     if (gradient.template holds_target<N>(position)) {
       float logit = x[0];
 #pragma unroll
       for (int i = 1; i < N; ++i) logit = position + i == gradient.target ? x[i] : logit;
       this->store_loss(this->plain_loss(log_sum, logit));
     }
-    gradient.template apply</*MaySmooth=*/false>(log_sum, x, position);
+    if constexpr (Mapped) {
+      gradient.template apply_through</*MaySmooth=*/false>(this->problem.logit_map, log_sum, x,
+                                                           position);
+    } else {
+      gradient.template apply</*MaySmooth=*/false>(log_sum, x, position);
+    }
   }
 
   WS_DEVICE auto map(State state) const {
@@ -235,15 +287,19 @@ template <class Body>
 Status dispatch_loss(const Plan& plan, Body&& body) {
   return dispatch_floating(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
+    if (plan.problem.logit_map.changes_logits()) return body(Tag<Loss<T, true, true>>{});
     return plan.problem.labels.smoothing > 0 ? body(Tag<Loss<T, true>>{})
                                              : body(Tag<Loss<T, false>>{});
   });
 }
 
-template <template <class> class Program, class Body>
+template <template <class, bool> class Program, class Body>
 Status dispatch(const Plan& plan, Body&& body) {
-  return dispatch_floating(
-      plan.dtype, [&](auto tag) { return body(Tag<Program<typename decltype(tag)::Type>>{}); });
+  return dispatch_floating(plan.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    return plan.problem.logit_map.changes_logits() ? body(Tag<Program<T, true>>{})
+                                                   : body(Tag<Program<T, false>>{});
+  });
 }
 
 }  // namespace warpsmith::cross_entropy

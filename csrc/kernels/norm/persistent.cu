@@ -82,7 +82,7 @@ struct SharedWeights {
   WS_DEVICE void fill(const rows::Parameter& weight) const {
     for (int pack = threadIdx.x; pack < packs; pack += blockDim.x) {
       float values[N];
-      rows::read_or<T>(1.0F, weight, pack * N, values);
+      rows::read_scale<T>(weight, pack * N, values);
 #pragma unroll
       for (int i = 0; i < N / 4; ++i) {
         vectors[i * packs + pack] = narrow<float>(reinterpret_cast<float (&)[4]>(values[4 * i]));

@@ -72,8 +72,10 @@ struct Forward : rows::ProgramOf<Problem, T, Inputs> {
       if (N == kVectorWidth<T> && problem.vector_parameters) {
         widen(load_pack<N>(static_cast<const T*>(problem.weight.data) + position), weight);
         if (Centred) widen(load_pack<N>(static_cast<const T*>(problem.bias.data) + position), bias);
+#pragma unroll
+        for (float& value : weight) value = Centred ? value : value + problem.weight.offset;
       } else {
-        rows::read_or<T>(1.0F, problem.weight, position, weight);
+        rows::read_scale<T>(problem.weight, position, weight);
         if (Centred) rows::read_or<T>(0.0F, problem.bias, position, bias);
       }
       if constexpr (Inputs == 2) {
@@ -131,7 +133,7 @@ struct Backward : rows::ProgramOf<GradientProblem, T, 2> {
                         const rows::Places<N>& places) const {
     held.each(places, [&](auto& x, int position) {
       float weight[N];
-      rows::read_or<T>(1.0F, problem.weight, position, weight);
+      rows::read_scale<T>(problem.weight, position, weight);
       float2 sums = Reducer::identity();
 #pragma unroll
       for (int i = 0; i < N; ++i)
@@ -147,7 +149,7 @@ struct Backward : rows::ProgramOf<GradientProblem, T, 2> {
   WS_DEVICE void map_pack(float2 means, float (&x)[2][N], int position) const {
     float weight[N];
     float direct[N];
-    rows::read_or<T>(1.0F, problem.weight, position, weight);
+    rows::read_scale<T>(problem.weight, position, weight);
     rows::read_or<T>(0.0F, {addend.data}, position, direct);
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -38,4 +38,12 @@ WS_DEVICE void read_or(float absent, const Parameter& parameter, int position, f
   for (int i = 0; i < N; ++i) values[i] = absent;
 }
 
+// A norm's scale: its weight, or ones, and the offset.
+template <class T, int N>
+WS_DEVICE void read_scale(const Parameter& weight, int position, float (&values)[N]) {
+  read_or<T>(1.0F, weight, position, values);
+#pragma unroll
+  for (float& value : values) value += weight.offset;
+}
+
 }  // namespace warpsmith::rows

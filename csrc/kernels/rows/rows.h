@@ -41,6 +41,7 @@ struct Source {
 struct Parameter {
   const void* data = nullptr;
   bool is_float32 = false;
+  float offset = 0;  // a norm adds it to its weight, in float32
 };
 
 struct Problem {

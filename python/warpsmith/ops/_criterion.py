@@ -1,5 +1,6 @@
 """What the two losses share: their targets and options, checked, and the formulas in PyTorch."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,6 +23,27 @@ class Criterion(NamedTuple):
     reduction: str
     smoothing: float
     dtype: torch.dtype | None = None
+    logit_scale: float = 1.0
+    softcap: float | None = None
+
+    def mapped(self, logits: Tensor) -> Tensor:
+        """Scaled, and then capped."""
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+
+    def _check_map(self) -> None:
+        _checks.number("logit_scale", self.logit_scale)
+        if not -math.inf < self.logit_scale < math.inf:
+            raise BadArgument(
+                ValueError, "logit_scale", f"is {self.logit_scale}", "a finite number"
+            )
+        if self.softcap is not None:
+            _checks.number("softcap", self.softcap)
+            if not 0 < self.softcap < math.inf:
+                raise BadArgument(
+                    ValueError, "softcap", f"is {self.softcap}", "above 0 and finite, or None"
+                )
 
     def describe(self, input: Tensor, logits: Sequence[int], dim: int) -> Output:
         """For logits of that shape, with their classes along `dim`."""
@@ -35,6 +57,7 @@ class Criterion(NamedTuple):
         _checks.number("label_smoothing", self.smoothing)
         if not 0 <= self.smoothing <= 1:
             raise BadArgument(RuntimeError, "label_smoothing", f"is {self.smoothing}", "0 to 1")
+        self._check_map()
         if self.weight is not None:
             _checks.beside(input, "weight", self.weight, promotes=True)
             _checks.floating("weight", self.weight.dtype)
@@ -68,7 +91,7 @@ class Criterion(NamedTuple):
 
     def as_pytorch(self, logits: Tensor) -> Tensor:
         """With the classes in dimension 1."""
-        logits = logits.to(self.dtype or logits.dtype)
+        logits = self.mapped(logits.to(self.dtype or logits.dtype))
         keeps_weight = self.weight is None or _checks.is_autocast(logits)
         return F.cross_entropy(
             logits,
@@ -110,17 +133,21 @@ class Criterion(NamedTuple):
         return torch.stack([divisor, classes.sum()])
 
     def gradient_terms(self, logits: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits' gradient is the first less the second. The classes are last."""
+        """The mapped logits' gradient is the first less the second. The classes are last."""
         classes, own, divisor = self._weights(logits)
         target = self.target.long().unsqueeze(-1)
         scale = (grad / divisor).unsqueeze(-1).where(target != self.ignore_index, 0)
         of_target = scale * (1 - self.smoothing) * own.unsqueeze(-1)
         of_weight = scale * self.smoothing / logits.shape[-1]
         is_target = target == torch.arange(logits.shape[-1], device=logits.device)
-        softmax = logits.softmax(-1, dtype=classes.dtype)
+        softmax = self.mapped(logits.to(classes.dtype)).softmax(-1)
         return (
             of_target + of_weight * classes.sum()
         ) * softmax, of_target * is_target + of_weight * classes
 
     def gradient(self, logits: Tensor, grad: Tensor) -> Tensor:
-        return torch.sub(*self.gradient_terms(logits, grad)).to(logits.dtype)
+        gradient = torch.sub(*self.gradient_terms(logits, grad))
+        if self.softcap is not None:
+            tanh = self.mapped(logits.to(gradient.dtype)) / self.softcap
+            gradient = gradient * (1 - tanh.square())
+        return (gradient if self.logit_scale == 1 else gradient * self.logit_scale).to(logits.dtype)

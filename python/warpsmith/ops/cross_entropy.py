@@ -50,11 +50,24 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     dtype: torch.dtype | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """As `F.cross_entropy`. `dtype=torch.float32` widens 16-bit logits without a copy."""
+    """As `F.cross_entropy`. `dtype=torch.float32` widens 16-bit logits without a copy. The logits
+    are first multiplied by `logit_scale`, and then become `softcap * tanh(logits / softcap)`.
+    """
     return CROSS_ENTROPY.call(
-        input, target, weight, ignore_index, reduction, label_smoothing, dtype, variant
+        input,
+        target,
+        weight,
+        ignore_index,
+        reduction,
+        label_smoothing,
+        dtype,
+        logit_scale,
+        softcap,
+        variant,
     )
 
 
@@ -77,6 +90,7 @@ def _describe_keeping(input: Tensor, target: Tensor, *rest: Any) -> list[Output]
 def _keeping(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """A row's log-sum-exp is one 64-bit word, as cross_entropy.h's LogSum."""
     criterion, logits = Criterion(*arguments), input.movedim(class_dim(input), -1).float()
+    logits = criterion.mapped(logits)
     largest = logits.amax(-1)
     terms = torch.stack([largest, (logits - largest.unsqueeze(-1)).logsumexp(-1)], -1)
     return (
@@ -104,14 +118,14 @@ def _backward(
     *options: Any,
 ) -> Tensor:
     dim = class_dim(input)
-    return (
-        Criterion(target, weight, *options).gradient(input.movedim(dim, -1), grad).movedim(-1, dim)
-    )
+    criterion = Criterion(target, weight, *options[:3], None, *options[3:])  # type: ignore[call-arg]
+    return criterion.gradient(input.movedim(dim, -1), grad).movedim(-1, dim)
 
 
 _PARAMETERS = (
     "(Tensor input, Tensor target, Tensor? weight=None, *, int ignore_index=-100,"
-    ' str reduction="mean", float label_smoothing=0.0, ScalarType? dtype=None, str? variant=None)'
+    ' str reduction="mean", float label_smoothing=0.0, ScalarType? dtype=None,'
+    " float logit_scale=1.0, float? softcap=None, str? variant=None)"
 )
 CROSS_ENTROPY = Op(
     f"cross_entropy{_PARAMETERS} -> Tensor",
@@ -128,8 +142,8 @@ Op(
 )
 Op(
     "_cross_entropy_backward(Tensor grad, Tensor input, Tensor target, Tensor? weight,"
-    " Tensor log_sums, Tensor totals, int ignore_index, str reduction, float label_smoothing, *,"
-    " str? variant=None) -> Tensor",
+    " Tensor log_sums, Tensor totals, int ignore_index, str reduction, float label_smoothing,"
+    " float logit_scale=1.0, float? softcap=None, *, str? variant=None) -> Tensor",
     _describe_backward,
     _backward,
     VARIANTS,

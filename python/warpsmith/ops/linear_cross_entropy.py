@@ -42,11 +42,14 @@ def linear_cross_entropy(
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
     dtype: torch.dtype | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
     variant: str | None = None,
 ) -> Tensor:
     """The cross entropy of `input @ linear_weight.T + linear_bias`, in chunks of rows.
 
     `input` is `[..., hidden]` and `target` is `[...]`, not shifted. None ignores -100.
+    `logit_scale` and `softcap` are as in `cross_entropy`.
     """
     if isinstance(linear_weight, Tensor) and linear_weight.dim() > 2:
         return cross_entropy(
@@ -57,6 +60,8 @@ def linear_cross_entropy(
             reduction=reduction,
             label_smoothing=label_smoothing,
             dtype=dtype,
+            logit_scale=logit_scale,
+            softcap=softcap,
             variant=variant,
         )
     return LINEAR_CROSS_ENTROPY.call(
@@ -69,6 +74,8 @@ def linear_cross_entropy(
         ignore_index,
         label_smoothing,
         dtype,
+        logit_scale,
+        softcap,
         variant,
     )
 
@@ -97,11 +104,20 @@ class Head(NamedTuple):
     ignore_index: int | None
     smoothing: float
     dtype: torch.dtype | None
+    logit_scale: float
+    softcap: float | None
 
     def criterion(self) -> Criterion:
         ignored = DEFAULT_IGNORE_INDEX if self.ignore_index is None else self.ignore_index
         return Criterion(
-            self.target, self.weight, ignored, self.reduction, self.smoothing, self.dtype
+            self.target,
+            self.weight,
+            ignored,
+            self.reduction,
+            self.smoothing,
+            self.dtype,
+            self.logit_scale,
+            self.softcap,
         )
 
     def describe(self) -> Output:
@@ -216,12 +232,13 @@ def _keeping(*arguments: Any) -> tuple[Tensor, ...]:
 _TENSORS = "Tensor input, Tensor linear_weight, Tensor target"
 _EVERY_PARAMETER = (
     f"{_TENSORS}, Tensor? linear_bias, Tensor? weight, str reduction, int? ignore_index,"
-    " float label_smoothing, ScalarType? dtype"
+    " float label_smoothing, ScalarType? dtype, float logit_scale, float? softcap"
 )
 LINEAR_CROSS_ENTROPY = Op(
     f"linear_cross_entropy({_TENSORS}, Tensor? linear_bias=None, Tensor? weight=None, *,"
     ' str reduction="mean", int? ignore_index=None, float label_smoothing=0.0,'
-    " ScalarType? dtype=None, str? variant=None) -> Tensor",
+    " ScalarType? dtype=None, float logit_scale=1.0, float? softcap=None, str? variant=None)"
+    " -> Tensor",
     lambda *arguments: Head(*arguments).describe(),
     lambda *arguments: Head(*arguments).loss(),
     _VARIANTS,

@@ -34,10 +34,13 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
+    weight_offset: float = 0.0,
     variant: str | None = None,
 ) -> Tensor:
-    """As `F.rms_norm`. The weight may be float32 beside a 16-bit input."""
-    return RMS_NORM.call(input, _listed(normalized_shape), weight, eps, variant)
+    """As `F.rms_norm`, but the scale is `weight_offset + weight`, added in float32. The weight may
+    be float32 beside a 16-bit input.
+    """
+    return RMS_NORM.call(input, _listed(normalized_shape), weight, eps, weight_offset, variant)
 
 
 def layer_norm(
@@ -60,10 +63,13 @@ def add_rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
+    weight_offset: float = 0.0,
     variant: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(input + residual)` and that sum, in one kernel."""
-    return ADD_RMS_NORM.call(input, residual, _listed(normalized_shape), weight, eps, variant)
+    return ADD_RMS_NORM.call(
+        input, residual, _listed(normalized_shape), weight, eps, weight_offset, variant
+    )
 
 
 def add_layer_norm(
@@ -95,6 +101,11 @@ def normalised(
     return (rows - mean) * inverse_deviation, mean, inverse_deviation
 
 
+def _scale(weight: Tensor | None, offset: float, input: Tensor, shape: Sequence[int]) -> Tensor:
+    wide = torch.promote_types(input.dtype, torch.float32)
+    return (input.new_ones(shape) if weight is None else weight).to(wide) + offset
+
+
 class _Norm(NamedTuple):
     """A call of any of the four."""
 
@@ -105,6 +116,7 @@ class _Norm(NamedTuple):
     bias: Tensor | None
     eps: float | None
     centred: bool
+    weight_offset: float = 0.0
 
     def name(self) -> str:
         return "add_" * (self.residual is not None) + ("layer" if self.centred else "rms") + "_norm"
@@ -135,12 +147,15 @@ class _Norm(NamedTuple):
                     raise _checks.bad_shape(name, parameter, f"`normalized_shape`, {shape}")
         if self.eps is not None or self.centred:
             _checks.number("eps", self.eps)
+        _checks.number("weight_offset", self.weight_offset)
         return Output(sizes, dtype)
 
     def reference(self) -> tuple[Tensor, Tensor]:
         total = self.input if self.residual is None else self.input + self.residual
         function: Any = F.layer_norm if self.centred else F.rms_norm
         parameters = [self.weight, self.bias][: 1 + self.centred]
+        if self.weight_offset:
+            parameters = [_scale(self.weight, self.weight_offset, total, self.shape)]
         if all(p is None or p.dtype == total.dtype for p in parameters):
             return function(total, self.shape, *parameters, self.eps), total
         # PyTorch's kernels want one dtype.
@@ -153,8 +168,10 @@ class _Norm(NamedTuple):
         return output if stays_wide else output.to(total.dtype), total
 
 
-def _rms(input: Tensor, shape: Any, weight: Any, eps: Any, residual: Any = None) -> _Norm:
-    return _Norm(input, residual, shape, weight, None, eps, False)
+def _rms(
+    input: Tensor, shape: Any, weight: Any, eps: Any, offset: Any, residual: Any = None
+) -> _Norm:
+    return _Norm(input, residual, shape, weight, None, eps, False, offset)
 
 
 def _layer(
@@ -170,7 +187,7 @@ def _register(name: str, parameters: str, norm: Any) -> tuple[Op, Op]:
         _checks.tensor("residual", residual)
         return [norm(input, *rest, residual).describe()] * 2
 
-    rest = f"SymInt[] normalized_shape, Tensor? weight=None, {parameters}, *, str? variant=None)"
+    rest = f"SymInt[] normalized_shape, Tensor? weight=None, {parameters}, str? variant=None)"
     alone = Op(
         f"{name}(Tensor input, {rest} -> Tensor",
         lambda *arguments: norm(*arguments).describe(),
@@ -186,8 +203,10 @@ def _register(name: str, parameters: str, norm: Any) -> tuple[Op, Op]:
     return alone, adding
 
 
-RMS_NORM, ADD_RMS_NORM = _register("rms_norm", "float? eps=None", _rms)
-LAYER_NORM, ADD_LAYER_NORM = _register("layer_norm", "Tensor? bias=None, float eps=1e-05", _layer)
+RMS_NORM, ADD_RMS_NORM = _register("rms_norm", "float? eps=None, *, float weight_offset=0.0", _rms)
+LAYER_NORM, ADD_LAYER_NORM = _register(
+    "layer_norm", "Tensor? bias=None, float eps=1e-05, *", _layer
+)
 
 
 def _describe_keeping(*arguments: Any) -> list[Output]:
@@ -211,7 +230,7 @@ def _describe_backward(
     _grad: Tensor, _addend: Any, input: Tensor, statistics: Tensor, *rest: Any
 ) -> list[Output]:
     shape = input.shape[statistics.dim() - 1 :]
-    parameters = (NOTHING if dtype is None else Output(shape, dtype) for dtype in rest[-2:])
+    parameters = (NOTHING if dtype is None else Output(shape, dtype) for dtype in rest[-3:-1])
     return [Output(input.shape, input.dtype), *parameters]
 
 
@@ -223,12 +242,16 @@ def _backward(
     weight: Tensor | None,
     eps: float,
     centred: bool,
-    *dtypes: torch.dtype | None,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+    weight_offset: float,
 ) -> tuple[Tensor, ...]:
     """The kept statistics have no history, which a second derivative needs."""
     batch = statistics.dim() - 1
     normed, _, inverse_deviation = normalised(input, input.dim() - batch, eps, centred)
     rows = grad.flatten(batch).to(normed.dtype)
+    if weight_offset:
+        weight = _scale(weight, weight_offset, input, input.shape[batch:])
     scaled = rows if weight is None else rows * weight.flatten()
     inner = scaled - normed * (scaled * normed).mean(-1, keepdim=True)
     inner = inner - scaled.mean(-1, keepdim=True) if centred else inner
@@ -237,14 +260,15 @@ def _backward(
         NOTHING.empty(input.device)
         if dtype is None
         else terms.sum_to_size(terms.shape[-1]).reshape(input.shape[batch:]).to(dtype)
-        for terms, dtype in zip((rows * normed, rows), dtypes, strict=True)
+        for terms, dtype in zip((rows * normed, rows), (weight_dtype, bias_dtype), strict=True)
     )
     return (of_input if addend is None else of_input + addend).to(input.dtype), *of_parameters
 
 
 Op(
     "_norm_keeping(Tensor input, Tensor? residual, SymInt[] normalized_shape, Tensor? weight,"
-    " Tensor? bias, float eps, bool centred, *, str? variant=None) -> (Tensor, Tensor, Tensor)",
+    " Tensor? bias, float eps, bool centred, float weight_offset=0.0, *, str? variant=None)"
+    " -> (Tensor, Tensor, Tensor)",
     _describe_keeping,
     _keeping,
     _VARIANTS,
@@ -252,8 +276,8 @@ Op(
 )
 Op(
     "_norm_backward(Tensor grad, Tensor? addend, Tensor input, Tensor statistics, Tensor? weight,"
-    " float eps, bool centred, ScalarType? weight_dtype, ScalarType? bias_dtype, *,"
-    " str? variant=None) -> (Tensor, Tensor, Tensor)",
+    " float eps, bool centred, ScalarType? weight_dtype, ScalarType? bias_dtype,"
+    " float weight_offset=0.0, *, str? variant=None) -> (Tensor, Tensor, Tensor)",
     _describe_backward,
     _backward,
     _GRADIENT_VARIANTS,

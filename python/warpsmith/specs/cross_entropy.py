@@ -86,7 +86,17 @@ def _criterion(call: Evidence, target: Tensor, weights: Sequence[Tensor]) -> Cri
         option("ignore_index", DEFAULT_IGNORE_INDEX),
         option("reduction", "mean"),
         option("label_smoothing", 0.0),
+        None,
+        option("logit_scale", 1.0),
+        option("softcap"),
     )
+
+
+def _mapped_error(logits: Tensor, criterion: Criterion, error: Tensor | float) -> Tensor | float:
+    """Of the logits once they are scaled and capped, if they were off by `error`."""
+    if (criterion.logit_scale, criterion.softcap) == (1, None):
+        return error
+    return abs(criterion.logit_scale) * error + 8 * EPS32 * criterion.mapped(logits).abs().max()
 
 
 def _loss_floor(call: Evidence, criterion: Criterion, error: Tensor | float) -> Tensor:
@@ -103,10 +113,18 @@ def _logits_floor(
 ) -> tuple[Tensor, Tensor]:
     """The error of the logits' gradient, and the size of its two terms."""
     of_softmax, rest = (term.abs_() for term in criterion.gradient_terms(logits, grad))
-    exponent = logits.log_softmax(-1).clamp_(min=-200).neg_().add_(32).mul_(EPS32)
-    return exponent.add_(error).mul_(of_softmax).add_(rest, alpha=32 * EPS32).add_(
-        _TINY
-    ), rest.add_(of_softmax)
+    exponent = criterion.mapped(logits).log_softmax(-1).clamp_(min=-200).neg_().add_(32).mul_(EPS32)
+    error = _mapped_error(logits, criterion, error)
+    floor = exponent.add_(error).mul_(of_softmax).add_(rest, alpha=32 * EPS32)
+    sizes, scale = rest.add_(of_softmax), abs(criterion.logit_scale)
+    if criterion.softcap is not None:  # the slope is 1 less a square
+        floor.add_(sizes * (2 * error / criterion.softcap + 4 * EPS32))
+    return floor.mul_(scale).add_(_TINY), sizes.mul_(scale)
+
+
+def _floor(call: Evidence) -> Tensor:
+    criterion = _criterion(call, call.inputs[1], call.inputs[2:])
+    return _loss_floor(call, criterion, _mapped_error(call.inputs[0], criterion, 0))
 
 
 def _grad_floors(call: Evidence) -> list[Tensor]:
@@ -130,9 +148,9 @@ def _head_parts(call: Evidence) -> tuple[Tensor, Tensor, Criterion, Tensor]:
 
 
 def _head_floor(call: Evidence) -> Tensor:
-    _, _, criterion, error = _head_parts(call)
+    _, logits, criterion, error = _head_parts(call)
     error = error.view(call.output.shape) if criterion.reduction == "none" else error.mean()
-    return _loss_floor(call, criterion, error)
+    return _loss_floor(call, criterion, _mapped_error(logits, criterion, error))
 
 
 def _head_grad_floors(call: Evidence) -> list[Tensor]:
@@ -165,6 +183,9 @@ _SAMPLES = [
     Labelled((3, 50257), weighted=True, label_smoothing=0.1),
     Labelled((2, 21, 5, 33), weighted=True, reduction="none"),
     Labelled((2, 600, 40), label_smoothing=0.1),
+    Labelled((70, 5), softcap=2.0),
+    Labelled((37, 197), weighted=True, label_smoothing=0.1, logit_scale=-0.5),
+    Labelled((3, 8200), reduction="none", dtype=torch.float32, logit_scale=3.0, softcap=5.0),
 ]
 _HEAD_SAMPLES = [
     Projected((), 8, 5),
@@ -176,6 +197,9 @@ _HEAD_SAMPLES = [
     Projected((130,), 128, 8, 2, label_smoothing=0.1),
     Projected((5,), 16, 9001, 2),
     Projected((3,), 8, 50257),
+    Projected((37,), 64, 203, 1, softcap=2.0),
+    Projected((9,), 16, 1000, reduction="none", logit_scale=0.25),
+    Projected((3,), 8, 50257, dtype=torch.float32, logit_scale=2.0, softcap=30.0),
 ]
 _VOCABULARY = Labelled((4096, 128256), dtype=torch.float32)
 
@@ -192,9 +216,7 @@ FAMILY = Family(
             cross_entropy,
             _SAMPLES,
             flops_per_element=4,
-            floor=lambda call: _loss_floor(
-                call, _criterion(call, call.inputs[1], call.inputs[2:]), 0
-            ),
+            floor=_floor,
             grad_floors=_grad_floors,
             row_dim=lambda _: None,
             constants=frozenset(["target", "weight"]),

@@ -19,13 +19,16 @@ _EPS = 1e-5
 class Normed(Sample):
     """A call of the norm `name` over the last `dims` dimensions, with its first `parameters`."""
 
-    def __init__(self, name: str, shape: Shape, dims: int = 1, parameters: int = 2) -> None:
+    def __init__(
+        self, name: str, shape: Shape, dims: int = 1, parameters: int = 2, **options: Any
+    ) -> None:
         inputs = [shape] * (2 if name.startswith("add_") else 1)
         given = [shape[-dims:]] * min(parameters, 2 if "layer" in name else 1)
-        super().__init__(*inputs, *given, normalized_shape=shape[-dims:], eps=_EPS)
+        super().__init__(*inputs, *given, normalized_shape=shape[-dims:], eps=_EPS, **options)
         self._remark = f" over {dims}" * (dims > 1) + f" with {parameters} parameters" * (
             parameters < 2
         )
+        self._remark += "".join(f" {name}={value}" for name, value in options.items())
 
     def __repr__(self) -> str:
         return "x".join(map(str, self.shapes[0])) + self._remark
@@ -44,6 +47,7 @@ class _Bounds(NamedTuple):
         normed, mean, inverse = norm.normalised(total, dims, call.options["eps"], self.centred)
         weights = call.inputs[self.inputs : self.inputs + 1]
         weight = weights[0].flatten().abs() if weights else total.new_ones(())
+        weight = weight + abs(call.options.get("weight_offset", 0))
         # The mean is rounded in proportion to itself, however small the deviation.
         return normed.abs() + self.centred, EPS32 * (8 + 4 * mean.abs() * inverse), inverse, weight
 
@@ -100,6 +104,10 @@ def _spec(op: Op, function: Callable[..., Any]) -> Spec:
         Normed(op.name, (9, 72), parameters=0),
     ]
     samples += [Normed(op.name, (9, 520), parameters=1)]
+    if "rms" in op.name:
+        shapes = (200, 27), (37, 1152), (3, 3001), (2, 50257)
+        samples += [Normed(op.name, shape, weight_offset=1.0) for shape in shapes]
+        samples += [Normed(op.name, (9, 72), parameters=0, weight_offset=-0.5)]
     kind = _AddingSpec if adds else Spec
     return kind(op, function, samples, 8, bounds.of_outputs, bounds.of_gradients)
 

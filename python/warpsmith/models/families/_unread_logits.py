@@ -1,10 +1,9 @@
 """The logits of a pass whose loss was fused. They are computed only if someone reads them."""
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +17,7 @@ from ...ops.matmul import linear
 from .._deferred import DeferredTensor
 
 _PLAIN_STEPS = tuple(
-    f"{name}Backward" for name in ("View", "UnsafeView", "Alias", "ToCopy", "Mul", "Div")
+    f"{name}Backward" for name in ("View", "UnsafeView", "Alias", "ToCopy", "Mul", "Div", "Tanh")
 )
 
 
@@ -27,18 +26,36 @@ def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return linear(hidden, weight, bias)
 
 
-class _Once:
-    """Values that are computed at their first use. Until then, `factors` may say what they are."""
+class _Recipe(NamedTuple):
+    """Logits as `scale * linear(hidden, weight, bias)`, or as `cap * tanh` of that."""
 
-    def __init__(self, compute: Any, factors: tuple[Any, ...] | None) -> None:
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def times(self, factor: float) -> "_Recipe | None":
+        if self.cap is None:
+            return self._replace(scale=self.scale * factor)
+        return self._replace(cap=self.cap * factor) if factor > 0 else None
+
+    def tanh(self) -> "_Recipe | None":
+        return self._replace(cap=1.0) if self.cap is None else None
+
+
+class _Once:
+    """Values that are computed at their first use. Until then, `recipe` may say what they are."""
+
+    def __init__(self, compute: Any, recipe: _Recipe | None) -> None:
         self._compute, self._values = compute, None
-        self.factors = factors  # hidden states, weight, bias, and a scale
+        self.recipe = recipe
         self.derived: weakref.WeakSet[_Once] = weakref.WeakSet()
 
     def read(self) -> Any:
         if self._values is None:
             with torch.inference_mode(False), torch.no_grad():
-                self._values, self._compute, self.factors = self._compute(), None, None
+                self._values, self._compute, self.recipe = self._compute(), None, None
         return self._values
 
     def kept(self) -> Any:
@@ -48,7 +65,7 @@ class _Once:
 
 
 def _follows_from_head(logits: Tensor, factors: Sequence[Any]) -> bool:
-    """Whether its gradient would reach the head by views, casts and scales alone."""
+    """Whether its gradient would reach the head by views, casts, scales and caps alone."""
     node: Any = logits.grad_fn
     if node is None:
         tracked = any(isinstance(x, Tensor) and x.requires_grad for x in factors)
@@ -59,18 +76,17 @@ def _follows_from_head(logits: Tensor, factors: Sequence[Any]) -> bool:
 
 
 def _cross_entropy(input: Any, target: Tensor, **options: Any) -> Tensor | None:
-    """From the factors, if `input` is all of their product, as rows."""
-    if not isinstance(input, _Logits) or input.source.factors is None:
+    """From the recipe, if `input` is all of its logits, as rows."""
+    if not isinstance(input, _Logits) or input.source.recipe is None:
         return None
-    hidden, weight, bias, scale = input.source.factors
+    hidden, weight, bias, scale, cap = input.source.recipe
     is_whole = input.shape == (hidden.shape[:-1].numel(), len(weight)) and input.is_contiguous()
     is_legacy = (options.pop("size_average"), options.pop("reduce")) != (None, None)
     if is_legacy or target.is_floating_point() or not is_whole:
         return None
     if not _follows_from_head(input, (hidden, weight, bias)):
         return None
-    if scale != 1:
-        hidden, bias = hidden * scale, None if bias is None else bias * scale
+    options |= {"logit_scale": scale * (cap or 1), "softcap": cap}
     dtype = torch.float32 if _checks.is_autocast(hidden) else input.dtype
     with torch.autocast(hidden.device.type, enabled=False):
         return linear_cross_entropy(
@@ -80,19 +96,24 @@ def _cross_entropy(input: Any, target: Tensor, **options: Any) -> Tensor | None:
 
 class _Logits(DeferredTensor):
     """DDP, FSDP and mixed precision walk an output's tensors, which must not count as reading.
-    Nor does a model's scaling of them, or its loss.
+    Nor does a model's scaling or capping of them, or its loss.
     """
 
     source: _Once
     plain: Tensor | None = None
 
-    def _derived(self, dtype: torch.dtype, scale: float, change: Callable[[Tensor], Tensor]) -> Any:
-        original, factors = self.detach(), self.source.factors
-        shape = None if factors is None else (*factors[0].shape[:-1], len(factors[1]))
-        is_whole = shape and self.is_contiguous() and self.numel() == math.prod(shape)
+    def _derived(
+        self,
+        dtype: torch.dtype,
+        of_recipe: Callable[[_Recipe], _Recipe | None],
+        of_values: Callable[[Tensor], Tensor],
+    ) -> Any:
+        original: Any = self.detach()
+        recipe = self.source.recipe
+        is_whole = recipe and self.numel() == recipe.hidden.shape[:-1].numel() * len(recipe.weight)
         source = _Once(
-            lambda: change(original.computed().contiguous()),  # type: ignore[attr-defined]
-            (*factors[:3], factors[3] * scale) if factors and is_whole else None,
+            lambda: of_values(original.computed().contiguous()),
+            of_recipe(recipe) if recipe and is_whole and self.is_contiguous() else None,
         )
         self.source.derived.add(source)
         return self.like(torch.empty(self.shape, dtype=dtype, device="meta"), self.device, source)
@@ -113,15 +134,19 @@ class _Logits(DeferredTensor):
     ) -> Any:
         aten = torch.ops.aten
         if func is aten._to_copy.default and kwargs == {"dtype": torch.float32}:
-            return args[0]._derived(torch.float32, 1, Tensor.float)
+            return args[0]._derived(torch.float32, lambda recipe: recipe, Tensor.float)
         if func in (aten.mul.Tensor, aten.div.Tensor) and type(args[1]) in (int, float) and args[1]:
             scale = args[1] if func is aten.mul.Tensor else 1 / args[1]
-            return args[0]._derived(args[0].dtype, scale, lambda x: func(x, args[1]))
+            return args[0]._derived(
+                args[0].dtype, lambda x: x.times(scale), lambda x: func(x, args[1])
+            )
+        if func is aten.tanh.default:
+            return args[0]._derived(args[0].dtype, _Recipe.tanh, Tensor.tanh)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def is_unread(logits: Any) -> bool:
-    return logits.source.factors is not None
+    return logits.source.recipe is not None
 
 
 class _Defer(torch.autograd.Function):
@@ -131,7 +156,7 @@ class _Defer(torch.autograd.Function):
         context.save_for_backward(hidden, weight)
         shape = (*hidden.shape[:-1], len(weight))
         model = torch.empty(shape, dtype=hidden.dtype, device="meta")
-        source = _Once(lambda: _product(hidden, weight, bias), (hidden, weight, bias, 1))
+        source = _Once(lambda: _product(hidden, weight, bias), _Recipe(hidden, weight, bias))
         return _Logits.like(model, hidden.device, source)
 
     @staticmethod

@@ -33,13 +33,14 @@ class Norm(NamedTuple):
         input = input.to(torch.promote_types(input.dtype, self.dtype))
         weight = None if self.weight is None else getattr(module, self.weight)
         bias = None if self.bias is None else getattr(module, self.bias)
-        if self.offset or any(x is not None and x.dtype != input.dtype for x in (weight, bias)):
-            wide = torch.promote_types(input.dtype, torch.float32)
-            weight, bias = (None if x is None else x.to(wide) for x in (weight, bias))
-            weight = weight + self.offset if weight is not None and self.offset else weight
-        if self.centres:
-            return layer_norm(input, input.shape[-1:], weight, bias, self.eps).to(self.dtype)
-        return rms_norm(input, input.shape[-1:], weight, self.eps).to(self.dtype)
+        if not self.centres:
+            shape = input.shape[-1:]
+            return rms_norm(input, shape, weight, self.eps, weight_offset=self.offset).to(
+                self.dtype
+            )
+        if weight is not None and self.offset:
+            weight = weight.to(torch.promote_types(weight.dtype, torch.float32)) + self.offset
+        return layer_norm(input, input.shape[-1:], weight, bias, self.eps).to(self.dtype)
 
 
 def operands(expression: Expression, operation: str) -> Iterator[tuple[Expression, Expression]]:
@@ -62,8 +63,8 @@ def _without_scale(expression: Expression) -> tuple[Expression, str | None, floa
     for rest, scale in operands(expression, "mul"):
         for weight, offset in ((scale, 0), *operands(scale, "add")):
             if _parameter(weight) and isinstance(offset, int | float):
-                return rest, _parameter(weight), offset
-    return expression, None, 0
+                return rest, _parameter(weight), float(offset)
+    return expression, None, 0.0
 
 
 def match(recording: Recording, module: nn.Module) -> Norm | None:
