@@ -50,11 +50,23 @@ _QWEN3_0_6B = _LLAMA_3_2_1B | {
     "num_attention_heads": 16,
     "head_dim": 128,
 }
+# Cut to 12 of its 26 layers, so that the plain model trains in 40 GB.
+_GEMMA_3_1B = {
+    "vocab_size": 262144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+}
 _LANGUAGE_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Llama-3.2-1B": ("llama", _LLAMA_3_2_1B),
     "Qwen3-0.6B": ("qwen3", _QWEN3_0_6B),
     "GPT-2": ("gpt2", {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
     "BERT-base": ("bert", {}),
+    "Gemma-3-1B": ("gemma3_text", _GEMMA_3_1B),
 }
 _IMAGE_MODELS = {"ViT-B/16": "vit_base_patch16_224", "ConvNeXt-T": "convnext_tiny"}
 
@@ -226,6 +238,7 @@ class Bench:
 CASES: dict[str, Callable[[Bench], Row]] = {
     "Llama-3.2-1B training, 4×2048": lambda b: b.training("Llama-3.2-1B", 4, 2048, 1.05, 14.8),
     "GPT-2 training, 16×1024": lambda b: b.training("GPT-2", 16, 1024, 1.1),
+    "Gemma-3-1B training, 4×2048": lambda b: b.training("Gemma-3-1B", 4, 2048, 1.1, 8.6),
     "ViT-B/16 inference, batch 256": lambda b: b.inference("ViT-B/16", 256, 1.15),
     "ConvNeXt-T inference, batch 256": lambda b: b.inference("ConvNeXt-T", 256, 1.2),
     "Llama-3.2-1B decoding": lambda b: b.decoding("Llama-3.2-1B", 2.3),

@@ -226,10 +226,30 @@ def cpu_quantized() -> str:
     )
 
 
+def families() -> str:
+    results = _results("families")
+    parts = {
+        "norms": {"rms_norm", "layer_norm"},
+        "gated MLP": {"gated_linear", "silu_mul", "gelu_mul"},
+        "attention": {"scaled_dot_product_attention"},
+        "rotary embedding": {"rope"},
+        "residuals": {"add_rms_norm", "add_layer_norm"},
+        "loss": {"linear_cross_entropy"},
+    }
+    groups: dict[str, list[str]] = {}
+    for name, ran in results["ops"].items():
+        served = ", ".join(part for part, ops in parts.items() if ops.intersection(ran or ()))
+        label = "Not tested" if ran is None else served.capitalize().replace("mlp", "MLP")
+        groups.setdefault(label or "Linear layers alone", []).append(name)
+    order = sorted(groups, key=lambda label: (label == "Not tested", -label.count(","), label))
+    table = _markdown(["Ours", "Model types"], [[x, ", ".join(groups[x])] for x in order])
+    return f"On transformers {results['transformers']}:\n\n{table}"
+
+
 _OF_OPS = (machines, peers, headline, ladder, ops, variants)
 _TABLES: dict[str, Callable[..., str]] = {
     table.__name__: table
-    for table in (*_OF_OPS, workbench, transfers, models, perplexity, cpu_quantized)
+    for table in (*_OF_OPS, workbench, transfers, models, perplexity, cpu_quantized, families)
 }
 
 

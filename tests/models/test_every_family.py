@@ -67,6 +67,18 @@ def test_encoders(model_type, any_device):
     }
 
 
+@pytest.mark.parametrize("model_type", ["t5", "bart"])
+def test_an_encoder_and_a_decoder_train_as_before(model_type, any_device):
+    found, ids = [], IDS.to(any_device)
+    for prepare in (lambda model: model, ws.optimize):
+        model = tiny(model_type, transformers.AutoModelForSeq2SeqLM, decoder_start_token_id=0)
+        model = prepare(model.to(any_device).train())
+        loss = model(ids, labels=ids).loss
+        loss.backward()
+        found.append((loss, [x.grad for x in model.parameters()]))
+    assert_same(*found)
+
+
 def test_copies_stay_optimised_and_the_config_stays_as_it_was(tmp_path):
     plain = tiny("gemma3_text")
     ours = ws.optimize(copy.deepcopy(plain))

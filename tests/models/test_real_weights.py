@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from sklearn.datasets import load_sample_image
 
 import warpsmith as ws
 from model_support import distance
@@ -51,6 +52,67 @@ def test_logits_and_greedy_text_stay(name, any_device):
             assert torch.equal(ws.generate(model, **options), text)
         assert "_advance" in {call.op for call in calls}
         assert "Paris" in tokenizer.decode(text[0])
+
+
+def before_and_after(model, job):
+    """The job's two results, and the ops of ours that ran in the second."""
+    with torch.no_grad():
+        before = job()
+        ws.optimize(model)
+        with ws.record() as calls:
+            return before, job(), {call.op for call in calls}
+
+
+def test_roberta_fills_a_gap(any_device):
+    tokenizer, model = load("FacebookAI/roberta-base", transformers.AutoModelForMaskedLM)
+    texts = ["The capital of France is <mask>.", "Roses are <mask>."]
+    batch = tokenizer(texts, return_tensors="pt", padding=True, padding_side="right").to(any_device)
+    is_gap, model = batch["input_ids"] == tokenizer.mask_token_id, model.to(any_device)
+    before, after, ran = before_and_after(model, lambda: model(**batch).logits[is_gap])
+    torch.testing.assert_close(after, before, rtol=1e-4, atol=1e-3)
+    assert tokenizer.decode(after[0].argmax()) == " Paris" and "layer_norm" in ran
+
+
+def test_flan_t5_answers(any_device):
+    tokenizer, model = load("google/flan-t5-small", transformers.AutoModelForSeq2SeqLM)
+    batch = tokenizer(["What color is grass?"], return_tensors="pt").to(any_device)
+    model.to(any_device)
+    before, after, ran = before_and_after(model, lambda: model.generate(**batch, max_new_tokens=9))
+    assert torch.equal(after, before) and "rms_norm" in ran
+    assert "green" in tokenizer.decode(after[0])
+
+
+def test_whisper_transcribes(any_device):
+    """The sound is a sweep, so the transcript means nothing. Its scores must still agree."""
+    _, model = load("openai/whisper-tiny", transformers.AutoModelForSpeechSeq2Seq)
+    sound = (torch.arange(32000) ** 2 / 2e5).sin().numpy()
+    extractor = transformers.WhisperFeatureExtractor()
+    features = extractor(sound, sampling_rate=16000, return_tensors="pt").input_features
+    model, features = model.to(any_device), features.to(any_device)
+
+    def transcribe():
+        tokens = model.generate(features, language="en", max_new_tokens=6)
+        return tokens, model(features, decoder_input_ids=tokens).logits
+
+    before, after, ran = before_and_after(model, transcribe)
+    torch.testing.assert_close(after, before, rtol=1e-3, atol=1e-2)
+    assert "layer_norm" in ran
+
+
+def test_dinov2_embeds_a_photograph(any_device):
+    try:
+        model = transformers.AutoModel.from_pretrained("facebook/dinov2-small").to(any_device)
+    except OSError as failure:
+        pytest.skip(f"needs the model's weights: {failure}")
+    pixels = ws.image.preprocess(load_sample_image("flower.jpg").copy(), 224, crop=224)
+    before, after, ran = before_and_after(model, lambda: model(pixels.to(any_device)).pooler_output)
+    assert distance(after, before) < 1e-4 and "layer_norm" in ran
+
+
+def test_the_embedding_example():
+    load("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel)
+    printed = run(sys.executable, ROOT / "examples/embed_sentences.py").stdout
+    assert "dough" in printed.splitlines()[0]
 
 
 @torch.no_grad()

@@ -106,6 +106,6 @@ _RULE = Rule(
 
 @functools.cache
 def rule_for(kind: Any) -> Rule | None:
-    is_language_model = hasattr(kind, "get_output_embeddings") and kind.can_generate()
+    is_language_model = hasattr(kind, "can_generate") and kind.can_generate()
     takes_labels = "labels" in inspect.signature(kind.forward).parameters
     return _RULE if is_language_model and takes_labels else None
