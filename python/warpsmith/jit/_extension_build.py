@@ -216,9 +216,10 @@ def files_linked(trace: str, flags: Sequence[str]) -> list[Path]:
 def _namesakes(extension: Extension, read: Collection[Path]) -> set[Path]:
     """Where a new file could be found ahead of one of the user's that was read."""
     flags = (*extension.cflags, *extension.cuda_cflags, *extension.ldflags)
-    words = (word for flag in flags for word in re.split("[,=]", flag))
-    named = (re.sub(r"^-(?:[IL]|isystem|iquote)", "", word) for word in words)
-    folders = {*extension.includes, *(Path(name) for name in named if os.path.isdir(name))}
+    words = "\0".join(word for flag in flags for word in re.split("[,=]", flag))
+    # A folder that does not exist yet may appear with a header in it.
+    named = re.findall(r"(?:^|\0)-(?:[IL]|isystem|iquote)\0?([^\0]+)", words)
+    folders = {*extension.includes, *map(Path, named)}
     folders |= {unit.content.parent for unit in extension.units if isinstance(unit.content, Path)}
     own = [(file, folder) for file in read for folder in folders if folder in file.parents]
     folders |= {Path(), *(file.parent for file, _ in own)}
