@@ -56,10 +56,10 @@ def _with_transformers(pattern: str) -> Any:
 
 def attention_in(module: nn.Module) -> Any:
     """`patterns.attention`, if the module has no rule and calls transformers' interface."""
-    attention = "config" in vars(module) and _with_transformers("attention")
-    is_taken = attention and attention.is_attention(module)
-    is_listed = _patching.type_name(module) in _rules_for("transformers") if is_taken else True
-    return None if is_listed else attention
+    attention = _with_transformers("attention") if "config" in vars(module) else None
+    if attention is None or not attention.is_attention(module):
+        return None
+    return None if _patching.type_name(module) in _rules_for("transformers") else attention
 
 
 def reason_to_leave(module: nn.Module, rule: Rule) -> str | None:

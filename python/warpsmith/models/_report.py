@@ -96,10 +96,8 @@ def _entry_for(module: nn.Module, rule: Rule | None) -> tuple[bool, str]:
     if activation_of(module) and (rule is None or rule.is_recorded):
         return False, "it is an activation, which a replaced parent fuses"
     if (attention := attention_in(module)) and attention.is_installed(module):
-        chosen = module.config._attn_implementation  # type: ignore[union-attr]
-        if chosen == attention.NAME:
-            return True, "scaled_dot_product_attention"
-        return False, f"its attention is {chosen!r}; ours stands in for 'sdpa'"
+        cause = attention.refusal(module)
+        return cause is None, cause or "scaled_dot_product_attention"
     if rule is None:
         if refusal := release_refusal(type(module).__module__.partition(".")[0]):
             return False, refusal

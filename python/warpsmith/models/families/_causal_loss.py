@@ -13,8 +13,9 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from ...ops.linear_cross_entropy import linear_cross_entropy
 from .._parts import weight_of
 from .._patching import as_forward
-from .._rules import FUSES_LOSS, Rule
+from .._rules import Rule
 from .._slower import warn_slower
+from ..patterns.loss import obstacle_in, wants_loss
 from ._unread_logits import Factors
 
 _REMEDY = "Leave the head and the loss as they were, or pass fused_loss=False to optimize."
@@ -25,22 +26,12 @@ def _obstacle(model: Any) -> str | None:
     is_usual = model.__dict__.get("_loss_function", ForCausalLMLoss) is ForCausalLMLoss
     if not is_usual or getattr(model, "loss_type", None) not in (None, "ForCausalLM"):
         return "the model has a loss function of its own"
-    if weight_of(model.lm_head) is None:
-        return "the output head is quantised, or has an adapter or a hook"
-    return None
+    return obstacle_in(model.lm_head)
 
 
 def _is_fused(model: Any, keywords: dict[str, Any]) -> bool:
     kept = keywords.get("logits_to_keep", 0)
-    as_dict = keywords.get("return_dict")
-    return (
-        model.training
-        and FUSES_LOSS in model.__dict__
-        and keywords.get("labels") is not None
-        and isinstance(kept, int)
-        and kept == 0
-        and bool(model.config.return_dict if as_dict is None else as_dict)
-    )
+    return isinstance(kept, int) and kept == 0 and wants_loss(model, keywords)
 
 
 def _loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, keywords: dict[str, Any]) -> Tensor:

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from transformers import activations
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from ...ops._op import constant_when_compiled
 from .._parts import ACTIVATIONS
 from .._patching import Forward, is_original
-from ..patterns.attention import attention_forward
+from ..patterns.attention import any_given, attention_forward, is_sdpa_original
 
 ACTIVATIONS.update(
     {
@@ -51,12 +50,6 @@ def checkpointed(forward: Forward) -> Forward:
     return cast(Forward, outer) if _CHECKPOINTS_IN_FORWARD else forward
 
 
-def attention_refusal(module: Any) -> str | None:
-    """The model makes its masks for one implementation, and we read those of "sdpa"."""
-    chosen = module.config._attn_implementation
-    return None if chosen == "sdpa" else f"its attention is {chosen!r}; ours stands in for 'sdpa'"
-
-
 @constant_when_compiled
 def has_original_helpers(file: str) -> bool:
     """Whether the functions that this file's attention calls, and ours does not, are unpatched."""
@@ -65,7 +58,7 @@ def has_original_helpers(file: str) -> bool:
         is_original(names["rotate_half"]) and is_original(names["apply_rotary_pos_emb"])
     ):
         return False
-    return is_original(ALL_ATTENTION_FUNCTIONS["sdpa"])
+    return is_sdpa_original()
 
 
 def is_usual(module: Any, keywords: dict[str, Any]) -> bool:
@@ -73,10 +66,7 @@ def is_usual(module: Any, keywords: dict[str, Any]) -> bool:
         return False
     if not has_original_helpers(type(module).forward.__module__):
         return False
-    for name in _UNKNOWN_KEYWORDS:
-        if keywords.get(name) is not None and keywords[name] is not False:
-            return False
-    return True
+    return not any_given(keywords, _UNKNOWN_KEYWORDS)
 
 
 def cache_among(keywords: dict[str, Any]) -> Any:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .._parts import activate, add_and_normalise, project, project_and_drop
 from .._rules import Rule
+from ..patterns import attention
 from ._transformers import (
     ATTENTION_REMEDY,
     attend,
-    attention_refusal,
     cache_among,
     checkpointed,
     heads_of,
@@ -67,7 +67,7 @@ RULES = [
         "scaled_dot_product_attention",
         "hidden_states attention_mask cache kwargs",
         ["query", "key", "value", "dropout"],
-        attention_refusal,
+        attention.refusal,
         ATTENTION_REMEDY,
     ),
     Rule(

@@ -10,11 +10,11 @@ from ...ops.matmul import linear
 from .._parts import TRANSPOSED_LINEARS, activate, add_and_normalise, project, project_and_drop
 from .._patching import is_fusable
 from .._rules import Rule
+from ..patterns import attention
 from ._causal_loss import loss_rule
 from ._transformers import (
     ATTENTION_REMEDY,
     attend,
-    attention_refusal,
     checkpointed,
     is_usual,
     types_in,
@@ -92,7 +92,7 @@ RULES = [
         "scaled_dot_product_attention",
         f"{_LAYER_ARGUMENTS} output_attentions kwargs",
         ["c_attn", "c_proj", "attn_dropout", "resid_dropout"],
-        attention_refusal,
+        attention.refusal,
         ATTENTION_REMEDY,
     ),
     Rule(

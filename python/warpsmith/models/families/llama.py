@@ -9,11 +9,11 @@ from ...ops.rope import rope
 from .._parts import can_add, gate, project
 from .._patching import is_fusable
 from .._rules import Rule
+from ..patterns import attention
 from ._causal_loss import loss_rule
 from ._transformers import (
     ATTENTION_REMEDY,
     attend,
-    attention_refusal,
     cache_among,
     checkpointed,
     heads_of,
@@ -97,7 +97,7 @@ RULES = [
         "rope and scaled_dot_product_attention",
         "hidden_states position_embeddings attention_mask cache kwargs",
         ["q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm"],
-        attention_refusal,
+        attention.refusal,
         ATTENTION_REMEDY,
     ),
     Rule(

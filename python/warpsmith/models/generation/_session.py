@@ -59,9 +59,8 @@ class Session:
         page = (PAGE_SIZE, network.key_heads, network.head_size)
         page_bytes = len(network.layers) * 2 * math.prod(page) * network.dtype.itemsize
         working = network.activation_bytes(prefilled_tokens(request))
-        working += (
-            pages * page_bytes // len(network.layers)
-        )  # one layer's keys, gathered for a chunk
+        # One layer's keys, gathered for a chunk.
+        working += pages * page_bytes // len(network.layers)
         working += 16 * len(request.prompts) * network.vocabulary
         held = 0 if self._caches is None else self._caches.shape[2]
         free = free_bytes(network.device) + held * page_bytes

@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import itertools
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
@@ -53,8 +54,21 @@ class ConfigView:
 
 
 @constant_when_compiled
-def _is_sdpa_original() -> bool:
+def is_sdpa_original() -> bool:
     return is_original(ALL_ATTENTION_FUNCTIONS["sdpa"])
+
+
+def any_given(keywords: dict[str, Any], names: Sequence[str]) -> bool:
+    for name in names:  # noqa: SIM110 (a generator would cost every layer's call)
+        if keywords.get(name) is not None and keywords[name] is not False:
+            return True
+    return False
+
+
+def refusal(module: Any) -> str | None:
+    """The model makes its masks for one implementation, and we read those of "sdpa"."""
+    chosen = (module.config.shared if is_installed(module) else module.config)._attn_implementation
+    return None if chosen == "sdpa" else f"its attention is {chosen!r}; ours stands in for 'sdpa'"
 
 
 def attention_forward(
@@ -69,8 +83,7 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """As transformers' own for "sdpa". Padding, windows and packed samples are all in the mask."""
-    is_usual = not any(kwargs.get(x) is not None and kwargs[x] is not False for x in _NOT_OURS)
-    if not (is_usual and _is_sdpa_original()) or leaves_attention(query, dropout):
+    if any_given(kwargs, _NOT_OURS) or not is_sdpa_original() or leaves_attention(query, dropout):
         options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal, **kwargs}
         return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **options)
     asked = getattr(module, "is_causal", True) if is_causal is None else is_causal

@@ -41,17 +41,22 @@ def _name_of_head(model: Any) -> str | None:
     return next((name for name, x in model._modules.items() if x is head is not None), None)
 
 
-def _obstacle(model: Any) -> str | None:
-    if weight_of(model._modules[_name_of_head(model)]) is None:
+def obstacle_in(head: nn.Module) -> str | None:
+    if weight_of(head) is None:
         return "the output head is quantised, or has an adapter or a hook"
     return None
+
+
+def _obstacle(model: Any) -> str | None:
+    name = _name_of_head(model)
+    return obstacle_in(model._modules[name]) if name else None
 
 
 def _refusal(model: Any) -> str | None:
     return None if _name_of_head(model) else "its output head is not one linear layer"
 
 
-def _wants_loss(model: Any, keywords: dict[str, Any]) -> bool:
+def wants_loss(model: Any, keywords: dict[str, Any]) -> bool:
     as_dict = keywords.get("return_dict")
     return (
         model.training
@@ -81,7 +86,7 @@ def _specialise(kind: type[nn.Module]) -> Callable[..., Any]:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         keywords = {**dict(zip(names, args, strict=False)), **kwargs}
-        if not torch.compiler.is_compiling() and _wants_loss(self, keywords):
+        if not torch.compiler.is_compiling() and wants_loss(self, keywords):
             obstacle = _refusal(self) or _obstacle(self)
             if obstacle is None:
                 return _with_deferred_logits(self, str(_name_of_head(self)), args, kwargs)
@@ -100,7 +105,7 @@ _RULE = Rule(
     "linear_cross_entropy, in training with labels, unless it needs its logits for more",
     refusal=_refusal,
     is_loss=True,
-    obstacle=lambda model: None if _refusal(model) else _obstacle(model),
+    obstacle=_obstacle,
 )
 
 
