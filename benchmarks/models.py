@@ -50,16 +50,16 @@ _QWEN3_0_6B = _LLAMA_3_2_1B | {
     "num_attention_heads": 16,
     "head_dim": 128,
 }
-# Cut to 12 of its 26 layers, so that the plain model trains in 40 GB.
 _GEMMA_3_1B = {
     "vocab_size": 262144,
     "hidden_size": 1152,
     "intermediate_size": 6912,
-    "num_hidden_layers": 12,
+    "num_hidden_layers": 26,
     "num_attention_heads": 4,
     "num_key_value_heads": 1,
     "head_dim": 256,
     "sliding_window": 512,
+    "eos_token_id": None,
 }
 _LANGUAGE_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Llama-3.2-1B": ("llama", _LLAMA_3_2_1B),
@@ -67,6 +67,25 @@ _LANGUAGE_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "GPT-2": ("gpt2", {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
     "BERT-base": ("bert", {}),
     "Gemma-3-1B": ("gemma3_text", _GEMMA_3_1B),
+}
+_WHISPER_SMALL = {
+    "d_model": 768,
+    **{f"{half}_layers": 12 for half in ("encoder", "decoder")},
+    **{f"{half}_attention_heads": 12 for half in ("encoder", "decoder")},
+    **{f"{half}_ffn_dim": 3072 for half in ("encoder", "decoder")},
+}
+_T5_BASE = {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
+_OTHER_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    # So that the plain model trains in 40 GB.
+    "Gemma-3-1B, 12 layers": ("gemma3_text", _GEMMA_3_1B | {"num_hidden_layers": 12}),
+    "Phi-3-mini": ("phi3", {"sliding_window": 2047, "eos_token_id": None}),
+    "Whisper-small": ("whisper", _WHISPER_SMALL),
+    "ModernBERT-base": ("modernbert", {}),
+    "T5-base": ("t5", _T5_BASE | {"dropout_rate": 0.0, "decoder_start_token_id": 0}),
+}
+_KINDS = {
+    **dict.fromkeys(["bert", "modernbert", "whisper"], transformers.AutoModel),
+    "t5": transformers.AutoModelForSeq2SeqLM,
 }
 _IMAGE_MODELS = {"ViT-B/16": "vit_base_patch16_224", "ConvNeXt-T": "convnext_tiny"}
 
@@ -111,11 +130,13 @@ class Bench:
         with torch.device(self.device):
             if name in _IMAGE_MODELS:
                 return timm.create_model(_IMAGE_MODELS[name]).bfloat16()
-            family, options = _LANGUAGE_MODELS[name]
+            family, options = (_LANGUAGE_MODELS | _OTHER_MODELS)[name]
             if self.is_rehearsal:
-                options = options | {"num_hidden_layers": 1, "vocab_size": 1000}
+                options = options | {"num_hidden_layers": 1}
+                options |= {} if family in ("whisper", "modernbert") else {"vocab_size": 1000}
+                options |= {"pad_token_id": 0} if family == "phi3" else {}
             config = transformers.AutoConfig.for_model(family, **options)
-            kind = transformers.AutoModel if family == "bert" else transformers.AutoModelForCausalLM
+            kind = _KINDS.get(family, transformers.AutoModelForCausalLM)
             return kind.from_config(config, dtype=torch.bfloat16)
 
     def tokens(self, model: Any, rows: int, length: int) -> Tensor:
@@ -137,6 +158,9 @@ class Bench:
             # Eager training is too large to warm up beside other cases.
             if name != "eager" or not torch.is_grad_enabled():
                 work()
+            if not torch.is_grad_enabled():  # CUDA graphs are captured in later calls
+                work()
+                work()
         with self.turns.take() if self.turns else contextlib.nullcontext():
             first()
             return self._time(contenders, bar)
@@ -155,15 +179,23 @@ class Bench:
             for _ in range(self.rounds)
         ]
         times = {name: round(statistics.median(r[name] for r in rounds), 3) for name in contenders}
-        ratio = round(min(time for name, time in times.items() if name != OURS) / times[OURS], 3)
+        best = min((time for name, time in times.items() if name != OURS), default=times[OURS])
+        ratio = round(best / times[OURS], 3)
         return {"milliseconds": times, "peak_gigabytes": peaks, "ratio": ratio, "bar": bar}
 
     def _compare_models(
-        self, plain: Any, run: Callable[[Any], Tensor], bar: float, *, compiles: bool
+        self,
+        plain: Any,
+        run: Callable[[Any], Tensor],
+        bar: float,
+        *,
+        compiles: bool,
+        graphs: bool = False,
     ) -> Row:
-        models = {OURS: ws.optimize(sharing_weights(plain)), "eager": plain}
+        models = {OURS: ws.optimize(sharing_weights(plain), cuda_graphs=graphs), "eager": plain}
         if compiles:
-            models["compile"] = torch.compile(plain, dynamic=False)
+            mode = "reduce-overhead" if graphs else None
+            models["compile"] = torch.compile(plain, dynamic=False, mode=mode)
 
         def check() -> None:
             found, expected = (run(models[name]).float() for name in (OURS, "eager"))
@@ -202,8 +234,23 @@ class Bench:
         compiles = self.compiles and rows > 1
         return self._compare_models(plain, lambda model: model(batch)[0], bar, compiles=compiles)
 
-    def decoding(self, name: str, bar: float, bits: int | None = None) -> Row:
-        """Whole calls, with the prefill."""
+    @torch.no_grad()
+    def encoding(
+        self, name: str, rows: int, length: int, bar: float, *, graphs: bool = False
+    ) -> Row:
+        plain = self.build(name).eval()
+        if name == "Whisper-small":
+            plain, shape = plain.encoder, (1 if self.is_rehearsal else rows, 80, length)
+            batch = torch.randn(shape, device=self.device, dtype=torch.bfloat16)
+        else:
+            batch = self.tokens(plain, rows, length)
+        options = {"compiles": self.compiles, "graphs": graphs}
+        return self._compare_models(plain, lambda model: model(batch)[0], bar, **options)
+
+    def decoding(
+        self, name: str, bar: float, bits: int | None = None, *, share: bool = False
+    ) -> Row:
+        """Whole calls, with the prefill. With `share`, the ratio is to the weight-reading limit."""
         plain = self.build(name).eval()
         ids, new = self.tokens(plain, 1, PROMPT_TOKENS), 3 if self.is_rehearsal else NEW_TOKENS
 
@@ -218,6 +265,8 @@ class Bench:
         if bits:
             quantised = ws.quantize_model(sharing_weights(plain), bits=bits, include="lm_head")
             contenders = {OURS: partial(ours, quantised), "bfloat16": partial(ours, plain)}
+        elif share:
+            pass  # the limit is the measure, and the model's own loop takes seconds a round
         elif self.compiles:
             contenders["compile"] = partial(own, cache_implementation="static")
         else:
@@ -232,17 +281,33 @@ class Bench:
 
         row = self.compare(contenders, bar, read_as_many_bytes) | limit
         rates = {who: round(new * 1e3 / time) for who, time in row["milliseconds"].items()}
+        if limit:
+            row["share"] = round(
+                new * 1e3 / row["milliseconds"][OURS] / limit["reads_per_second"], 3
+            )
+        if share:
+            row["ratio"] = row["share"]
         return row | {"tokens_per_second": rates}
 
 
 CASES: dict[str, Callable[[Bench], Row]] = {
     "Llama-3.2-1B training, 4×2048": lambda b: b.training("Llama-3.2-1B", 4, 2048, 1.05, 14.8),
     "GPT-2 training, 16×1024": lambda b: b.training("GPT-2", 16, 1024, 1.1),
-    "Gemma-3-1B training, 4×2048": lambda b: b.training("Gemma-3-1B", 4, 2048, 1.1, 8.6),
+    "Gemma-3-1B (12 layers) training, 4×2048": lambda b: b.training(
+        "Gemma-3-1B, 12 layers", 4, 2048, 1.1, 8.6
+    ),
+    "T5-base training, 16×512": lambda b: b.training("T5-base", 16, 512, 1.1),
+    "Whisper-small encoder, 16 clips": lambda b: b.encoding("Whisper-small", 16, 3000, 1.1),
+    "ModernBERT-base inference, 32×512": lambda b: b.encoding("ModernBERT-base", 32, 512, 1.1),
+    "BERT-base with CUDA graphs, 1×128": lambda b: b.encoding(
+        "BERT-base", 1, 128, 1.1, graphs=True
+    ),
     "ViT-B/16 inference, batch 256": lambda b: b.inference("ViT-B/16", 256, 1.15),
     "ConvNeXt-T inference, batch 256": lambda b: b.inference("ConvNeXt-T", 256, 1.2),
     "Llama-3.2-1B decoding": lambda b: b.decoding("Llama-3.2-1B", 2.3),
     "Llama-3.2-1B decoding, int4": lambda b: b.decoding("Llama-3.2-1B", 1.4, 4),
+    "Gemma-3-1B decoding": lambda b: b.decoding("Gemma-3-1B", 0.55, share=True),
+    "Phi-3-mini decoding": lambda b: b.decoding("Phi-3-mini", 0.8, share=True),
     **{
         f"{name} inference, batch 1" + ", float32" * wide: partial(
             Bench.inference, name=name, rows=1, bar=1.0, wide=wide

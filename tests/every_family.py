@@ -85,24 +85,40 @@ def tiny(model_type, auto=transformers.AutoModelForCausalLM, **changes):
     return model
 
 
-def outcomes(model):
-    """The logits, the loss and the gradients of a padded batch, and greedy tokens."""
+_GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+
+
+def _batch(model):
     device = next(model.parameters()).device
     ids = torch.randint(2, VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(0))
     mask = (torch.arange(9) >= torch.tensor([[0], [3]])).long()
-    ids, mask = ids.to(device), mask.to(device)
+    return ids.to(device), mask.to(device)
+
+
+def outcomes(model):
+    """The logits, the loss and the gradients of a padded batch, and greedy tokens."""
+    ids, mask = _batch(model)
     torch.manual_seed(0)
     output = model.train()(input_ids=ids, attention_mask=mask, labels=ids.where(mask > 0, -100))
     output.loss.backward()
     found = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
     found |= {"loss": output.loss.detach(), "logits": output.logits.detach()[mask > 0]}
-    options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
-    found["tokens"] = model.eval().generate(input_ids=ids, attention_mask=mask, **options)
+    found["tokens"] = model.eval().generate(input_ids=ids, attention_mask=mask, **_GREEDY)
     return found
 
 
+def own_loops_reason(model, expected):
+    """None if our loop serves the model. Either way, its tokens must be the expected ones."""
+    ids, mask = _batch(model)
+    with ws.backend("auto" if ids.is_cuda else "reference"), ws.record() as calls:
+        assert torch.equal(ws.generate(model, ids, attention_mask=mask, **_GREEDY), expected)
+    return next(call.reason for call in calls if call.op == "generate")
+
+
 def compared(model_type, device="cpu"):
-    """Checks that an optimised copy gives what the plain model does. Returns the ops that ran."""
+    """Checks that an optimised copy gives what the plain model does. Returns the ops that ran, and
+    why `generate` runs the model's own loop, if it does.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -112,21 +128,23 @@ def compared(model_type, device="cpu"):
         except Exception as error:
             raise UnbuildableError(f"{type(error).__name__}: {error}"[:80]) from None
         with ws.record() as calls:
-            found = outcomes(ws.optimize(ours))
+            found = outcomes(ws.optimize(ours, generate=False))
+        reason = own_loops_reason(ours, expected["tokens"])
     assert list(found) == list(expected)
     for name, value in expected.items():
         tolerance = 2e-4 * float(value.nan_to_num().abs().max()) + 1e-6
         pair = {name: found[name]}, {name: value}
         torch.testing.assert_close(*pair, rtol=0, atol=tolerance, equal_nan=True)
-    return sorted({call.op for call in calls if not call.op.startswith("_")})
+    return sorted({call.op for call in calls if not call.op.startswith("_")}), reason
 
 
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
-    ran = {}
+    ran, reasons = {}, {}
     for name in CAUSAL_TYPES:
         try:
-            ran[name] = compared(name)
+            ran[name], reasons[name] = compared(name)
         except UnbuildableError:
             ran[name] = None
-    print(json.dumps({"transformers": transformers.__version__, "ops": ran}, indent=1))
+    about = {"transformers": transformers.__version__, "ops": ran, "own_loop": reasons}
+    print(json.dumps(about, indent=1))

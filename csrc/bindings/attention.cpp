@@ -1,5 +1,8 @@
+#include "bindings/attention.h"
+
 #include <ATen/Context.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros.h>
 
 #include "bindings/autocast.h"
 #include "bindings/heads.h"
@@ -30,6 +33,8 @@ struct Attention {
   bool causal;
   OptionalScale scale;
   OptionalWindow window;
+  OptionalScale softcap;
+  OptionalTensor sinks;
 
   const char* name() const {
     return query_starts ? "varlen_attention" : "scaled_dot_product_attention";
@@ -39,6 +44,10 @@ struct Attention {
     if (const char* reason = heads_refusal(query, key, value, scale, window)) return reason;
     if (window && !causal) return "a window must be causal";
     if (query.dim() != key.dim()) return "the queries and the keys differ in rank";
+    if (softcap || sinks) {
+      const c10::SymInt heads = query.dim() == 2 ? 1 : query.sym_size(query_starts ? 1 : -3);
+      if (const char* reason = scores_refusal(query, heads, softcap, sinks)) return reason;
+    }
     if (query_starts || key_starts) return packing_refusal();
     for (int64_t dim = 0; dim + 3 < query.dim(); ++dim) {
       if (!may_repeat(key.sym_size(dim), query.sym_size(dim)))
@@ -51,8 +60,13 @@ struct Attention {
 
   const char* slower(bool with_backward) const {
     DeviceFacts facts;
-    // PyTorch would need a window as a mask.
-    if (window || refusal() != nullptr || !current_device_facts(facts).ok()) return nullptr;
+    // PyTorch would need a window as a mask, and has no kernel for a soft cap or for sinks.
+    if (window || softcap || sinks) return nullptr;
+    if (refusal() != nullptr || !current_device_facts(facts).ok()) return nullptr;
+    return attention::slower_than_pytorch(workload(query.scalar_type(), with_backward), facts);
+  }
+
+  attention::Workload workload(at::ScalarType dtype, bool with_backward) const {
     // A symbolic size counts as large, and so adds no guard.
     const auto known = [](const c10::SymInt& size) {
       return size.maybe_as_int().value_or(1 << 20);
@@ -61,9 +75,8 @@ struct Attention {
     for (int64_t dim = 0; dim + 1 < query.dim(); ++dim)
       scores *= static_cast<double>(known(query.sym_size(dim)));
     const int64_t width = query.sym_size(-1).guard_int(__FILE__, __LINE__);
-    return attention::slower_than_pytorch(
-        {dtype_of(query.scalar_type()), width, known(query.sym_size(-2)), scores, with_backward},
-        facts);
+    return {dtype_of(dtype), width,         known(query.sym_size(-2)),
+            scores,          with_backward, mask.has_value()};
   }
 
  private:
@@ -86,7 +99,8 @@ struct Attention {
     if (mask->device() != query.device()) return kDifferentDevices;
     if (mask->dtype() != at::kBool && mask->dtype() != at::kFloat && mask->dtype() != query.dtype())
       return "the mask is not boolean, float32 or of the queries' dtype";
-    if (wants_gradient(mask)) return "the mask's gradient comes from PyTorch";
+    if (wants_gradient(mask) && (softcap || at::globalContext().deterministicAlgorithms()))
+      return "the mask's gradient comes from PyTorch, under a soft cap or if it must be repeatable";
     if (mask->dim() > query.dim()) return kShapesDiffer;
     for (int64_t dim = -mask->dim(); dim < 0; ++dim) {
       if (!may_repeat(mask->sym_size(dim), dim == -1 ? key.sym_size(-2) : query.sym_size(dim)))
@@ -108,6 +122,8 @@ class AttentionViews {
     args.scale = scale_for(call.query, call.scale);
     args.causal = call.causal;
     args.window = call.window.value_or(0);
+    args.softcap = static_cast<float>(call.softcap.value_or(0));
+    if (call.sinks) args.sinks = view_of(held(call.sinks->contiguous()));
     if (statistics.defined())
       args.statistics = static_cast<float*>(view_of(held(statistics.contiguous())).data);
     if (call.mask) args.mask = mask_view(*call.mask);
@@ -132,6 +148,16 @@ class AttentionViews {
     return in_four_dims(tensor, unshared_sizes(tensor));
   }
 
+  // Zeros for the mask's gradient. They keep the dimensions in which the mask is broadcast, unless
+  // four dimensions cannot say so.
+  Tensor make_mask_gradient(std::optional<TensorView>& view) {
+    const at::DimVector sizes = score_sizes();
+    const Tensor zeros = at::zeros(sizes.size() > 4 ? at::IntArrayRef(sizes) : call_.mask->sizes(),
+                                   call_.query.options().dtype(at::kFloat));
+    view = in_four_dims(zeros, sizes);
+    return zeros;
+  }
+
   attention::Args args;
 
  private:
@@ -143,9 +169,14 @@ class AttentionViews {
     return broadcast_view(view_of(tensor), Dims(sizes.begin(), sizes.end()));
   }
 
-  TensorView mask_view(Tensor mask) {
+  at::DimVector score_sizes() const {
     at::DimVector sizes(call_.query.sizes());
     sizes.back() = call_.key.size(-2);
+    return sizes;
+  }
+
+  TensorView mask_view(Tensor mask) {
+    const at::DimVector sizes = score_sizes();
     if (mask.dim() == 0) mask = mask.unsqueeze(0);
     if (mask.dtype() != at::kBool && (mask.size(-1) != sizes.back() || mask.stride(-1) != 1)) {
       // What is broadcast stays so, in every dimension but the keys'.
@@ -180,7 +211,7 @@ template <class Self, class Result, class... First>
 using OverAttention =
     Op<Self, Result(First..., const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
                     const OptionalTensor&, const OptionalTensor&, c10::SymInt, bool, OptionalScale,
-                    OptionalWindow)>;
+                    OptionalWindow, OptionalScale, const OptionalTensor&)>;
 
 struct AttentionKeeping : OverAttention<AttentionKeeping, TensorPair> {
   static constexpr const char* kName = "_attention_keeping";
@@ -200,19 +231,24 @@ struct AttentionKeeping : OverAttention<AttentionKeeping, TensorPair> {
   }
 };
 
-struct AttentionBackward
-    : OverAttention<AttentionBackward, TensorTriple, const Tensor&, const Tensor&, const Tensor&> {
+// Of the queries, the keys, the values, the mask and the sinks. Those not made are empty.
+using AttentionGradients = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
+
+struct AttentionBackward : OverAttention<AttentionBackward, AttentionGradients, const Tensor&,
+                                         const Tensor&, const Tensor&, bool> {
   static constexpr const char* kName = "_attention_backward";
 
   template <class... Arguments>
   static const char* refusal(const Tensor& /*grad*/, const Tensor& /*output*/,
-                             const Tensor& /*statistics*/, const Arguments&... arguments) {
+                             const Tensor& /*statistics*/, bool /*for_mask*/,
+                             const Arguments&... arguments) {
     return Attention{arguments...}.refusal();
   }
 
   template <class... Arguments>
-  static TensorTriple run(Call& call, const Tensor& grad, const Tensor& output,
-                          const Tensor& statistics, const Arguments&... arguments) {
+  static AttentionGradients run(Call& call, const Tensor& grad, const Tensor& output,
+                                const Tensor& statistics, bool for_mask,
+                                const Arguments&... arguments) {
     const Attention attention{arguments...};
     AttentionViews views(attention, output, statistics);
     const auto allocate = [&](const Tensor& tensor) {
@@ -221,76 +257,105 @@ struct AttentionBackward
     const Tensor of_query = allocate(attention.query);
     const Tensor of_key = allocate(attention.key);
     const Tensor of_value = allocate(attention.value);
-    call.run(attention::GradientArgs{views.args, views.read(grad), views.as_heads(of_query),
-                                     views.as_heads(of_key), views.as_heads(of_value),
-                                     at::globalContext().deterministicAlgorithms()},
-             attention::kVariants);
+    attention::GradientArgs args{views.args,
+                                 views.read(grad),
+                                 views.as_heads(of_query),
+                                 views.as_heads(of_key),
+                                 views.as_heads(of_value),
+                                 at::globalContext().deterministicAlgorithms()};
+    Tensor of_mask = new_tensor({0}, at::kFloat);
+    Tensor of_sinks = new_tensor({0}, at::kFloat);
+    if (for_mask && attention.mask) of_mask = views.make_mask_gradient(args.of_mask);
+    if (attention.sinks) {
+      const Dims& sizes = args.forward.query.sizes;
+      of_sinks = at::zeros({sizes[0], sizes[1], sizes[2]}, of_sinks.options());
+      args.of_sinks = of_sinks.data_ptr<float>();
+    }
+    call.run(args, attention::kVariants);
+
+    if (args.of_mask)
+      of_mask = of_mask.sum_to_size(attention.mask->sizes()).to(attention.mask->scalar_type());
+    if (attention.sinks) of_sinks = of_sinks.sum(Ints{0, 2}).to(attention.sinks->scalar_type());
     const auto shared_again = [](const Tensor& gradient, const Tensor& tensor) -> Tensor {
       if (gradient.sizes() == tensor.sizes()) return gradient;
       return empty_heads(tensor, tensor.sizes()).copy_(gradient.sum_to_size(tensor.sizes()));
     };
-    return {of_query, shared_again(of_key, attention.key), shared_again(of_value, attention.value)};
+    return {of_query, shared_again(of_key, attention.key), shared_again(of_value, attention.value),
+            of_mask, of_sinks};
   }
 };
 
-// Self::attention says what the arguments mean.
+// Self::attention says what the arguments mean. The last is the sinks, and any mask is the fourth.
 template <class Self, class... Rest>
-struct AttentionOp : Op<Self, Tensor(const Tensor&, const Tensor&, const Tensor&, Rest...)> {
+struct AttentionOp : Op<Self, Tensor(const Tensor&, const Tensor&, const Tensor&, Rest...,
+                                     const OptionalTensor&)> {
   template <class... Arguments>
   static Tensor run(Call& call, const Arguments&... arguments) {
     return std::get<0>(attend(call, Self::attention(arguments...), /*keep=*/false));
   }
 
   static Tensor forward(Context& context, const Tensor& query, const Tensor& key,
-                        const Tensor& value, Rest... rest, VariantName variant) {
-    const Attention a = Self::attention(query, key, value, rest...);
+                        const Tensor& value, Rest... rest, const OptionalTensor& sinks,
+                        VariantName variant) {
+    const Attention a = Self::attention(query, key, value, rest..., sinks);
     auto [output, statistics] =
         AttentionKeeping::call(query, key, value, a.mask, a.query_starts, a.key_starts, a.most_keys,
-                               a.causal, a.scale, a.window, variant);
+                               a.causal, a.scale, a.window, a.softcap, sinks, variant);
     context.save_for_backward({output, statistics, query, key, value, a.mask.value_or(Tensor()),
-                               a.query_starts.value_or(Tensor()), a.key_starts.value_or(Tensor())});
+                               a.query_starts.value_or(Tensor()), a.key_starts.value_or(Tensor()),
+                               sinks.value_or(Tensor())});
+    context.saved_data["for_mask"] = a.mask && a.mask->requires_grad();
     context.saved_data["most_keys"] = a.most_keys;
     context.saved_data["causal"] = a.causal;
     context.saved_data["scale"] = a.scale;
     context.saved_data["window"] = a.window;
+    context.saved_data["softcap"] = a.softcap;
     return output;
   }
 
   static Gradients backward(Context& context, const Tensor& grad) {
     const auto saved = context.get_saved_variables();
     auto& data = context.saved_data;
-    auto [of_query, of_key, of_value] = AttentionBackward::call(
-        grad, saved[0], saved[1], saved[2], saved[3], saved[4], if_defined(saved[5]),
+    const bool for_mask = data["for_mask"].toBool();
+    auto [of_query, of_key, of_value, of_mask, of_sinks] = AttentionBackward::call(
+        grad, saved[0], saved[1], for_mask, saved[2], saved[3], saved[4], if_defined(saved[5]),
         if_defined(saved[6]), if_defined(saved[7]), data["most_keys"].toSymInt(),
         data["causal"].toBool(), data["scale"].toOptional<double>(),
-        data["window"].toOptional<int64_t>(), saved_variant(context));
-    return {of_query, of_key, of_value};
+        data["window"].toOptional<int64_t>(), data["softcap"].toOptional<double>(),
+        if_defined(saved[8]), saved_variant(context));
+    Gradients gradients{of_query, of_key, of_value, for_mask ? of_mask : Tensor()};
+    gradients.resize(3 + sizeof...(Rest));
+    gradients.push_back(saved[8].defined() ? of_sinks : Tensor());
+    return gradients;
   }
 
   static Tensor on_autocast(const Tensor& query, const Tensor& key, const Tensor& value,
-                            Rest... rest, VariantName variant) {
+                            Rest... rest, const OptionalTensor& sinks, VariantName variant) {
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCUDA);
-    return Self::call(autocast(query), autocast(key), autocast(value), autocast(rest)..., variant);
+    return Self::call(autocast(query), autocast(key), autocast(value), autocast(rest)..., sinks,
+                      variant);
   }
 };
 
 struct DenseAttention : AttentionOp<DenseAttention, const OptionalTensor&, double, bool,
-                                    OptionalScale, bool, OptionalWindow> {
+                                    OptionalScale, bool, OptionalWindow, OptionalScale> {
   static constexpr const char* kName = "scaled_dot_product_attention";
 
   static Attention attention(const Tensor& query, const Tensor& key, const Tensor& value,
                              const OptionalTensor& mask, double /*dropout*/, bool causal,
-                             OptionalScale scale, bool /*grouped*/, OptionalWindow window) {
-    return {query, key, value, mask, {}, {}, 0, causal, scale, window};
+                             OptionalScale scale, bool /*grouped*/, OptionalWindow window,
+                             OptionalScale softcap, const OptionalTensor& sinks) {
+    return {query, key, value, mask, {}, {}, 0, causal, scale, window, softcap, sinks};
   }
 
   static const char* refusal(const Tensor& query, const Tensor& key, const Tensor& value,
                              const OptionalTensor& mask, double dropout, bool causal,
-                             OptionalScale scale, bool grouped, OptionalWindow window) {
+                             OptionalScale scale, bool grouped, OptionalWindow window,
+                             OptionalScale softcap, const OptionalTensor& sinks) {
     if (dropout != 0) return "dropout comes from PyTorch";
-    if (const char* reason =
-            attention(query, key, value, mask, dropout, causal, scale, grouped, window).refusal())
-      return reason;
+    const Attention call =
+        attention(query, key, value, mask, dropout, causal, scale, grouped, window, softcap, sinks);
+    if (const char* reason = call.refusal()) return reason;
     const bool heads_fit = grouped || query.dim() == 2 ||
                            may_equal(key.sym_size(-3), query.sym_size(-3)) ||
                            may_equal(key.sym_size(-3), 1);
@@ -307,15 +372,18 @@ struct DenseAttention : AttentionOp<DenseAttention, const OptionalTensor&, doubl
   }
 };
 
-struct PackedAttention : AttentionOp<PackedAttention, const Tensor&, const Tensor&, c10::SymInt,
-                                     c10::SymInt, bool, OptionalScale, OptionalWindow> {
+struct PackedAttention
+    : AttentionOp<PackedAttention, const Tensor&, const Tensor&, c10::SymInt, c10::SymInt, bool,
+                  OptionalScale, OptionalWindow, OptionalScale> {
   static constexpr const char* kName = "varlen_attention";
 
   static Attention attention(const Tensor& query, const Tensor& key, const Tensor& value,
                              const Tensor& query_starts, const Tensor& key_starts,
                              const c10::SymInt& /*most_queries*/, const c10::SymInt& most_keys,
-                             bool causal, OptionalScale scale, OptionalWindow window) {
-    return {query, key, value, {}, query_starts, key_starts, most_keys, causal, scale, window};
+                             bool causal, OptionalScale scale, OptionalWindow window,
+                             OptionalScale softcap, const OptionalTensor& sinks) {
+    return {query,     key,    value, {},     query_starts, key_starts,
+            most_keys, causal, scale, window, softcap,      sinks};
   }
 
   template <class... Arguments>
@@ -325,6 +393,21 @@ struct PackedAttention : AttentionOp<PackedAttention, const Tensor&, const Tenso
 };
 
 }  // namespace
+
+bool pytorch_attends(const Tensor& query, const Tensor& key, const Tensor& value,
+                     const OptionalTensor& mask, double dropout) {
+  if (current_backend() != Backend::kAuto) return false;
+  if (dropout != 0) return true;
+  // Autocast will give the three one narrow dtype.
+  const bool is_cast = at::autocast::is_autocast_enabled(at::kCUDA);
+  const c10::DeviceGuard guard(query.device());
+  DeviceFacts facts;
+  if (query.dim() < 2 || key.dim() < 2 || !current_device_facts(facts).ok()) return false;
+  const auto dtype = is_cast ? at::autocast::get_autocast_dtype(at::kCUDA) : query.scalar_type();
+  const Attention call{query, key, value, mask};
+  const bool trains = wants_gradient(query) || wants_gradient(key) || wants_gradient(value);
+  return attention::slower_than_pytorch(call.workload(dtype, trains), facts) != nullptr;
+}
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
   register_ops<DenseAttention, PackedAttention, AttentionKeeping, AttentionBackward>(library);

@@ -1,4 +1,5 @@
 // The private ops of generate's decoding step. None has gradients.
+#include "bindings/elementwise.h"
 #include "bindings/layout.h"
 #include "bindings/op.h"
 #include "kernels/attention/step.h"
@@ -28,15 +29,20 @@ struct StepOp : Op<Self, Signature> {
   }
 };
 
+// The output, and the sum with the skip, which is empty without one.
 struct Project
-    : StepOp<Project, Tensor(const Tensor&, at::TensorList, at::TensorList, at::TensorList, int64_t,
-                             int64_t, const OptionalTensor&, double, const OptionalTensor&, bool)> {
+    : StepOp<Project, TensorPair(const Tensor&, at::TensorList, at::TensorList, at::TensorList,
+                                 int64_t, int64_t, const OptionalTensor&, double, double,
+                                 const OptionalTensor&, double, double, const OptionalTensor&,
+                                 std::optional<Name>, bool, const OptionalTensor&)> {
   static constexpr const char* kName = "_project";
 
-  static Tensor run(Call& call, const Tensor& input, at::TensorList values, at::TensorList groups,
-                    at::TensorList biases, int64_t bits, int64_t group_size,
-                    const OptionalTensor& norm_weight, double eps, const OptionalTensor& residual,
-                    bool gated) {
+  static TensorPair run(Call& call, const Tensor& input, at::TensorList values,
+                        at::TensorList groups, at::TensorList biases, int64_t bits,
+                        int64_t group_size, const OptionalTensor& norm_weight, double norm_offset,
+                        double eps, const OptionalTensor& post_weight, double post_offset,
+                        double post_eps, const OptionalTensor& skip, std::optional<Name> activation,
+                        bool gated, const OptionalTensor& residual) {
     const size_t count = values.size();
     if (input.dim() != 2 || count == 0 || count > projection::kMostWeights ||
         groups.size() != (bits == 16 ? 0 : count) || (!biases.empty() && biases.size() != count)) {
@@ -55,44 +61,79 @@ struct Project
       if (i == 0 || !gated) columns += values[i].size(0);
     }
     args.format = {static_cast<int>(bits), group_size};
-    if (norm_weight)
-      args.norm_weight = dense_data(*norm_weight, input, input.scalar_type(), {input.size(1)});
-    args.eps = static_cast<float>(eps);
+    const auto data_of = [&](const OptionalTensor& tensor, Ints sizes) {
+      return tensor ? dense_data(*tensor, input, input.scalar_type(), sizes) : nullptr;
+    };
+    const auto norm_of = [&](const OptionalTensor& weight, double offset, double epsilon) {
+      return projection::Norm{data_of(weight, {input.size(1)}), static_cast<float>(offset),
+                              static_cast<float>(epsilon)};
+    };
+    const Tensor sum = new_tensor({skip ? input.size(0) : 0, input.size(1)}, input.scalar_type());
+    args.prologue = {norm_of(norm_weight, norm_offset, eps),
+                     norm_of(post_weight, post_offset, post_eps), data_of(skip, input.sizes()),
+                     skip ? sum.data_ptr() : nullptr};
+    const Tensor output = new_tensor({input.size(0), columns}, input.scalar_type());
+    const auto known = find_activation(activation.value_or("silu"));
+    if (!known) throw Declined{kUnknownActivation};
+    args.epilogue = {activation.has_value(), *known, gated, data_of(residual, output.sizes())};
     args.weights_are_settled = true;
-    Tensor output = new_tensor({input.size(0), columns}, input.scalar_type());
     args.output = view_of(output);
-    if (gated) args.ending = projection::Ending::kGated;
-    if (residual) args.residual = dense_data(*residual, input, input.scalar_type(), output.sizes());
+    if (!call.variant() && input.size(0) > projection::most_fused_rows(args.format.bits))
+      throw Declined{"matmul is faster for so many rows"};
+    const auto untuned = [](const projection::Plan& plan, const DeviceFacts& facts) {
+      const bool is_left = plan.problem.bits == 16 && !facts.has_hopper_kernels;
+      return is_left ? "whole weights were measured on Hopper alone" : nullptr;
+    };
+    if (const char* reason = call.slower(args, untuned)) throw Declined{reason};
     call.run(args, projection::kVariants);
-    return output;
+    return {output, sum};
   }
 };
 
-struct Attend
-    : StepOp<Attend, Tensor(const Tensor&, const Tensor&, const Tensor&, at::TensorList, double,
-                            const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                            const Tensor&, const Tensor&, double, std::optional<int64_t>)> {
+struct Attend : StepOp<Attend, Tensor(const Tensor&, const Tensor&, const Tensor&, at::TensorList,
+                                      double, double, const OptionalTensor&, const OptionalTensor&,
+                                      bool, const Tensor&, const Tensor&, const Tensor&,
+                                      const Tensor&, const Tensor&, double, std::optional<int64_t>,
+                                      std::optional<double>, const OptionalTensor&)> {
   static constexpr const char* kName = "_attend";
 
   static Tensor run(Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
-                    at::TensorList norm_weights, double eps, const Tensor& angles,
+                    at::TensorList norm_weights, double norm_offset, double eps,
+                    const OptionalTensor& cos, const OptionalTensor& sin, bool interleaved,
                     const Tensor& key_cache, const Tensor& value_cache, const Tensor& pages,
                     const Tensor& lengths, const Tensor& arrivals, double scale,
-                    std::optional<int64_t> window) {
-    if (q.dim() != 3 || k.dim() != 3 || pages.dtype() != at::kInt || norm_weights.size() > 2)
+                    std::optional<int64_t> window, std::optional<double> softcap,
+                    const OptionalTensor& sinks) {
+    if (q.dim() != 3 || k.dim() != 3 || pages.dtype() != at::kInt || norm_weights.size() > 2 ||
+        cos.has_value() != sin.has_value() || (cos && cos->dim() != 2)) {
       throw Declined{kShapesDiffer};
+    }
     for (const Tensor* other : {&k, &v, &key_cache, &value_cache, &pages}) {
       if (other->device() != q.device()) throw Declined{kDifferentDevices};
     }
     attention::StepArgs args{{view_of(q), view_of(k), view_of(v)},
                              {view_of(key_cache), view_of(value_cache)},
                              view_of(pages),
-                             dense_data<int>(lengths, q, at::kInt, {q.size(0)}),
-                             dense_data<float>(angles, q, at::kFloat, {q.size(0), q.size(2)})};
+                             dense_data<int>(lengths, q, at::kInt, {q.size(0)})};
+    if (cos) {
+      const bool is_wide = cos->dtype() == at::kFloat;
+      const auto table_of = [&](const Tensor& table) {
+        return dense_data(table, q, is_wide ? at::kFloat : q.scalar_type(),
+                          {q.size(0), cos->size(1)});
+      };
+      args.rotation = {
+          {table_of(*cos), table_of(*sin)}, is_wide, static_cast<int>(cos->size(1)), interleaved};
+    }
+    args.norms = {{}, static_cast<float>(norm_offset), static_cast<float>(eps)};
     for (size_t i = 0; i < norm_weights.size(); ++i)
-      args.norm_weights[i] = dense_data(norm_weights[i], q, q.scalar_type(), {q.size(2)});
-    args.eps = static_cast<float>(eps);
+      args.norms.weights[i] = dense_data(norm_weights[i], q, q.scalar_type(), {q.size(2)});
+    if (sinks) {
+      if (const char* reason = refusal_beside(q, sinks)) throw Declined{reason};
+      args.sinks = {dense_data(*sinks, q, sinks->scalar_type(), {q.size(1)}),
+                    dtype_of(sinks->scalar_type())};
+    }
     args.scale = static_cast<float>(scale);
+    args.softcap = static_cast<float>(softcap.value_or(0));
     args.window = window.value_or(0);
     args.arrivals = dense_data<int>(arrivals, q, at::kInt, {q.size(0), k.size(1)});
     Tensor output = new_tensor(q.sizes(), q.scalar_type());
@@ -142,13 +183,11 @@ struct Sample
 
 struct Advance
     : StepOp<Advance, void(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
-                           const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                           const Tensor&, int64_t, Ints, int64_t)> {
+                           const Tensor&, const Tensor&, int64_t, Ints, int64_t)> {
   static constexpr const char* kName = "_advance";
 
   static void run(Call& call, const Tensor& chosen, const Tensor& progress, const Tensor& tokens,
-                  const OptionalTensor& seen, const Tensor& pages, const Tensor& embedding,
-                  const Tensor& all_angles, const Tensor& hidden, const Tensor& angles,
+                  const OptionalTensor& seen, const Tensor& pages, const Tensor& inputs,
                   int64_t page_size, Ints end_tokens, int64_t pad_token) {
     const int64_t sequences = chosen.numel();
     sampling::AdvanceArgs args{
@@ -166,21 +205,7 @@ struct Advance
     args.most_pages = pages.size(-1);
     args.pages = dense_data<int>(pages, chosen, at::kInt, {sequences, args.most_pages});
     args.page_size = static_cast<int>(page_size);
-    const auto words_of = [&](const Tensor& rows, const Tensor& table, int64_t count) {
-      auto* words =
-          dense_data<uint32_t>(rows, chosen, table.scalar_type(), {count, table.size(-1)});
-      if (!is_aligned(words, 4) || table.size(-1) * table.element_size() % 4 != 0)
-        throw Declined{"a table's rows are not whole words"};
-      return words;
-    };
-    const auto table_of = [&](const Tensor& table) {
-      return sampling::Table{words_of(table, table, table.size(0)), table.size(0),
-                             static_cast<int>(table.size(-1) * table.element_size() / 4)};
-    };
-    args.embedding = table_of(embedding);
-    args.all_angles = table_of(all_angles);
-    args.hidden = words_of(hidden, embedding, sequences);
-    args.angles = words_of(angles, all_angles, sequences);
+    args.inputs = dense_data<int64_t>(inputs, chosen, at::kLong, {2, sequences});
     call.run(args, sampling::kVariants);
   }
 };

@@ -61,6 +61,14 @@ inline const char* heads_refusal(const Tensor& query, const Tensor& key, const T
   return window && *window < 1 ? "the window is empty" : nullptr;
 }
 
+inline const char* scores_refusal(const Tensor& query, const c10::SymInt& heads,
+                                  OptionalScale softcap, const OptionalTensor& sinks) {
+  if (softcap && !(*softcap > attention::kLeastScale && *softcap < 1 / attention::kLeastScale))
+    return "the soft cap is not positive and finite";
+  if (sinks && (sinks->dim() != 1 || !may_equal(sinks->sym_size(0), heads))) return kShapesDiffer;
+  return refusal_beside(query, sinks);
+}
+
 inline bool may_share_heads(const c10::SymInt& heads, const c10::SymInt& key_heads) {
   return may_equal(heads, key_heads) ||
          (TORCH_GUARD_OR_TRUE(key_heads.sym_gt(0)) && may_equal(heads % key_heads, 0));

@@ -2,10 +2,12 @@
 // the ops share. Loading it also registers every family's kernels.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "bindings/attention.h"
 #include "bindings/backend.h"
 #include "bindings/call.h"
 #include "bindings/criterion.h"
@@ -201,6 +203,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("start_description", [] { thread_description() = Description(); });
   module.def("finish_description", finish_description);
   module.def("device_error", device_error);
+  module.def("pytorch_attends", pytorch_attends);
   module.def("check_earlier_targets", torch::wrap_pybind_function(check_earlier_targets));
 }
 

@@ -5,14 +5,16 @@ namespace warpsmith::binding {
 namespace {
 
 struct PagedAttention
-    : Op<PagedAttention, Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                                const Tensor&, OptionalScale, OptionalWindow)> {
+    : Op<PagedAttention,
+         Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                OptionalScale, OptionalWindow, OptionalScale, const OptionalTensor&)> {
   static constexpr const char* kName = "paged_attention";
   static constexpr const char* kWithoutBackward = "its gradients come from PyTorch";
 
   static const char* refusal(const Tensor& query, const Tensor& keys, const Tensor& values,
                              const Tensor& table, const Tensor& lengths, OptionalScale scale,
-                             OptionalWindow window) {
+                             OptionalWindow window, OptionalScale softcap,
+                             const OptionalTensor& sinks) {
     if (const char* reason = heads_refusal(query, keys, values, scale, window)) return reason;
     if (const char* reason = indices_refusal(query, table, 2)) return reason;
     if (const char* reason = indices_refusal(query, lengths, 1)) return reason;
@@ -20,12 +22,12 @@ struct PagedAttention
                       may_share_heads(query.sym_size(1), keys.sym_size(2)) &&
                       may_equal(table.sym_size(0), query.sym_size(0)) &&
                       may_equal(lengths.sym_size(0), query.sym_size(0));
-    return fits ? nullptr : kShapesDiffer;
+    return fits ? scores_refusal(query, query.sym_size(1), softcap, sinks) : kShapesDiffer;
   }
 
   static Tensor run(Call& call, const Tensor& query, const Tensor& keys, const Tensor& values,
                     const Tensor& table, const Tensor& lengths, OptionalScale scale,
-                    OptionalWindow window) {
+                    OptionalWindow window, OptionalScale softcap, const OptionalTensor& sinks) {
     Tensor output = new_tensor({query.size(0), query.size(1), values.size(3)}, query.scalar_type());
     // A cache is too large to copy for the sake of its alignment.
     const auto readable = [](const Tensor& cache) {
@@ -43,6 +45,9 @@ struct PagedAttention
                          window.value_or(0)};
     args.pages = {ready[3].const_data_ptr<int>(), ready[3].stride(0), table.size(1),
                   ready[4].const_data_ptr<int>()};
+    args.softcap = static_cast<float>(softcap.value_or(0));
+    const Tensor dense_sinks = sinks ? sinks->contiguous() : Tensor();
+    if (sinks) args.sinks = view_of(dense_sinks);
     call.run(args, attention::kVariants);
     return output;
   }

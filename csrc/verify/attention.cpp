@@ -10,6 +10,8 @@
 namespace warpsmith::verify {
 namespace {
 
+constexpr double kSoftcap = 3;
+constexpr float kSink = 1.5F;
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 enum class Masking : uint8_t { kNone, kBoolean, kAdditive, kPacked, kPaged };
@@ -24,6 +26,7 @@ struct AttentionCase {
   Masking masking = Masking::kNone;
   bool causal = false;
   int window = 0;
+  bool has_cap_and_sinks = false;
 
   // Under racecheck, a backward pass over many heads or keys takes minutes.
   bool has_backward() const { return heads < 100 && keys < 1000; }
@@ -46,7 +49,7 @@ void accumulate(Expected& sums, size_t row, int width, const double* from, doubl
                 double error) {
   for (int i = 0; i < width; ++i) {
     sums.values[row * width + i] += factor * from[i];
-    sums.floors[row * width + i] += error * std::abs(from[i]);
+    sums.atols[row * width + i] += error * std::abs(from[i]);
   }
 }
 
@@ -88,12 +91,18 @@ struct AttentionOracle {
       return std::inner_product(a, a + width, b, 0.0);
     };
     std::vector<double> weights(test.keys);
+    std::vector<double> slopes(test.keys, 1);
     for (int j = 0; j < test.keys; ++j) {
       const double added = test.masking == Masking::kAdditive ? biases[token * test.keys + j] : 0;
-      const double score = scale * dot(&q[row * width], &k[(first + j) * width]) + added;
-      weights[j] = std::exp(test.shows(token, j) ? score : kHidden);
+      double score = scale * dot(&q[row * width], &k[(first + j) * width]);
+      if (test.has_cap_and_sinks) {
+        score = kSoftcap * std::tanh(score / kSoftcap);
+        slopes[j] -= std::pow(score / kSoftcap, 2);
+      }
+      weights[j] = std::exp(test.shows(token, j) ? score + added : kHidden);
     }
-    const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
+    const double of_sink = test.has_cap_and_sinks ? std::exp(double{kSink}) : 0;
+    const double sum = std::accumulate(weights.begin(), weights.end(), of_sink);
     statistics.insert(statistics.end(),
                       {0.0F, static_cast<float>(sum > 0 ? std::log(sum) : -kHidden)});
     if (sum == 0) return;
@@ -109,10 +118,10 @@ struct AttentionOracle {
     const double delta = dot(&g[row * width], &output.expected.values[row * width]);
     double delta_error = 0;
     for (size_t i = row * width; i < (row + 1) * width; ++i)
-      delta_error += std::pow(2 * g[i] * output.expected.floors[i], 2);
+      delta_error += std::pow(2 * g[i] * output.expected.atols[i], 2);
     for (int j = 0; j < test.keys; ++j) {
       const double of_weight = dot(&g[row * width], &v[(first + j) * width]) - delta;
-      const double of_score = scale * weights[j] * of_weight;
+      const double of_score = scale * weights[j] * of_weight * slopes[j];
       const double error =
           scale *
           (weights[j] * (relative * (1 + std::abs(of_weight)) + std::sqrt(delta_error)) + least);
@@ -147,6 +156,11 @@ void check_attention_case(Checker& checker, const AttentionCase& test, DType dty
                        static_cast<float>(oracle.scale),
                        test.causal,
                        test.window};
+  const Tensor sinks = Tensor::holding(std::vector(test.heads, kSink));
+  if (test.has_cap_and_sinks) {
+    args.softcap = kSoftcap;
+    args.sinks = TensorView::contiguous(sinks.view().data, DType::kFloat32, {test.heads});
+  }
   const Tensor shown = boolean_mask(test);
   const Tensor query_starts = Tensor::holding(std::vector{0, test.first_queries(), test.queries});
   const Tensor key_starts = Tensor::holding(std::vector{0, test.first_keys(), test.keys});
@@ -181,14 +195,21 @@ void check_attention_case(Checker& checker, const AttentionCase& test, DType dty
   // The output is now the last variant's.
   const Tensor statistics = Tensor::holding(oracle.statistics);
   args.statistics = static_cast<float*>(statistics.view().data);
+  attention::GradientArgs gradients{args, oracle.grad.view(), oracle.of_query.tensor.view(),
+                                    oracle.of_key.tensor.view(), oracle.of_value.tensor.view()};
+  // These two are written for the sanitizers' sake. The Python tests check their values.
+  const Tensor of_sinks = Tensor::poisoned(DType::kFloat32, {test.heads, test.queries});
+  const Tensor of_mask = Tensor::random(DType::kFloat32, {{test.queries, test.keys}});
+  gradients.of_sinks = static_cast<float*>(of_sinks.view().data);
+  if (test.masking == Masking::kAdditive && !test.has_cap_and_sinks && !test.causal)
+    gradients.of_mask = {of_mask.view().data, DType::kFloat32, args.mask->sizes,
+                         args.mask->strides};
   checker.check({"attention backward",
                  dtype,
                  shape,
                  scores,
                  {oracle.of_query, oracle.of_key, oracle.of_value}},
-                attention::GradientArgs{args, oracle.grad.view(), oracle.of_query.tensor.view(),
-                                        oracle.of_key.tensor.view(), oracle.of_value.tensor.view()},
-                attention::kVariants, first);
+                gradients, attention::kVariants, first);
 }
 
 void check_append(Checker& checker, DType dtype, int64_t width) {
@@ -224,10 +245,9 @@ void check_step(Checker& checker, DType dtype, int64_t size, int length) {
                            Tensor::random(dtype, {{pages, kPageSize, 1, size}})};
   std::vector<int> entries(pages);
   std::iota(entries.begin(), entries.end(), 0);
-  std::vector<float> quarter_turns(size);
-  std::fill(quarter_turns.begin() + size / 2, quarter_turns.end(), 1.0F);
   const Tensor table = Tensor::holding(entries);
-  const Tensor angles = Tensor::holding(quarter_turns);
+  const Tensor cos = Tensor::holding(std::vector(size, 0.0F));
+  const Tensor sin = Tensor::holding(std::vector(size, 1.0F));
   const Tensor counts = Tensor::holding(std::vector<int>{length, 0});
 
   std::vector<double> heads[3];
@@ -252,7 +272,7 @@ void check_step(Checker& checker, DType dtype, int64_t size, int length) {
     for (int64_t i = 0; i < length * size; ++i) {
       const double term = weights[i / size] / sum * heads[2][i];
       expected.values[row + i % size] += term;
-      expected.floors[row + i % size] += std::abs(term) * ulp(dtype, 1);
+      expected.atols[row + i % size] += std::abs(term) * ulp(dtype, 1);
     }
   }
 
@@ -266,7 +286,7 @@ void check_step(Checker& checker, DType dtype, int64_t size, int length) {
                            {caches[0].view(), caches[1].view()},
                            TensorView::contiguous(table.view().data, DType::kBits32, {1, pages}),
                            length_and_arrivals,
-                           static_cast<const float*>(angles.view().data)};
+                           {{cos.view().data, sin.view().data}, true, static_cast<int>(size)}};
   args.arrivals = length_and_arrivals + 1;
   args.output = test.outputs[0].tensor.view();
   checker.check(test, args, attention::kStepVariants);
@@ -278,6 +298,7 @@ void check_attention(Checker& checker) {
       {1, 1, 35, 40, 72, Masking::kAdditive, true},
       {2, 1, 20, 22, 136, Masking::kPacked},
       {2, 1, 1, 70, 16, Masking::kPaged, true},
+      {2, 1, 9, 70, 24, Masking::kAdditive, false, 0, true},
   };
   const AttentionCase tiled[] = {
       {1, 1, 197, 197, 64},
@@ -289,6 +310,8 @@ void check_attention(Checker& checker) {
       {1, 1, 20, 1600, 32},
       {4, 2, 5, 300, 64, Masking::kBoolean},
       {4, 2, 1, 403, 128, Masking::kPaged, true, 300},
+      {2, 1, 140, 150, 128, Masking::kNone, true, 60, true},
+      {1, 1, 20, 1600, 32, Masking::kNone, false, 0, true},
       // More jobs than SMs.
       {140, 10, 17, 9, 72, Masking::kNone, true},
   };
@@ -300,9 +323,10 @@ void check_attention(Checker& checker) {
   if (checker.facts().code_capability < 80) return;
   check_step(checker, DType::kFloat16, 48, 70);
   check_step(checker, DType::kBFloat16, 64, 900);
+  if (attention::step_shape(96).shared_bytes() > checker.facts().shared_bytes_per_block) return;
   // Two rounds for each block.
-  if (attention::step_shape(96).shared_bytes() <= checker.facts().shared_bytes_per_block)
-    check_step(checker, DType::kFloat16, 96, 384 * checker.facts().sm_count - 100);
+  check_step(checker, DType::kFloat16, 96, 384 * checker.facts().sm_count - 100);
+  check_step(checker, DType::kBFloat16, 256, 500);
 }
 
 const Family kFamily("attention", check_attention);

@@ -11,11 +11,11 @@ namespace warpsmith::verify {
 // The exact results in row-major order, and for each the error that float32 arithmetic may add.
 struct Expected {
   std::vector<double> values;
-  std::vector<double> floors;
+  std::vector<double> atols;
 
-  void add(double value, double floor) {
+  void add(double value, double atol) {
     values.push_back(value);
-    floors.push_back(floor);
+    atols.push_back(atol);
   }
 };
 
@@ -34,7 +34,8 @@ struct Comparison {
   size_t mismatches = 0;
 };
 
-// An element may be off by 2 ulps plus its floor. NaN and infinity must stand where expected.
+// An element may be off by 2 ulps plus its absolute tolerance. NaN and infinity must stand where
+// expected.
 inline Comparison compare(const std::vector<double>& actual, const Expected& expected,
                           DType dtype) {
   Comparison result;
@@ -46,7 +47,7 @@ inline Comparison compare(const std::vector<double>& actual, const Expected& exp
       continue;
     }
     const double error = std::abs(actual[i] - wanted);
-    result.mismatches += !(error <= 2 * ulp(dtype, wanted) + expected.floors[i]);
+    result.mismatches += !(error <= 2 * ulp(dtype, wanted) + expected.atols[i]);
     result.largest_error = larger(result.largest_error, error);
   }
   return result;

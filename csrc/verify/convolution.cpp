@@ -63,7 +63,7 @@ void check_pass(Checker& checker, DType dtype, const Shape& shape, Pass pass) {
                     std::vector<double>(values[written].size())};
   const auto add = [&](size_t at, double term) {
     expected.values[at] += term;
-    expected.floors[at] += 8 * kFloatEpsilon * std::abs(term);
+    expected.atols[at] += 8 * kFloatEpsilon * std::abs(term);
   };
   for_each_product(shape, sizes, [&](int64_t input, int64_t weight, int64_t output) {
     const std::array at{input, weight, output};

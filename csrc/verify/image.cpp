@@ -105,10 +105,10 @@ Picture filtered(const Picture& source, const image::Axis& axis, int64_t outputs
 }
 
 void expect(Expected& expected, const Picture& picture, int64_t channels, DType dtype,
-            double floor) {
+            double atol) {
   for (size_t i = 0; i < picture.levels.size(); ++i) {
     if (static_cast<int64_t>(i % 4) < channels)
-      expected.add(as_stored(picture.levels[i], dtype), floor);
+      expected.add(as_stored(picture.levels[i], dtype), atol);
   }
 }
 
@@ -137,8 +137,8 @@ void check_resample(Checker& checker, const std::vector<Images>& list, image::Re
         const bool is_padding = down.is_padding(y) || across.is_padding(x);
         return is_padding ? args.framing.letterbox.value_or(0) : whole.or_zero(y, x, c);
       };
-      const double floor = first.dtype == kBytes ? levels + (args.camera ? 1 : 0) : 1e-3;
-      expect(expected, picture_of(size.height, size.width, padded), channels, first.dtype, floor);
+      const double atol = first.dtype == kBytes ? levels + (args.camera ? 1 : 0) : 1e-3;
+      expect(expected, picture_of(size.height, size.width, padded), channels, first.dtype, atol);
       ++count;
     }
   }
@@ -170,13 +170,13 @@ void check_resizing(Checker& checker, const std::vector<Images>& list, bool with
 
 void check_undistort_and_convert(Checker& checker, const Images& images) {
   const TensorView& view = images.pixels.view();
-  const auto check = [&](const char* name, int64_t channels, double floor, auto change, auto run) {
+  const auto check = [&](const char* name, int64_t channels, double atol, auto change, auto run) {
     const Tensor output =
         Tensor::poisoned(view.dtype, {view.sizes[0], view.sizes[1], view.sizes[2], channels});
     Expected expected;
     for (const Picture& picture : images.pictures)
       expect(expected, change(picture), channels, view.dtype,
-             view.dtype == kBytes ? std::ceil(50 * floor) : floor);
+             view.dtype == kBytes ? std::ceil(50 * atol) : atol);
     run(Case{name,
              view.dtype,
              Layout{view.sizes, view.strides}.describe(),
@@ -185,7 +185,7 @@ void check_undistort_and_convert(Checker& checker, const Images& images) {
         output.view());
   };
   if (!images.chroma) {
-    // The floor is for the texture's coarse weights.
+    // The absolute tolerance is for the texture's coarse weights.
     check(
         "undistort", view.sizes[3], 0.04,
         [](const Picture& picture) { return undistorted(picture, kCamera); },

@@ -30,19 +30,19 @@ double activate(Activation activation, double x) {
   return x / (1 + std::exp(-std::sqrt(8 / M_PI) * (x + 0.044715 * x * x * x)));
 }
 
-// Each sum's floor is `precision` times the sum of its terms' magnitudes.
+// Each sum's atol is `precision` times the sum of its terms' magnitudes.
 Expected product(const Shape& shape, const Tensor& left, const Tensor& right, double precision) {
   const std::vector<double> a = left.values();
   const std::vector<double> b = right.values();
   Expected sums{std::vector<double>(shape.batches * shape.m * shape.n), {}};
-  sums.floors = sums.values;
+  sums.atols = sums.values;
   for (int64_t row = 0; row < shape.batches * shape.m; ++row) {
     for (int64_t k = 0; k < shape.k; ++k) {
       const double* line = &b[(row / shape.m * shape.k + k) * shape.n];
       for (int64_t column = 0; column < shape.n; ++column) {
         const double term = a[row * shape.k + k] * line[column];
         sums.values[row * shape.n + column] += term;
-        sums.floors[row * shape.n + column] += precision * std::abs(term);
+        sums.atols[row * shape.n + column] += precision * std::abs(term);
       }
     }
   }
@@ -71,7 +71,7 @@ void check_product(Checker& checker, DType dtype, const Shape& shape, bool tf32)
     const std::vector<double> biases = bias.values();
     for (size_t i = 0; i < output.expected.values.size(); ++i) {
       output.expected.values[i] += biases[i % shape.n];
-      output.expected.floors[i] += kFloatEpsilon * std::abs(biases[i % shape.n]);
+      output.expected.atols[i] += kFloatEpsilon * std::abs(biases[i % shape.n]);
     }
     args.bias = bias.view().data;
   } else if (shape.fusion != Fusion::kNone) {
@@ -81,16 +81,15 @@ void check_product(Checker& checker, DType dtype, const Shape& shape, bool tf32)
     const std::vector<double> residuals = residual.values();
     for (size_t i = 0; i < output.expected.values.size(); ++i) {
       double& value = output.expected.values[i];
-      double& floor = output.expected.floors[i];
-      kept.expected.add(gated ? value : value + biases[i % shape.n], floor);
+      double& atol = output.expected.atols[i];
+      kept.expected.add(gated ? value : value + biases[i % shape.n], atol);
       const double activated = activate(shape.activation, kept.expected.values[i]);
-      floor = 2 * floor + ulp(dtype, activated) + 4 * kFloatEpsilon;
+      atol = 2 * atol + ulp(dtype, activated) + 4 * kFloatEpsilon;
       value = gated ? activated * ups.values[i] : activated + residuals[i];
       if (gated)
-        floor =
-            floor * (std::abs(ups.values[i]) + ups.floors[i]) + std::abs(activated) * ups.floors[i];
+        atol = atol * (std::abs(ups.values[i]) + ups.atols[i]) + std::abs(activated) * ups.atols[i];
     }
-    for (size_t i = 0; i < ups.values.size(); ++i) kept.expected.add(ups.values[i], ups.floors[i]);
+    for (size_t i = 0; i < ups.values.size(); ++i) kept.expected.add(ups.values[i], ups.atols[i]);
     args.activation = shape.activation;
     args.kept = kept.tensor.view().data;
     if (gated) args.up = up.view();

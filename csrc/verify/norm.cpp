@@ -124,9 +124,9 @@ void check_backward(Checker& checker, const NormCase& test) {
                                 (test.adds ? direct[start + i] : 0),
                             error * inverse * largest * (1 + std::abs(n[i])));
       of_weight.expected.values[i] += g[start + i] * n[i];
-      of_weight.expected.floors[i] += error * std::abs(g[start + i]) * (1 + std::abs(n[i]));
+      of_weight.expected.atols[i] += error * std::abs(g[start + i]) * (1 + std::abs(n[i]));
       of_bias.expected.values[i] += g[start + i];
-      of_bias.expected.floors[i] += 8 * kFloatEpsilon * std::abs(g[start + i]);
+      of_bias.expected.atols[i] += 8 * kFloatEpsilon * std::abs(g[start + i]);
     }
   }
 

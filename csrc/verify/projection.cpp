@@ -9,7 +9,8 @@
 namespace warpsmith::verify {
 namespace {
 
-using projection::Ending;
+// A gated product also has a norm. The last kind first adds a normalised input to a skip.
+enum class Kind : uint8_t { kPlain, kGated, kGatedAfterSkip };
 
 struct StoredWeight {
   Tensor values;
@@ -74,33 +75,45 @@ std::vector<double> normalised(std::vector<double> input, const std::vector<doub
   return input;
 }
 
-void check_product(Checker& checker, DType dtype, projection::Format format, Ending ending,
+void check_product(Checker& checker, DType dtype, projection::Format format, Kind kind,
                    int64_t rows, int64_t columns, int64_t depth) {
   const Tensor input = Tensor::random(dtype, {{rows, depth}}, 0.25);
   const Tensor gains = Tensor::random(dtype, {{depth}}, 0.25);
   const Tensor residual = Tensor::random(dtype, {{rows, columns}});
 
-  const bool is_plain = ending == Ending::kSideBySide;
-  projection::Args args{input.view(), {}, format, {}, ending};
+  const Tensor skip = Tensor::random(dtype, {{rows, depth}}, 0.25);
+  const Tensor sum = Tensor::poisoned(dtype, {rows, depth});
+
+  const bool is_plain = kind == Kind::kPlain;
+  projection::Args args{input.view(), {}, format};
+  args.epilogue = {!is_plain, Activation::kSilu, !is_plain, residual.view().data};
   args.weights_are_settled = !is_plain;
-  args.norm_weight = is_plain ? nullptr : gains.view().data;
-  const auto x = is_plain ? input.values() : normalised(input.values(), gains.values());
+  std::vector<double> x = input.values();
+  if (kind == Kind::kGatedAfterSkip) {
+    args.prologue = {{}, {gains.view().data}, skip.view().data, sum.view().data};
+    x = normalised(x, gains.values());
+    std::transform(x.begin(), x.end(), skip.values().begin(), x.begin(), std::plus<>());
+  }
+  if (!is_plain) {
+    args.prologue.norm = {gains.view().data};
+    x = normalised(x, gains.values());
+  }
   std::vector<StoredWeight> weights;
   std::vector<Expected> sums;
-  for (int i = 0; i <= static_cast<int>(ending); ++i) {
+  for (int i = 0; i < (is_plain ? 1 : 2); ++i) {
     args.weights.push_back(
         weights.emplace_back(random_weight(dtype, format, columns, depth)).view());
     sums.push_back(products(x, weights.back().numbers, depth, is_plain ? 0 : ulp(dtype, 1)));
   }
 
-  Expected expected{residual.values(), sums[0].floors};
+  Expected expected{residual.values(), sums[0].atols};
   for (size_t i = 0; i < expected.values.size(); ++i) {
     const double first = sums[0].values[i];
     const double second = sums.back().values[i];
     expected.values[i] += is_plain ? first : first / (1 + std::exp(-first)) * second;
     if (!is_plain)
-      expected.floors[i] =
-          2 * sums[0].floors[i] * std::abs(second) + sums[1].floors[i] * (1 + std::abs(first));
+      expected.atols[i] =
+          2 * sums[0].atols[i] * std::abs(second) + sums[1].atols[i] * (1 + std::abs(first));
   }
   const Case test{
       (is_plain ? "project " : "gated project ") + std::to_string(format.bits) + " bits",
@@ -108,7 +121,6 @@ void check_product(Checker& checker, DType dtype, projection::Format format, End
       Layout{{rows, columns, depth}}.describe(),
       columns * depth,
       {{Tensor::poisoned(dtype, {rows, columns}), expected}}};
-  args.residual = residual.view().data;
   args.output = test.outputs[0].tensor.view();
   checker.check(test, args, projection::kVariants);
 }
@@ -155,13 +167,13 @@ void check_projection(Checker& checker) {
     for (const DType dtype : kFloatingTypes) {
       if (format.bits < 16) check_unpacking(checker, dtype, format);
       if (dtype == DType::kFloat32 || checker.facts().code_capability < 80) continue;
-      check_product(checker, dtype, format, Ending::kSideBySide, 11, 75, 584);
-      check_product(checker, dtype, format, Ending::kGated, 2, 21, 4104);
-      check_product(checker, dtype, format, Ending::kGated, 5, 1203, 264);
+      check_product(checker, dtype, format, Kind::kPlain, 11, 75, 584);
+      check_product(checker, dtype, format, Kind::kGated, 2, 21, 4104);
+      check_product(checker, dtype, format, Kind::kGatedAfterSkip, 5, 1203, 264);
     }
   }
   if (checker.facts().code_capability >= 80)
-    check_product(checker, DType::kBFloat16, {4, 128}, Ending::kSideBySide, 8, 12001, 96);
+    check_product(checker, DType::kBFloat16, {4, 128}, Kind::kPlain, 8, 12001, 96);
   for (const int64_t vocabulary : {5, 1001, 9000}) check_sampling(checker, vocabulary);
 }
 

@@ -23,7 +23,7 @@ Expected rotated(const rope::Args& args, const Tensor& input, const Tensor& cos,
       const double across =
           sign * x[start + partner] * sines[table + (args.transposed ? partner : i)];
       expected.values[start + i] = straight + across;
-      expected.floors[start + i] = kFloatEpsilon * (std::abs(straight) + std::abs(across));
+      expected.atols[start + i] = kFloatEpsilon * (std::abs(straight) + std::abs(across));
     }
   }
   return expected;

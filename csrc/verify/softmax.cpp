@@ -22,7 +22,7 @@ void expect_forward(bool log, const std::vector<double>& x, Row row, Expected& e
   for (int64_t i = row.start; i < row.end; i += row.step) {
     const double logarithm = x[i] - max - std::log(sum);
     expected.values[i] = log ? logarithm : std::exp(logarithm);
-    expected.floors[i] = kFloatEpsilon * (32 + max - x[i]) * (log ? 1 : expected.values[i]);
+    expected.atols[i] = kFloatEpsilon * (32 + max - x[i]) * (log ? 1 : expected.values[i]);
   }
 }
 
@@ -37,7 +37,7 @@ void expect_backward(bool log, const std::vector<double>& grad, const std::vecto
   for (int64_t i = row.start; i < row.end; i += row.step) {
     const double weight = log ? std::exp(y[i]) : y[i];
     expected.values[i] = (log ? grad[i] : weight * grad[i]) - weight * total;
-    expected.floors[i] = 8 * kFloatEpsilon * std::abs(weight) * (magnitude + std::abs(grad[i]));
+    expected.atols[i] = 8 * kFloatEpsilon * std::abs(weight) * (magnitude + std::abs(grad[i]));
   }
 }
 

@@ -10,10 +10,11 @@ from . import image, nn
 from ._backend import backend
 from ._native.status import status
 from ._observe import record
+from .engine import generate
 from .errors import FallbackWarning, UnsupportedError
 from .introspection import explain, variants
 from .memory import host_empty
-from .models import generate, load_quantized, optimize, quantize_model, restore, save_quantized
+from .models import load_quantized, optimize, quantize_model, restore, save_quantized
 from .ops.attention import scaled_dot_product_attention, varlen_attention
 from .ops.convolution import conv2d
 from .ops.cross_entropy import cross_entropy

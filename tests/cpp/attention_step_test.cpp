@@ -35,16 +35,19 @@ TEST(StepSelection, Refusals) {
   EXPECT_TRUE(select(step_args(32, 16, 1, 128), kHopper));
   EXPECT_FALSE(select(step_args(33, 16, 1, 128), kHopper));
   EXPECT_FALSE(select(step_args(32, 17, 1, 128), kHopper));
-  EXPECT_FALSE(select(step_args(1, 4, 1, 144), kHopper));
+  EXPECT_TRUE(select(step_args(1, 15, 1, 256), kHopper));
+  EXPECT_FALSE(select(step_args(1, 16, 1, 256), kHopper));
+  EXPECT_FALSE(select(step_args(1, 4, 1, 272), kHopper));
   EXPECT_FALSE(select(step_args(1, 4, 1, 24), kHopper));
   EXPECT_FALSE(select(step_args(1, 4, 1, 128), kAda));
   EXPECT_FALSE(select(step_args(1, 4, 1, 64), kTuring));
 }
 
 TEST(StepShapes, TakeHalfAnSmAndHoldTheirResultsInTheirTiles) {
-  for (const StepShape shape : {step_shape(64), step_shape(128)}) {
+  for (const StepShape shape : {step_shape(64), step_shape(128), step_shape(256)}) {
     EXPECT_LE(2 * (shape.shared_bytes() + 1024), kHopper.shared_bytes_per_sm);
-    EXPECT_LE(16 * shape.partial_pitch() * 4, 2 * shape.warp_keys * shape.width * 2);
+    EXPECT_LE(shape.most_queries() * shape.partial_pitch() * 4,
+              2 * shape.warp_keys * shape.width * 2);
   }
 }
 

@@ -79,7 +79,7 @@ TEST(ProjectionSelection, RowsOfNoWeightsAreUnpacked) {
 
 TEST(ProjectionPairs, HoldEachRowOnceBesideItsPartner) {
   Args gated = args_of(1, {75, 75}, 64, 16);
-  gated.ending = Ending::kGated;
+  gated.epilogue.gated = true;
   gated.output = tensor(DType::kBFloat16, {1, 75});
   for (const auto& [args, distance] : {std::pair{gated, 75}, {args_of(1, {5, 9, 2}, 64, 16), 1}}) {
     const Problem problem = select(args, kHopper).plan().problem;

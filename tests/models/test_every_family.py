@@ -16,6 +16,10 @@ from model_support import assert_same, distance
 from support import ROOT
 
 RECORDED = json.loads((ROOT / "benchmarks/results/families.json").read_text())
+# By our loop, on every release of transformers that is tested.
+_SERVED = """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text gemma3 phi3 olmo2 olmo3 granite
+cohere glm4 smollm3 starcoder2 gpt_neox gpt2 mixtral qwen3_moe gpt_oss"""
+SERVED = _SERVED.split()
 IDS = torch.arange(2, 20).view(2, 9)
 
 
@@ -29,11 +33,13 @@ def ops_in(work):
 def test_it_gives_the_same_results_and_runs_what_the_docs_say(model_type, any_device):
     is_recorded = RECORDED["transformers"] == transformers.__version__ and any_device == "cpu"
     try:
-        ran = compared(model_type, any_device)
+        ran, reason = compared(model_type, any_device)
     except UnbuildableError as error:
         assert not (is_recorded and RECORDED["ops"][model_type])
         pytest.skip(f"the plain model does not run at a tiny size: {error}")
     assert ran == RECORDED["ops"][model_type] if is_recorded else ran
+    assert not is_recorded or (reason is None) == (RECORDED["own_loop"][model_type] is None)
+    assert reason is None or model_type not in SERVED
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,11 @@ import transformers
 
 import warpsmith as ws
 from model_support import LLAMA_LIKE, build, distance, padded_left, tokens, with_lora
+from warpsmith.engine import _session, _state
+from warpsmith.engine._own_loop import within_own_loop
+from warpsmith.engine._request import read_request
+from warpsmith.engine._runner import Runner
 from warpsmith.models import _slower
-from warpsmith.models.generation import _batch, _session
-from warpsmith.models.generation._network import Network
-from warpsmith.models.generation._request import read_request
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def ours(model, *arguments, **options):
 def assert_as_its_own(model, **options):
     options = {"input_ids": tokens(device=model.device), "max_new_tokens": 7, **options}
     found = ours(model, **options)
-    with ws.backend("auto"):
+    with ws.backend("auto"), within_own_loop():
         assert torch.equal(found, model.generate(**options))
     return found
 
@@ -93,8 +94,8 @@ def test_options_on_a_padded_batch(loop, family, options):
 
 
 def test_a_prefill_in_chunks_runs_no_more_tokens_at_once(loop, monkeypatch):
-    counts, embed = [], Network.embed
-    monkeypatch.setattr(Network, "embed", lambda s, x: counts.append(len(x)) or embed(s, x))
+    counts, logits = [], Runner.logits
+    monkeypatch.setattr(Runner, "logits", lambda *x: counts.append(len(x[2])) or logits(*x))
     ours(build("llama", loop), tokens(2, 21, loop), max_new_tokens=1, prefill_chunk_size=8)
     assert counts == [16, 16, 10]
 
@@ -121,9 +122,10 @@ def test_it_may_stand_in_for_the_models_generate(any_device, way):
 
 def test_seeded_threads_leave_each_other_alone_in_the_models_own_loop(any_device):
     model, ids = build("gpt2", any_device).eval(), tokens(device=any_device)
+    options = {"max_new_tokens": 30, "do_sample": True, "no_repeat_ngram_size": 9}
 
     def drawn(seed):
-        return ws.generate(model, ids, max_new_tokens=30, do_sample=True, seed=seed).tolist()
+        return ws.generate(model, ids, **options, seed=seed).tolist()
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(drawn, range(8))) == list(map(drawn, range(8)))
@@ -196,14 +198,14 @@ def test_each_steps_logits_against_float32(loop, family, bits, dtype):
         ws.quantize_model(model, bits=bits, group_size=32, include="lm_head")
     prompts, steps = padded_left(tokens(2, 9, loop), 0, 4), 300 if loop == "cuda" else 12
     with torch.no_grad():
-        network = Network(model)
+        runner, session = Runner(model), _session.Session()
         options = {"attention_mask": prompts["attention_mask"], "max_new_tokens": steps}
         request = read_request(model, prompts["input_ids"], options)
-        batch = _session.Session().batch_for(network, request)
-        batch.prefill(network, request, 0)
+        batch = session.state_for(runner, session.survey(runner), request)
+        batch.prefill(runner, request, 0)
         found = [batch.logits.clone()]
         for _ in range(steps - 1):
-            batch.step(network)
+            batch.step(runner)
             found.append(batch.logits.clone())
         for row, start in enumerate((0, 4)):
             text = torch.cat([prompts["input_ids"][row, start:], batch.tokens[: steps - 1, row]])
@@ -224,11 +226,10 @@ def test_a_layer_of_a_step_is_five_ops(loop, family):
     assert ops[ops.index("_advance") + 1 :] == [*layer, *layer, "_project", "_sample", "_advance"]
 
 
-@pytest.mark.parametrize(
-    "options", [{"head_dim": 24}, {"head_dim": 256}, {"num_attention_heads": 64, "head_dim": 16}]
-)
-def test_heads_that_the_steps_kernel_does_not_take(loop, options):
-    model, ids = build("qwen3", loop, torch.float16, **options), tokens(device=loop)
+@pytest.mark.parametrize("options", [{"head_dim": 24}, {"num_attention_heads": 64, "head_dim": 16}])
+@pytest.mark.gpu
+def test_heads_that_the_steps_kernel_does_not_take(options):
+    model, ids = build("qwen3", "cuda", torch.float16, **options), tokens(device="cuda")
     with ws.record() as calls:
         found = ws.generate(model, ids, max_new_tokens=6)
     assert "paged_attention" in {call.op for call in calls}
@@ -269,7 +270,7 @@ def test_changes_to_the_model_are_noticed(loop):
 
 def test_batches_are_kept_until_restore_and_hold_no_model(loop, monkeypatch):
     made = []
-    monkeypatch.setattr(_session, "Batch", lambda *a: noted(made, _batch.Batch(*a)))
+    monkeypatch.setattr(_session, "DecodingState", lambda *a: noted(made, _state.DecodingState(*a)))
     model = build("llama", loop)
     with torch.inference_mode():
         assert_as_its_own(model, input_ids=tokens(3, 14, loop))
@@ -328,7 +329,7 @@ def test_bad_requests_are_refused_before_they_start(loop, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        ("gpt2", {}, "GPT2LMHeadModel is not Llama"),
+        ("qwen2", {"patch": True}, "something has replaced the `forward` of `model.norm`"),
         ("llama", {"num_beams": 2}, "beam_search"),
         ("llama", {"no_repeat_ngram_size": 2}, "NoRepeatNGramLogitsProcessor"),
         ("llama", {"max_time": 1e6}, "MaxTimeCriteria"),
@@ -342,6 +343,8 @@ def test_the_rest_goes_through_the_models_own(any_device, family, options, reaso
     options = {k: x.to(any_device) if torch.is_tensor(x) else x for k, x in options.items()}
     if options.pop("hook", False):
         model.lm_head.register_forward_hook(lambda module, inputs, logits: -logits)
+    if options.pop("patch", False):
+        model.model.norm.forward = torch.tanh
     with ws.backend("auto" if any_device == "cuda" else "reference"), ws.record() as calls:
         found = ws.generate(model, ids, max_new_tokens=4, **options)
     assert reason in calls[0].reason
@@ -351,13 +354,36 @@ def test_the_rest_goes_through_the_models_own(any_device, family, options, reaso
 @pytest.mark.parametrize(
     "part", ["layers.0.mlp", "layers.1.mlp", "layers.1.self_attn.k_norm", "norm"]
 )
-def test_a_model_with_a_part_cut_out_goes_through_its_own(part):
-    model, ids = build("qwen3"), tokens()
+def test_a_model_with_a_part_cut_out(loop, part):
+    model = build("qwen3", loop)
     model.model.set_submodule(part, torch.nn.Identity())
-    with ws.backend("reference"), ws.record() as calls:
-        found = ws.generate(model, ids, max_new_tokens=4)
-    assert "Identity stands in place of" in calls[0].reason
-    assert torch.equal(found, model.generate(ids, max_new_tokens=4))
+    assert_as_its_own(model)
+
+
+def test_optimize_gives_the_models_generate_our_loop(loop):
+    plain, ids = build("gpt2", loop).eval(), tokens(device=loop)
+    for asked in (True, False):
+        model = ws.optimize(copy.deepcopy(plain), generate=asked)
+        for options in ({}, {"num_beams": 2}):
+            with ws.backend("auto" if loop == "cuda" else "reference"), ws.record() as calls:
+                found = model.generate(ids, max_new_tokens=5, **options)
+            assert torch.equal(found, plain.generate(ids, max_new_tokens=5, **options))
+            assert ("_advance" in {call.op for call in calls}) == (asked and not options)
+
+
+@pytest.mark.parametrize("rule", ["dynamic", "longrope"])
+def test_angles_that_change_with_the_length(any_device, rule):
+    rope = {"rope_type": rule, "rope_theta": 100.0, "factor": 4.0}
+    if rule == "longrope":
+        factors = {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+        rope |= {"original_max_position_embeddings": 20, **factors}
+    model = build("llama", any_device, rope_parameters=rope, max_position_embeddings=20).eval()
+    ids = tokens(device=any_device)
+    for count, is_ours in ((9, True), (15, False), (9, True)):
+        with ws.backend("auto" if any_device == "cuda" else "reference"), ws.record() as calls:
+            found = ws.generate(model, ids, max_new_tokens=count)
+        assert (calls[0].reason is None) == is_ours
+        assert torch.equal(found, model.generate(ids, max_new_tokens=count))
 
 
 def test_without_a_gpu_it_is_the_models_own():

@@ -30,8 +30,7 @@ from model_support import (
     with_lora,
 )
 from support import run_python
-from warpsmith.models.families import convnext, vit
-from warpsmith.models.patterns import attention
+from warpsmith.models.patterns import residuals
 
 FUSED_OPS = {
     "llama": {"gated_linear", "add_rms_norm", "rope", "linear_cross_entropy"},
@@ -75,13 +74,13 @@ def test_16_bits_are_as_exact_as_in_the_plain_model(family, device, way):
         assert distance(part(ours), part(exact)) < 2 * distance(part(plain), part(exact))
 
 
-@pytest.mark.parametrize("family", ["mistral", "gpt2", "bert", "vit"])
-def test_float32_attention_goes_straight_to_pytorch(family, any_device, monkeypatch):
-    for module in (attention, vit) if any_device == "cpu" else ():
-        monkeypatch.setattr(module, "leaves_attention", lambda *_: True)
-    plain, ours = pair(family, any_device)
-    assert_same(results(ours), results(plain))
-    assert "scaled_dot_product_attention" not in ops_of(ours)
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["mistral", "gpt2", "bert"])
+def test_attention_that_the_binding_would_decline_goes_straight_to_pytorch(family):
+    (plain, ours), ids = pair(family, "cuda"), tokens(3, 200, "cuda")
+    with ws.record() as calls:
+        assert_same(ours(ids).logits, plain(ids).logits)
+    assert "scaled_dot_product_attention" not in {call.op for call in calls}
 
 
 @each_family
@@ -290,16 +289,16 @@ def test_a_familys_options(family, options):
 
 
 def test_convnexts_scale_is_folded_into_the_weight_for_large_batches(device, monkeypatch):
-    monkeypatch.setattr(convnext, "_LEAST_ELEMENTS_TO_FOLD", 0)
+    monkeypatch.setattr(residuals, "_LEAST_ELEMENTS_TO_FOLD", 0)
     plain, ours = pair("convnext", device)
     assert_same(results(ours), results(plain))
 
 
-def test_eager_attention_is_left_with_its_weights():
+def test_eager_attention_is_fused_unless_its_weights_are_asked_for():
     plain = build("llama").eval()
     plain.set_attn_implementation("eager")
     ours = ws.optimize(copy.deepcopy(plain))
-    assert "'eager'" in ws.explain(ours).left["model.layers.0.self_attn"].reason
+    assert "scaled_dot_product_attention" in ops_of(ours)
     assert_same(*(m(tokens(), output_attentions=True).attentions for m in (ours, plain)))
 
 
@@ -315,10 +314,6 @@ def test_only_known_meanings_are_replaced():
     text = str(ws.explain(model))
     assert "Doubled (0): its `forward` " in text and "something else has replaced" in text
     assert "cuDNN is faster" in text and ws.restore(model)[1].forward is own
-
-    llama = build("llama")
-    llama.model.layers[0].mlp.extra = nn.Identity()
-    assert "extra" in ws.explain(ws.optimize(llama)).left["model.layers.0.mlp"].reason
 
 
 def test_an_unknown_release_of_a_library_is_left(monkeypatch):

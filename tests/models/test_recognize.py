@@ -1,4 +1,4 @@
-"""Norms and MLPs are recognised by what they compute, and only while they compute it."""
+"""Parts are recognised by what they compute, and only while they compute it."""
 
 import copy
 import sys
@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import warpsmith as ws
-from model_support import assert_same
+from model_support import assert_same, build, tokens
+from warpsmith.models import _programs
 
 WIDTH = 16
 LOG = []
@@ -44,6 +45,16 @@ def ops_if_same(plain, ours, x):
     return {call.op for call in calls}
 
 
+def halved(self, x):
+    up, gate = self.a(x).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def aliased(self, x):
+    settings = self.settings
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + settings.eps)
+
+
 def optimised(module):
     return ws.optimize(copy.deepcopy(module))
 
@@ -64,7 +75,13 @@ def optimised(module):
         (lambda self, x: F.layer_norm(x, self.weight.shape, self.weight + 1), "layer_norm"),
         (lambda self, x: self.b(x) * self.act(self.a(x)), "gated_linear"),
         (lambda self, x: F.gelu(self.a(x), approximate="tanh") * self.b(x), "gated_linear"),
-        (lambda self, x: (lambda up, gate: F.silu(gate) * up)(*self.a(x).chunk(2, -1)), "silu_mul"),
+        (halved, "gated_linear"),
+        (lambda self, x: F.silu(self.a(x)) * self.b(x * 2), "silu_mul"),
+        (lambda self, x: 0.5 * x * (1 + torch.erf(x / 2**0.5)), "gelu"),
+        (lambda self, x: x.sigmoid() * x, "silu"),
+        (lambda self, x: self.rms(x).mul_(2), "rms_norm"),
+        (lambda self, x: self.rms(x + x.flip(-1)) * self.weight, "add_rms_norm"),
+        (aliased, "rms_norm"),
     ],
 )
 def test_spellings(forward, op, any_device):
@@ -83,29 +100,26 @@ def counted(self, x):
     return self.rms(x)
 
 
-def aliased(self, x):
-    settings = self.settings
-    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + settings.eps)
+def caught(self, x):
+    try:
+        return self.rms(x)
+    except RuntimeError:
+        return x
 
 
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda self, x: self.rms(x) if x.shape[0] < 3 else x,
-        lambda self, x: self.rms(x) if x.is_meta else x,
         lambda self, x: self.rms(x) if x.sum() > 1e9 else x,
-        lambda self, x: self.rms(x) if torch.is_grad_enabled() else x,
-        lambda self, x: self.rms(x).mul_(2),
-        lambda self, x: self.rms(x) + self.bias,
-        lambda self, x: self.rms(x.double()),
+        lambda self, x: self.rms(x) if self.a(x).shape[-1] > 30 else x,
+        lambda self, x: self.rms(x) if x is self.weight else x,
+        lambda self, x: x * torch.sigmoid(1.702 * x),
         lambda self, x: x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 0.1),
         lambda self, x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 0.1),
         lambda self, x: x * torch.rsqrt(torch.add(x.pow(2).mean(-1, keepdim=True), 0.1, alpha=9)),
-        lambda self, x: self.act(self.a(x)) * self.b(x * 2),
-        lambda self, x: (self.b(x), self.act(self.a(x)))[1],
         logged,
         counted,
-        aliased,
+        caught,
     ],
 )
 def test_anything_else_is_left_with_a_reason(forward):
@@ -150,3 +164,112 @@ def test_a_hook_on_a_layer_of_an_mlp_runs():
     for module in (plain, ours):
         module.b.register_forward_hook(lambda _, __, output: output + 1)
     assert ops_if_same(plain, ours, torch.randn(5, WIDTH)) == {"linear", "silu_mul"}
+
+
+@pytest.mark.parametrize(
+    "is_normed",
+    [
+        lambda x: x.shape[0] < 3,
+        lambda x: len(x) % 2 == 0,
+        lambda x: x.dim() == 2,
+        lambda x: x.dtype == torch.float32,
+        lambda x: x.requires_grad,
+        lambda _: torch.is_grad_enabled(),
+    ],
+)
+def test_a_branch_is_a_condition(is_normed):
+    plain = module_with(lambda self, x: self.rms(x) if is_normed(x) else self.rms(x) * 2)
+    ours = optimised(plain)
+    inputs = [torch.randn(*shape, WIDTH) for shape in ((2,), (5,), (2, 1), (4,))]
+    inputs += [inputs[0].double(), inputs[0].clone().requires_grad_()]
+    for x in inputs * 2:
+        for mode in (torch.no_grad, torch.enable_grad):
+            with mode():
+                assert ops_if_same(plain, ours, x) == {"rms_norm"}
+
+
+class Scribbler(nn.Module):
+    def forward(self, x):
+        self.calls = 1
+        return x.mul_(2), None
+
+
+def written_between(self, x):
+    x = x + 0
+    update = self.square(x)
+    self.scribble(x)
+    return update + self.rms(x)
+
+
+def checked_for_none(self, x):
+    _, extra = self.scribble(x + 0)
+    return self.rms(x) if extra is None else self.rms(x) * 3
+
+
+def shared_before_in_place(self, x):
+    product = self.square(x)
+    view = product.view(-1)
+    return F.relu(product, inplace=True) + view.view(product.shape) + self.rms(x)
+
+
+def viewed_by_its_layout(self, x):
+    tokens = x.transpose(0, 1).contiguous().transpose(0, 1)
+    return (tokens + self.square(self.rms(tokens))).transpose(0, 1)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        written_between,
+        checked_for_none,
+        shared_before_in_place,
+        viewed_by_its_layout,
+        lambda self, x: x[:1] + self.square(x[:, None]) + self.rms(x),
+        lambda self, x: self.square(x[:1]) + x,
+        lambda self, x: F.silu(x) * x.sum(0),
+    ],
+)
+def test_a_fusion_keeps_writes_broadcasts_and_layouts(forward, any_device):
+    plain = module_with(forward)
+    plain.square, plain.scribble = nn.Linear(WIDTH, WIDTH), Scribbler()
+    ours, x = optimised(plain.to(any_device)), torch.randn(5, WIDTH, device=any_device)
+    ops_if_same(plain, ours, x)
+    assert ours(x).is_contiguous() == plain(x).is_contiguous()
+
+
+def turned(x):
+    return torch.cat([-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]], dim=-1)
+
+
+@pytest.mark.parametrize(
+    ("table", "is_fused"),
+    [((2, 1, 5, 8), True), ((1, 1, 5, 8), True), ((2, 3, 1, 8), False), ((5, 1), False)],
+)
+def test_a_rotation_takes_any_tables(table, is_fused, any_device):
+    def forward(self, q, k, cos, sin):
+        return q * cos + turned(q) * sin, sin * turned(k) + cos * k
+
+    plain = module_with(forward)
+    given = [torch.randn(x, device=any_device) for x in ((2, 3, 5, 8),) * 2 + (table,) * 2]
+    with ws.record() as calls:
+        assert_same(optimised(plain)(*given), plain(*given))
+    assert [call.op for call in calls] == ["rope"] * is_fused
+
+
+def test_all_layers_and_sizes_share_one_recording(monkeypatch):
+    model, made, record = build("qwen3", num_hidden_layers=5, head_dim=48), [], _programs.record
+    monkeypatch.setattr(_programs, "record", lambda *x: made.append(type(x[1])) or record(*x))
+    ws.optimize(model)
+    made.clear()
+    for length in (3, 7, 9):
+        model(tokens(length, length + 1))
+    assert made.count(type(model.model.layers[0])) == 1
+
+
+def test_an_attribute_that_keeps_changing_ends_the_recording():
+    plain = module_with(lambda self, x: self.rms(x))
+    ours, x = optimised(plain), torch.randn(5, WIDTH)
+    for step in range(60):
+        plain.settings.eps = ours.settings.eps = 0.1 + step
+        ops = ops_if_same(plain, ours, x)
+    assert ops == set()

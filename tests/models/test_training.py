@@ -96,7 +96,8 @@ def test_mixed_precision_widens_logits_without_making_them(compiled):
     torch.compiler.reset()
     step = torch.compile(step, backend="eager") if compiled else step
     outputs = [step()]
-    assert products_in(lambda: outputs.append(step())) == products_in(lambda: ours.model(ids))
+    # A layer has seven products, of which two are one gate unless a compiler fuses that.
+    assert products_in(lambda: outputs.append(step())) == 2 * (7 if compiled else 5)
     assert type(outputs[0].logits) is torch.Tensor and outputs[0].logits.dtype == torch.float32
     assert distance(outputs[0].logits, plain(ids).logits) < 0.03
 

@@ -134,13 +134,11 @@ def test_a_long_window_falls_back_in_blocks(mask):
     ("options", "reason"),
     [
         ({"dropout_p": 0.5}, "dropout"),
-        ({"attn_mask": "learned"}, "the mask's gradient"),
         ({"scale": -1.0}, "scale is not positive"),
     ],
 )
 def test_what_goes_to_pytorch_says_so(any_device, options, reason):
-    q, k, v, bias = leaves(any_device, torch.float32, *[(1, 2, 16, 16)] * 4)
-    options = options | ({"attn_mask": bias} if "attn_mask" in options else {})
+    q, k, v = leaves(any_device, torch.float32, *[(1, 2, 16, 16)] * 3)
     torch.manual_seed(1)
     found = attend(q, k, v, **options)
     torch.manual_seed(1)

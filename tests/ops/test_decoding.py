@@ -9,7 +9,17 @@ from transformers import generation
 
 import warpsmith as ws
 from warpsmith.ops import decoding
-from warpsmith.ops.decoding import HeadNorms, Norm, Rule, Weights
+from warpsmith.ops.decoding import (
+    Epilogue,
+    HeadNorms,
+    Norm,
+    Prologue,
+    Rotation,
+    Rule,
+    Scoring,
+    Weights,
+)
+from warpsmith.ops.elementwise import ACTIVATIONS
 
 each_format = pytest.mark.parametrize("bits", [16, 8, 4])
 each_size = pytest.mark.parametrize(("rows", "depth"), [(1, 2048), (2, 8200), (3, 72), (11, 4104)])
@@ -18,11 +28,16 @@ each_size = pytest.mark.parametrize(("rows", "depth"), [(1, 2048), (2, 8200), (3
 class Layer:
     """An input, a norm and some weights, and their products in float64."""
 
-    def __init__(self, device, rows, depth, columns, bits, dtype=torch.float16):
+    def __init__(self, device, rows, depth, columns, bits, dtype=torch.float16, *, skips=False):
         def random(*shape, scale=1.0):
             return (scale * torch.randn(shape, device=device)).to(dtype)
 
-        self.input, self.norm = random(rows, depth, scale=30), Norm(random(depth), 1e-5)
+        self.input, self.norm = random(rows, depth, scale=30), Norm(random(depth), 0.5, 1e-5)
+        self.prologue, self.sum = Prologue(self.norm), self.input.double()
+        if skips:
+            post_norm, skip = Norm(random(depth), 1.0, 1e-3), random(rows, depth)
+            self.prologue = Prologue(self.norm, post_norm, skip)
+            self.sum = F.rms_norm(self.sum, (depth,), post_norm.weight.double() + 1, 1e-3) + skip
         whole = [random(count, depth, scale=depth**-0.5) for count in columns]
         biases = [random(count) for count in columns]
         self.weights = Weights(whole, (), biases)
@@ -32,10 +47,16 @@ class Layer:
             self.weights = Weights(
                 [p.codes for p in parts], [p.groups for p in parts], biases, bits, 64
             )
-        normed = F.rms_norm(self.input.double(), (depth,), self.norm.weight.double(), 1e-5)
+        normed = F.rms_norm(self.sum, (depth,), self.norm.weight.double() + 0.5, 1e-5)
         self.products = [normed @ w.double().T + b for w, b in zip(whole, biases, strict=True)]
         if device == "cuda":  # the ops read their weights early
             torch.cuda.synchronize()
+
+    def project(self, **epilogue):
+        """For any number of rows, even where matmul would be faster."""
+        norm, post_norm, skip = self.prologue
+        arguments = *self.weights, *norm, *post_norm, skip, *Epilogue(**epilogue)
+        return decoding.PROJECT.call(self.input, *arguments, "streaming")
 
 
 def assert_near(found, expected):
@@ -47,26 +68,50 @@ def assert_near(found, expected):
 def test_projections_side_by_side(device, bits, rows, depth):
     layer = Layer(device, rows, depth, (301, 16, 1100), bits)
     residual = torch.randn(rows, 1417, device=device).half()
-    found = decoding.project(layer.input, layer.weights, layer.norm, residual=residual)
+    found = layer.project(residual=residual)[0]
     assert_near(found, torch.cat(layer.products, 1) + residual)
 
 
 @each_format
 @each_size
-def test_gated_projections(device, bits, rows, depth):
-    layer = Layer(device, rows, depth, (1203, 1203), bits)
-    found = decoding.project(layer.input, layer.weights, layer.norm, gated=True)
-    assert_near(found, F.silu(layer.products[0]) * layer.products[1])
+def test_gated_projections_after_a_skip(device, bits, rows, depth):
+    layer = Layer(device, rows, depth, (1203, 1203), bits, skips=True)
+    found, total = layer.project(activation="silu", gated=True)
+    assert_near(total, layer.sum)
+    assert_near(found / 2, F.silu(layer.products[0]) * layer.products[1] / 2)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(device, name, gated):
+    layer = Layer(device, 2, 256, (75, 75), 16)
+    first, second = layer.products
+    activate = ACTIVATIONS[name]
+    expected = activate(first) * second if gated else activate(torch.cat(layer.products, 1))
+    assert_near(layer.project(activation=name, gated=gated)[0], expected)
+
+
+@pytest.mark.gpu
+def test_the_binding_says_which_projections_it_takes():
+    def is_taken(rows, bits, dtype=torch.float16):
+        layer = Layer("cuda", rows, 256, (64,), bits, dtype)
+        with ws.backend("native"):
+            return decoding.project(layer.input, layer.weights, Prologue(), Epilogue()) is not None
+
+    assert is_taken(8, 16) and is_taken(16, 4)
+    assert not (is_taken(9, 16) or is_taken(17, 4) or is_taken(1, 16, torch.float32))
 
 
 class Step:
     """The newest heads, and caches of shuffled pages in which all that is unused is NaN."""
 
-    def __init__(self, device, lengths, heads, key_heads, size, dtype=torch.float16):
+    def __init__(self, device, lengths, heads, key_heads, size, dtype=torch.float16, rotated=None):
         count, entries = len(lengths), max(lengths) // 16 + 1
         products = torch.randn(count, heads + 2 * key_heads, size, device=device).to(dtype)
         self.heads = products.split([heads, key_heads, key_heads], 1)
-        self.turns = torch.rand(count, 1, size // 2, device=device) * 7
+        self.turns = (
+            torch.rand(count, 1, (size if rotated is None else rotated) // 2, device=device) * 7
+        )
         self.pages = torch.randperm(count * entries, device=device).view(count, -1).int()
         self.lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
         self.caches = products.new_full((2, count * entries, 16, key_heads, size), math.nan)
@@ -78,29 +123,39 @@ class Step:
     def slots(self, row):
         return (16 * self.pages[row, :, None] + torch.arange(16).to(self.pages)).flatten()
 
-    def attend(self, norms=(), window=None):
-        angles = torch.cat([self.turns.cos(), self.turns.sin()], 2)[:, 0]
+    def attend(self, norms=(), window=None, interleaved=False, tables=torch.float32, **scoring):
+        turns = self.turns.repeat_interleave(2, 2) if interleaved else self.turns.repeat(1, 1, 2)
+        rotation = Rotation(*(x[:, 0].to(tables) for x in (turns.cos(), turns.sin())), interleaved)
         paged = decoding.Paged(*self.caches, self.pages, self.lengths, self.arrivals)
-        if angles.is_cuda:  # the op reads all but the heads early
+        if turns.is_cuda:  # the op reads the caches and the norms early
             torch.cuda.synchronize()
-        return decoding.attend(self.heads, HeadNorms(norms, 1e-5), angles, paged, 0.2, window)
+        norms, rotation = HeadNorms(norms, 0.25, 1e-5), rotation if turns.numel() else Rotation()
+        return decoding.attend(self.heads, norms, rotation, paged, Scoring(0.2, window, **scoring))
 
-    def expected(self, norms, window):
+    def _rotated(self, heads, interleaved):
+        width = 2 * self.turns.shape[2]
+        first, rest = heads[..., :width], heads[..., width:]
+        pairs = (first[..., ::2], first[..., 1::2]) if interleaved else first.tensor_split(2, 2)
+        turned = torch.complex(*pairs) * torch.exp(1j * self.turns.double())
+        first = torch.stack([turned.real, turned.imag], 3 if interleaved else 2).flatten(2)
+        return torch.cat([first, rest], 2)
+
+    def expected(self, norms, window, interleaved=False, softcap=None, sinks=None):
         """The result and the caches, in float64."""
         q, k, v = (heads.double() for heads in self.heads)
         if norms:
-            q, k = (
-                F.rms_norm(x, w.shape, w.double(), 1e-5) for x, w in zip((q, k), norms, strict=True)
-            )
-        q, k = (torch.complex(*x.chunk(2, 2)) * torch.exp(1j * self.turns.double()) for x in (q, k))
-        q, k = (torch.cat([x.real, x.imag], 2) for x in (q, k))
+            pairs = zip((q, k), norms, strict=True)
+            q, k = (F.rms_norm(x, w.shape, w.double() + 0.25, 1e-5) for x, w in pairs)
+        q, k = (self._rotated(x, interleaved) for x in (q, k))
         caches, outputs = self.caches.double(), []
         for row, length in enumerate(self.lengths.tolist()):
             seen = self.slots(row)[:length][-(window or length) :]
             caches.flatten(1, 2)[:, seen[-1]] = torch.stack([k[row], v[row]])
             keys, values = caches.flatten(1, 2)[:, seen].transpose(1, 2)
             scores = 0.2 * q[row].unflatten(0, (len(keys), -1)) @ keys.mT
-            outputs.append((scores.softmax(2) @ values).flatten(0, 1))
+            weights = (softcap * (scores / softcap).tanh() if softcap else scores).exp()
+            more = 0 if sinks is None else sinks.double().exp().view(len(keys), -1, 1)
+            outputs.append((weights / (weights.sum(2, True) + more) @ values).flatten(0, 1))
         return torch.stack(outputs), caches
 
 
@@ -112,6 +167,8 @@ class Step:
         ([7000], 32, 8, 64, None),
         ([3, 9000, 193, 1200], 16, 8, 128, None),
         ([700, 5, 451], 14, 2, 80, 450),
+        ([1, 96, 97, 1500], 4, 1, 256, 512),
+        ([200, 7], 15, 1, 192, None),
         ([30, 900], 16, 1, 16, 1),
         ([1 + 61 * i for i in range(32)], 3, 3, 48, None),
     ],
@@ -124,6 +181,16 @@ def test_a_step_of_attention(device, lengths, heads, key_heads, size, window, ha
     assert_near(found, output)
     torch.testing.assert_close(step.caches.double(), caches, rtol=1e-3, atol=1e-4, equal_nan=True)
     assert not step.arrivals.any() and torch.equal(step.attend(norms, window), found)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("size", "rotated"), [(64, 0), (80, 20), (128, 64), (256, 256)])
+def test_partial_rotation_soft_caps_and_sinks(device, size, rotated, interleaved):
+    step = Step(device, [3, 1300], 6, 2, size, rotated=rotated)
+    options = {"interleaved": interleaved, "softcap": 3.0, "sinks": 4 + torch.randn(6).to(device)}
+    output, caches = step.expected((), None, **options)
+    assert_near(step.attend(tables=torch.float16, **options), output)
+    torch.testing.assert_close(step.caches.double(), caches, rtol=2e-3, atol=3e-3, equal_nan=True)
 
 
 def test_a_bad_length_or_page_spoils_its_own_sequence_alone(device):
@@ -209,13 +276,10 @@ def test_advancing(device):
 
     progress = tensor([[1, 1, 1, 2], [5, 3, 0, 8], [0] * 4, [0, 0, 1, 0]])
     tokens, seen = tensor([[0] * 4] * 2, torch.int64), tensor([[0] * 5] * 4, torch.bool)
-    embedding, all_angles = torch.randn(5, 6, device=device), torch.randn(8, 2, device=device)
-    hidden, angles = torch.zeros(4, 6, device=device), torch.zeros(4, 2, device=device)
     chosen, pages = tensor([1, 4, 2, 5], torch.int64), tensor([[7, 9], [2, -1], [-1, -1], [0, 1]])
-    tables = embedding, all_angles, hidden, angles
-    decoding.ADVANCE.call(chosen, progress, tokens, seen, pages, *tables, 4, [4], -3, None)
+    inputs = tensor([[0] * 4] * 2, torch.int64)
+    decoding.ADVANCE.call(chosen, progress, tokens, seen, pages, inputs, 4, [4], -3, None)
     assert progress.tolist() == [[2, 2, 2, 3], [6, 4, 1, 9], [37, 11, -1, -1], [0, 1, 1, 0]]
     assert tokens.tolist() == [[0] * 4, [1, 4, -3, 0]]
     assert seen.nonzero().tolist() == [[0, 1], [1, 4], [2, 2]]
-    assert torch.equal(hidden[:3], embedding[[1, 4, 2]]) and hidden[3].isnan().all()
-    assert torch.equal(angles[:3], all_angles[[5, 3, 0]]) and angles[3].isnan().all()
+    assert inputs.tolist() == [[1, 4, 2, 5], [5, 3, 0, 8]]

@@ -77,7 +77,17 @@ def test_attention(packed):
     shapes = [(9, 4, 8), (7, 2, 8), (7, 2, 5)] if packed else [(3, 4, 9, 8), *[(1, 2, 7, 8)] * 2]
     tensors = leaves(*shapes)
     starts = [torch.tensor([0, 4, 9]), torch.tensor([0, 2, 7])] if packed else [None, None]
-    arguments = (*tensors, None if packed else torch.randn(9, 7), *starts, 5, True, 0.3, 3)
+    arguments = (
+        *tensors,
+        None if packed else torch.randn(9, 7),
+        *starts,
+        5,
+        True,
+        0.3,
+        3,
+        None,
+        None,
+    )
     output, statistics = ops._attention_keeping(*arguments)
     # The first query to see any key sees key 0 alone.
     first = (
@@ -90,4 +100,14 @@ def test_attention(packed):
 
     grad = torch.randn_like(output)
     expected = torch.autograd.grad(output, tensors, grad)
-    assert_close(ops._attention_backward(grad, output, statistics, *arguments), expected)
+    assert_close(ops._attention_backward(grad, output, statistics, False, *arguments)[:3], expected)
+
+
+@pytest.mark.parametrize("softcap", [None, 0.7])
+def test_attention_with_sinks_and_a_learned_mask(softcap):
+    q, k, v, mask, sinks = tensors = leaves((3, 4, 9, 8), *[(3, 2, 7, 8)] * 2, (4, 1, 7), (4,))
+    arguments = (q, k, v, mask, None, None, 0, True, 0.3, None, softcap, sinks)
+    output, statistics = ops._attention_keeping(*arguments)
+    grad = torch.randn_like(output)
+    expected = torch.autograd.grad(output, tensors, grad)
+    assert_close(ops._attention_backward(grad, output, statistics, True, *arguments), expected)

@@ -86,7 +86,7 @@ def test_the_fused_form_normalises_the_sum_that_it_returns(device, dtype, name, 
     normed, total = getattr(ws, f"add_{name}")(x, residual, 256)
     assert torch.equal(total, x + residual)
     oracle = getattr(F, name)(total.double(), [256], eps=1e-5 if name == "layer_norm" else 2**-23)
-    assert_right(normed, oracle, floor=2e-6)
+    assert_right(normed, oracle, atol=2e-6)
 
 
 @pytest.mark.parametrize("used", [0, 1])
@@ -191,7 +191,7 @@ class TestOnAGpu:
         oracle = F.layer_norm(leaves[0], [4096], leaves[1])
         oracles = oracle, *torch.autograd.grad(oracle, leaves, grad[-2:].double())
         for found, expected in zip((output[-2:], of_x[-2:], of_weight), oracles, strict=True):
-            assert_right(found, expected, floor=1e-5)
+            assert_right(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ class TestOnAGpu:
         tensors = [q, q[:, :1], *torch.randn(2, 1, 128, device="cuda")]
         oracles = SPEC.op.reference(*(x[-1:].double() for x in tensors), False)
         for found, oracle in zip(ws.rope(*tensors), oracles, strict=True):
-            assert_right(found[-1:], oracle, floor=1e-5)
+            assert_right(found[-1:], oracle, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -78,13 +78,13 @@ class TestPast2To31Elements:
             for variant in (None, *fitting):
                 result = spec.function(*inputs, **options, variant=variant)
                 found = ends(result.T).T if spec.name == "transpose" else ends(result)
-                assert_right(found, oracle, floor=1e-4, what=str(variant))
+                assert_right(found, oracle, atol=1e-4, what=str(variant))
                 del result
 
     def test_down_columns(self, huge):
         for x in (huge, huge[:, 1:]):
             last = x[:, -3:].double()
-            assert_right(ws.sum(x, 0)[-3:], last.sum(0), floor=0.05)
+            assert_right(ws.sum(x, 0)[-3:], last.sum(0), atol=0.05)
             assert_right(ws.softmax(x, 0)[:, -3:], last.softmax(0))
 
     def test_one_row_of_everything(self, huge):

@@ -66,7 +66,7 @@ def test_new_tensors_are_poisoned(any_device):
 
 
 @each_op
-def test_no_floor_lets_a_small_error_through(spec):
+def test_no_atol_lets_a_small_error_through(spec):
     def off_a_little(*args, **kwargs):
         result = spec.function(*args, **kwargs)
         if result is None:  # it works in place

@@ -20,6 +20,13 @@ WS_DEVICE float reciprocal_approx(float x) {
   return y;
 }
 
+// Within 2^-11 of the result.
+WS_DEVICE float tanh_approx(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // NaN if either is, where fmaxf would drop it.
 WS_DEVICE float max_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800

@@ -57,6 +57,10 @@ struct Args {
   float* statistics = nullptr;
   std::optional<Packing> packing;
   std::optional<Pages> pages;
+  // If above 0, a scaled score s becomes softcap * tanh(s / softcap), before the mask.
+  float softcap = 0;
+  // [H], floating and contiguous: one more logit in each row's softmax, which has no value.
+  std::optional<TensorView> sinks;
 };
 
 struct GradientArgs {
@@ -66,6 +70,11 @@ struct GradientArgs {
   TensorView of_key;
   TensorView of_value;
   bool repeatable = false;  // rules out wgmma, which adds to the queries' gradients atomically
+  // With sinks, [B, H, queries]: each query's share of its sink's gradient.
+  float* of_sinks = nullptr;
+  // An additive mask's gradient is added to this float32 tensor, atomically. It has the mask's
+  // sizes, with any strides.
+  std::optional<TensorView> of_mask;
 };
 
 // In a plan, pointers into the workspace are still offsets.
@@ -102,6 +111,7 @@ struct Workload {
   int64_t queries;
   double scores;
   bool with_backward;
+  bool with_mask = false;
 };
 const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts);
 

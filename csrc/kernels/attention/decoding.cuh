@@ -181,6 +181,7 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
     const T* keys = ring + stage * kStageElements;
     float scores[1][kChunkKeys / 2];
     Engine::multiply(scores, queries, keys);
+    cap_scores<T>(scores[0], problem.cap);
 #pragma unroll
     for (int i = 0; i < kChunkKeys / 2; ++i) {
       const int column = key + lane_column() + column_of(i);
@@ -198,6 +199,10 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
   __syncwarp();  // the partial results may take the ring's place
 
   softmax.finish(reader.met_bad_page() || seen.spoiled);
+  if (segment.first_chunk == 0 && segment.end_chunk > 0) {
+    softmax.add_sinks(problem.sinks, {rows[0] / problem.queries, rows[1] / problem.queries},
+                      exponents, output[0]);
+  }
   if (segment.partials == nullptr) softmax.normalise(output[0]);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

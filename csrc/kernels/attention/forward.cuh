@@ -60,6 +60,7 @@ __global__ void __launch_bounds__(Threads, 1)
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
         const int row = job.row + warp_row + i * kWarpRows;
+        cap_scores<T>(scores[i], problem.cap);
         MaskRows<T, false>{problem, job.sample, job.head, row}.apply(scores[i], tile);
         hide_outside(scores[i], problem.band(job), row, tile.column);
         float corrections[2];
@@ -74,6 +75,7 @@ __global__ void __launch_bounds__(Threads, 1)
     for (int i = 0; i < kBlocks; ++i) {
       const int row = job.row + warp_row + i * kWarpRows;
       softmax[i].finish(job.spoiled);
+      softmax[i].add_sinks(problem.sinks, {job.head, job.head}, exponents, output[i]);
       softmax[i].normalise(output[i]);
       softmax[i].keep(problem, job, row, exponents);
       store_rows<Engine>(output[i], problem.output, problem.dtype, job, job.queries, row);

@@ -198,4 +198,22 @@ struct MaskRows {
   }
 };
 
+// An additive mask's gradient is that of the scaled scores. The rows are keys here, so each query
+// adds to eight neighbours at once, which is one sector.
+template <int Count>
+WS_DEVICE void add_to_mask_gradient(const GradientProblem& problem, const float (&gradients)[Count],
+                                    int sample, int head, int row, int column) {
+  if (problem.of_mask.data == nullptr) return;
+  const int key = row + lane_row(0);
+  const int query = column + lane_column();
+  float* const first = static_cast<float*>(problem.of_mask.data) +
+                       problem.of_mask.offset(sample, head, query) + key * problem.of_mask_key;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    if (key + 8 * half_of(i) >= problem.keys || query + column_of(i) >= problem.queries) continue;
+    atomicAdd(first + column_of(i) * problem.of_mask.token + 8 * half_of(i) * problem.of_mask_key,
+              gradients[i]);
+  }
+}
+
 }  // namespace warpsmith::attention

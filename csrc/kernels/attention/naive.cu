@@ -34,6 +34,7 @@ __global__ void naive_scores(const __grid_constant__ Problem problem, float* sco
     score += load_as(problem.dtype, problem.query.data, left + i) *
              load_as(problem.dtype, problem.key.data, right + i);
   }
+  if (problem.cap > 0) score = problem.cap * tanhf(score / problem.cap);
   const float bias = problem.mask.data ? bias_at(problem.mask, sample, head, token, key) : 0.0F;
   const bool in_reach = key >= token - problem.reach_back && key <= token + problem.reach_ahead;
   scores[thread_in_grid()] =
@@ -42,15 +43,18 @@ __global__ void naive_scores(const __grid_constant__ Problem problem, float* sco
 
 __global__ void naive_softmax(const __grid_constant__ Problem problem, float* scores) {
   const int64_t row = thread_in_grid() / kWarpSize;
-  if (Query(problem, row).sample >= problem.samples) return;
+  const Query query(problem, row);
+  if (query.sample >= problem.samples) return;
+  const Sinks& sinks = problem.sinks;
+  const float sink = sinks.data ? load_as(sinks.dtype, sinks.data, query.head) : minus_infinity();
   float* line = scores + row * problem.keys;
-  float top = kLowestFloat;
+  float top = fmaxf(kLowestFloat, sink);
   for (int i = lane(); i < problem.keys; i += kWarpSize) top = fmaxf(top, line[i]);
   for (int distance = 1; distance < kWarpSize; distance *= 2)
     top = fmaxf(top, shuffle_xor(top, distance));
   float sum = 0;
   for (int i = lane(); i < problem.keys; i += kWarpSize) sum += expf(line[i] - top);
-  sum = warp_reduce<Sum>(sum);
+  sum = warp_reduce<Sum>(sum) + expf(sink - top);
   for (int i = lane(); i < problem.keys; i += kWarpSize)
     line[i] = sum == 0 ? 0 : expf(line[i] - top) / sum;
   if (problem.statistics == nullptr || lane() > 0) return;

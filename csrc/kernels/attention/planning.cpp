@@ -84,6 +84,16 @@ Selection<Problem> describe(const Args& args) {
                   size(args.query, 2),
                   size(args.key, 2),
                   args.scale};
+  problem.cap = args.softcap / args.scale;
+  if (args.softcap != 0 && !(problem.cap > kLeastScale && problem.cap < 1 / kLeastScale))
+    return Refusal{"the soft cap is not positive and finite"};
+  if (const auto& sinks = args.sinks) {
+    if (!is_floating(sinks->dtype) || !(sinks->sizes == Dims{problem.heads}) ||
+        !sinks->is_contiguous()) {
+      return Refusal{"the sinks are not one floating number for each head, contiguous"};
+    }
+    problem.sinks = {sinks->data, sinks->dtype};
+  }
   if (args.causal) problem.reach_ahead = 0;
   if (args.window > 0)
     problem.reach_back = static_cast<int>(smaller<int64_t>(args.window - 1, kLongest));

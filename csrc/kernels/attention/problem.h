@@ -62,6 +62,12 @@ struct Mask {
   WS_HOST_DEVICE bool is_additive() const { return dtype != DType::kBits8; }
 };
 
+// One logit for each head of queries, or null.
+struct Sinks {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
 // A sequence's tokens, within its sample.
 struct Span {
   int start = 0;
@@ -112,6 +118,8 @@ struct Problem {
   const int* query_starts = nullptr;
   const int* key_starts = nullptr;
   int sequences = 0;
+  float cap = 0;  // the soft cap over the scale, so that it applies to plain dot products
+  Sinks sinks;
 
   WS_HOST_DEVICE bool is_packed() const { return query_starts != nullptr; }
 
@@ -184,6 +192,9 @@ struct GradientProblem : Problem {
   float* terms = nullptr;       // [tile][Term][row]
   float* query_sums = nullptr;  // the queries' gradients, where blocks add to them
   int query_sums_a_tile = 0;
+  float* of_sinks = nullptr;
+  Heads of_mask;  // its tokens are the queries, and its columns the keys
+  int64_t of_mask_key = 0;
 
   WS_HOST_DEVICE int64_t query_tile(const Job& job, int head, int query) const {
     return (int64_t{job.sample} * heads + head) * by_queries.tiles +

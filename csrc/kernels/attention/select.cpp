@@ -49,11 +49,13 @@ double cost_of(const WgmmaShape& shape, const Problem& problem, int sms) {
 
 int fastest_shape(const Problem& problem, int sms) {
   const int width = larger(problem.query.width, problem.value.width);
+  const bool is_plain =
+      problem.mask.data == nullptr && problem.cap == 0 && problem.sinks.data == nullptr;
   int best = -1;
   double least = 0;
   for (int i = 0; i < static_cast<int>(std::size(kWgmmaShapes)); ++i) {
     const WgmmaShape& shape = kWgmmaShapes[i];
-    if (shape.width < width || (problem.mask.data != nullptr && !shape.masked)) continue;
+    if (shape.width < width || !(is_plain || shape.masked)) continue;
     const double cost = cost_of(shape, problem, sms);
     if (best < 0 || cost < least) {
       best = i;
@@ -215,7 +217,8 @@ const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts) 
   if (work.queries <= kMostDecodingQueries && !work.with_backward) return nullptr;
   if (work.dtype == DType::kFloat32 || work.width % vector_width(work.dtype) != 0)
     return "PyTorch is faster for float32, and for head sizes that are no multiple of 8";
-  if (work.with_backward && work.width > kWidestWgmmaBackward)
+  // Under a mask it visits every tile, and we skip the hidden ones.
+  if (work.with_backward && work.width > kWidestWgmmaBackward && !work.with_mask)
     return "PyTorch's backward pass is faster for head sizes above 128";
   return nullptr;
 }

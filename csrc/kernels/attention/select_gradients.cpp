@@ -62,8 +62,19 @@ Selection<GradientPlan> select(const GradientArgs& args, const DeviceFacts& fact
       !is_like(args.of_key, forward.key) || !is_like(args.of_value, forward.value)) {
     return Refusal{"a gradient differs from its tensor in shape or dtype, or D is not contiguous"};
   }
-  const GradientProblem problem{described.plan(), heads_of(args.of_output), heads_of(args.of_query),
-                                heads_of(args.of_key), heads_of(args.of_value)};
+  GradientProblem problem{described.plan(), heads_of(args.of_output), heads_of(args.of_query),
+                          heads_of(args.of_key), heads_of(args.of_value)};
+  problem.of_sinks = forward.sinks ? args.of_sinks : nullptr;
+  if (const auto& of_mask = args.of_mask; of_mask && of_mask->count() > 0) {
+    if (!problem.mask.is_additive() || of_mask->dtype != DType::kFloat32 ||
+        !(of_mask->sizes == forward.mask->sizes)) {
+      return Refusal{"the mask is not additive, or its gradient is not float32 of its sizes"};
+    }
+    if (args.repeatable || problem.cap > 0)
+      return Refusal{"a mask's gradient is not repeatable, and does not go with a soft cap"};
+    problem.of_mask = heads_of(*of_mask);
+    problem.of_mask_key = of_mask->strides[3];
+  }
   if (variant) return plan_for(*variant, args, problem, facts);
   for (const Variant faster : {Variant::kWgmma, Variant::kMma}) {
     if (auto plan = plan_for(faster, args, problem, facts)) return plan;

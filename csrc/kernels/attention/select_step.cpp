@@ -1,4 +1,3 @@
-#include "kernels/attention/problem.h"
 #include "kernels/attention/step.h"
 
 namespace warpsmith::attention {
@@ -41,14 +40,19 @@ const char* refusal(const StepArgs& args, const DeviceFacts& facts) {
   if (!fits(args)) return "the shapes or dtypes do not fit each other";
   if (!is_dense(args)) return "a tensor is not contiguous, or a cache is not aligned";
   const Dims& cache = args.caches[0].sizes;
-  if (cache[3] == 0 || cache[3] > 128 || cache[3] % 16 != 0)
-    return "the head size is not a multiple of 16, up to 128";
+  if (cache[3] == 0 || cache[3] > 256 || cache[3] % 16 != 0)
+    return "the head size is not a multiple of 16, up to 256";
+  const StepShape shape = step_shape(static_cast<int>(cache[3]));
+  if (args.rotation.width < 0 || args.rotation.width > cache[3] || args.rotation.width % 2 != 0)
+    return "the rotation is not of whole pairs within a head";
   if (queries.sizes[0] > kMostStepSequences) return "there are more than 32 sequences";
-  if (queries.sizes[1] > kWarpRows * cache[2]) return "more than 16 queries share a head of keys";
+  if (queries.sizes[1] > shape.most_queries() * cache[2])
+    return "too many queries share a head of keys";
   if (cache[0] * cache[1] > INT32_MAX || args.table.sizes[1] * cache[1] > kLongestInStep)
     return "the caches hold more than 2^31 tokens, or a sequence more than 2^25";
-  if (!(args.scale > 0) || args.window < 0) return "the scale or the window is not positive";
-  if (step_shape(static_cast<int>(cache[3])).shared_bytes() > facts.shared_bytes_per_block)
+  if (!(args.scale > 0 && args.softcap >= 0) || args.window < 0)
+    return "the scale, the soft cap or the window is not positive";
+  if (shape.shared_bytes() > facts.shared_bytes_per_block)
     return "a block needs more shared memory than the GPU has";
   return nullptr;
 }
@@ -66,16 +70,15 @@ Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
     problem.newest[i] = args.newest[i].data;
     problem.pitches[i] = args.newest[i].strides[0];
   }
-  for (int i = 0; i < 2; ++i) {
-    problem.caches[i] = args.caches[i].data;
-    problem.norm_weights[i] = args.norm_weights[i];
-  }
+  for (int i = 0; i < 2; ++i) problem.caches[i] = args.caches[i].data;
   problem.table = static_cast<const int*>(args.table.data);
   problem.lengths = args.lengths;
-  problem.angles = args.angles;
+  problem.rotation = args.rotation;
+  problem.norms = args.norms;
+  problem.sinks = args.sinks;
   problem.arrivals = args.arrivals;
   problem.output = args.output.data;
-  problem.eps = args.eps;
+  problem.cap = args.softcap / args.scale;
   problem.scale = args.scale;
   problem.window =
       static_cast<int>(args.window == 0 ? kLongestInStep : smaller(args.window, kLongestInStep));

@@ -85,7 +85,7 @@ struct WgmmaShape {
   }
 };
 
-// A masked shape's tiles are whole cells.
+// A masked shape's tiles are whole cells. Only those shapes have code for soft caps and sinks.
 inline constexpr WgmmaShape kWgmmaShapes[] = {
     {64, 2, 128, false, 410}, {64, 3, 128, false, 490}, {64, 2, 208, false, 470},
     {64, 3, 96, false, 465},  {96, 2, 128, false, 560}, {128, 2, 128, false, 630},

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/reducers.cuh"
-#include "kernels/attention/fragment.cuh"
+#include "kernels/attention/soft_cap.cuh"
 
 namespace warpsmith::attention {
 
@@ -93,6 +93,25 @@ struct OnlineSoftmax {
     if (spoiled) sums[0] = sums[1] = not_a_number();
   }
 
+  // After finish(), and in only one of the parts of a row's keys. A sink is one more score, whose
+  // value is zeros. `heads` are those of the lane's two rows.
+  template <int Count>
+  WS_DEVICE void add_sinks(const Sinks& sinks, const int (&heads)[2], const Exponents& exponents,
+                           float (&output)[Count]) {
+    if (sinks.data == nullptr) return;
+    const float to_score = kLog2E * ptx::reciprocal_approx(exponents.factor);
+    float corrections[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sink = load_as(sinks.dtype, sinks.data, heads[half]) * to_score;
+      const float top = fmaxf(tops[half], sink);
+      corrections[half] = exponents.between(tops[half], top);
+      sums[half] = fmaf(sums[half], corrections[half], exponents.between(sink, top));
+      tops[half] = top;
+    }
+    scale_rows(output, corrections);
+  }
+
   template <int Count>
   WS_DEVICE void normalise(float (&output)[Count]) const {
     scale_rows(output, {inverse_or_zero(sums[0]), inverse_or_zero(sums[1])});
@@ -128,6 +147,19 @@ template <bool RowsAreKeys>
 struct QueryTerms {
   const float* terms;
   int pitch;
+
+  // Caps the scores. The cap's slope goes into the weights' gradients here, so that no register
+  // holds it: differentiate() then takes from them the delta that is added back.
+  template <class T, int Count>
+  WS_DEVICE void cap(float (&scores)[Count], float (&gradients)[Count], float cap) const {
+    if (cap == 0) return;
+    const float inverse = ptx::reciprocal_approx(cap);
+    each<Count>(kDelta, [&](int i, float delta) {
+      const float share = tanh_for<T>(scores[i] * inverse);
+      scores[i] = cap * share;
+      gradients[i] = fmaf(gradients[i] - delta, fmaf(-share, share, 1), delta);
+    });
+  }
 
   // Scores become the forward pass's weights, normalised.
   template <int Count>

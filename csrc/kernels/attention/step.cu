@@ -23,7 +23,7 @@ WS_DEVICE bool arrives_last(int* arrivals, int count) {
 
 // The bounds leave half of each SM's registers to a projection.
 template <class T, int Width>
-__global__ void __launch_bounds__(8 * kWarpSize, 2)
+__global__ void __launch_bounds__((Width == 256 ? 6 : 8) * kWarpSize, 2)
     step(const __grid_constant__ StepProblem problem, float* partials) {
 #if __CUDA_ARCH__ >= 800
   using Engine = MmaEngine<T, Width>;
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(8 * kWarpSize, 2)
   Rows rows(problem, piece, first);
   const int newest_row =
       newest >= 0 && piece.end == piece.length ? cached_row(problem, piece.sequence, newest) : -1;
-  const HeadTurner<T, Width> turner(problem, piece.sequence);
+  const HeadRotator<T, Width> rotator(problem, piece.sequence);
   if (first < piece.end) {
 #pragma unroll 1
     for (int cache = 0; cache < 2; ++cache)
@@ -66,13 +66,14 @@ __global__ void __launch_bounds__(8 * kWarpSize, 2)
     const int place = newest - piece.begin;
     const bool is_query = cache < 0;
     T* const tile = is_query ? queries : tile_of(place / kKeys, cache);
-    turner.turn(is_query ? kQuery : static_cast<Role>(kKey + cache),
-                is_query ? head * group + job : head, [&](int column, T value) {
-                  if (is_query || place < kShape.keys())
-                    tile[Engine::place(is_query ? job : place % kKeys, column) + column % 8] =
-                        value;
-                  if (!is_query) cached_head<T>(problem, cache, newest_row, head)[column] = value;
-                });
+    rotator.rotate(is_query ? kQuery : static_cast<Role>(kKey + cache),
+                   is_query ? head * group + job : head, [&](int column, T value) {
+                     if (is_query || place < kShape.keys())
+                       tile[Engine::place(is_query ? job : place % kKeys, column) + column % 8] =
+                           value;
+                     if (!is_query)
+                       cached_head<T>(problem, cache, newest_row, head)[column] = value;
+                   });
   }
   __syncthreads();
 
@@ -94,6 +95,7 @@ __global__ void __launch_bounds__(8 * kWarpSize, 2)
     float scores[1][kKeys / 2];
     Engine::multiply(scores, queries, tile_of(warp, 0));
     renew(0);
+    cap_scores<T>(scores[0], problem.cap);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       if (first + lane_column() + column_of(i) >= piece.end) scores[0][i] = minus_infinity();
@@ -109,6 +111,12 @@ __global__ void __launch_bounds__(8 * kWarpSize, 2)
   // Each warp leaves its results where its keys were.
   const auto results_of = [&](int owner) { return reinterpret_cast<float*>(tile_of(owner, 0)); };
   softmax.finish(is_spoiled);
+  if (slot == piece.first_slot && warp == 0) {
+    const auto head_of = [&](int half) {
+      return head * group + smaller(lane_row(half), group - 1);
+    };
+    softmax.add_sinks(problem.sinks, {head_of(0), head_of(1)}, exponents, output[0]);
+  }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (lane_row(half) < group)
@@ -143,7 +151,7 @@ __global__ void __launch_bounds__(8 * kWarpSize, 2)
 
 template <class T>
 auto step_for(const StepShape& shape) {
-  return shape.width == 64 ? step<T, 64> : step<T, 128>;
+  return shape.width == 64 ? step<T, 64> : shape.width == 128 ? step<T, 128> : step<T, 256>;
 }
 
 Status launch(const StepPlan& plan, void* workspace, Stream stream) {

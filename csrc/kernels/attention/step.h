@@ -2,9 +2,9 @@
 // sequence's newest query and key are normalised, if there are weights for that, and rotated; the
 // key and the value go to the caches; and the query attends to the caches.
 //
-// The caches' older tokens, the table, the lengths, the angles and the norms' weights are read
-// while earlier kernels run, so no kernel still in the stream may write to them. A length below 1
-// or beyond the table, or a page that does not exist, gives NaN.
+// The caches' older tokens, the table, the lengths and the norms' weights are read while earlier
+// kernels run, so no kernel still in the stream may write to them. A length below 1 or beyond the
+// table, or a page that does not exist, gives NaN.
 #pragma once
 
 #include "core/device_facts.h"
@@ -12,6 +12,7 @@
 #include "core/selection.h"
 #include "core/status.h"
 #include "core/tensor_view.h"
+#include "kernels/attention/problem.h"
 #include "kernels/runtime/stream.h"
 
 namespace warpsmith::attention {
@@ -22,16 +23,32 @@ inline constexpr VariantNames<StepVariant, 1> kStepVariants{{"pieces"}};
 // A lane looks at each.
 inline constexpr int kMostStepSequences = kWarpSize;
 
+// The rotary embedding of the first `width` elements of a head, as in kernels/rope.
+struct Rotation {
+  const void* tables[2] = {};  // the cosines and the sines: [sequences, width]
+  bool in_float32 = false;     // or else of the heads' dtype
+  int width = 0;
+  bool interleaved = false;
+};
+
+// RMS norms of the queries and of the keys, with a scale of offset + weight.
+struct HeadNorms {
+  const void* weights[2] = {};  // [D], or null
+  float offset = 0;
+  float eps = 0;
+};
+
 // All is contiguous but the sequences of `newest`.
 struct StepArgs {
-  TensorView newest[3];              // queries, keys and values: [sequences, H, D] of 16 bits
-  TensorView caches[2];              // [pages, page size, H, D]
-  TensorView table;                  // [sequences, entries] of int32
-  const int* lengths = nullptr;      // with the newest token
-  const float* angles = nullptr;     // [sequences, D]: the cosines, then the sines
-  const void* norm_weights[2] = {};  // [D], for RMS norms of the queries and of the keys
-  float eps = 0;
+  TensorView newest[3];          // queries, keys and values: [sequences, H, D] of 16 bits
+  TensorView caches[2];          // [pages, page size, H, D]
+  TensorView table;              // [sequences, entries] of int32
+  const int* lengths = nullptr;  // with the newest token
+  Rotation rotation;
+  HeadNorms norms;
   float scale = 1;
+  float softcap = 0;  // 0 for none
+  Sinks sinks;
   int64_t window = 0;       // 0 for none
   int* arrivals = nullptr;  // [sequences, heads of keys]: zeros, before and after
   TensorView output;        // as the queries
@@ -47,10 +64,15 @@ struct StepShape {
   constexpr int shared_bytes() const { return (16 + 2 * keys()) * width * 2; }
   // Of one query's result over some keys, with its top and its sum.
   WS_HOST_DEVICE constexpr int partial_pitch() const { return width + 4; }
+  // That share a head of keys. A warp leaves their results where its keys and values were.
+  constexpr int most_queries() const {
+    return smaller(kWarpRows, warp_keys * width / partial_pitch());
+  }
 };
 
 WS_HOST_DEVICE constexpr StepShape step_shape(int head_size) {
-  return head_size <= 64 ? StepShape{64, 8, 48} : StepShape{128, 6, 32};
+  if (head_size <= 64) return {64, 8, 48};
+  return head_size <= 128 ? StepShape{128, 6, 32} : StepShape{256, 6, 16};
 }
 
 // The keys in a piece: the fewest whole `units` with which `pieces_for(keys)`, the pieces of all
@@ -68,12 +90,13 @@ struct StepProblem {
   void* caches[2] = {};
   const int* table = nullptr;
   const int* lengths = nullptr;
-  const float* angles = nullptr;
-  const void* norm_weights[2] = {};
+  Rotation rotation;
+  HeadNorms norms;
+  Sinks sinks;
   int* arrivals = nullptr;
   void* output = nullptr;
-  float eps = 0;
   float scale = 1;
+  float cap = 0;  // as in Problem
   int window = 0;
   int sequences = 0;
   int key_heads = 0;

@@ -9,17 +9,16 @@ namespace warpsmith::attention {
 
 enum Role : uint8_t { kQuery, kKey, kValue };
 
-// A lane has both coordinates that a rotation mixes, which are half a head apart.
+// A lane has both elements of each pair that the rotation mixes.
 template <class T, int Width>
-class HeadTurner {
+class HeadRotator {
  public:
-  WS_DEVICE HeadTurner(const StepProblem& problem, int sequence)
+  WS_DEVICE HeadRotator(const StepProblem& problem, int sequence)
       : problem_(problem), sequence_(sequence) {
     each([&](int i, int column) {
-      angles_[i] = problem.angles[sequence * problem.head_size + column];
 #pragma unroll
       for (const int role : {kQuery, kKey}) {
-        if (const void* gains = problem.norm_weights[role])
+        if (const void* gains = problem.norms.weights[role])
           gains_[role][i] = static_cast<const T*>(gains)[column];
       }
     });
@@ -27,25 +26,23 @@ class HeadTurner {
 
   // Calls put(column, value) for the lane's columns.
   template <class Put>
-  WS_DEVICE void turn(Role role, int head, Put put) const {
+  WS_DEVICE void rotate(Role role, int head, Put put) const {
     const T* source = static_cast<const T*>(problem_.newest[role]) +
                       sequence_ * problem_.pitches[role] + head * problem_.head_size;
-    float values[kCount] = {};
-    each([&](int i, int column) { values[i] = to_float(source[column]); });
-    if (role != kValue && problem_.norm_weights[role] != nullptr) {
-      float squares = 0;
+    T given[kCount] = {};
+    each([&](int i, int column) { given[i] = source[column]; });
+    float cos[kCount];
+    float sin[kCount];
+    const int rotated = role == kValue ? 0 : problem_.rotation.width;
+    problem_.rotation.in_float32 ? read_tables<float>(rotated, cos, sin)
+                                 : read_tables<T>(rotated, cos, sin);
+    float values[kCount];
 #pragma unroll
-      for (const float value : values) squares = fmaf(value, value, squares);
-      const float inverse =
-          rsqrtf(__fdividef(warp_reduce<Sum>(squares), problem_.head_size) + problem_.eps);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        values[i] *= inverse * to_float(role == kQuery ? gains_[kQuery][i] : gains_[kKey][i]);
-    }
+    for (int i = 0; i < kCount; ++i) values[i] = to_float(given[i]);
+    if (role != kValue && problem_.norms.weights[role] != nullptr) normalise(role, values);
     each([&](int i, int column) {
-      const float sine = i % 2 == 0 ? -angles_[i + 1] : angles_[i];
-      const float turned = values[i] * angles_[i / 2 * 2] + values[i ^ 1] * sine;
-      put(column, from_float<T>(role == kValue ? values[i] : turned));
+      const float turned = values[i] * cos[i] + values[i ^ 1] * (i % 2 == 0 ? -sin[i] : sin[i]);
+      put(column, from_float<T>(column < rotated ? turned : values[i]));
     });
   }
 
@@ -54,17 +51,48 @@ class HeadTurner {
 
   template <class Visit>
   WS_DEVICE void each(Visit visit) const {
-    const int half = problem_.head_size / 2;
+    const int half = problem_.rotation.interleaved ? 0 : problem_.rotation.width / 2;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int pair = i / 2 * kWarpSize + lane();
-      if (pair < half) visit(i, pair + i % 2 * half);
+      const int column = pair < half ? pair + i % 2 * half : 2 * pair + i % 2;
+      if (2 * pair < problem_.head_size) visit(i, column);
+    }
+  }
+
+  // All loads come before the first use, so that they share one trip to L2.
+  template <class Entry>
+  WS_DEVICE void read_tables(int width, float (&cos)[kCount], float (&sin)[kCount]) const {
+    Entry entries[2][kCount] = {};
+    each([&](int i, int column) {
+#pragma unroll
+      for (int table = 0; table < 2; ++table) {
+        const auto* all = static_cast<const Entry*>(problem_.rotation.tables[table]);
+        if (column < width) entries[table][i] = all[sequence_ * width + column];
+      }
+    });
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      cos[i] = to_float(entries[0][i]);
+      sin[i] = to_float(entries[1][i]);
+    }
+  }
+
+  WS_DEVICE void normalise(Role role, float (&values)[kCount]) const {
+    float squares = 0;
+#pragma unroll
+    for (const float value : values) squares = fmaf(value, value, squares);
+    const float inverse =
+        rsqrtf(__fdividef(warp_reduce<Sum>(squares), problem_.head_size) + problem_.norms.eps);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const T gain = role == kQuery ? gains_[kQuery][i] : gains_[kKey][i];
+      values[i] *= inverse * (problem_.norms.offset + to_float(gain));
     }
   }
 
   const StepProblem& problem_;
   int sequence_;
-  float angles_[kCount] = {};
   T gains_[2][kCount] = {};
 };
 

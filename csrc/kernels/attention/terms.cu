@@ -67,6 +67,12 @@ __global__ void __launch_bounds__(kTermThreads)
     own[kLogSum * rows] = (problem.mask.is_additive() ? kept.y : kept.x + kept.y) * kLog2E;
     own[kDelta * rows] = delta;
     own[kShift * rows] = kept.x;
+    // A sink is a score whose weight's gradient is 0.
+    if (problem.of_sinks != nullptr && job.row + row < job.queries.length) {
+      const float sink = load_as(problem.sinks.dtype, problem.sinks.data, job.head);
+      problem.of_sinks[problem.statistics_offset(job.sample, job.head, token) / 2] =
+          -expf(sink - kept.x - kept.y) * delta;
+    }
   }
 }
 

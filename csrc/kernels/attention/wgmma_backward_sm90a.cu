@@ -13,11 +13,15 @@ inline constexpr int kBackwardThreads = 3 * kWarpgroupSize;
 inline constexpr int kBackwardStages = 2;
 inline constexpr int kWarpSums = kQuerySumsATile / kBackwardWarps;
 
+// What a kernel has code for. Each includes those before it.
+enum class Scores : uint8_t { kPlain, kMasked, kCappedOrLearned };
+
 // A block's shared memory.
-template <int Width, bool Masked>
+template <int Width, Scores Kind>
 struct Backward {
   static constexpr int kWidth = Width;
-  static constexpr bool kMasked = Masked;
+  static constexpr bool kMasked = Kind >= Scores::kMasked;
+  static constexpr bool kCappedOrLearned = Kind == Scores::kCappedOrLearned;
   static constexpr int kQueries = kQuerySumsATile / Width;
 
   Panels<kWgmmaKeys, Width> keys;
@@ -122,8 +126,12 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     start_scores<T>(gradients, shared.values, group * kGroupRows, shared.of_outputs[stage]);
 
     const QueryTerms<true> terms{shared.terms[stage], S::kQueries};
-    ptx::wgmma_wait<1>();
+    ptx::wgmma_wait<S::kCappedOrLearned ? 0 : 1>();
     pin(weights);
+    if constexpr (S::kCappedOrLearned) {
+      pin(gradients);
+      terms.cap<T>(weights, gradients, problem.cap);
+    }
     if constexpr (S::kMasked)
       MaskRows<T, true>{problem, job.sample, shared.heads[stage], row}.apply(weights, step.tile());
     hide_outside(weights, band, row, step.tile().column);
@@ -139,6 +147,10 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     ptx::wgmma_wait<0>();
     pin(gradients);
     terms.differentiate(gradients, weights);
+    if constexpr (S::kCappedOrLearned) {
+      add_to_mask_gradient(problem, gradients, job.sample, shared.heads[stage], row,
+                           step.tile().column);
+    }
 
     uint32_t rounded_weights[S::kQueries / 16][4];
     uint32_t rounded_gradients[S::kQueries / 16][4];
@@ -204,13 +216,17 @@ Status launch_shape(const GradientProblem& problem, const BackwardMaps& maps, St
                        shape.starting_early(), stream, problem, maps);
 }
 
+template <int Width>
+Status launch_width(const GradientProblem& problem, const BackwardMaps& maps, Stream stream) {
+  if (problem.cap > 0 || problem.of_mask.data != nullptr)
+    return launch_shape<Backward<Width, Scores::kCappedOrLearned>>(problem, maps, stream);
+  if (problem.mask.data != nullptr)
+    return launch_shape<Backward<Width, Scores::kMasked>>(problem, maps, stream);
+  return launch_shape<Backward<Width, Scores::kPlain>>(problem, maps, stream);
+}
+
 Status launch_wgmma(const GradientPlan& plan, const BackwardMaps& maps, Stream stream) {
-  const bool masked = plan.problem.mask.data != nullptr;
-  const auto launch_for =
-      plan.width == 64
-          ? (masked ? launch_shape<Backward<64, true>> : launch_shape<Backward<64, false>>)
-          : (masked ? launch_shape<Backward<128, true>> : launch_shape<Backward<128, false>>);
-  return launch_for(plan.problem, maps, stream);
+  return (plan.width == 64 ? launch_width<64> : launch_width<128>)(plan.problem, maps, stream);
 }
 
 }  // namespace warpsmith::attention

@@ -232,6 +232,7 @@ class Consumer {
     pin(scores);
     if constexpr (S::kMasked) {
       const Job& job = shared_.jobs[queries_.stage()];
+      cap_scores<T>(scores, problem_.cap);
       if (tile.altered && problem_.mask.in_tiles) {
         add_biases(scores);
       } else {
@@ -269,6 +270,8 @@ class Consumer {
     const Job& job = shared_.jobs[stage];
     const int row = job.row + warp_ * kWarpRows;
     softmax.finish(job.spoiled);
+    if (S::kMasked && job.piece == 0)
+      softmax.add_sinks(problem_.sinks, {job.head, job.head}, exponents_, output);
     leaving_ = stage;
     if (split_.ranges > 1) {
 #pragma unroll

@@ -110,7 +110,7 @@ WS_DEVICE void finish_strips(const Problem& problem, const Job& job, int row, in
 // A block's sums, gathered in dynamic shared memory. However its threads held them, results then
 // leave in whole rows, from one short loop.
 template <int Rows, int Columns>
-struct SumsTile {
+struct AccumulatorTile {
   static constexpr int kBytes = Rows * Columns * sizeof(float);
 
   // Swizzled, so that eight columns of four rows lie in different banks.

@@ -64,11 +64,11 @@ __global__ void __launch_bounds__(Ring::kThreads, 2) mma(const __grid_constant__
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       const float* pair = sums[i / 2][j] + i % 2 * 2;
-      float& target = Ring::Sums::at(row + 8 * i + lane / 4, column + 8 * j + lane % 4 * 2);
+      float& target = Ring::Accumulators::at(row + 8 * i + lane / 4, column + 8 * j + lane % 4 * 2);
       reinterpret_cast<float2&>(target) = {pair[0], pair[1]};
     }
   }
-  Ring::Sums::template finish<T>(problem, job);
+  Ring::Accumulators::template finish<T>(problem, job);
 #endif
 }
 

@@ -29,13 +29,13 @@ class OuterProducts {
 
   template <class T>
   WS_DEVICE void finish(const Problem& problem, const Job& job) const {
-    using Sums = SumsTile<Rows, Columns>;
+    using Accumulators = AccumulatorTile<Rows, Columns>;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
 #pragma unroll
-      for (int j = 0; j < Width; ++j) Sums::at(row(i), column(j)) = sums_[i][j];
+      for (int j = 0; j < Width; ++j) Accumulators::at(row(i), column(j)) = sums_[i][j];
     }
-    Sums::template finish<T>(problem, job);
+    Accumulators::template finish<T>(problem, job);
   }
 
  private:

@@ -39,19 +39,20 @@ __global__ void __launch_bounds__(Rows / Side * Columns / Side)
     __syncthreads();
   }
 
-  using Sums = SumsTile<Rows, Columns>;
+  using Accumulators = AccumulatorTile<Rows, Columns>;
 #pragma unroll
   for (int i = 0; i < Side; ++i) {
 #pragma unroll
-    for (int j = 0; j < Side; ++j) Sums::at(row + i * kDown, column + j * kAcross) = sums[i][j];
+    for (int j = 0; j < Side; ++j)
+      Accumulators::at(row + i * kDown, column + j * kAcross) = sums[i][j];
   }
-  Sums::template finish<T>(problem, job);
+  Accumulators::template finish<T>(problem, job);
 }
 
 template <int Side, const TileSize& Tile>
 Status launch_with_side(const char* name, const Plan& plan, Stream stream) {
   const LaunchShape shape{plan.blocks, Tile.rows / Side * Tile.columns / Side,
-                          larger(SumsTile<Tile.rows, Tile.columns>::kBytes,
+                          larger(AccumulatorTile<Tile.rows, Tile.columns>::kBytes,
                                  4 * Tile.depth * (Tile.rows + Tile.columns + 2))};
   return dispatch_floating(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;

@@ -160,7 +160,7 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   const Tiling& tiling = plan.problem.tiling;
   plan.partials_offset = plan.workspace_bytes;
   if (plan.schedule.shared_steps > 0 && !plan.schedule.paired)
-    plan.workspace_bytes += plan.blocks * kWgmmaShapes[plan.shape].relay_bytes();
+    plan.workspace_bytes += plan.blocks * kWgmmaShapes[plan.shape].fixup_bytes();
   plan.workspace_bytes += sizeof(float) * tiling.split_tiles() * tiling.slices * tiling.tile_rows *
                           2 * plan.problem.half_width();
   return plan;

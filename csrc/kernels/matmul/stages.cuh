@@ -19,7 +19,7 @@ struct Stages {
   static constexpr int kColumns = kTile.columns;
   static constexpr int kDepth = kTile.depth;
   static constexpr int kThreads = Threads;
-  using Sums = SumsTile<kRows, kColumns>;  // takes the ring's place at the end
+  using Accumulators = AccumulatorTile<kRows, kColumns>;  // takes the ring's place at the end
 
   struct Stage {
     A a;
@@ -27,7 +27,8 @@ struct Stages {
   };
 
   static LaunchShape shape(const Plan& plan) {
-    return LaunchShape{plan.blocks, Threads, larger<int>(Count * sizeof(Stage), Sums::kBytes)}
+    return LaunchShape{plan.blocks, Threads,
+                       larger<int>(Count * sizeof(Stage), Accumulators::kBytes)}
         .starting_early();
   }
 

@@ -32,7 +32,7 @@ constexpr int kMostThreads = kMostStreamingWarps * kWarpSize / (kOnTensorCores<T
 // they are. The tensor cores then see each half of a line as a row of its own, of b and of a alike.
 // Only the products of matching halves count.
 template <class T, int Rows>
-struct TensorCoreSums {
+struct TensorCoreAccumulators {
   static constexpr int kReads = Rows / 4;
   float sums[kReads][2][4] = {};
 
@@ -61,7 +61,7 @@ struct TensorCoreSums {
 
 // For float32, and for GPUs before Ampere.
 template <class T, int Rows>
-struct ScalarSums {
+struct ScalarAccumulators {
   static constexpr int kReads = Rows;
   float sums[Rows][4] = {};
 
@@ -96,7 +96,8 @@ __global__ void __launch_bounds__(kMostThreads<T>, 1)
   constexpr int kStep = kStreamingBytes / sizeof(T);
   // Of a warp's turn.
   constexpr int kDepth = kOnTensorCores<T> || Rows < kStreamingRows ? kStep : kLine;
-  using Sums = std::conditional_t<kOnTensorCores<T>, TensorCoreSums<T, Rows>, ScalarSums<T, Rows>>;
+  using Accumulators = std::conditional_t<kOnTensorCores<T>, TensorCoreAccumulators<T, Rows>,
+                                          ScalarAccumulators<T, Rows>>;
   const Job job = problem.tiling.job(blockIdx.x);
   const Panels<T> panels(problem, job, job.first_step * kStep);
   const int length = smaller(job.steps * kStep, panels.a.depth);
@@ -109,13 +110,13 @@ __global__ void __launch_bounds__(kMostThreads<T>, 1)
   };
   const int own = warp * kDepth + lane % 8 * N;
   const T* of_b[4];
-  const T* of_a[Sums::kReads];
+  const T* of_a[Accumulators::kReads];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     of_b[i] = ptx::computed_early(row_of(panels.b[i / 2], i % 2 * 4 + lane / 8) + own);
 #pragma unroll
-  for (int i = 0; i < Sums::kReads; ++i)
-    of_a[i] = ptx::computed_early(row_of(panels.a, Sums::row_of(i)) + own);
+  for (int i = 0; i < Accumulators::kReads; ++i)
+    of_a[i] = ptx::computed_early(row_of(panels.a, Accumulators::row_of(i)) + own);
   // Until the end, when there are registers for it again.
   __shared__ int4 place_of_tile;
   if (threadIdx.x == 0) place_of_tile = {job.batch, job.row, job.column, job.partial};
@@ -125,19 +126,19 @@ __global__ void __launch_bounds__(kMostThreads<T>, 1)
   }
   ptx::await_previous_grid();
 
-  Sums sums;
+  Accumulators sums;
   int left = length - warp * kDepth;
 #pragma unroll 1
   for (; left >= kDepth; left -= warps * kDepth) {
     constexpr int kLines = kDepth / kLine;
     Pack<T> b[kLines][4];
-    Pack<T> a[kLines][Sums::kReads];
+    Pack<T> a[kLines][Accumulators::kReads];
     // b goes first, since it comes from farther away. The barriers keep the compiler to this order.
 #pragma unroll
     for (int i = 0; i < 4 * kLines; ++i) b[i / 4][i % 4] = stream_pack(of_b[i % 4] + i / 4 * kLine);
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < Sums::kReads * kLines; ++i)
+    for (int i = 0; i < Accumulators::kReads * kLines; ++i)
       a[i % kLines][i / kLines] = load_pack<N>(of_a[i / kLines] + i % kLines * kLine);
     __syncwarp();
 #pragma unroll
@@ -151,12 +152,12 @@ __global__ void __launch_bounds__(kMostThreads<T>, 1)
 #pragma unroll 1
   for (int k = 0; k < left; k += kLine) {
     Pack<T> b[4] = {};
-    Pack<T> a[Sums::kReads] = {};
+    Pack<T> a[Accumulators::kReads] = {};
     if (k + lane % 8 * N < left) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) b[i] = stream_pack(of_b[i] + k);
 #pragma unroll
-      for (int i = 0; i < Sums::kReads; ++i) a[i] = load_pack<N>(of_a[i] + k);
+      for (int i = 0; i < Accumulators::kReads; ++i) a[i] = load_pack<N>(of_a[i] + k);
     }
     sums.add(b, a);
   }

@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads) vectorized(const __grid_constant__ P
   // The sums take this memory over at the end.
   auto& a = *dynamic_shared<float[kDepth][kRows + 4]>();
   auto& b = *reinterpret_cast<float (*)[kDepth][kColumns + 4]>(&a + 1);
-  static_assert(sizeof(a) + sizeof(b) <= SumsTile<kRows, kColumns>::kBytes);
+  static_assert(sizeof(a) + sizeof(b) <= AccumulatorTile<kRows, kColumns>::kBytes);
   const Job job = problem.tiling.job(blockIdx.x);
   const Panels<T> panels(problem, job);
 
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads) vectorized(const __grid_constant__ P
 Status launch_vectorized(const Plan& plan, Stream stream) {
   return dispatch_floating(plan.dtype, [&](auto tag) {
     return launch_kernel("matmul::vectorized", vectorized<typename decltype(tag)::Type>,
-                         {plan.blocks, kThreads, SumsTile<kRows, kColumns>::kBytes}, stream,
+                         {plan.blocks, kThreads, AccumulatorTile<kRows, kColumns>::kBytes}, stream,
                          plan.problem);
   });
 }

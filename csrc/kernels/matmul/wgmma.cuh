@@ -11,10 +11,10 @@
 #include "device/ptx/wgmma.cuh"
 #include "device/swizzled_tile.cuh"
 #include "kernels/matmul/layouts.cuh"
+#include "kernels/matmul/wgmma_epilogue.cuh"
+#include "kernels/matmul/wgmma_fixup.cuh"
 #include "kernels/matmul/wgmma_pair.cuh"
 #include "kernels/matmul/wgmma_producer.cuh"
-#include "kernels/matmul/wgmma_relay.cuh"
-#include "kernels/matmul/wgmma_results.cuh"
 #include "kernels/matmul/wgmma_swapped.cuh"
 #include "kernels/runtime/launch.h"
 
@@ -46,13 +46,13 @@ struct Shape {
   static constexpr int kRaggedPitch = kShape.ragged_pitch();
   // A thread's sums, as ptx::wgmma lays them out, for each 64 rows.
   static constexpr int kBlocks = kGroupRows / kWgmmaRows;
-  using Sums = float[kBlocks][kColumns / 2];
+  using Accumulators = float[kBlocks][kColumns / 2];
 };
 
 // The main loop. The tensor cores queue only about two products, so a small tile's would run dry
 // behind a step's worth of bookkeeping. That is therefore spread out between them.
 template <class T, class S, bool TransposedA, bool TransposedB, class Issued>
-WS_DEVICE void multiply(typename S::Sums& sums, Pipeline& pipeline, const char* ring,
+WS_DEVICE void multiply(typename S::Accumulators& sums, Pipeline& pipeline, const char* ring,
                         const SharedLayout& layout, int group_row, int steps, Issued all_issued) {
   const char* stage = ring + pipeline.stage() * layout.stage_bytes;
   TileDescriptor<TransposedA> a(stage + group_row * kSwizzledLineBytes);
@@ -116,15 +116,15 @@ WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const Sha
       pipeline.skip(job.steps);
       continue;
     }
-    WarpResults<T, S> results(problem, maps, layout, staging, job, warp_row);
-    const SwappedResults<T, S> swapped_results(problem, layout, job, group_row, warp);
+    WarpEpilogue<T, S> results(problem, maps, layout, staging, job, warp_row);
+    const SwappedEpilogue<T, S> swapped_results(problem, layout, job, group_row, warp);
     // Alternating groups hand the tensor cores to each other through a named barrier each.
     if (S::kAlternating && turn > 0) ptx::barrier_wait(1 + group, 2 * kWarpgroupSize);
     const auto hand_over = [&] {
       if (S::kAlternating && !jobs.empty()) ptx::barrier_arrive(2 - group, 2 * kWarpgroupSize);
     };
 
-    typename S::Sums sums;
+    typename S::Accumulators sums;
 #if __CUDACC_VER_MAJOR__ < 13
     // Left undefined, they are given values within the main loop, which serialises the products.
 #pragma unroll
@@ -139,8 +139,8 @@ WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const Sha
     });
     const int first_row = job.row + (swapped ? group_row : warp_row);
     if (first_row >= problem.m || job.column >= problem.n) continue;
-    const Relay<S::kBlocks, S::kColumns / 2> relay(problem, token, kWarpsInTile,
-                                                   warp % kWarpsInTile);
+    const StreamKFixup<S::kBlocks, S::kColumns / 2> fixup(problem, token, kWarpsInTile,
+                                                          warp % kWarpsInTile);
     if (paired) {
       const Inbox<S::kColumns / 2> box(staging, &barriers.inboxes[inbox]);
       if (const int keeper = warp / (kWarpsInTile / 2); keeper != ptx::cluster_rank()) {
@@ -149,12 +149,12 @@ WS_DEVICE void consume(const Problem& problem, const TensorMaps& maps, const Sha
       }
       box.add_to(sums[0]);
     } else if (job.partial >= 0) {
-      relay.send(job.partial, sums);
+      fixup.send(job.partial, sums);
       continue;
     } else {
 #pragma unroll 1
       for (int back = job.helpers; back > 0; --back)
-        relay.add_from(blockIdx.x - back * problem.tiling.cluster(), sums);
+        fixup.add_from(blockIdx.x - back * problem.tiling.cluster(), sums);
     }
     if (swapped) {
       swapped_results.finish(sums, stagings + 4 * group * layout.staging_bytes, maps.output);

@@ -13,7 +13,7 @@ inline constexpr int kWgmmaDepth = 64;
 inline constexpr int kWgmmaRows = 64;      // of one instruction
 inline constexpr int kWarpRows = 16;       // of those, in each warp
 inline constexpr int kBarrierBytes = 288;  // of a Pipeline and four Inboxes
-inline constexpr int kFlagBytes = 128;     // of a Relay
+inline constexpr int kFlagBytes = 128;     // of a StreamKFixup
 inline constexpr int kMostWgmmaStages = 16;
 
 // Each consumer warpgroup holds `group_rows` x `columns` sums. They share one tile or, alternating,
@@ -34,7 +34,7 @@ struct WgmmaShape {
     return groups == 2 ? group_rows * columns > 64 * 128 : shares_sm() && columns > 32;
   }
   constexpr int threads() const { return (consumer_warps() + 4) * kWarpSize; }
-  constexpr int relay_bytes() const {
+  constexpr int fixup_bytes() const {
     return 4 * groups_a_tile() * kFlagBytes + 4 * rows() * columns;
   }
   // Each half of the tile is then whole boxes, in any layout.

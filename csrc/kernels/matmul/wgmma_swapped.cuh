@@ -5,17 +5,17 @@
 // 128-byte line of the output for each of its columns.
 #pragma once
 
-#include "kernels/matmul/wgmma_results.cuh"
+#include "kernels/matmul/wgmma_epilogue.cuh"
 
 namespace warpsmith::matmul {
 
 // It adds a bias and no more: a product with a longer epilogue is never swapped.
 template <class T, class S>
-class SwappedResults {
+class SwappedEpilogue {
  public:
   // The warpgroup's rows begin `tile_row` into the job's tile.
-  WS_DEVICE SwappedResults(const Problem& problem, const SharedLayout& layout, const Job& job,
-                           int tile_row, int warp)
+  WS_DEVICE SwappedEpilogue(const Problem& problem, const SharedLayout& layout, const Job& job,
+                            int tile_row, int warp)
       : layout_(layout), job_(job), top_(job.row + tile_row), warp_(warp) {
     const T* bias = static_cast<const T*>(problem.epilogue.bias);
     if (!layout.swapped || bias == nullptr) return;
@@ -27,7 +27,8 @@ class SwappedResults {
   }
 
   // `staging` is that of all four warps.
-  WS_DEVICE void finish(typename S::Sums& sums, char* staging, const TensorMap& output) const {
+  WS_DEVICE void finish(typename S::Accumulators& sums, char* staging,
+                        const TensorMap& output) const {
     int slot = 0;
 #pragma unroll
     for (int box = 0; box < S::kBlocks * kBoxesAcross; ++box) {

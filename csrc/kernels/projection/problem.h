@@ -1,6 +1,7 @@
 // What the streaming kernel knows of a call, and how its blocks and warps share the weights.
 #pragma once
 
+#include "core/activation.h"
 #include "core/indexer.h"
 
 namespace warpsmith::projection {
@@ -43,9 +44,30 @@ WS_HOST_DEVICE constexpr int swizzled(int bits, int row, int vector) {
   return vector ^ row * (bits / 4) % 8;
 }
 
-enum class Ending : uint8_t {
-  kSideBySide,
-  kGated,  // silu(first) * second
+// An RMS norm, whose scale is offset + weight.
+struct Norm {
+  const void* weight = nullptr;  // [K], or null for no norm
+  float offset = 0;
+  float eps = 0;
+};
+
+// What happens to the input before the products: norm(skip + post_norm(input)). Gemma and OLMo
+// normalise a block's result before they add it to the residual stream, which is `skip`.
+struct Prologue {
+  Norm norm;
+  Norm post_norm;
+  // With a post_norm, both are [rows, K] and contiguous. `sum` receives the new residual stream.
+  const void* skip = nullptr;
+  void* sum = nullptr;
+};
+
+// What happens to the products. They stand side by side or, if gated, the activation of the first
+// multiplies the second.
+struct Epilogue {
+  bool activates = false;
+  Activation activation = Activation::kSilu;
+  bool gated = false;
+  const void* residual = nullptr;  // as the output; added last
 };
 
 // One weight's. Pitches are in bytes and in words.
@@ -70,8 +92,7 @@ struct Problem {
   bool input_in_vectors = false;
   int rows = 0;
   int depth = 0;
-  const void* norm_weight = nullptr;
-  float eps = 0;
+  Prologue prologue;
 
   Rows weights[kMostWeights];
   int columns = 0;
@@ -80,10 +101,9 @@ struct Problem {
   int row_bytes = 0;
   bool weights_are_settled = false;
 
-  Ending ending = Ending::kSideBySide;
+  Epilogue epilogue;
   void* output = nullptr;
   int output_pitch = 0;
-  const void* residual = nullptr;
 
   // One thread ends with both columns of a pair, which are this far apart: neighbours, or a gate
   // and its factor.
@@ -117,6 +137,10 @@ struct Problem {
 
   // Of the staged input, in elements. Half a line more keeps two rows in different banks.
   WS_HOST_DEVICE int staged_pitch() const { return steps * step_depth(bits) + kLineBytes / 4; }
+  // Of that pitch. A post_norm also needs the skip's rows, and its weight.
+  WS_HOST_DEVICE int staged_rows(int input_rows) const {
+    return prologue.post_norm.weight == nullptr ? input_rows : 2 * input_rows + 1;
+  }
 };
 
 }  // namespace warpsmith::projection

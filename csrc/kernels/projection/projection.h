@@ -1,6 +1,6 @@
 // A few rows times weights that may be quantised: all of a decoding step but its attention.
 //
-//   output = ending(norm(input) weightsᵀ + bias)
+//   output = epilogue(prologue(input) weightsᵀ + bias)
 //
 // A quantised weight is (code - zero) * scale. A row's codes are padded to a multiple of 32, and
 // of two 4-bit codes in a byte the first is the lower. Each group of a row has one word: its scale
@@ -32,10 +32,8 @@ struct Args {
   SmallVector<Weight, kMostWeights> weights;
   Format format;
   TensorView output;  // [rows, columns], contiguous
-  Ending ending = Ending::kSideBySide;
-  const void* norm_weight = nullptr;  // [K], for an RMS norm of the input
-  float eps = 0;
-  const void* residual = nullptr;  // as the output
+  Prologue prologue;
+  Epilogue epilogue;
   // A promise that no kernel still in the stream writes to the weights, so that they may be read
   // while the previous one runs.
   bool weights_are_settled = false;
@@ -59,6 +57,12 @@ Status launch(const Plan& plan, void* workspace, Stream stream);
 // an H200, with sides of 2048 to 14336.
 constexpr int most_streamed_rows(int bits) {
   return bits == 4 ? 40 : 32;
+}
+
+// The same for a decoding step, where the alternative is matmul and a kernel for each norm. A block
+// takes eight rows, and codes are few enough to be read twice.
+constexpr int most_fused_rows(int bits) {
+  return bits == 16 ? kMostBlockRows : 2 * kMostBlockRows;
 }
 
 struct UnpackArgs {

@@ -65,13 +65,25 @@ int group_shift(const Format& format, int64_t depth) {
   return -1;
 }
 
-// Sets the span and the output's width, and returns whether the weights suit the ending.
+// Sets the span and the output's width, and returns whether the weights suit the epilogue.
 bool pair_up(const Args& args, Problem& problem) {
   problem.output_pitch = problem.columns;
-  if (args.ending == Ending::kSideBySide) return true;
+  if (!args.epilogue.gated) return true;
   problem.output_pitch = problem.weights[0].count;
   problem.span = Divisor(problem.output_pitch);
   return args.weights.size() == 2 && problem.weights[1].count == problem.output_pitch;
+}
+
+const char* prologue_refusal(const Prologue& prologue, int64_t depth) {
+  const bool has_post_norm = prologue.post_norm.weight != nullptr;
+  if (has_post_norm != (prologue.skip != nullptr) || has_post_norm != (prologue.sum != nullptr))
+    return "a post norm, its skip and its sum go together";
+  for (const void* data : {prologue.norm.weight, prologue.post_norm.weight, prologue.skip,
+                           static_cast<const void*>(prologue.sum)}) {
+    if (data != nullptr && (depth % 8 != 0 || !is_aligned(data, kVectorBytes)))
+      return "a norm's weight or its skip is not whole, aligned 16-byte vectors";
+  }
+  return nullptr;
 }
 
 Selection<Problem> describe(const Args& args) {
@@ -92,10 +104,7 @@ Selection<Problem> describe(const Args& args) {
   }
   problem.group_shift = group_shift(args.format, depth);
   if (problem.group_shift < 0) return Refusal{"a group is not 32, 64, 128, ... weights or a row"};
-  if (args.norm_weight != nullptr &&
-      (depth % 8 != 0 || !is_aligned(args.norm_weight, kVectorBytes))) {
-    return Refusal{"the norm's weight is not whole, aligned 16-byte vectors"};
-  }
+  if (const char* reason = prologue_refusal(args.prologue, depth)) return Refusal{reason};
   if (!pair_up(args, problem) || args.output.dtype != input.dtype || !args.output.is_contiguous() ||
       !(args.output.sizes == Dims{input.sizes[0], problem.output_pitch})) {
     return Refusal{"the shapes do not fit each other"};
@@ -105,14 +114,12 @@ Selection<Problem> describe(const Args& args) {
   problem.input_in_vectors = in_vectors(input) && depth % 8 == 0;
   problem.rows = static_cast<int>(input.sizes[0]);
   problem.depth = static_cast<int>(depth);
-  problem.norm_weight = args.norm_weight;
-  problem.eps = args.eps;
+  problem.prologue = args.prologue;
   problem.bits = args.format.bits;
   problem.row_bytes = static_cast<int>(row_bytes(problem.bits, depth));
   problem.weights_are_settled = args.weights_are_settled;
-  problem.ending = args.ending;
+  problem.epilogue = args.epilogue;
   problem.output = args.output.data;
-  problem.residual = args.residual;
   problem.pairs = (problem.columns + 1) / 2;
   problem.steps = static_cast<int>(ceil_div(problem.row_bytes, kLineBytes));
   return problem;
@@ -145,10 +152,12 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
 
   const int ring_bytes =
       kStages * stage_bytes(problem.bits, run_units(problem.bits, problem.group_shift));
-  const int64_t input_bytes = int64_t{2} * problem.staged_pitch();
+  const int64_t line_bytes = int64_t{2} * problem.staged_pitch();
+  const int64_t input_bytes = (problem.staged_rows(1) - problem.staged_rows(0)) * line_bytes;
   const auto bytes_beside_input = [&](int64_t warps) {
     const int64_t sums = warps * kSummedRows * kTileRows * static_cast<int>(sizeof(float));
-    return warps * ring_bytes + larger(sums, args.norm_weight != nullptr ? input_bytes : 0);
+    return warps * ring_bytes + problem.staged_rows(0) * line_bytes +
+           larger(sums, args.prologue.norm.weight != nullptr ? line_bytes : 0);
   };
   // A row has at least one warp to stage it.
   const auto rows_beside = [&](int64_t warps) {

@@ -14,21 +14,21 @@ namespace warpsmith::projection {
 template <class T, int Bits>
 class StagedInput {
  public:
-  // `gains` is room for the norm's weight.
+  // `gains` is room for the norm's weight. The skip's rows follow the input's, and then the post
+  // norm's weight.
   WS_DEVICE StagedInput(const Problem& problem, int first_row, int rows, T* staged, T* gains)
       : problem_(problem), gains_(gains), threads_(blockDim.x / lanes_for(rows)) {
     const int row = threadIdx.x / threads_;
     first_ = row < rows ? threadIdx.x % threads_ * 8 : end();
-    source_ = static_cast<const T*>(problem.input) + (first_row + row) * problem.input_pitch;
+    row_ = first_row + row;
+    source_ = static_cast<const T*>(problem.input) + row_ * problem.input_pitch;
     target_ = staged + row * problem.staged_pitch();
   }
 
   // These copies join the next group.
   WS_DEVICE void fetch_gains() const {
-    const auto* gains = static_cast<const T*>(problem_.norm_weight);
-#pragma unroll 1
-    for (int k = threadIdx.x * 8; gains != nullptr && k < problem_.depth; k += blockDim.x * 8)
-      ptx::copy_async_zero_filled(gains_ + k, gains + k, kVectorBytes);
+    fetch_weight(problem_.prologue.norm, gains_);
+    fetch_weight(problem_.prologue.post_norm, post_gains());
   }
 
   // Makes one group of copies.
@@ -41,12 +41,19 @@ class StagedInput {
 #pragma unroll 1
       for (int k = first_; k < end(); k += stride()) at(k) = gathered(k);
     }
+    if (const auto* skip = static_cast<const T*>(problem_.prologue.skip)) {
+#pragma unroll 1
+      for (int k = first_; k < problem_.depth; k += stride())
+        ptx::copy_async_zero_filled(staged_skip() + k, skip + in_sum(k), kVectorBytes);
+    }
     ptx::commit_copies();
   }
 
   // Once that group has arrived.
   WS_DEVICE void prepare() const {
-    if (problem_.norm_weight != nullptr) return normalise();
+    __shared__ float squares[2][kMostWarps];
+    if (problem_.prologue.skip != nullptr) add_to_skip(squares[0]);
+    if (problem_.prologue.norm.weight != nullptr) return normalise(squares[1]);
     if constexpr (Bits == 4) {
 #pragma unroll 2
       for (int k = first_; k < problem_.depth; k += stride())
@@ -59,6 +66,19 @@ class StagedInput {
   WS_DEVICE int stride() const { return threads_ * 8; }
   WS_DEVICE Pack<T>& at(int k) const { return *reinterpret_cast<Pack<T>*>(target_ + k); }
 
+  WS_DEVICE int64_t in_sum(int k) const { return int64_t{row_} * problem_.depth + k; }
+  WS_DEVICE T* staged_skip() const {
+    return target_ + problem_.block_rows * problem_.staged_pitch();
+  }
+  WS_DEVICE T* post_gains() const { return gains_ - problem_.staged_pitch(); }
+
+  WS_DEVICE void fetch_weight(const Norm& norm, T* room) const {
+    const auto* weight = static_cast<const T*>(norm.weight);
+#pragma unroll 1
+    for (int k = threadIdx.x * 8; weight != nullptr && k < problem_.depth; k += blockDim.x * 8)
+      ptx::copy_async_zero_filled(room + k, weight + k, kVectorBytes);
+  }
+
   WS_DEVICE Pack<T> gathered(int k) const {
     T elements[8];
 #pragma unroll
@@ -66,8 +86,8 @@ class StagedInput {
     return Pack<T>::of(elements);
   }
 
-  WS_DEVICE void normalise() const {
-    __shared__ float squares[kMostWarps];
+  // One over the row's root mean square. Its barrier also makes the norms' weights visible.
+  WS_DEVICE float inverse_rms(float* squares, float eps) const {
     float values[8];
     float sums[2] = {};
 #pragma unroll 1
@@ -84,22 +104,51 @@ class StagedInput {
 #pragma unroll
     for (int other = 0; other < kMostWarps; ++other)
       sum += (other ^ warp) * kWarpSize < threads_ ? squares[other] : 0.0F;
-    const float inverse = rsqrtf(__fdividef(sum, problem_.depth) + problem_.eps);
+    return rsqrtf(__fdividef(sum, problem_.depth) + eps);
+  }
+
+  // Calls put(k, values) with each of the thread's vectors, normalised.
+  template <class Put>
+  WS_DEVICE void each_normalised(const Norm& norm, const T* weight, float* squares, Put put) const {
+    const float inverse = inverse_rms(squares, norm.eps);
 #pragma unroll 1
     for (int k = first_; k < problem_.depth; k += stride()) {
       float gains[8];
-      widen(load_pack<8>(gains_ + k), gains);
+      float values[8];
+      widen(load_pack<8>(weight + k), gains);
       widen(at(k), values);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = values[i] * inverse * gains[i];
-      at(k) = Codes<T, Bits>::reordered(narrow<T>(values));
+      for (int i = 0; i < 8; ++i) values[i] = values[i] * inverse * (norm.offset + gains[i]);
+      put(k, values);
     }
+  }
+
+  WS_DEVICE void normalise(float* squares) const {
+    each_normalised(problem_.prologue.norm, gains_, squares, [&](int k, float (&values)[8]) {
+      at(k) = Codes<T, Bits>::reordered(narrow<T>(values));
+    });
+  }
+
+  // Every block makes the sum, and the first of each pass writes it out.
+  WS_DEVICE void add_to_skip(float* squares) const {
+    const Prologue& prologue = problem_.prologue;
+    const bool writes = blockIdx.x % problem_.slices == 0;
+    each_normalised(prologue.post_norm, post_gains(), squares, [&](int k, float (&values)[8]) {
+      float skipped[8];
+      widen(load_pack<8>(staged_skip() + k), skipped);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] += skipped[i];
+      const Pack<T> sum = narrow<T>(values);
+      at(k) = sum;
+      if (writes) store_pack(static_cast<T*>(prologue.sum) + in_sum(k), sum);
+    });
   }
 
   const Problem& problem_;
   T* gains_;
   int threads_;  // of a row
   int first_;
+  int row_;
   const T* source_;
   T* target_;
 };

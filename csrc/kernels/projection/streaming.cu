@@ -7,7 +7,7 @@
 // while this one finishes and that one normalises its input.
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
-#include "kernels/projection/ending.cuh"
+#include "kernels/projection/epilogue.cuh"
 #include "kernels/projection/projection.h"
 #include "kernels/projection/staged_input.cuh"
 #include "kernels/projection/step_weights.cuh"
@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
   char* const ring = dynamic_shared<char>() + warp * kStages * kStageBytes;
   T* const staged = reinterpret_cast<T*>(dynamic_shared<char>() + warps * kStages * kStageBytes);
   // [turn][warp][row of the input][pair]. Until the first sums, the norm's weight is here.
-  auto* const all_sums =
-      reinterpret_cast<float2*>(staged + problem.block_rows * problem.staged_pitch());
+  auto* const all_sums = reinterpret_cast<float2*>(
+      staged + problem.staged_rows(problem.block_rows) * problem.staged_pitch());
 
   WeightReader<Bits, RunUnits> reader(problem, share);
   const auto fill_ring = [&] {
@@ -60,23 +60,23 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
       all_sums + (own_tile * splits * rows + own_row) * kTilePairs + lane % kTilePairs;
   // The products of rows that do not exist are dropped.
   const T* const input = staged + smaller(lane / 4, rows - 1) * problem.staged_pitch();
-  const auto ending_of = [&](int round) {
+  const auto epilogue_of = [&](int round) {
     const int own_pair = round + own_tile * kTilePairs + lane % kTilePairs;
     const bool ends = own_tile < problem.turns * teams && own_pair < share.end_pair;
-    return ends ? PairEnding<T>(problem, own_pair, first_row + own_row) : PairEnding<T>();
+    return ends ? PairEpilogue<T>(problem, own_pair, first_row + own_row) : PairEpilogue<T>();
   };
   problem.admits_next ? ptx::await_previous_grid() : ptx::await_without_admitting();
   if (!problem.weights_are_settled) staging.fetch_gains();
   staging.fetch();
   if (!problem.weights_are_settled) fill_ring();
-  PairEnding<T> ending = ending_of(first_pair);
+  PairEpilogue<T> epilogue = epilogue_of(first_pair);
   problem.weights_are_settled ? ptx::wait_for_copies() : ptx::wait_for_copy_groups<kStages>();
   staging.prepare();
 
   int stage = 0;
   int pair = share.first_pair;
   for (int round = first_pair; round < share.end_pair; round += problem.turns * share.pair_stride) {
-    if (round > first_pair) ending = ending_of(round);
+    if (round > first_pair) epilogue = epilogue_of(round);
     __syncthreads();
     for (int turn = 0; turn < problem.turns && pair < share.end_pair; ++turn) {
       float sums[4] = {};
@@ -100,13 +100,13 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
       pair += share.pair_stride;
     }
     __syncthreads();
-    if (ending.is_idle()) continue;
+    if (epilogue.is_idle()) continue;
     float2 total{};
 #pragma unroll
     for (int split = 0; split < kMostWarps; ++split) {
       if (split < splits) total = SumOfPairs::merge(total, own_sums[split * rows * kTilePairs]);
     }
-    ending.finish(problem, total);
+    epilogue.finish(problem, total);
   }
 #endif
 }

@@ -63,15 +63,8 @@ Status launch(const Plan& plan, void* workspace, Stream stream);
 // The rows of AdvanceArgs::progress.
 enum Progress : uint8_t { kSteps, kLengths, kSlots, kEnded, kProgressRows };
 
-// Contiguous rows of whole 32-bit words.
-struct Table {
-  const uint32_t* words = nullptr;
-  int64_t rows = 0;
-  int width = 0;
-};
-
 // A sequence takes its chosen token, or `pad_token` if it has ended, and grows by one. What has no
-// place in a tensor is not written; a token or a position with no row gives NaN, and slot -1.
+// place in a tensor is not written, and a position with no page gives slot -1.
 struct AdvanceArgs {
   int sequences = 0;
   const int64_t* chosen = nullptr;
@@ -85,12 +78,7 @@ struct AdvanceArgs {
   const int* pages = nullptr;  // [sequences, most_pages]
   int64_t most_pages = 0;
   int page_size = 1;
-  // The token's row of the first is copied to `hidden`, and the position's of the second to
-  // `angles`.
-  Table embedding;
-  Table all_angles;
-  uint32_t* hidden = nullptr;
-  uint32_t* angles = nullptr;
+  int64_t* inputs = nullptr;  // [2, sequences]: the next step's tokens, and their positions
 };
 
 struct AdvancePlan {

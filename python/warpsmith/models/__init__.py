@@ -13,13 +13,11 @@ from ._quantize import quantize_model
 from ._quantized_linear import QuantizedLinear
 from ._report import ModelReport, explain_model
 from ._storage import save_quantized
-from .generation import generate
 
 __all__ = [
     "ModelReport",
     "QuantizedLinear",
     "explain_model",
-    "generate",
     "load_quantized",
     "optimize",
     "quantize_model",
@@ -30,9 +28,11 @@ __all__ = [
 register_with_transformers()
 
 
-def _unpickle_method(module: nn.Module, name: str) -> BoundMethod | MethodType:
+def _unpickle_method(module: nn.Module, name: str, with_graphs: bool) -> BoundMethod | MethodType:
     """Users' pickles name this function, so it must stay here. `module` is still empty."""
-    function = forward_for(module) if name == "forward" else METHODS.get(name)
+    function = (
+        forward_for(module, with_graphs=with_graphs) if name == "forward" else METHODS.get(name)
+    )
     if function is None or not hasattr(type(module), name):
         return MethodType(getattr(type(module), name, nn.Module.forward), module)
     return BoundMethod(function, module, name)

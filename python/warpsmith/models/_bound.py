@@ -11,10 +11,19 @@ from typing import Any
 from torch import nn
 from torch.fx import Proxy
 
+# An attribute of a model that asked for CUDA graphs.
+USES_GRAPHS = "_warpsmith_uses_graphs"
+
 
 def _release(state: dict[str, Any], _: object) -> None:
     for name in [name for name, value in state.items() if type(value) is BoundMethod]:
         del state[name]
+
+
+def unsharded(kind: Any) -> Any:
+    """FSDP2 gives a module a subclass that adds methods of its own, and means the same."""
+    is_sharded = [base.__name__ for base in kind.__bases__[:-1]] == ["FSDPModule"]
+    return kind.__bases__[-1] if is_sharded else kind
 
 
 class BoundMethod:
@@ -47,9 +56,7 @@ class BoundMethod:
         if module is None:
             module = self.__self__
         kind = type(module)
-        # FSDP2 gives a module a subclass that means the same, even if its methods are wrapped.
-        is_sharded = kind is not self._kind and kind.__name__ == f"FSDP{self._kind.__name__}"
-        plain = getattr(self._kind if is_sharded else kind, self._name)
+        plain = getattr(kind if kind is self._kind else unsharded(kind), self._name)
         # Someone has patched the class since, or torch.fx traces, which cannot follow our checks.
         if plain is not self._plain or (args and isinstance(args[0], Proxy)):
             return getattr(kind, self._name)(module, *args, **kwargs)
@@ -75,4 +82,4 @@ class BoundMethod:
     def __reduce__(self) -> tuple[Any, ...]:
         from . import _unpickle_method
 
-        return _unpickle_method, (self.__self__, self._name)
+        return _unpickle_method, (self.__self__, self._name, USES_GRAPHS in self._state)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -9,76 +10,82 @@ from typing import Any
 
 from torch import nn
 
-from . import _patching, patterns
-from ._patching import Model
+from . import _layers, _patching
+from ._bound import USES_GRAPHS, unsharded
+from ._graphs import forget_graphs, replayed
+from ._patching import Model, as_forward
+from ._programs import is_recordable, recorded_forward, typical_program
 from ._quantized_linear import QuantizedLinear
 from ._rules import FUSES_LOSS, Rule, release_refusal
 from ._slower import warn_slower
-from .generation import forget_session
 
-# The files of families/, by the package whose modules they know.
-_FAMILIES = {
-    "torch": ["plain"],
-    "transformers": ["llama", "gpt2", "bert"],
-    "timm": ["vit", "convnext"],
-}
+# Each frees what has been kept for a model. The engine adds its own.
+RELEASES: list[Callable[[nn.Module], None]] = [forget_graphs]
+
+_RECORDED = Rule(
+    recorded_forward,
+    lambda module: ", ".join(typical_program(module).gives),
+    lambda module: typical_program(module).reason or None,
+    is_recorded=True,
+)
 
 
-@functools.cache
-def _rules_for(package: str) -> dict[str, Rule]:
-    files = (f"{__package__}.families.{name}" for name in _FAMILIES.get(package, ()))
-    rules = (rule for file in files for rule in importlib.import_module(file).RULES)
-    return {name: rule for rule in rules for name in rule.types}
+def _with_transformers(name: str) -> Any:
+    """That module of this package, unless transformers is not in use or of an unknown release."""
+    if "transformers.modeling_utils" not in sys.modules or release_refusal("transformers"):
+        return None
+    return importlib.import_module(f"{__package__}.{name}")
 
 
 def rule_for(module: nn.Module) -> Rule | None:
-    kind: Any = type(module)
-    # FSDP2 gives a module a subclass that adds methods of its own, and no `forward`.
-    if [base.__name__ for base in kind.__bases__[:-1]] == ["FSDPModule"]:
-        kind = kind.__bases__[-1]
-    package = kind.__module__.partition(".")[0]
-    if release_refusal(package):
+    kind = unsharded(type(module))
+    if release_refusal(kind.__module__.partition(".")[0]):
         return None
-    if rule := _rules_for(package).get(f"{kind.__module__}.{kind.__qualname__}"):
-        return rule
-    if not hasattr(kind, "base_model_prefix"):
-        return patterns.rule_for(kind)
-    loss = _with_transformers("loss")
-    return loss and loss.rule_for(kind)
-
-
-def _with_transformers(pattern: str) -> Any:
-    """That module of `patterns`, unless transformers is not in use or of an unknown release."""
-    if "transformers" not in sys.modules or release_refusal("transformers"):
-        return None
-    return importlib.import_module(f"{__package__}.patterns.{pattern}")
+    if hasattr(kind, "base_model_prefix"):
+        loss = _with_transformers("loss")
+        return loss and loss.rule_for(kind)
+    return _layers.RULES.get(kind) or (_RECORDED if is_recordable(kind) else None)
 
 
 def attention_in(module: nn.Module) -> Any:
-    """`patterns.attention`, if the module has no rule and calls transformers' interface."""
-    attention = _with_transformers("attention") if "config" in vars(module) else None
-    if attention is None or not attention.is_attention(module):
-        return None
-    return None if _patching.type_name(module) in _rules_for("transformers") else attention
+    """`interfaces`, if the module calls transformers' attention interface."""
+    interfaces = _with_transformers("interfaces") if "config" in vars(module) else None
+    return interfaces if interfaces and interfaces.is_attention(module) else None
 
 
 def reason_to_leave(module: nn.Module, rule: Rule) -> str | None:
     if _patching.has_foreign_forward(module, on_class_too=not rule.is_recorded):
         return "something else has replaced its `forward`"
-    return rule.reason_to_leave(module)
+    return rule.refusal(module)
 
 
-def forward_for(module: nn.Module) -> Callable[..., Any] | None:
+@functools.cache
+def _with_graphs(kind: Any, inner: Callable[..., Any] | None) -> Callable[..., Any]:
+    def plain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return (inner or type(model).forward)(model, *args, **kwargs)
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if USES_GRAPHS in vars(self):
+            return replayed(plain, self, args, kwargs)
+        return plain(self, *args, **kwargs)
+
+    forward.__signature__ = inspect.signature(kind.forward)  # type: ignore[attr-defined]
+    return as_forward(forward)
+
+
+def forward_for(module: nn.Module, *, with_graphs: bool) -> Callable[..., Any] | None:
     """From its type alone."""
-    if (rule := rule_for(module)) is None:
-        return None
-    return rule.forward(type(module)) if rule.is_loss else rule.forward
+    forward = (rule := rule_for(module)) and rule.forward
+    return _with_graphs(type(module), forward) if with_graphs else forward
 
 
 def _install(module: nn.Module) -> None:
-    rule, forward = rule_for(module), forward_for(module)
-    if rule and forward and reason_to_leave(module, rule) is None:
-        _patching.install(module, forward)
+    with_graphs, rule = USES_GRAPHS in vars(module), rule_for(module)
+    if with_graphs and _patching.has_foreign_forward(module, on_class_too=False):
+        cause = "something else has replaced its `forward`"
+        warn_slower("the model runs without CUDA graphs", cause, "Call optimize before that.")
+    elif with_graphs or (rule and reason_to_leave(module, rule) is None):
+        _patching.install(module, forward_for(module, with_graphs=with_graphs))  # type: ignore[arg-type]
 
 
 def _keeping_ours(name: str) -> str:
@@ -99,65 +106,78 @@ def _keeping_ours(name: str) -> str:
 _RESETTING = [_keeping_ours(name) for name in ("set_use_kernels", "reset_kernels")]
 
 
-def _warn_of_losses(model: nn.Module) -> None:
-    for module in model.modules():
-        rule = rule_for(module)
-        if rule is None or not rule.remedy or _patching.is_installed(module):
-            continue
-        if (cause := rule.refusal(module)) and any(x.is_cuda for x in module.parameters()):
-            warn_slower(f"{type(module).__name__} is not optimised", cause, rule.remedy)
+def _mark(module: nn.Module, attribute: str, is_on: bool) -> None:
+    """A `forward` that a trainer has wrapped cannot be taken out, but can be switched off."""
+    if is_on:
+        vars(module)[attribute] = True
+    else:
+        vars(module).pop(attribute, None)
 
 
-def optimize(model: Model, *, fused_loss: bool = True) -> Model:
+def _set_generate(module: nn.Module, is_ours: bool) -> None:
+    is_decoder = getattr(type(module), "base_model_prefix", None) is not None and (
+        module.can_generate() and not module.config.is_encoder_decoder  # type: ignore[operator, union-attr]
+    )
+    _patching.unbind(module, "generate")
+    if is_ours and is_decoder and "generate" not in vars(module):
+        _patching.bind(module, "generate")
+
+
+def optimize(
+    model: Model, *, fused_loss: bool = True, cuda_graphs: bool = False, generate: bool = True
+) -> Model:
     """Puts our fused ops into this one model, in place, and returns it. Nothing is compiled.
 
     Parameters and state dict keys stay as they are. `explain(model)` says what was replaced, and
-    `restore` undoes it. With `fused_loss`, a causal language model in training mode that is given
-    labels computes its `.logits` only if they are read.
+    `restore` undoes it.
+
+    Args:
+        fused_loss: A language model in training mode that is given labels computes its `.logits`
+            only if they are read.
+        cuda_graphs: In evaluation mode and without gradients, a call is replayed as a CUDA graph
+            from the second time that its shapes come.
+        generate: `model.generate` uses our decoding loop where it can, as `warpsmith.generate`.
     """
     _patching.check_model("optimize", model)
-    for module in model.modules():
+    _with_transformers("interfaces")  # which a recording needs to follow transformers' attention
+    modules = list(model.modules())
+    for module in modules:
+        if attention := attention_in(module):
+            attention.install(module)
+    _mark(model, USES_GRAPHS, cuda_graphs)
+    forget_graphs(model)
+    for module in modules:
         for name in _RESETTING:
             if hasattr(type(module), name):
                 _patching.bind(module, name)
-        if attention := attention_in(module):
-            attention.install(module)
-            continue
+        _set_generate(module, generate and not release_refusal("transformers"))
         rule = rule_for(module)
-        if rule is None:
-            continue
-        if rule.is_loss and not fused_loss:
-            _restore_one(module)
-            continue
-        _install(module)
-        if rule.is_loss and _patching.is_installed(module):
-            module.__dict__[FUSES_LOSS] = True
-    if not any(
-        _patching.is_installed(m) or isinstance(m, QuantizedLinear) for m in model.modules()
-    ):
+        is_loss = rule is not None and rule.is_loss
+        if is_loss and not fused_loss:
+            _patching.uninstall(module)
+        if not is_loss or fused_loss or USES_GRAPHS in vars(module):
+            _install(module)
+        _mark(module, FUSES_LOSS, is_loss and fused_loss and _patching.is_installed(module))
+    if not any(_patching.is_installed(m) or isinstance(m, QuantizedLinear) for m in modules):
         warnings.warn(
             f"warpsmith.optimize replaced nothing in this {type(model).__name__};"
             " warpsmith.explain(model) says why",
             stacklevel=2,
         )
-    _warn_of_losses(model)
     return model
 
 
-def _restore_one(module: nn.Module) -> None:
-    _patching.uninstall(module)
-    # Trainers wrap a model's `forward`, which then cannot be taken out, but can be switched off.
-    module.__dict__.pop(FUSES_LOSS, None)
-
-
 def restore(model: Model) -> Model:
-    """Undoes `optimize`, and frees the graphs and the cache that `generate` kept."""
+    """Undoes `optimize`, and frees the CUDA graphs and the KV cache that were kept for it."""
     _patching.check_model("restore", model)
     for module in model.modules():
-        _restore_one(module)
+        _patching.uninstall(module)
+        for attribute in (FUSES_LOSS, USES_GRAPHS):
+            _mark(module, attribute, False)
         if attention := attention_in(module):
             attention.uninstall(module)
-        forget_session(module)
-        for name in _RESETTING:
-            module.__dict__.pop(name, None)
+        for name in (*_RESETTING, "generate"):
+            _patching.unbind(module, name)
+        for release in RELEASES:
+            release(module)
     return model

@@ -49,6 +49,11 @@ def bind(module: nn.Module, name: str) -> None:
     module.__dict__[name] = BoundMethod(METHODS[name], module, name)
 
 
+def unbind(module: nn.Module, name: str) -> None:
+    if type(module.__dict__.get(name)) is BoundMethod:
+        del module.__dict__[name]
+
+
 def _home_of(function: Any) -> str:
     """Unlike `__module__`, functools.wraps does not copy it."""
     return getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
@@ -112,18 +117,33 @@ def _is_hub_kernel(module: nn.Module) -> bool:
     return "_kernel_repo" in module.__dict__ and hasattr(package, "layers")
 
 
+def behind_hub(value: Any) -> Any:
+    """If `kernels` has made a module of a function, or wrapped a `forward`: what it stands for."""
+    function = type(value).forward if isinstance(value, nn.Module) else value
+    if not inspect.isfunction(function) or _home_of(function).partition(".")[0] != "kernels":
+        return value
+    variables = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if hasattr(function, "__wrapped__") or "func" not in variables:
+        return getattr(value, "__wrapped__", value)
+    return variables["func"].cell_contents
+
+
 def has_foreign_forward(module: nn.Module, *, on_class_too: bool = True) -> bool:
     function, plain = _function_in(module), type(module).forward
     is_known = function is plain or function in _OURS or _is_hub_kernel(module)
     return not is_known or (on_class_too and not is_original(plain))
 
 
+def _is_own_or_ours(module: nn.Module, own: Any) -> bool:
+    """`own` is a `forward` that the instance has."""
+    plain = type(module).forward
+    return isinstance(own, MethodType) and (own.__func__ in _OURS or own.__func__ is plain)
+
+
 def has_known_forward(module: nn.Module) -> bool:
-    own, plain = module.__dict__.get("forward"), type(module).forward
-    if own is None or type(own) is BoundMethod:
-        return is_original(plain)
-    is_known = isinstance(own, MethodType) and (own.__func__ in _OURS or own.__func__ is plain)
-    return is_known and is_original(plain)
+    own = module.__dict__.get("forward")
+    is_known = own is None or type(own) is BoundMethod or _is_own_or_ours(module, own)
+    return is_known and is_original(type(module).forward)
 
 
 def means_its_class(module: nn.Module) -> bool:
@@ -153,21 +173,17 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Whether calling it does nothing but its class's `forward`, so that a parent may fuse it.
+    """Whether calling it does nothing but its class's `forward`, global hooks aside.
 
     Parents ask at every call, since hooks and adapters come and go.
     """
-    if module._forward_hooks or module._forward_pre_hooks:
+    state = module.__dict__
+    if state["_forward_hooks"] or state["_forward_pre_hooks"] or "_compiled_call_impl" in state:
         return False
-    if module._backward_hooks or module._backward_pre_hooks or has_global_hooks():
+    if state["_backward_hooks"] or state["_backward_pre_hooks"]:
         return False
-    return has_known_forward(module)
-
-
-def is_fusable(module: nn.Module, forward: Callable[..., Any]) -> bool:
-    """Whether calling it does nothing but that function of ours."""
-    own = module.__dict__.get("forward")
-    return type(own) is BoundMethod and own.__func__ is forward and is_bare(module)
+    own = state.get("forward")
+    return own is None or type(own) is BoundMethod or _is_own_or_ours(module, own)
 
 
 @as_method

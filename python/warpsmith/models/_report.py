@@ -1,7 +1,7 @@
 """What `explain` says of a model: first what costs time or memory, then what runs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,16 +10,16 @@ from torch import nn
 
 from . import _patching
 from ._optimize import attention_in, reason_to_leave, rule_for
-from ._parts import activation_of
 from ._quantize import unquantized_weights
 from ._quantized_linear import QuantizedLinear
 from ._rules import FUSES_LOSS, Rule, release_refusal
-from .generation import reason_for_own_loop
 
 _NO_RULE = "there is no rule for this exact type"
 _NO_WORK = "it does next to no work of its own"
-_IDLE = (nn.Dropout, nn.Identity, nn.Flatten, nn.Embedding)
+_IDLE = (nn.Dropout, nn.Identity, nn.Flatten, nn.Embedding, nn.ReLU)
 _MOST_KINDS = 12
+# Each says what costs a model on a GPU time, or gives None. The engine adds its own.
+COSTS: list[Callable[[nn.Module], str | None]] = []
 
 
 class Entry(NamedTuple):
@@ -93,9 +93,8 @@ def _entry_for(module: nn.Module, rule: Rule | None) -> tuple[bool, str]:
         return False, "it runs `quantized_linear` already"
     if _is_adapter(module):
         return False, "it has an adapter, and calls its layers one by one"
-    if activation_of(module) and (rule is None or rule.is_recorded):
-        return False, "it is an activation, which a replaced parent fuses"
-    if (attention := attention_in(module)) and attention.is_installed(module):
+    is_on = _patching.is_installed(module)
+    if (attention := attention_in(module)) and attention.is_installed(module) and not is_on:
         cause = attention.refusal(module)
         return cause is None, cause or "scaled_dot_product_attention"
     if rule is None:
@@ -104,10 +103,10 @@ def _entry_for(module: nn.Module, rule: Rule | None) -> tuple[bool, str]:
         holds_others = bool(module._modules) and not list(_patching.own_tensors(module))
         is_shell = hasattr(type(module), "get_input_embeddings") or hasattr(module, "peft_config")
         return False, _NO_WORK if type(module) in _IDLE or (holds_others and is_shell) else _NO_RULE
-    is_on = _patching.is_installed(module) and (FUSES_LOSS in vars(module)) == rule.is_loss
+    is_on = is_on and (FUSES_LOSS in vars(module)) == rule.is_loss
     is_obeyed = rule.is_recorded or _patching.is_original(type(module).forward)
     if is_on and is_obeyed and not rule.refusal(module):
-        return True, rule.gives if isinstance(rule.gives, str) else rule.gives(module)
+        return True, rule.gives(module)
     if reason := reason_to_leave(module, rule):
         return False, reason
     if _patching.was_installed(module):
@@ -127,8 +126,6 @@ def _costs_of(model: nn.Module, modules: dict[str, nn.Module]) -> Iterator[str]:
         yield "There is a global module hook, so no two layers are fused."
     for module in modules.values():
         rule = rule_for(module)
-        if rule and rule.remedy and (cause := rule.refusal(module)):
-            yield f"{type(module).__name__} is not optimised: {cause}. {rule.remedy}"
         if rule and (cause := rule.obstacle(module)):
             yield f"Training makes the whole logits: {cause}."
     weights = [x for x in model.parameters() if x.is_floating_point()]
@@ -138,8 +135,7 @@ def _costs_of(model: nn.Module, modules: dict[str, nn.Module]) -> Iterator[str]:
     elif largest is not None:
         if largest.dtype == torch.float32:
             yield "Most float32 work stays with PyTorch. Use 16-bit weights, or autocast."
-        if reason := reason_for_own_loop(model):
-            yield f"`generate` runs the model's own loop: {reason}."
+        yield from filter(None, (find(model) for find in COSTS))
 
 
 def explain_model(model: nn.Module) -> ModelReport:

@@ -52,6 +52,18 @@ def check_options(scale: Any, window: Any) -> None:
             raise BadArgument(ValueError, "window", f"is {window}", "at least 1")
 
 
+def check_scores(first: str, query: Tensor, heads: int, softcap: Any, sinks: Any) -> None:
+    if softcap is not None:
+        _checks.number("softcap", softcap)
+        if not 0 < softcap < math.inf:
+            raise BadArgument(ValueError, "softcap", f"is {softcap}", "a finite number above 0")
+    if sinks is not None:
+        _checks.beside(query, "sinks", sinks, promotes=True, first=first)
+        _checks.floating("sinks", sinks.dtype)
+        if tuple(sinks.shape) != (heads,):
+            raise _checks.bad_shape("sinks", sinks, f"one for each of the {heads} heads")
+
+
 def check_groups(name: str, keys: Tensor, key_heads: int, heads: int) -> None:
     if key_heads != heads and (key_heads == 0 or heads % key_heads):
         raise _checks.bad_shape(name, keys, f"a number of heads that divides the queries' {heads}")
@@ -61,8 +73,19 @@ def default_scale(query: Tensor) -> float:
     return 1 / math.sqrt(max(query.shape[-1], 1))
 
 
-def weights_of(scores: Tensor) -> Tensor:
+def capped(scores: Tensor, softcap: float | None) -> Tensor:
+    return scores if softcap is None else (scores / softcap).tanh() * softcap
+
+
+def with_sinks(scores: Tensor, sinks: Tensor) -> Tensor:
+    """`sinks` broadcast to a last column."""
+    return torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1)
+
+
+def weights_of(scores: Tensor, sinks: Tensor | None = None) -> Tensor:
     """A softmax that gives zeros where nothing is visible."""
+    if sinks is not None:
+        return weights_of(with_sinks(scores, sinks))[..., :-1]
     is_blind = (scores == -math.inf).all(-1, keepdim=True)
     return scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
 
@@ -98,6 +121,8 @@ class Attention(NamedTuple):
     causal: bool = False
     scale: float | None = None
     window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
 
     def name(self) -> str:
         return "scaled_dot_product_attention" if self.query_starts is None else "varlen_attention"
@@ -152,21 +177,32 @@ class Attention(NamedTuple):
             return mask
         return mask & shown if mask.dtype == torch.bool else mask.where(shown, -math.inf)
 
-    def chunks(self) -> Iterator[tuple[int, int]]:
+    def chunks(self, most_scores: int = _MOST_SCORES) -> Iterator[tuple[int, int]]:
         """Runs of queries, each by its first and its length."""
         *matrices, queries, _ = self.heads_first(self.query).shape
         scores = math.prod(matrices) * self.heads_first(self.key).shape[-2]
         if torch.compiler.is_compiling() or not isinstance(scores * queries, int):
             yield 0, queries
             return
-        step = max(1, _MOST_SCORES // max(scores, 1))
+        step = max(1, most_scores // max(scores, 1))
         for first in range(0, max(queries, 1), step):
             yield first, min(step, queries - first)
 
-    def scores(self, first: int, count: int) -> Tensor:
+    def unmasked_scores(self, first: int, count: int) -> Tensor:
         queries = self.widened(self.query).narrow(-2, first, count)
-        scores = queries @ self.widened(self.key).mT * self.factor()
-        mask = self.whole_mask(first, count)
+        return capped(queries @ self.widened(self.key).mT * self.factor(), self.softcap)
+
+    def sink_column(self) -> Tensor | None:
+        """As it broadcasts with the scores."""
+        if self.sinks is None:
+            return None
+        return self.sinks[:, None, None] if self.query.dim() > 2 else self.sinks
+
+    def weights(self, first: int, count: int) -> Tensor:
+        return weights_of(self.scores(first, count), self.sink_column())
+
+    def scores(self, first: int, count: int) -> Tensor:
+        scores, mask = self.unmasked_scores(first, count), self.whole_mask(first, count)
         if mask is None:
             return scores
         return scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
@@ -179,12 +215,25 @@ class Attention(NamedTuple):
                 output = output.where(is_sound, math.nan)
         return output
 
-    def by_formula(self) -> Tensor:
+    def _is_differentiated(self) -> bool:
+        tensors = (*self[:4], self.sinks)
+        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+    def by_formula(self, dropout: float = 0.0, *, recomputes: bool = False) -> Tensor:
         """It has every derivative, which PyTorch's fused kernels lack."""
         values = self.widened(self.value)
-        parts = [weights_of(self.scores(*chunk)) @ values for chunk in self.chunks()]
+
+        def attend(first: int, count: int, values: Tensor) -> Tensor:
+            return F.dropout(self.weights(first, count), dropout) @ values
+
+        run = partial(checkpoint, attend, use_reentrant=False) if recomputes else attend
+        most = _MOST_MASKED if recomputes else _MOST_SCORES
+        parts = [run(*chunk, values) for chunk in self.chunks(most)]
         output = self.heads_first(torch.cat(parts, -2)).to(_checks.product_dtype(self.query))
         return self._spoiled_if_unsound(output)
+
+    def _is_beyond_pytorch(self) -> bool:
+        return self.softcap is not None or self.sinks is not None
 
     def _needs_formula(self) -> bool:
         tensors = (self.query, self.key, self.value)
@@ -197,8 +246,8 @@ class Attention(NamedTuple):
         )
 
     def reference(self, dropout: float = 0.0) -> Tensor:
-        if dropout == 0 and self._needs_formula():
-            return self.by_formula()
+        if self._is_beyond_pytorch() or (dropout == 0 and self._needs_formula()):
+            return self.by_formula(dropout)
         q, k, v = (
             _aligned(_unrepeated(self.heads_first(x))) for x in (self.query, self.key, self.value)
         )
@@ -244,11 +293,13 @@ class Attention(NamedTuple):
         output = output[0].transpose(0, 1) if is_packed else output
         return self._spoiled_if_unsound(output.to(_checks.product_dtype(self.query)))
 
-    def frugal(self, dropout: float = 0.0) -> Tensor:
-        """The reference, with no mask of all queries by all keys."""
+    def low_memory(self, dropout: float = 0.0) -> Tensor:
+        """The reference, with no mask or scores of all queries by all keys."""
         if self.query_starts is not None:
             is_captured = self.query.is_cuda and torch.cuda.is_current_stream_capturing()
             return self.reference() if is_captured or self.query.is_meta else self._by_sequence()
+        if self._is_beyond_pytorch():
+            return self.by_formula(dropout, recomputes=self._is_differentiated())
         is_masked = self.causal and (self.window is not None or self.mask is not None)
         if not is_masked or self.query.shape[-2] <= self._queries_at_once():
             return self.reference(dropout)
@@ -269,7 +320,7 @@ class Attention(NamedTuple):
 
         # Kept for the backward pass, the blocks' masks would add up to a whole one. The tensor
         # tells `checkpoint` whose generator to restore.
-        is_kept = torch.is_grad_enabled() and any(x.requires_grad for x in self[:3])
+        is_kept = self._is_differentiated()
         run = partial(checkpoint, attend, use_reentrant=False) if is_kept else attend
         firsts = range(0, max(self.query.shape[-2], 1), count)
         # The largest first, so that each block's temporaries fit where malloc put the last one's.
@@ -291,7 +342,8 @@ class Attention(NamedTuple):
             )
             own = whole[..., first : first + count, seen]
             mask = own & mask if own.dtype == torch.bool else own.where(mask, -math.inf)
-        return Attention(query, key, value, mask, scale=self.scale)
+        scoring = {"scale": self.scale, "softcap": self.softcap, "sinks": self.sinks}
+        return Attention(query, key, value, mask)._replace(**scoring)  # type: ignore[arg-type]
 
     def _by_sequence(self) -> Tensor:
         """It reads the starts, and so waits for the GPU."""
@@ -308,10 +360,10 @@ class Attention(NamedTuple):
                 x[slice(*span)].transpose(0, 1)[None]
                 for x, span in ((self.query, queries), (self.key, keys), (self.value, keys))
             )
-            one = Attention(q, k, v, None, None, None, 0, self.causal, self.scale, self.window)
+            one = self._replace(query=q, key=k, value=v, query_starts=None, key_starts=None)
             ahead = k.shape[2] - q.shape[2]
             if self.causal and ahead != 0:
                 parts.append(one._in_blocks(ahead))
             else:
-                parts.append(one.frugal())
+                parts.append(one.low_memory())
         return torch.cat(parts, 2)[0].transpose(0, 1)

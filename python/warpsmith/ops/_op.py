@@ -101,9 +101,9 @@ class Op:
     """Registers `schema`, whose last argument is `variant`, and routes calls to it.
 
     `describe` checks the other arguments and gives the outputs; `reference` computes them. Both
-    take every argument by position, as does `call`. An op that stands in for another
-    is `shown_as` that one in errors and records. An eager fallback prefers `frugal`, which gives
-    the reference's result in less memory.
+    take every argument by position, as does `call`. An op that stands in for another is `shown_as`
+    that one in errors and records. An eager fallback prefers `low_memory`, which gives the
+    reference's result in less memory.
     """
 
     def __init__(
@@ -113,11 +113,11 @@ class Op:
         reference: Callable[..., Any],
         variants: Mapping[str, str],
         shown_as: str | Callable[..., str] | None = None,
-        frugal: Callable[..., Any] | None = None,
+        low_memory: Callable[..., Any] | None = None,
     ) -> None:
         self.name = schema.partition("(")[0]
         self._shown_as = shown_as or self.name
-        self._frugal = frugal
+        self._low_memory = low_memory
         self.describe = describe
         self.reference = reference
         self.variants = variants
@@ -162,6 +162,20 @@ class Op:
 
     # The ops use `call` by name: Python takes twice as long to enter __call__.
     __call__ = call
+
+    def attempt(self, *arguments: Any) -> Any:
+        """As `call`, but None where the binding declines, for a caller with a better way than the
+        reference.
+        """
+        if _backend.current() == "reference" or not arguments[0].is_cuda:
+            return self.call(*arguments)
+        was_explaining, _observe.thread.explaining = _observe.thread.explaining, True
+        try:
+            return self.call(*arguments)
+        except _observe.WouldFallBack:
+            return None
+        finally:
+            _observe.thread.explaining = was_explaining
 
     def outputs(self, arguments: Sequence[Any]) -> list[Output]:
         """Checks the arguments."""
@@ -246,13 +260,13 @@ class Op:
         return self._fall_back(arguments, reason, _Kind(kind))
 
     def _fallback_for(self, tensors: Sequence[Tensor]) -> Callable[..., Any]:
-        if self._frugal is None or _backend.current() == "reference":
+        if self._low_memory is None or _backend.current() == "reference":
             return self.reference
         is_eager = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
         is_transformed = (
             torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
         )
-        return self._frugal if is_eager and not is_transformed else self.reference
+        return self._low_memory if is_eager and not is_transformed else self.reference
 
     def _fall_back(
         self, arguments: Sequence[Any], reason: str, kind: _Kind = _Kind.UNSUPPORTED

@@ -12,12 +12,13 @@ from ._attention_call import (
     check_groups,
     check_indices,
     check_options,
+    check_scores,
     laid_out_as,
-    weights_of,
+    with_sinks,
 )
 from ._checks import BadArgument
 from ._op import Op
-from ._outputs import Output
+from ._outputs import NOTHING, Output
 
 VARIANTS = {
     "naive": "the scores written to memory",
@@ -40,10 +41,17 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     *,
     window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """As `F.scaled_dot_product_attention`. With a `window`, which needs `is_causal`, query i sees
-    keys i - window + 1 to i.
+    """As `F.scaled_dot_product_attention`, with three more options.
+
+    Args:
+        window: With `is_causal`, query i sees only the keys from i - window + 1 to i.
+        softcap: A scaled score s becomes `softcap * tanh(s / softcap)`, before the mask.
+        sinks: One logit for each head of queries, which joins each row's softmax and has no
+            value. It has a gradient.
     """
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
         if is_causal:
@@ -51,7 +59,8 @@ def scaled_dot_product_attention(
                 f"warpsmith.{DENSE.name}: `attn_mask` is causal; wanted no `is_causal`"
             )
         attn_mask, is_causal = _spelt_out(attn_mask, query.device)
-    arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window)
+    options = (dropout_p, is_causal, scale, enable_gqa, window, softcap, sinks)
+    arguments = (query, key, value, attn_mask, *options)
     if torch.compiler.is_compiling() and dropout_p != 0:
         # The compiler may merge two calls of an op of ours, which would then share their draws.
         return _dense(*arguments).reference(dropout_p)
@@ -78,13 +87,15 @@ def varlen_attention(
     is_causal: bool = False,
     scale: float | None = None,
     window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
     """Attention within each of the sequences packed in `[tokens, H, D]`. If causal, a sequence's
-    last query sees its last key.
+    last query sees its last key. The options are those of `scaled_dot_product_attention`.
     """
     lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return PACKED.call(q, k, v, *lengths, is_causal, scale, window, variant)
+    return PACKED.call(q, k, v, *lengths, is_causal, scale, window, softcap, sinks, variant)
 
 
 def _dense(
@@ -96,9 +107,9 @@ def _dense(
     causal: bool,
     scale: float | None,
     _grouped: bool,
-    window: int | None,
+    *rest: Any,
 ) -> Attention:
-    return Attention(query, key, value, mask, None, None, 0, causal, scale, window)
+    return Attention(query, key, value, mask, None, None, 0, causal, scale, *rest)
 
 
 def _packed(
@@ -121,6 +132,8 @@ def _check_common(call: Attention, names: tuple[str, str, str]) -> None:
         raise _checks.bad_shape(names[1], call.key, wanted)
     _checks.instance("is_causal", call.causal, bool, "True or False")
     check_options(call.scale, call.window)
+    heads = call.heads_first(call.query).shape[-3] if call.query.dim() > 2 else 1
+    check_scores(names[0], call.query, heads, call.softcap, call.sinks)
     if call.window is not None and not call.causal:
         raise BadArgument(
             ValueError, "window", "is given without `is_causal`", "both, or no window"
@@ -194,20 +207,20 @@ def _describe_packed(*arguments: Any) -> Output:
 DENSE = Op(
     "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None,"
     " float dropout_p=0.0, bool is_causal=False, float? scale=None, bool enable_gqa=False, *,"
-    " int? window=None, str? variant=None) -> Tensor",
+    " int? window=None, float? softcap=None, Tensor? sinks=None, str? variant=None) -> Tensor",
     _describe_dense,
     lambda *arguments: _dense(*arguments).reference(arguments[4]),
     VARIANTS,
-    frugal=lambda *arguments: _dense(*arguments).frugal(arguments[4]),
+    low_memory=lambda *arguments: _dense(*arguments).low_memory(arguments[4]),
 )
 PACKED = Op(
     "varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k,"
     " SymInt max_seqlen_q, SymInt max_seqlen_k, *, bool is_causal=False, float? scale=None,"
-    " int? window=None, str? variant=None) -> Tensor",
+    " int? window=None, float? softcap=None, Tensor? sinks=None, str? variant=None) -> Tensor",
     _describe_packed,
     lambda *arguments: _packed(*arguments).reference(),
     {name: VARIANTS[name] for name in ("tiled", "mma", "wgmma")},
-    frugal=lambda *arguments: _packed(*arguments).frugal(),
+    low_memory=lambda *arguments: _packed(*arguments).low_memory(),
 )
 
 
@@ -221,7 +234,8 @@ def _keeping(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Attention(*arguments)
     parts = []
     for chunk in call.chunks():
-        scores = call.scores(*chunk)
+        scores, sinks = call.scores(*chunk), call.sink_column()
+        scores = scores if sinks is None else with_sinks(scores, sinks)
         # A last column gives even an empty row a maximum.
         top = torch.nn.functional.pad(scores, (0, 1), value=-math.inf).amax(-1, keepdim=True)
         is_blind = top == -math.inf
@@ -239,31 +253,50 @@ def summed_like(call: Attention, gradient: Tensor, tensor: Tensor) -> Tensor:
     return call.heads_first(gradient.sum_to_size(shape))
 
 
+def _describe_backward(*arguments: Any) -> list[Output]:
+    """Of the queries, the keys, the values, the mask and the sinks. Those not made are empty."""
+    call = Attention(*arguments[4:])
+    optional = (call.mask if arguments[3] else None, call.sinks)
+    return [
+        *(laid_out_as(x, x.shape)._replace(dtype=x.dtype) for x in call[:3]),
+        *(NOTHING if x is None else Output(tuple(x.shape), x.dtype) for x in optional),
+    ]
+
+
 def _backward(
-    grad: Tensor, _output: Tensor, _statistics: Tensor, *arguments: Any
+    grad: Tensor, _output: Tensor, _statistics: Tensor, for_mask: bool, *arguments: Any
 ) -> tuple[Tensor, ...]:
     """What was kept has no history, which a second derivative needs."""
     call = Attention(*arguments)
     queries, keys, values, grads = map(call.widened, (*call[:3], grad))
-    of_queries, of_keys, of_values = [], keys.new_zeros(()), keys.new_zeros(())
+    of_queries, of_masks = [], []
+    of_keys = of_values = of_sinks = keys.new_zeros(())
     for chunk in call.chunks():
-        weights, own = weights_of(call.scores(*chunk)), grads.narrow(-2, *chunk)
+        weights, own = call.weights(*chunk), grads.narrow(-2, *chunk)
         of_weights = own @ values.mT
-        of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
+        delta = (weights * of_weights).sum(-1, keepdim=True)
+        of_scores = weights * (of_weights - delta)
+        of_masks += [of_scores] if for_mask else []
+        if (sinks := call.sink_column()) is not None:
+            of_sinks = of_sinks - ((1 - weights.sum(-1, True)) * delta).sum_to_size(sinks.shape)
+        if call.softcap is not None:
+            of_scores = of_scores * (1 - (call.unmasked_scores(*chunk) / call.softcap).square())
         of_queries.append(of_scores @ keys * call.factor())
         of_keys = of_keys + of_scores.mT @ queries.narrow(-2, *chunk) * call.factor()
         of_values = of_values + weights.mT @ own
     gradients = (torch.cat(of_queries, -2), of_keys, of_values)
-    return tuple(
-        summed_like(call, gradient, tensor).to(tensor.dtype)
-        for gradient, tensor in zip(gradients, call[:3], strict=True)
+    nothing, mask = NOTHING.empty(grad.device), call.mask if for_mask else None
+    return (
+        *(summed_like(call, g, x).to(x.dtype) for g, x in zip(gradients, call[:3], strict=True)),
+        nothing if mask is None else torch.cat(of_masks, -2).sum_to_size(mask.shape).to(mask.dtype),
+        nothing if call.sinks is None else of_sinks.flatten().to(call.sinks.dtype),
     )
 
 
 _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? query_starts,"
-    " Tensor? key_starts, SymInt most_keys, bool causal, float? scale, int? window, *,"
-    " str? variant=None"
+    " Tensor? key_starts, SymInt most_keys, bool causal, float? scale, int? window,"
+    " float? softcap, Tensor? sinks, *, str? variant=None"
 )
 Op(
     f"_attention_keeping({_CALL}) -> (Tensor, Tensor)",
@@ -273,9 +306,9 @@ Op(
     shown_as=lambda *arguments: Attention(*arguments).name(),
 )
 Op(
-    f"_attention_backward(Tensor grad, Tensor output, Tensor statistics, {_CALL})"
-    " -> (Tensor, Tensor, Tensor)",
-    lambda *arguments: [laid_out_as(x, x.shape)._replace(dtype=x.dtype) for x in arguments[3:6]],
+    f"_attention_backward(Tensor grad, Tensor output, Tensor statistics, bool for_mask, {_CALL})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _describe_backward,
     _backward,
     VARIANTS,
 )

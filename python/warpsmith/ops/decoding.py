@@ -11,8 +11,10 @@ from torch import Tensor
 from ._op import Op
 from ._outputs import Output
 from ._quantized_fallback import unpacked
+from .elementwise import ACTIVATIONS
 from .paged_attention import APPEND, PAGED
 from .quantized import VARIANTS
+from .rope import ROPE
 
 MOST_END_TOKENS = 8
 # The rows of `progress`.
@@ -30,13 +32,57 @@ class Weights(NamedTuple):
 
 
 class Norm(NamedTuple):
+    """An RMS norm, whose scale is `offset + weight`. Without a weight there is no norm."""
+
     weight: Tensor | None = None
+    offset: float = 0.0
     eps: float = 0.0
+
+    def of(self, input: Tensor) -> Tensor:
+        """In at least float32."""
+        wide = input.to(torch.promote_types(input.dtype, torch.float32))
+        if self.weight is None:
+            return wide
+        return F.rms_norm(wide, wide.shape[-1:], self.weight.to(wide.dtype) + self.offset, self.eps)
+
+
+class Prologue(NamedTuple):
+    """What is multiplied is `norm(input)` or, with a skip, `norm(skip + post_norm(input))`."""
+
+    norm: Norm = Norm()
+    post_norm: Norm = Norm()
+    skip: Tensor | None = None
+
+
+class Epilogue(NamedTuple):
+    """The products stand side by side. If `gated`, the first one's activation multiplies the
+    second.
+    """
+
+    activation: str | None = None
+    gated: bool = False
+    residual: Tensor | None = None
 
 
 class HeadNorms(NamedTuple):
     weights: Sequence[Tensor] = ()  # of the queries and of the keys
+    offset: float = 0.0
     eps: float = 0.0
+
+
+class Rotation(NamedTuple):
+    """As for `rope`, with tables `[sequences, R]`."""
+
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    interleaved: bool = False
+
+
+class Scoring(NamedTuple):
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
 
 
 class Paged(NamedTuple):
@@ -62,55 +108,32 @@ class Rule(NamedTuple):
 
 
 def project(
-    input: Tensor,
-    weights: Weights,
-    norm: Norm = Norm(),  # noqa: B008 (a tuple)
-    *,
-    residual: Tensor | None = None,
-    gated: bool = False,
-) -> Tensor:
-    """The normalised input's products side by side, or `silu(first) * second`, plus `residual`.
+    input: Tensor, weights: Weights, prologue: Prologue, epilogue: Epilogue
+) -> tuple[Tensor, Tensor] | None:
+    """The result and the prologue's sum, or None if the kernel does not take the call.
 
     No kernel still in the stream may write to the weights: they are read before it has ended.
     """
-    return PROJECT.call(input, *weights, *norm, residual, gated, None)
+    norm, post_norm, skip = prologue
+    return PROJECT.attempt(input, *weights, *norm, *post_norm, skip, *epilogue, None)
 
 
 def attend(
-    heads: Sequence[Tensor],
-    norms: HeadNorms,
-    angles: Tensor,
-    paged: Paged,
-    scale: float,
-    window: int | None,
-) -> Tensor:
+    heads: Sequence[Tensor], norms: HeadNorms, rotation: Rotation, paged: Paged, scoring: Scoring
+) -> Tensor | None:
     """Rotates the newest queries and keys, stores the keys and values, and attends to the caches.
+    Gives None if the kernel does not take the call.
 
-    Of the tensors, a kernel still in the stream may write to `heads` alone.
+    No kernel still in the stream may write to the norms' weights or to `paged`.
     """
-    return ATTEND.call(*heads, *norms, angles, *paged, scale, window, None)
-
-
-def kernel_attends(q: Tensor, k: Tensor) -> bool:
-    """Whether select_step.cpp takes such heads, on a GPU that has the projections' kernel."""
-    sequences, heads, size = q.shape
-    if q.is_cuda and size > 64:
-        room = torch.cuda.get_device_properties(q.device).shared_memory_per_multiprocessor
-        if room <= 100 * 1024:
-            return False
-    return sequences <= 32 and heads <= 16 * k.shape[1] and size <= 128 and size % 16 == 0
+    return ATTEND.attempt(*heads, *norms, *rotation, *paged, *scoring, None)
 
 
 def sample(logits: Tensor, seen: Tensor | None, seed: Tensor, steps: Tensor, rule: Rule) -> Tensor:
     return SAMPLE.call(logits, seen, seed, steps, *rule, None)
 
 
-def _products(input: Tensor, weights: Weights, norm: Norm) -> list[Tensor]:
-    wide = torch.promote_types(input.dtype, torch.float32)
-    if norm.weight is not None:
-        input = F.rms_norm(input.to(wide), input.shape[1:], norm.weight.to(wide), norm.eps).to(
-            input.dtype
-        )
+def _products(input: Tensor, weights: Weights) -> list[Tensor]:
     products = []
     for i, weight in enumerate(weights.values):
         if weights.groups:
@@ -120,16 +143,24 @@ def _products(input: Tensor, weights: Weights, norm: Norm) -> list[Tensor]:
     return products
 
 
-def _describe_projection(input: Tensor, values: Sequence[Tensor], *rest: Any) -> Output:
-    gated = rest[-1]
-    return Output((len(input), sum(map(len, values[:1] if gated else values))), input.dtype)
+def _describe_projection(input: Tensor, values: Sequence[Tensor], *rest: Any) -> list[Output]:
+    skip, _, gated, _ = rest[-4:]
+    columns = sum(map(len, values[:1] if gated else values))
+    sum_shape = (0 if skip is None else len(input), input.shape[1])
+    return [Output((len(input), columns), input.dtype), Output(sum_shape, input.dtype)]
 
 
-def _project(input: Tensor, *arguments: Any) -> Tensor:
-    *weights, norm_weight, eps, residual, gated = arguments
-    products = _products(input, Weights(*weights), Norm(norm_weight, eps))
-    output = F.silu(products[0]) * products[1] if gated else torch.cat(products, 1)
-    return output if residual is None else output + residual
+def _project(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    norm, post_norm, skip = Norm(*arguments[5:8]), Norm(*arguments[8:11]), arguments[11]
+    activation, gated, residual = arguments[12:]
+    total = input[:0].clone()
+    if skip is not None:
+        input = total = (post_norm.of(input) + skip).to(input.dtype)
+    products = _products(norm.of(input).to(input.dtype), Weights(*arguments[:5]))
+    output = products[0] if gated else torch.cat(products, 1)
+    output = output if activation is None else ACTIVATIONS[activation](output)
+    output = output * products[1] if gated else output
+    return output if residual is None else output + residual, total
 
 
 def _slots(pages: Tensor, positions: Tensor, page_size: int) -> Tensor:
@@ -140,22 +171,19 @@ def _slots(pages: Tensor, positions: Tensor, page_size: int) -> Tensor:
     return (page * page_size + positions % page_size).where(exists, -1)
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, norms: Sequence[Tensor], eps: float, angles: Tensor, *rest: Any
-) -> Tensor:
-    k_cache, v_cache, pages, lengths, _, scale, window = rest
-    cos, sin = angles[:, None].chunk(2, 2)
-
-    def turned(heads: Tensor, weights: Sequence[Tensor]) -> Tensor:
-        heads = heads.to(torch.promote_types(heads.dtype, torch.float32))
-        for weight in weights:
-            heads = F.rms_norm(heads, weight.shape, weight.to(heads.dtype), eps)
-        first, second = heads.chunk(2, 2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(v.dtype)
-
+def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
+    norms, (cos, sin, interleaved) = HeadNorms(*arguments[:3]), arguments[3:6]
+    k_cache, v_cache, pages, lengths, _, *scoring = arguments[6:]
+    weights = [*norms.weights, None, None]
+    q, k = (Norm(w, *norms[1:]).of(x) for x, w in zip((q, k), weights, strict=False))
+    if cos is not None:
+        rotated = ROPE.reference(
+            q[:, :, None], k[:, :, None], cos[:, None], sin[:, None], interleaved
+        )
+        q, k = (heads[:, :, 0] for heads in rotated)
     slots = _slots(pages, lengths - 1, k_cache.shape[1])
-    APPEND.reference(turned(k, norms[1:]), v, k_cache, v_cache, slots)
-    output = PAGED.reference(turned(q, norms[:1]), k_cache, v_cache, pages, lengths, scale, window)
+    APPEND.reference(k.to(v.dtype), v, k_cache, v_cache, slots)
+    output = PAGED.reference(q.to(v.dtype), k_cache, v_cache, pages, lengths, *scoring)
     return output.where(lengths[:, None, None] > 0, math.nan)
 
 
@@ -208,10 +236,7 @@ def _advance(
     tokens: Tensor,
     seen: Tensor | None,
     pages: Tensor,
-    embedding: Tensor,
-    all_angles: Tensor,
-    hidden: Tensor,
-    angles: Tensor,
+    inputs: Tensor,
     page_size: int,
     end_tokens: Sequence[int],
     pad_token: int,
@@ -221,9 +246,7 @@ def _advance(
 
     steps, positions, _, ended = progress.long()
     sequences = torch.arange(len(chosen), device=chosen.device)
-    for rows, table, index in ((hidden, embedding, chosen), (angles, all_angles, positions)):
-        row, exists = within(index, len(table))
-        rows.copy_(table[row].where(exists[:, None], math.nan))
+    inputs.copy_(torch.stack([chosen, positions]))
     row, exists = within(steps, len(tokens))
     given = chosen.where(ended == 0, pad_token)
     tokens[row, sequences] = given.where(exists, tokens[row, sequences])
@@ -239,16 +262,18 @@ def _advance(
 _BLOCK = {"block": "a block takes one sequence"}
 PROJECT = Op(
     "_project(Tensor input, Tensor[] values, Tensor[] groups, Tensor[] biases, int bits,"
-    " int group_size, Tensor? norm_weight, float eps, Tensor? residual, bool gated, *,"
-    " str? variant=None) -> Tensor",
+    " int group_size, Tensor? norm_weight, float norm_offset, float eps, Tensor? post_weight,"
+    " float post_offset, float post_eps, Tensor? skip, str? activation, bool gated,"
+    " Tensor? residual, *, str? variant=None) -> (Tensor, Tensor)",
     _describe_projection,
     _project,
     {"streaming": VARIANTS["streaming"]},
 )
 ATTEND = Op(
-    "_attend(Tensor q, Tensor k, Tensor v, Tensor[] norm_weights, float eps, Tensor angles,"
-    " Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor pages, Tensor lengths, Tensor(c!) arrivals,"
-    " float scale, int? window, *, str? variant=None) -> Tensor",
+    "_attend(Tensor q, Tensor k, Tensor v, Tensor[] norm_weights, float norm_offset, float eps,"
+    " Tensor? cos, Tensor? sin, bool interleaved, Tensor(a!) k_cache, Tensor(b!) v_cache,"
+    " Tensor pages, Tensor lengths, Tensor(c!) arrivals, float scale, int? window, float? softcap,"
+    " Tensor? sinks, *, str? variant=None) -> Tensor",
     lambda q, *_: Output(tuple(q.shape), q.dtype),
     _attend,
     {"pieces": "a block takes a piece of one sequence's keys, for one head"},
@@ -263,9 +288,9 @@ SAMPLE = Op(
 )
 ADVANCE = Op(
     "_advance(Tensor chosen, Tensor(a!) progress, Tensor(b!) tokens, Tensor(c!)? seen,"
-    " Tensor pages, Tensor embedding, Tensor all_angles, Tensor(d!) hidden, Tensor(e!) angles,"
-    " int page_size, int[] end_tokens, int pad_token, *, str? variant=None) -> ()",
+    " Tensor pages, Tensor(d!) inputs, int page_size, int[] end_tokens, int pad_token, *,"
+    " str? variant=None) -> ()",
     lambda *_: [],
     _advance,
-    _BLOCK,
+    {"block": "a thread takes one sequence"},
 )

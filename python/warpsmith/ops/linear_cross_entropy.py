@@ -242,7 +242,7 @@ LINEAR_CROSS_ENTROPY = Op(
     lambda *arguments: Head(*arguments).describe(),
     lambda *arguments: Head(*arguments).loss(),
     _VARIANTS,
-    frugal=lambda *arguments: Head(*arguments).loss_in_chunks(),
+    low_memory=lambda *arguments: Head(*arguments).loss_in_chunks(),
 )
 Op(
     f"_linear_cross_entropy_keeping({_EVERY_PARAMETER}, bool[3] wanted, *, str? variant=None)"

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from . import _checks
-from ._attention_call import check_groups, check_indices, check_options, default_scale, weights_of
+from ._attention_call import (
+    capped,
+    check_groups,
+    check_indices,
+    check_options,
+    check_scores,
+    default_scale,
+    weights_of,
+)
 from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output
@@ -28,12 +36,16 @@ def paged_attention(
     *,
     scale: float | None = None,
     window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
     """Each sequence's last query, `[B, H, D]`, against its first `seq_lens` tokens in the caches,
-    `[pages, page size, H, D]`. `block_table` lists each sequence's pages.
+    `[pages, page size, H, D]`. `block_table` lists each sequence's pages. The options are those of
+    `scaled_dot_product_attention`.
     """
-    return PAGED.call(q, k_cache, v_cache, block_table, seq_lens, scale, window, variant)
+    options = scale, window, softcap, sinks
+    return PAGED.call(q, k_cache, v_cache, block_table, seq_lens, *options, variant)
 
 
 def append_kv(
@@ -96,6 +108,8 @@ def _describe(
     lengths: Tensor,
     scale: float | None,
     window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Output:
     _check_caches("q", q, k_cache, v_cache)
     _checks.floating("q", q.dtype)
@@ -107,6 +121,7 @@ def _describe(
         if indices.dim() != 1 + bool(rest) or indices.shape[0] != q.shape[0]:
             raise _checks.bad_shape(name, indices, f"[{q.shape[0]}{rest}]")
     check_options(scale, window)
+    check_scores("q", q, q.shape[1], softcap, sinks)
     if _checks.is_readable(table) and _checks.is_readable(lengths):
         _check_pages(k_cache, table, lengths, window)
     return Output((*q.shape[:2], v_cache.shape[3]), q.dtype)
@@ -160,6 +175,8 @@ def _attended(
     lengths: Tensor,
     scale: float | None,
     window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
     pages_at_once: int | None = None,
 ) -> Tensor:
     """Only the scores exist whole."""
@@ -176,8 +193,9 @@ def _attended(
             groups @ _gathered(k_cache, own, seen[:, span]).to(wide).mT for own, span in spans
         )
         scores = _joined(pieces, -1, seen.shape[1]) if pages_at_once else next(pieces)
-        scores = scores * (default_scale(q) if scale is None else scale)
-        weights = weights_of(scores.where(seen[:, None, None], -math.inf))
+        scores = capped(scores * (default_scale(q) if scale is None else scale), softcap)
+        column = None if sinks is None else sinks.reshape(*groups.shape[1:3], 1)
+        weights = weights_of(scores.where(seen[:, None, None], -math.inf), column)
         output: Any = sum(
             weights[..., span] @ _gathered(v_cache, own, seen[:, span]).to(wide)
             for own, span in spans
@@ -235,11 +253,12 @@ def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tenso
 
 PAGED = Op(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens,"
-    " *, float? scale=None, int? window=None, str? variant=None) -> Tensor",
+    " *, float? scale=None, int? window=None, float? softcap=None, Tensor? sinks=None,"
+    " str? variant=None) -> Tensor",
     _describe,
     _attended,
     {name: VARIANTS[name] for name in ("decoding", "block_decoding")},
-    frugal=_in_pieces,
+    low_memory=_in_pieces,
 )
 APPEND = Op(
     "append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, *,"

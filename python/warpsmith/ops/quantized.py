@@ -222,7 +222,7 @@ QUANTIZED_LINEAR = Op(
     _describe,
     _reference,
     VARIANTS,
-    frugal=product,
+    low_memory=product,
 )
 _DEQUANTIZE = Op(
     "_dequantize(Tensor codes, Tensor groups, int bits, int group_size, SymInt depth,"

@@ -53,7 +53,7 @@ def _describe(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool)
     return [layout_like([x], x.shape, x.dtype) for x in (q, k)]
 
 
-def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
+def quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
     """Each pair (a, b) as (-b, a)."""
     if interleaved:
         return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
@@ -69,9 +69,9 @@ def _rotated(
     def rotate(heads: Tensor) -> Tensor:
         x = heads[..., :width]
         if transposed:
-            turned = x * cos - _quarter_turn(x * sin, interleaved)
+            turned = x * cos - quarter_turn(x * sin, interleaved)
         else:
-            turned = x * cos + _quarter_turn(x, interleaved) * sin
+            turned = x * cos + quarter_turn(x, interleaved) * sin
         turned = turned.to(heads.dtype)
         return turned if width == heads.shape[-1] else torch.cat([turned, heads[..., width:]], -1)
 

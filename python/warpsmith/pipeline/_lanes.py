@@ -13,18 +13,13 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ._nested import map_tensors, tensors_of
-from ._staging import Copier, is_plain
+from .._nested import map_tensors, tensors_of
+from ._lent import LentUploader, place_of
+from ._staging import Copier, is_dense, is_plain
 from ._stats import Stats
 
 # A smaller result is copied out of pinned memory, which is scarce, in next to no time.
 _LEAST_PINNED_RESULT = 1 << 18
-# A source may overwrite a pinned batch once it is asked for the next, so the upload must have ended
-# by then, and the bus would idle until the next began. So the batch's end is sent from a copy,
-# which keeps the bus busy meanwhile. On an H200, a sixth of 32 MiB took 8% off, and a quarter 2%.
-_TAIL_SHARE = 6
-_MOST_TAIL_BYTES = 6 << 20
-_LEAST_SPLIT_BYTES = 4 << 20
 
 
 @dataclass(eq=False)
@@ -114,6 +109,7 @@ class GpuLane:
         self._uploading, self._computing, self._downloading = (
             torch.cuda.Stream(device) for _ in range(3)
         )
+        self._lent = LentUploader(self._uploading)
         self._pinned_results: list[list[StorageWeakRef]] = []
         self._last_end: torch.cuda.Event | None = None
         self._last_upload: torch.cuda.Event | None = None
@@ -124,53 +120,53 @@ class GpuLane:
         self._uploading.wait_stream(torch.cuda.current_stream(self._device))
         self._last_end = None
 
+    def _begin_upload(self) -> torch.cuda.Event:
+        """Each mark leaves a gap between two copies, so one that is still to come serves twice."""
+        last = self._last_upload
+        return _mark(self._uploading) if last is None or last.query() else last
+
     def upload(self, item: Any, copier: Copier, stats: Stats) -> Job:
         copies: list[tuple[Tensor, Tensor]] = []
         in_place: list[Tensor] = []
+        begun = lent = None
+        if not self._borrows:
+            with self._uploading:
+                begun = self._begin_upload()
+                lent = self._lent.send(tensors_of(item), copier)
+        sent, tail = lent or ({}, None)
+        targets = set(map(id, sent.values()))
 
         def stage(tensor: Tensor) -> Tensor:
-            if tensor.is_cpu and is_plain(tensor) and not _is_dense_and_pinned(tensor):
-                with torch.cuda.device(self._device):
-                    copies.append((_on_host_like(tensor, pinned=True), tensor))
-                return copies[-1][0]
+            if tensor.is_cpu and is_plain(tensor):
+                if sent and place_of(tensor) in sent:
+                    return sent.pop(place_of(tensor))
+                # PyTorch would gather any other into pageable memory, and wait for that copy.
+                if not (tensor.is_pinned() and is_dense(tensor)):
+                    with torch.cuda.device(self._device):
+                        copies.append((_on_host_like(tensor, pinned=True), tensor))
+                    return copies[-1][0]
             if tensor.is_cuda:
                 self._uploading.wait_stream(torch.cuda.current_stream(tensor.device))
             in_place.append(tensor)
             return tensor
 
+        def send(tensor: Tensor) -> Tensor:
+            is_there = id(tensor) in targets
+            return tensor if is_there else tensor.to(self._device, non_blocking=True, copy=True)
+
         start = time.perf_counter()
+        spare = list(sent.values())
         staged = map_tensors(stage, item)
         if copies:
             copier.copy(copies)
         stats.staging += time.perf_counter() - start
 
-        must_wait = bool(in_place) and not self._borrows
-        tails: list[tuple[Tensor, Tensor, int]] = []
-
-        def send(tensor: Tensor) -> Tensor:
-            is_large = tensor.is_cpu and is_plain(tensor) and tensor.nbytes >= _LEAST_SPLIT_BYTES
-            if tails or not (must_wait and is_large) or copies:
-                return tensor.to(self._device, non_blocking=True, copy=True)
-            target, count = torch.empty_like(tensor, device=self._device), tensor.numel()
-            head = count - min(count // _TAIL_SHARE, _MOST_TAIL_BYTES // tensor.itemsize)
-            _elements(target, 0, head).copy_(_elements(tensor, 0, head), non_blocking=True)
-            tails.append((target, tensor, head))
-            return target
-
         with self._uploading:
-            # Each mark leaves a gap between two copies, so one that is still to come serves twice.
-            last = self._last_upload
-            begun = _mark(self._uploading) if last is None or last.query() else last
-            job = Job(map_tensors(send, staged), [staged])
-            job.released = self._uploading.record_event() if tails else None
-            for target, source, head in tails:
-                tail = _elements(source, head, source.numel())
-                job.held.append(own := _on_host_like(tail, pinned=True))
-                copier.copy([(own, tail)])
-                _elements(target, head, target.numel()).copy_(own, non_blocking=True)
+            begun = begun if lent else self._begin_upload()
+            job = Job(map_tensors(send, staged), [staged, item if lent else None, tail, spare])
             self._last_upload = _mark(self._uploading)
-        if must_wait and not tails:
-            job.released = self._last_upload
+        if not self._borrows and (in_place or lent):
+            job.released = self._last_upload if in_place else self._lent.released
         job.held.append(tensors_of(job.value))
         job.spans["upload"] = (begun, self._last_upload)
         return job
@@ -250,16 +246,4 @@ class GpuLane:
     def drain(self) -> None:
         for stream in (self._uploading, self._computing, self._downloading):
             stream.synchronize()
-
-
-def _elements(dense: Tensor, first: int, end: int) -> Tensor:
-    """In the order of memory."""
-    return dense.as_strided((end - first,), (1,), dense.storage_offset() + first)
-
-
-def _is_dense_and_pinned(tensor: Tensor) -> bool:
-    """PyTorch would gather any other into pageable memory, and wait for that copy."""
-    return tensor.is_pinned() and (
-        tensor.is_contiguous()
-        or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
-    )
+        self._lent.forget()

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from ._graphs import Replayer
+from .._replay import Replayer
 from ._lanes import GpuLane, HostLane, Lane
 from ._schedule import INERT_SOURCES, Schedule, plain_loop
 from ._stats import Stats

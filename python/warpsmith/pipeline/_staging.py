@@ -16,6 +16,7 @@ from .._native import loader
 _MOST_THREADS = 16
 # Below this, waking a thread takes about as long as the copy.
 _LEAST_BYTES = 1 << 20
+_NO_MEMORY = "warpsmith.Pipeline: the host has no memory left for staging"
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -27,15 +28,30 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return (
+        tensor.is_contiguous()
+        or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+    )
+
+
 @cache
 def _library() -> ctypes.CDLL | None:
-    """With the functions of core/host_copier.h, if it is built."""
+    """With the functions of core/host_copier.h and kernels/runtime/upload.h, if it is built."""
     with contextlib.suppress(OSError):
         if (found := loader.find_library()) is not None:
             library = ctypes.CDLL(str(found.file))
             library.warpsmith_open_copier.restype = ctypes.c_void_p
             library.warpsmith_copy.restype = ctypes.c_bool
             library.warpsmith_copy.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+            pointer, size = ctypes.c_void_p, ctypes.c_size_t
+            library.warpsmith_upload.argtypes = (
+                *[pointer, pointer, size],
+                pointer,
+                size,
+                pointer,
+                pointer,
+            )
             library.warpsmith_close_copier.argtypes = (ctypes.c_void_p,)
             return library
     return None
@@ -47,19 +63,24 @@ def _threads() -> int:
     return max(1, min(_MOST_THREADS, (cores or 1) - 2))
 
 
+def _copies(pairs: Sequence[tuple[Tensor, Tensor]]) -> "ctypes.Array[ctypes.c_size_t]":
+    words = [word for to, of in pairs for word in (to.data_ptr(), of.data_ptr(), of.nbytes)]
+    return (ctypes.c_size_t * len(words))(*words)
+
+
 class _Team:
     """Its threads end when the last copy that uses it has let go of it."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
-        self._handle = library.warpsmith_open_copier(_threads())
-        weakref.finalize(self, library.warpsmith_close_copier, self._handle).atexit = False
+        self.handle = library.warpsmith_open_copier(_threads())
+        if not self.handle:
+            raise MemoryError(_NO_MEMORY)
+        weakref.finalize(self, library.warpsmith_close_copier, self.handle).atexit = False
 
     def copy(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-        words = [word for to, of in pairs for word in (to.data_ptr(), of.data_ptr(), of.nbytes)]
-        copies = (ctypes.c_size_t * len(words))(*words)
-        if not (self._handle and self._library.warpsmith_copy(self._handle, copies, len(pairs))):
-            raise MemoryError("warpsmith.Pipeline: the host has no memory left for staging")
+        if not self._library.warpsmith_copy(self.handle, _copies(pairs), len(pairs)):
+            raise MemoryError(_NO_MEMORY)
 
 
 class Copier:
@@ -79,6 +100,25 @@ class Copier:
         if library is not None and as_bytes:
             team = self._team = self._team or _Team(library)
             team.copy(as_bytes)
+
+    def upload(
+        self,
+        pairs: Sequence[tuple[Tensor, Tensor]],
+        tail: Tensor,
+        stream: torch.cuda.Stream,
+        released: torch.cuda.Event,
+    ) -> bool:
+        """As `warpsmith_upload`. Returns whether it has queued the copies."""
+        if (library := _library()) is None:
+            return False
+        team = self._team = self._team or _Team(library)
+        handles = stream.cuda_stream, released.cuda_event
+        error = library.warpsmith_upload(
+            team.handle, _copies(pairs), len(pairs), tail.data_ptr(), tail.nbytes, *handles
+        )
+        if error > 0:
+            raise RuntimeError(f"warpsmith.Pipeline: an upload failed with CUDA error {error}")
+        return error == 0
 
     def close(self) -> None:
         self._team = None

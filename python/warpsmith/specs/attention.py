@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..ops import attention, paged_attention
 from ..ops._attention_call import Attention
-from ._attention_floors import floors
+from ._attention_tolerances import atols
 from .attention_samples import Attended, Packed, Paged, appended, distinct_slots
 from .spec import Case, Cost, Evidence, Family, Sample, SizeOption, Spec
 
@@ -32,8 +32,8 @@ class _Plotted(Attended):
     """In the plots against length, which also show PyTorch with the scores in memory."""
 
 
-def _options(options: Any) -> tuple[bool, float | None, int | None]:
-    return options.get("is_causal", False), options.get("scale"), options.get("window")
+def _options(options: Any) -> tuple[Any, ...]:
+    return options.get("is_causal", False), *map(options.get, ("scale", "window", "softcap"))
 
 
 def _dense(tensors: Sequence[Tensor], options: Any) -> Attention:
@@ -53,16 +53,18 @@ def _paged(tensors: Sequence[Tensor], options: Any) -> Attention:
     )
     # A head's queries as its tokens, so that no key is repeated.
     groups = q.unflatten(1, (keys.shape[1], q.shape[1] // keys.shape[1]))
-    return Attention(groups, keys, values, seen, scale=options.get("scale"))
+    return Attention(
+        groups, keys, values, seen, scale=options.get("scale"), softcap=options.get("softcap")
+    )
 
 
-def _floor(call_of: Callable[..., Attention], evidence: Evidence) -> Tensor:
-    floor = floors(call_of(evidence.inputs, evidence.options), evidence.eps)[0]
-    return floor.reshape(evidence.output.shape)
+def _atol(call_of: Callable[..., Attention], evidence: Evidence) -> Tensor:
+    atol = atols(call_of(evidence.inputs, evidence.options), evidence.eps)[0]
+    return atol.reshape(evidence.output.shape)
 
 
-def _grad_floors(call_of: Callable[..., Attention], evidence: Evidence) -> list[Tensor]:
-    return floors(call_of(evidence.inputs, evidence.options), evidence.eps, evidence.grad)
+def _grad_atols(call_of: Callable[..., Attention], evidence: Evidence) -> list[Tensor]:
+    return atols(call_of(evidence.inputs, evidence.options), evidence.eps, evidence.grad)
 
 
 def _pairs(queries: int, keys: int, causal: bool, window: int | None) -> int:
@@ -114,7 +116,7 @@ def _each_backend(function: Callable[..., Tensor], tensors: Sequence[Tensor]) ->
 class _DenseSpec(Spec):
     def rivals(self, sample: Sample, inputs: Inputs) -> Rivals:
         """A window or a boolean mask is made additive beforehand."""
-        causal, scale, window = _options(sample.options)
+        causal, scale, window, _ = _options(sample.options)
         masks = {}
         for tensors in inputs if window or len(sample.shapes) > 3 else ():
             query, mask = (
@@ -236,6 +238,8 @@ _DENSE_SAMPLES = [
     Attended((1, 1, 100, 184), keys=120),
     Attended((2, 8, 1, 128), 2, 1000, mask=(2, 1, 1, 1000), kind="padding"),
     Attended((1, 6, 9, 72), 2, 333, mask=(1, 6, 9, 333)),
+    Attended((1, 4, 150, 128), 2, 200, window=90, softcap=4.0, **_CAUSAL),
+    Attended((2, 2, 70, 64), keys=90, mask=(70, 90), softcap=3.0),
     Attended((3, 2, 16, 256), 1, 40, window=4, **_CAUSAL),
 ]
 _PACKED_SAMPLES = [
@@ -247,6 +251,7 @@ _PACKED_SAMPLES = [
     Packed([130, 0, 1, 300, 64], (4, 2), 128, spare=70, **_CAUSAL),
     Packed([200, 17, 0, 140], (2, 2), 64, keys=[90, 260, 9, 0], **_CAUSAL),
     Packed([33, 290], (3, 1), 40, keys=[300, 310], window=50, **_CAUSAL),
+    Packed([70, 131], (2, 1), 72, softcap=4.0, **_CAUSAL),
     Packed([70, 3, 66], (1, 1), 256, keys=[65, 130, 1]),
 ]
 _PAGED_SAMPLES = [
@@ -256,6 +261,7 @@ _PAGED_SAMPLES = [
     Paged([300, 77], (40, 2), 64, 1, pages=100, scale=0.1),
     Paged([700, 255, 256, 257], (3, 3), 256, 256),
     Paged([500, 30, 101], (7, 1), 80, 7, window=100),
+    Paged([200, 9], (4, 2), 256, 16, softcap=4.0),
     Paged([n % 50 for n in range(70)], (2, 1), 10, 8),
 ]
 _APPEND_SAMPLES = [
@@ -303,8 +309,8 @@ FAMILY = Family(
             attention.scaled_dot_product_attention,
             _DENSE_SAMPLES,
             flops_per_element=0,
-            floor=partial(_floor, _dense),
-            grad_floors=partial(_grad_floors, _dense),
+            atol=partial(_atol, _dense),
+            grad_atols=partial(_grad_atols, _dense),
             has_atomics=True,
             count_flops=_dense_flops,
             input_scale=2.0,
@@ -316,8 +322,8 @@ FAMILY = Family(
             attention.varlen_attention,
             _PACKED_SAMPLES,
             flops_per_element=0,
-            floor=partial(_floor, _packed),
-            grad_floors=partial(_grad_floors, _packed),
+            atol=partial(_atol, _packed),
+            grad_atols=partial(_grad_atols, _packed),
             has_atomics=True,
             count_flops=_packed_flops,
             input_scale=2.0,
@@ -328,7 +334,7 @@ FAMILY = Family(
             paged_attention.paged_attention,
             _PAGED_SAMPLES,
             flops_per_element=0,
-            floor=partial(_floor, _paged),
+            atol=partial(_atol, _paged),
             differentiable=False,
             count_flops=lambda arguments, shape: (
                 2 * int(arguments[4].sum()) * shape[1] * (arguments[0].shape[2] + shape[2])
@@ -342,7 +348,7 @@ FAMILY = Family(
             paged_attention.append_kv,
             _APPEND_SAMPLES,
             flops_per_element=0,
-            floor=lambda _: [0.0, 0.0],
+            atol=lambda _: [0.0, 0.0],
             differentiable=False,
             constants=frozenset(["slots"]),
         ),

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.convolution import CONV2D, conv2d
-from ._floors import gradients, sum_error
+from ._tolerances import gradients, sum_error
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 
 
@@ -18,12 +18,12 @@ def _function(call: Evidence) -> Callable[..., Tensor]:
     return partial(F.conv2d, **call.options)
 
 
-def _floor(call: Evidence) -> Tensor:
+def _atol(call: Evidence) -> Tensor:
     magnitudes = _function(call)(*(tensor.abs() for tensor in call.inputs))
     return sum_error(call.output, magnitudes, math.prod(call.inputs[1].shape[1:]))
 
 
-def _grad_floors(call: Evidence) -> list[Tensor]:
+def _grad_atols(call: Evidence) -> list[Tensor]:
     magnitudes = gradients(_function(call), [x.abs() for x in call.inputs], call.grad.abs())
     return [sum_error(torch.zeros_like(total), total, 0) for total in magnitudes]
 
@@ -75,8 +75,8 @@ FAMILY = Family(
             conv2d,
             _SAMPLES,
             flops_per_element=0,
-            floor=_floor,
-            grad_floors=_grad_floors,
+            atol=_atol,
+            grad_atols=_grad_atols,
             count_flops=lambda given, shape: 2 * math.prod(shape) * math.prod(given[1].shape[1:]),
             input_scale=1.0,
         )

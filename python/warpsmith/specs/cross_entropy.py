@@ -12,7 +12,7 @@ from ..ops._checks import EPS32
 from ..ops._criterion import DEFAULT_IGNORE_INDEX, Criterion
 from ..ops.cross_entropy import CROSS_ENTROPY, class_dim, cross_entropy
 from ..ops.linear_cross_entropy import LINEAR_CROSS_ENTROPY, Head, linear_cross_entropy
-from ._floors import change_in_place
+from ._tolerances import change_in_place
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec, any_shape, rows_of
 
 _IGNORED_EVERY = 7
@@ -99,7 +99,7 @@ def _mapped_error(logits: Tensor, criterion: Criterion, error: Tensor | float) -
     return abs(criterion.logit_scale) * error + 8 * EPS32 * criterion.mapped(logits).abs().max()
 
 
-def _loss_floor(call: Evidence, criterion: Criterion, error: Tensor | float) -> Tensor:
+def _loss_atol(call: Evidence, criterion: Criterion, error: Tensor | float) -> Tensor:
     """Where each log-probability is off by `error`, as well as by its own roundings."""
     weight = 1.0 if criterion.weight is None else criterion.weight.max()
     if criterion.reduction == "mean" and criterion.weight is not None:
@@ -108,30 +108,30 @@ def _loss_floor(call: Evidence, criterion: Criterion, error: Tensor | float) -> 
     return 32 * EPS32 * call.output.abs() + (8 * EPS32 + error) * weight * rows
 
 
-def _logits_floor(
+def _logits_atol(
     logits: Tensor, criterion: Criterion, grad: Tensor, error: Tensor | float
 ) -> tuple[Tensor, Tensor]:
     """The error of the logits' gradient, and the size of its two terms."""
     of_softmax, rest = (term.abs_() for term in criterion.gradient_terms(logits, grad))
     exponent = criterion.mapped(logits).log_softmax(-1).clamp_(min=-200).neg_().add_(32).mul_(EPS32)
     error = _mapped_error(logits, criterion, error)
-    floor = exponent.add_(error).mul_(of_softmax).add_(rest, alpha=32 * EPS32)
+    atol = exponent.add_(error).mul_(of_softmax).add_(rest, alpha=32 * EPS32)
     sizes, scale = rest.add_(of_softmax), abs(criterion.logit_scale)
     if criterion.softcap is not None:  # the slope is 1 less a square
-        floor.add_(sizes * (2 * error / criterion.softcap + 4 * EPS32))
-    return floor.mul_(scale).add_(_TINY), sizes.mul_(scale)
+        atol.add_(sizes * (2 * error / criterion.softcap + 4 * EPS32))
+    return atol.mul_(scale).add_(_TINY), sizes.mul_(scale)
 
 
-def _floor(call: Evidence) -> Tensor:
+def _atol(call: Evidence) -> Tensor:
     criterion = _criterion(call, call.inputs[1], call.inputs[2:])
-    return _loss_floor(call, criterion, _mapped_error(call.inputs[0], criterion, 0))
+    return _loss_atol(call, criterion, _mapped_error(call.inputs[0], criterion, 0))
 
 
-def _grad_floors(call: Evidence) -> list[Tensor]:
+def _grad_atols(call: Evidence) -> list[Tensor]:
     input, target, *weights = call.inputs
     logits = input.movedim(class_dim(input), -1)
-    floor, _ = _logits_floor(logits, _criterion(call, target, weights), call.grad, 0.0)
-    return [floor.movedim(-1, class_dim(input))]
+    atol, _ = _logits_atol(logits, _criterion(call, target, weights), call.grad, 0.0)
+    return [atol.movedim(-1, class_dim(input))]
 
 
 def _head_parts(call: Evidence) -> tuple[Tensor, Tensor, Criterion, Tensor]:
@@ -147,21 +147,21 @@ def _head_parts(call: Evidence) -> tuple[Tensor, Tensor, Criterion, Tensor]:
     return rows, logits, _criterion(call, target.flatten(), extras[1:]), error
 
 
-def _head_floor(call: Evidence) -> Tensor:
+def _head_atol(call: Evidence) -> Tensor:
     _, logits, criterion, error = _head_parts(call)
     error = error.view(call.output.shape) if criterion.reduction == "none" else error.mean()
-    return _loss_floor(call, criterion, _mapped_error(logits, criterion, error))
+    return _loss_atol(call, criterion, _mapped_error(logits, criterion, error))
 
 
-def _head_grad_floors(call: Evidence) -> list[Tensor]:
+def _head_grad_atols(call: Evidence) -> list[Tensor]:
     input, weight, _, *extras = call.inputs
     rows, logits, criterion, error = _head_parts(call)
-    floor, sizes = _logits_floor(logits, criterion, call.grad.flatten().float(), error[:, None])
+    atol, sizes = _logits_atol(logits, criterion, call.grad.flatten().float(), error[:, None])
     # That gradient is rounded too, in float16 perhaps to a subnormal number.
     subnormal = 2**-25 if call.eps == torch.finfo(torch.float16).eps else 0
-    floor.add_(sizes, alpha=call.eps / 2 + 8 * EPS32).add_(subnormal)
-    floors = [(floor @ weight.float().abs()).view(input.shape), floor.T @ rows.abs(), floor.sum(0)]
-    return floors[: 2 + len(extras[:1])]
+    atol.add_(sizes, alpha=call.eps / 2 + 8 * EPS32).add_(subnormal)
+    atols = [(atol @ weight.float().abs()).view(input.shape), atol.T @ rows.abs(), atol.sum(0)]
+    return atols[: 2 + len(extras[:1])]
 
 
 def _head_as_pytorch(*arguments: Any) -> Tensor:
@@ -216,8 +216,8 @@ FAMILY = Family(
             cross_entropy,
             _SAMPLES,
             flops_per_element=4,
-            floor=_floor,
-            grad_floors=_grad_floors,
+            atol=_atol,
+            grad_atols=_grad_atols,
             row_dim=lambda _: None,
             constants=frozenset(["target", "weight"]),
             peer=lambda input, *criterion: Criterion(*criterion).as_pytorch(input),
@@ -227,8 +227,8 @@ FAMILY = Family(
             linear_cross_entropy,
             _HEAD_SAMPLES,
             flops_per_element=0,
-            floor=_head_floor,
-            grad_floors=_head_grad_floors,
+            atol=_head_atol,
+            grad_atols=_head_grad_atols,
             count_flops=lambda arguments, _: 2 * arguments[0].numel() * len(arguments[1]),
             input_scale=1.0,
             constants=frozenset(["target", "weight"]),

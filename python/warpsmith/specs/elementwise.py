@@ -24,36 +24,36 @@ from .spec import Case, Evidence, Family, Sample, SizeOption, Spec, any_shape, r
 _GATE_ERROR = 4 * EPS32
 
 
-def _floor_after_broadcast(floor: Tensor, size: Tensor, input: Tensor, eps: float) -> Tensor:
+def _atol_after_broadcast(atol: Tensor, size: Tensor, input: Tensor, eps: float) -> Tensor:
     """A broadcast input's gradient is a sum of terms of `size`, each rounded first."""
     if size.shape == input.shape:
-        return floor
-    return (floor + 4 * eps * size).sum_to_size(input.shape)
+        return atol
+    return (atol + 4 * eps * size).sum_to_size(input.shape)
 
 
-def _add_floor(call: Evidence) -> Tensor:
+def _add_atol(call: Evidence) -> Tensor:
     return EPS32 * (call.options.get("alpha", 1) * call.inputs[1]).abs()  # type: ignore[no-any-return]
 
 
-def _add_grad_floors(call: Evidence) -> list[Tensor]:
+def _add_grad_atols(call: Evidence) -> list[Tensor]:
     size = call.grad.abs() * max(1, abs(call.options.get("alpha", 1)))
-    return [_floor_after_broadcast(0 * size, size, input, EPS32) for input in call.inputs]
+    return [_atol_after_broadcast(0 * size, size, input, EPS32) for input in call.inputs]
 
 
-def _activation_floor(call: Evidence) -> Tensor:
+def _activation_atol(call: Evidence) -> Tensor:
     gate, *up = call.inputs
     return _GATE_ERROR * (gate * up[0] if up else gate).abs()
 
 
-def _activation_grad_floors(call: Evidence) -> list[Tensor]:
+def _activation_grad_atols(call: Evidence) -> list[Tensor]:
     gate, *up = call.inputs
     slope_error = _GATE_ERROR if call.eps <= EPS32 else 4e-5  # the 16-bit fit in activations.cuh
     size = (call.grad * up[0] if up else call.grad).abs()
-    floors = [_floor_after_broadcast(slope_error * size, size, gate, call.eps)]
+    atols = [_atol_after_broadcast(slope_error * size, size, gate, call.eps)]
     if up:
         size = (call.grad * gate).abs()
-        floors.append(_floor_after_broadcast(_GATE_ERROR * size, size, up[0], call.eps))
-    return floors
+        atols.append(_atol_after_broadcast(_GATE_ERROR * size, size, up[0], call.eps))
+    return atols
 
 
 _SHAPES = [(), (0, 3), (1,), (37, 129), (3, 16, 5, 8), (70_001,)]
@@ -72,7 +72,7 @@ def _activation_spec(op: Op, function: Callable[..., Tensor], flops: int) -> Spe
     samples = [Sample(*operands) for operands in shapes]
     if op.name.startswith("gelu"):
         samples += [Sample(*operands, approximate="tanh") for operands in shapes[3:5]]
-    return Spec(op, function, samples, flops + gated, _activation_floor, _activation_grad_floors)
+    return Spec(op, function, samples, flops + gated, _activation_atol, _activation_grad_atols)
 
 
 _LARGE = (16384, 8192)
@@ -85,8 +85,8 @@ FAMILY = Family(
             add,
             [*(Sample(*pair) for pair in _PAIRS), Sample((9, 40), (40,), alpha=-0.3)],
             2,
-            _add_floor,
-            _add_grad_floors,
+            _add_atol,
+            _add_grad_atols,
         ),
         _activation_spec(SILU, silu, 4),
         _activation_spec(GELU, gelu, 8),

@@ -53,7 +53,7 @@ class ImageSpec(Spec):
         return [torch.uint8] if sample.options.get("source") == "nv12" else self.dtypes
 
 
-def _floor(call: Evidence, *, samples: bool, normalises: bool) -> float:
+def _atol(call: Evidence, *, samples: bool, normalises: bool) -> float:
     options = call.options
     images = call.inputs[:1] if samples else call.inputs
     if images[0].dtype == torch.uint8:
@@ -68,7 +68,7 @@ def _floor(call: Evidence, *, samples: bool, normalises: bool) -> float:
     return error / min(options.get("std", [1]))
 
 
-def _texture_floor(call: Evidence) -> float:
+def _texture_atol(call: Evidence) -> float:
     """A weight is off by up to 1/256 on each axis, between pixels that may be far apart."""
     images = call.inputs[0]
     return (
@@ -115,11 +115,11 @@ def _spec(module: Any, name: str, prepare: Any, samples: Sequence[Sample], flops
         getattr(module, name),
         samples,
         flops,
-        partial(_floor, samples=warps, normalises=module is preprocessing),
+        partial(_atol, samples=warps, normalises=module is preprocessing),
         differentiable=False,
         dtypes=_DTYPES,
         input_scale=1.0,
-        variant_floors={"texture": _texture_floor} if warps else {},
+        variant_atols={"texture": _texture_atol} if warps else {},
         prepare=prepare,
     )
 

@@ -12,13 +12,13 @@ from torch import Tensor
 from ..ops._checks import EPS32
 from ..ops.elementwise import ACTIVATIONS
 from ..ops.matmul import GATED_LINEAR, LINEAR, MATMUL, gated_linear, linear, matmul
-from ._floors import gradients, product_floor, sum_error
+from ._tolerances import gradients, product_atol, sum_error
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 
 _STEEPEST_SLOPE = 1.2  # of any activation; none bends by more than 1
 
 
-def _grad_floors(
+def _grad_atols(
     product: Callable[..., Tensor],
     inputs: Sequence[Tensor],
     grad: Tensor,
@@ -29,14 +29,14 @@ def _grad_floors(
     magnitudes = gradients(product, [tensor.abs() for tensor in inputs], grad.abs())
     # All terms of the two factors' gradients, then of the bias's.
     terms = [grad.numel() * inputs[0].shape[-1]] * 2 + [grad.numel()]
-    floors = [
+    atols = [
         sum_error(total, magnitude, count / max(total.numel(), 1))
         for total, magnitude, count in zip(totals, magnitudes, terms, strict=False)
     ]
     if error is None:
-        return floors
+        return atols
     variances = gradients(product, [tensor.square() for tensor in inputs], error.square())
-    return [floor + 3 * variance.sqrt() for floor, variance in zip(floors, variances, strict=True)]
+    return [atol + 3 * variance.sqrt() for atol, variance in zip(atols, variances, strict=True)]
 
 
 def _slope_error(call: Evidence, sums: Tensor, error_of_sums: Tensor) -> Tensor:
@@ -46,47 +46,47 @@ def _slope_error(call: Evidence, sums: Tensor, error_of_sums: Tensor) -> Tensor:
     return 2 * call.eps + error_of_sums
 
 
-def _linear_floor(call: Evidence) -> Tensor:
-    floor = _STEEPEST_SLOPE * product_floor(F.linear, call.inputs[:3])
+def _linear_atol(call: Evidence) -> Tensor:
+    atol = _STEEPEST_SLOPE * product_atol(F.linear, call.inputs[:3])
     # A 16-bit activation is only as exact as its own rounding, which a residual may cancel.
-    return floor + sum(call.eps / 8 * residual.abs() for residual in call.inputs[3:])
+    return atol + sum(call.eps / 8 * residual.abs() for residual in call.inputs[3:])
 
 
-def _linear_grad_floors(call: Evidence) -> list[Tensor]:
+def _linear_grad_atols(call: Evidence) -> list[Tensor]:
     factors = call.inputs[:3]
     error = None
     if call.options.get("activation"):
         error = call.grad.abs() * _slope_error(
-            call, F.linear(*factors), product_floor(F.linear, factors)
+            call, F.linear(*factors), product_atol(F.linear, factors)
         )
     residuals = [4 * EPS32 * call.grad.abs().sum_to_size(x.shape) for x in call.inputs[3:]]
-    return _grad_floors(F.linear, factors, _STEEPEST_SLOPE * call.grad, error) + residuals
+    return _grad_atols(F.linear, factors, _STEEPEST_SLOPE * call.grad, error) + residuals
 
 
 def _gated_parts(call: Evidence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Both products, and the error of each."""
     input, gate, up = call.inputs
-    gate_error, up_error = (product_floor(F.linear, (input, weight)) for weight in (gate, up))
+    gate_error, up_error = (product_atol(F.linear, (input, weight)) for weight in (gate, up))
     return F.linear(input, gate), F.linear(input, up), gate_error, up_error
 
 
-def _gated_floor(call: Evidence) -> Tensor:
+def _gated_atol(call: Evidence) -> Tensor:
     gate, up, gate_error, up_error = _gated_parts(call)
     return 2 * gate_error * up.abs() + gate.abs() * up_error
 
 
-def _gated_grad_floors(call: Evidence) -> list[Tensor]:
+def _gated_grad_atols(call: Evidence) -> list[Tensor]:
     input, gate_weight, up_weight = call.inputs
     gate, up, gate_error, up_error = _gated_parts(call)
     grad = call.grad.abs()
-    through_gate = _grad_floors(
+    through_gate = _grad_atols(
         F.linear,
         (input, gate_weight),
         _STEEPEST_SLOPE * grad * up,
         grad * (up.abs() * (call.eps + _slope_error(call, gate, gate_error)) + up_error),
     )
     activated = ACTIVATIONS[call.options.get("activation", "silu")](gate).abs()
-    through_up = _grad_floors(
+    through_up = _grad_atols(
         F.linear,
         (input, up_weight),
         grad * activated,
@@ -214,24 +214,24 @@ FAMILY = Family(
             matmul,
             _MATMUL_SAMPLES,
             count_flops=_flops(1),
-            floor=lambda call: product_floor(torch.matmul, call.inputs),
-            grad_floors=lambda call: _grad_floors(torch.matmul, call.inputs, call.grad),
+            atol=lambda call: product_atol(torch.matmul, call.inputs),
+            grad_atols=lambda call: _grad_atols(torch.matmul, call.inputs, call.grad),
         ),
         _spec(
             LINEAR,
             linear,
             _LINEAR_SAMPLES,
             count_flops=_flops(1),
-            floor=_linear_floor,
-            grad_floors=_linear_grad_floors,
+            atol=_linear_atol,
+            grad_atols=_linear_grad_atols,
         ),
         _spec(
             GATED_LINEAR,
             gated_linear,
             _GATED_SAMPLES,
             count_flops=_flops(2),
-            floor=_gated_floor,
-            grad_floors=_gated_grad_floors,
+            atol=_gated_atol,
+            grad_atols=_gated_grad_atols,
         ),
     ],
     cases=[

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..ops import norm
 from ..ops._checks import EPS32
 from ..ops._op import Op
-from ._floors import change_in_place, sum_error
+from ._tolerances import change_in_place, sum_error
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec, any_shape, rows_of
 
 _EPS = 1e-5
@@ -69,7 +69,7 @@ class _Bounds(NamedTuple):
         of_parameters = [sum_error(total, total, math.sqrt(rows)) for total in totals]
         of_parameters[0] += (grad * size * relative).sum_to_size(width)
         given = len(call.inputs) - self.inputs
-        return [of_input] * self.inputs + [floor.view(shape) for floor in of_parameters[:given]]
+        return [of_input] * self.inputs + [atol.view(shape) for atol in of_parameters[:given]]
 
 
 class _AddingSpec(Spec):

@@ -18,7 +18,7 @@ from ..ops.quantized import (
     quantized_linear,
     stored_shapes,
 )
-from ._floors import product_floor, sum_error
+from ._tolerances import product_atol, sum_error
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 
 
@@ -78,14 +78,14 @@ class _QuantizedSpec(Spec):
         return {"eager": unquantised(F.linear), "ws.linear": unquantised(linear)}
 
 
-def _floor(call: Evidence) -> Tensor:
-    return product_floor(F.linear, (call.inputs[0], _weight_of(call.inputs, **call.options)))
+def _atol(call: Evidence) -> Tensor:
+    return product_atol(F.linear, (call.inputs[0], _weight_of(call.inputs, **call.options)))
 
 
-def _grad_floors(call: Evidence) -> list[Tensor]:
+def _grad_atols(call: Evidence) -> list[Tensor]:
     rows = call.grad.reshape(math.prod(call.grad.shape[:-1]), call.grad.shape[-1])
     of_bias = sum_error(rows.sum(0), rows.abs().sum(0), len(rows))
-    of_input = product_floor(torch.matmul, (call.grad, _weight_of(call.inputs, **call.options)))
+    of_input = product_atol(torch.matmul, (call.grad, _weight_of(call.inputs, **call.options)))
     return [of_input, of_bias][: len(call.inputs) - 2]
 
 
@@ -118,8 +118,8 @@ FAMILY = Family(
             flops_per_element=0,
             count_flops=lambda arguments, shape: 2 * math.prod(shape) * arguments[0].shape[-1],
             input_scale=0.5,
-            floor=_floor,
-            grad_floors=_grad_floors,
+            atol=_atol,
+            grad_atols=_grad_atols,
             constants=frozenset({"codes", "groups"}),
         )
     ],

@@ -11,7 +11,7 @@ from ..ops.reduction import AMAX, ARGMAX, MEAN, SUM, amax, argmax, mean, sum
 from .spec import Case, Evidence, Family, Sample, SizeOption, Spec, any_shape, rows_of
 
 
-def _total_floor(op: Op, call: Evidence) -> Tensor:
+def _total_atol(op: Op, call: Evidence) -> Tensor:
     """A sum may cancel, but its roundings scale with its terms."""
     dim, keepdim = call.options.get("dim"), call.options.get("keepdim", False)
     magnitude: Tensor = op.reference(call.inputs[0].abs(), dim, keepdim, None)
@@ -49,8 +49,8 @@ _LARGE = (16384, 8192)
 FAMILY = Family(
     "reduction",
     specs=[
-        _spec(SUM, sum, _TOTALS, floor=partial(_total_floor, SUM), unrepeatable=_ATOMIC_SUMS),
-        _spec(MEAN, mean, _TOTALS, floor=partial(_total_floor, MEAN), unrepeatable=_ATOMIC_SUMS),
+        _spec(SUM, sum, _TOTALS, atol=partial(_total_atol, SUM), unrepeatable=_ATOMIC_SUMS),
+        _spec(MEAN, mean, _TOTALS, atol=partial(_total_atol, MEAN), unrepeatable=_ATOMIC_SUMS),
         _spec(AMAX, amax, _SEVERAL_DIMS),
         _spec(ARGMAX, argmax, _ONE_DIM, differentiable=False),
     ],

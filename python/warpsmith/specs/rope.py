@@ -10,7 +10,7 @@ from ..ops.rope import ROPE, rope
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec, any_shape
 
 
-def _floors(call: Evidence, operands: list[Tensor]) -> list[Tensor]:
+def _atols(call: Evidence, operands: list[Tensor]) -> list[Tensor]:
     """Two products may cancel."""
     cos, sin = (table.norm(dim=-1, keepdim=True).unsqueeze(-3) for table in call.inputs[2:])
     root = max(call.inputs[2].shape[-1], 1) ** 0.5
@@ -65,8 +65,8 @@ FAMILY = Family(
             rope,
             _SAMPLES,
             flops_per_element=3,
-            floor=lambda call: _floors(call, list(call.inputs[:2])),
-            grad_floors=lambda call: _floors(call, list(call.grads)),
+            atol=lambda call: _atols(call, list(call.inputs[:2])),
+            grad_atols=lambda call: _atols(call, list(call.grads)),
             constants=frozenset(["cos", "sin"]),
             routes_by_gradients=True,
         )

@@ -15,7 +15,7 @@ def _exponent_error(log_probability: Tensor) -> Tensor:
     return EPS32 * (16 - log_probability.clamp(min=-200))
 
 
-def _softmax_floor(call: Evidence) -> Tensor:
+def _softmax_atol(call: Evidence) -> Tensor:
     # A 16-bit result goes through exp2, which flushes what float32 cannot hold in full.
     return _exponent_error(call.output.log()) * call.output + torch.finfo(torch.float32).tiny
 
@@ -23,13 +23,13 @@ def _softmax_floor(call: Evidence) -> Tensor:
 # The gradients cancel, and start from the output as it was rounded.
 
 
-def _softmax_grad_floors(call: Evidence) -> list[Tensor]:
+def _softmax_grad_atols(call: Evidence) -> list[Tensor]:
     terms = (call.grad * call.output).abs().sum(call.options.get("dim", -1), keepdim=True)
     relative = call.eps + _exponent_error(call.output.log())
     return [relative * call.output * (call.grad.abs() + 2 * terms)]
 
 
-def _log_softmax_grad_floors(call: Evidence) -> list[Tensor]:
+def _log_softmax_grad_atols(call: Evidence) -> list[Tensor]:
     dim = call.options.get("dim", -1)
     relative = call.eps * call.output.abs() + _exponent_error(call.output)
     total = call.grad.sum(dim, keepdim=True).abs()
@@ -65,12 +65,12 @@ _WIDTHS = (3, 8, 10, 24, 32, 47, 64, 77, 197, 520, 768, 3001, 32000, 2**19, 2**2
 FAMILY = Family(
     "softmax",
     specs=[
-        _spec(SOFTMAX, softmax, floor=_softmax_floor, grad_floors=_softmax_grad_floors),
+        _spec(SOFTMAX, softmax, atol=_softmax_atol, grad_atols=_softmax_grad_atols),
         _spec(
             LOG_SOFTMAX,
             log_softmax,
-            floor=lambda call: _exponent_error(call.output),
-            grad_floors=_log_softmax_grad_floors,
+            atol=lambda call: _exponent_error(call.output),
+            grad_atols=_log_softmax_grad_atols,
         ),
     ],
     cases=[Case("softmax", Sample(rows_of(width)), bar=bar) for width, bar in _BARS.items()],

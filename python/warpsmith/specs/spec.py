@@ -92,9 +92,9 @@ class Spec:
     samples: Sequence[Sample]
     # For each element of the largest tensor; an exponential counts as one.
     flops_per_element: int
-    # One, or a list with one for each output.
-    floor: Callable[[Evidence], Any] = lambda _: 0.0
-    grad_floors: Callable[[Evidence], Sequence[Tensor]] | None = None
+    # The absolute tolerance, beyond that of rounding. One, or a list with one for each output.
+    atol: Callable[[Evidence], Any] = lambda _: 0.0
+    grad_atols: Callable[[Evidence], Sequence[Tensor]] | None = None
     # The dimension along which results share their rounding errors, or None.
     row_dim: Callable[[Mapping[str, Any]], int | None] = lambda _: -1
     differentiable: bool = True
@@ -110,8 +110,8 @@ class Spec:
     count_flops: Callable[[Sequence[Any], Sequence[int]], int] | None = None
     # Of the samples' random values: wide enough to reach an op's tails, but not float16's end.
     input_scale: float = 3.0
-    # Added to the floor of a variant that is less exact by design. `auto` never picks those.
-    variant_floors: Mapping[str, Callable[[Evidence], float]] = field(default_factory=dict)
+    # Added to the `atol` of a variant that is less exact by design. `auto` never picks those.
+    variant_atols: Mapping[str, Callable[[Evidence], float]] = field(default_factory=dict)
     # The tensor arguments that have no gradient.
     constants: frozenset[str] = frozenset()
     # What benchmarks time in place of a reference that does more than PyTorch's users would.

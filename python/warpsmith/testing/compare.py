@@ -22,15 +22,15 @@ def assert_right(
     oracle: Tensor,
     *,
     peer: Tensor | None = None,
-    floor: Tensor | float = 0.0,
+    atol: Tensor | float = 0.0,
     row_dim: int | None = -1,
     what: str = "the result",
 ) -> float:
     """Raises AssertionError unless `actual` is right. Returns the share of the tolerance used.
 
     `oracle` is the reference in float64. An element may differ from it by 2 ulps, plus twice the
-    largest error that `peer` (PyTorch's own result) makes along `row_dim`, plus `floor`. NaN and
-    infinity must stand where the rounded oracle has them. Integers may differ by `floor` alone.
+    largest error that `peer` (PyTorch's own result) makes along `row_dim`, plus `atol`. NaN and
+    infinity must stand where the rounded oracle has them. Integers may differ by `atol` alone.
     """
     if actual.shape != oracle.shape:
         raise AssertionError(f"{what} has shape {tuple(actual.shape)}, not {tuple(oracle.shape)}")
@@ -40,7 +40,7 @@ def assert_right(
         oracle = oracle.double()
         rounded = oracle.to(actual.dtype)
         tolerance = 2 * ulp(oracle, actual.dtype)
-        tolerance += floor.nan_to_num(0.0, 0.0) if isinstance(floor, Tensor) else floor
+        tolerance += atol.nan_to_num(0.0, 0.0) if isinstance(atol, Tensor) else atol
         if peer is not None:
             tolerance += _peer_allowance(peer, oracle, row_dim)
         same = (actual == rounded) | (actual.isnan() & rounded.isnan())
@@ -49,7 +49,7 @@ def assert_right(
         )
         share = share.nan_to_num(torch.inf, torch.inf).masked_fill(same & ~rounded.isfinite(), 0)
     else:
-        share = torch.where(actual == oracle, 0.0, (actual.double() - oracle).abs() / floor)
+        share = torch.where(actual == oracle, 0.0, (actual.double() - oracle).abs() / atol)
         share = share.nan_to_num(torch.inf, torch.inf)
 
     worst = share.max().item()

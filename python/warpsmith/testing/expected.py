@@ -55,10 +55,10 @@ def results_of(
 
 
 class Expected:
-    """The rule of `assert_right`, with a floor that is measured, as no spec derives one.
+    """The rule of `assert_right`, with an absolute tolerance that is measured.
 
     A right kernel that adds in another order than PyTorch's differs by float32's roundings. The
-    floor is one rounding of the result and of each input, times the square root of the longest
+    tolerance is one rounding of the result and of each input, times the square root of the longest
     sum that there may be. A 16-bit accumulator's roundings are 8,000 times as large.
     """
 
@@ -87,17 +87,17 @@ class Expected:
         self.oracles = in_float64(0)
         nearby = [in_float64(EPS32) for _ in range(_PERTURBATIONS)]
         tensors = [value for value in inputs if isinstance(value, Tensor)]
-        self.floors: list[Tensor | float] = []
+        self.tolerances: list[Tensor | float] = []
         for oracle, *others in zip(self.oracles, *nearby, strict=True):
             if not oracle.is_floating_point() or oracle.numel() == 0:
-                self.floors.append(0.0)
+                self.tolerances.append(0.0)
                 continue
             lengths = (max((*t.shape, t.numel() // oracle.numel())) for t in tensors)
             roundings = max(_LEAST_ROUNDINGS, math.sqrt(max(lengths)))
             changes = (torch.stack(others) - oracle).abs().nan_to_num(0.0, 0.0).amax(0)
             # Three draws may all happen to be small, so no element gets less than the median.
             rounding = changes.clamp(min=float(changes.median())) + EPS32 * oracle.abs()
-            self.floors.append(roundings * rounding + atol + rtol * oracle.abs())
+            self.tolerances.append(roundings * rounding + atol + rtol * oracle.abs())
 
         gradients = [
             f"the gradient of input {i}" for i, v in enumerate(inputs) if grads and _is_float(v)
@@ -111,12 +111,12 @@ class Expected:
     def assert_matches(self, results: Sequence[Tensor]) -> None:
         if len(results) != len(self.peers):
             raise AssertionError(f"it gives {len(results)} results, not {len(self.peers)}")
-        for what, result, peer, oracle, floor in zip(
-            self.names, results, self.peers, self.oracles, self.floors, strict=True
+        for what, result, peer, oracle, atol in zip(
+            self.names, results, self.peers, self.oracles, self.tolerances, strict=True
         ):
             if (result.dtype, result.device) != (peer.dtype, peer.device):
                 raise AssertionError(
                     f"{what} is {result.dtype} on {result.device}, "
                     f"not {peer.dtype} on {peer.device}"
                 )
-            assert_right(result, oracle, peer=peer, floor=floor, what=what)
+            assert_right(result, oracle, peer=peer, atol=atol, what=what)

@@ -121,25 +121,23 @@ def check_tensors(
     eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
     first_grad = wide_grads[0] if grads else oracles[0]
     evidence = Evidence(wide_inputs, sample.options, oracles[0], first_grad, eps, wide_grads)
-    floors = floor if isinstance(floor := spec.floor(evidence), list) else [floor]
-    if variant is not None and variant in spec.variant_floors:
-        floors[0] = floors[0] + spec.variant_floors[variant](evidence)
+    atols = atol if isinstance(atol := spec.atol(evidence), list) else [atol]
+    if variant is not None and variant in spec.variant_atols:
+        atols[0] = atols[0] + spec.variant_atols[variant](evidence)
     if grads:
-        floors += spec.grad_floors(evidence) if spec.grad_floors else [0.0] * len(inputs)
+        atols += spec.grad_atols(evidence) if spec.grad_atols else [0.0] * len(inputs)
     outputs = len(grads or results)
     names = ["the output"] if outputs == 1 else [f"output {i}" for i in range(outputs)]
     names += [f"the gradient of input {i}" for i in range(len(results) - outputs)]
 
     worst = 0.0
     row_dim = spec.row_dim(sample.options)
-    for what, peer, oracle, floor, *found in zip(
-        names, peers, oracles, floors, *paths, strict=True
-    ):
+    for what, peer, oracle, atol, *found in zip(names, peers, oracles, atols, *paths, strict=True):
         for result in found:
             _require(
                 result.dtype == peer.dtype, f"{what} has dtype {result.dtype}, not {peer.dtype}"
             )
-            share = assert_right(result, oracle, peer=peer, floor=floor, row_dim=row_dim, what=what)
+            share = assert_right(result, oracle, peer=peer, atol=atol, row_dim=row_dim, what=what)
             worst = max(worst, share)
     return worst
 

@@ -1,117 +1,169 @@
-"""Feed-forward blocks: layers in a row, of which one may be a gate.
+"""Linear layers, with the activation or the gate that follows them."""
 
-The layers are looked at anew in each call. One that has a hook or an adapter is called, not fused.
-"""
+import operator
+from dataclasses import dataclass
+from typing import Any
 
-import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
-
+import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.fx import Node
 
-from .._parts import activate, activation_of, gate, gate_halves, weight_of
-from .._recognize import INPUT, Expression, Recording
-from .norm import operands
-
-# The name of a child module, or else what stands for a call of one of PyTorch's functions.
-Layer = str | Callable[[Tensor], Tensor]
-_ACTIVATIONS = {
-    "silu": nn.SiLU(),
-    "relu": nn.ReLU(),
-    "gelu": nn.GELU(),
-    "gelu_tanh": nn.GELU("tanh"),
-}
+from ...ops.elementwise import GELU_MUL, SILU_MUL
+from ...ops.matmul import GATED_LINEAR, LINEAR
+from ...ops.quantized import quantized_linear
+from ..recording.facts import name_of, rank_of
+from ..recording.forms import activate
+from ._nodes import Part, Rewriting, is_last_dim, is_parameter, is_sole, operands
+from .activation import Activation
 
 
-def _resolved(module: nn.Module, layer: Layer) -> Any:
-    return module._modules[layer] if isinstance(layer, str) else layer
+@dataclass(frozen=True)
+class Linear(Part):
+    """The weight is a tensor, or a `QuantizedLinear`, which has its own bias."""
+
+    activation: str | None = None
+
+    def gives(self) -> str:
+        return "linear with its activation" if self.activation else "linear"
+
+    def __call__(self, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, Tensor):
+            return LINEAR.call(input, weight, bias, self.activation, None, None)
+        output = quantized_linear(input, weight.quantized, weight.bias)
+        if self.activation in (None, "relu"):
+            return output if self.activation is None else F.relu(output)
+        return Activation(self.activation)(output)
 
 
-def _in_turn(module: nn.Module, layers: Sequence[Layer], x: Tensor) -> Tensor:
-    waiting = [_resolved(module, layer) for layer in reversed(layers)]
-    while waiting:
-        layer = waiting.pop()
-        is_activated = bool(waiting) and isinstance(layer, nn.Module) and activation_of(waiting[-1])
-        x = activate(layer, waiting.pop(), x) if is_activated else layer(x)
-    return x
+PLAIN = Linear()
 
 
-class Gate(NamedTuple):
-    """`activation(gate) * up`, where the two come from two children or are halves of the input."""
+@dataclass(frozen=True)
+class Gate(Part):
+    """`activation(gate) * up`"""
 
-    activation: Layer
-    projections: tuple[str, str] | None
-    gate_half: int = 0
+    activation: str
 
-    def __call__(self, module: nn.Module, x: Tensor) -> Tensor:
-        activation = _resolved(module, self.activation)
-        if self.projections is None:
-            halves = x.chunk(2, -1)
-            return gate_halves(halves[self.gate_half], halves[1 - self.gate_half], activation)
-        first, second = (_resolved(module, name) for name in self.projections)
-        return gate(first, second, activation, x)
+    def gives(self) -> str:
+        return "silu_mul" if self.activation == "silu" else "gelu_mul"
 
-
-class Mlp(NamedTuple):
-    before: Sequence[Layer]
-    gate: Gate | None
-    after: Sequence[Layer]
-
-    def gives(self, module: nn.Module) -> str | None:
-        if self.gate is not None:
-            if activation_of(_resolved(module, self.gate.activation)) in (None, "relu"):
-                return None
-            return "gated_linear" if self.gate.projections else "its gate in one kernel"
-        pairs = itertools.pairwise(_resolved(module, layer) for layer in self.after)
-        fuses = any(weight_of(first) is not None and activation_of(x) for first, x in pairs)
-        return "linear with its activation" if fuses else None
-
-    def __call__(self, module: nn.Module, input: Tensor) -> Tensor:
-        if self.gate is not None:
-            input = self.gate(module, _in_turn(module, self.before, input))
-        return _in_turn(module, self.after, input)
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        if not isinstance(up, Tensor) or gate.shape != up.shape or gate.dtype is not up.dtype:
+            return Activation(self.activation)(gate) * up
+        if self.activation == "silu":
+            return SILU_MUL.call(gate, up, None)
+        return GELU_MUL.call(gate, up, "none" if self.activation == "gelu" else "tanh", None)
 
 
-def _last_layer(expression: Expression) -> tuple[Layer, Expression] | None:
-    match expression:
-        case ("child", name, input):
-            return name, input
-        case ("activation", name, input):
-            return _ACTIVATIONS[name], input
-        case ("dropout", p, input, _):
-            return partial(F.dropout, p=p), input
+@dataclass(frozen=True)
+class GatedLinear(Part):
+    """A gate whose two factors are products with one input. If they are the halves of one
+    product, `gate_half` says which is activated, and only the first weight is given.
+    """
+
+    activation: str
+    gate_half: int | None = None
+
+    def gives(self) -> str:
+        return "gated_linear"
+
+    def __call__(
+        self, input: Tensor, first: Any, first_bias: Any, second: Any, second_bias: Any
+    ) -> Tensor:
+        is_whole = isinstance(first, Tensor) and first_bias is None and second_bias is None
+        if (half := self.gate_half) is not None:
+            if is_whole and len(first) % 2 == 0:
+                weights = first.chunk(2)
+                return GATED_LINEAR.call(
+                    input, weights[half], weights[1 - half], self.activation, None
+                )
+            halves = PLAIN(input, first, first_bias).chunk(2, -1)
+            return Gate(self.activation)(halves[half], halves[1 - half])
+        if is_whole and isinstance(second, Tensor) and first.shape == second.shape:
+            return GATED_LINEAR.call(input, first, second, self.activation, None)
+        factors = PLAIN(input, first, first_bias), PLAIN(input, second, second_bias)
+        return Gate(self.activation)(*factors)
+
+
+def _is_size(value: Any, tensor: Node, dim: int) -> bool:
+    return isinstance(value, Node) and name_of(value) == "size" and value.args == (tensor, dim)
+
+
+def find_products(rewriting: Rewriting) -> None:
+    """GPT-2's `Conv1D` is a product with a transposed weight, between two views."""
+    for node in rewriting.nodes():
+        match node:
+            case Node(target=F.linear, args=(input, weight, bias)) if rank_of(weight) in (2, None):
+                rewriting.replace(node, PLAIN, input, weight, bias)
+            case Node(
+                target="view",
+                args=(
+                    Node(
+                        target=torch.addmm,
+                        args=(bias, Node(target="view", args=(input, (-1, width))), weight),
+                    ) as product,
+                    (*leading, int()),
+                ),
+            ) if (
+                is_sole(product, node) and rank_of(bias) == 1 and rank_of(input) == len(leading) + 1
+            ):
+                sizes = enumerate((*leading, width), -len(leading) - 1)
+                if all(_is_size(size, input, dim) for dim, size in sizes):  # type: ignore[arg-type]
+                    rewriting.replace(node, PLAIN, input, rewriting.insert(node, "t", weight), bias)
+
+
+def is_product(value: Any, root: Node) -> bool:
+    """Whether it is a plain product that can move into `root`."""
+    return is_sole(value, root) and value.target == PLAIN
+
+
+def _halved_product(gate: Any, up: Any, root: Node) -> tuple[Node, int] | None:
+    match gate, up:
+        case (
+            Node(target=operator.getitem, args=(Node(target="chunk") as halves, 0 | 1 as half)),
+            Node(target=operator.getitem, args=(others, other_half)),
+        ) if others is halves and other_half == 1 - half and len(halves.users) == 2:
+            product, count, dim = halves.args
+            is_halved = count == 2 and is_last_dim(dim, product)  # type: ignore[arg-type]
+            if (
+                is_halved
+                and is_product(product, root)
+                and is_sole(gate, root)
+                and is_sole(up, root)
+            ):
+                return product, half  # type: ignore[return-value]
     return None
 
 
-def _layers_of(expression: Expression) -> tuple[list[Layer], Expression]:
-    """The layers in which it ends, and what goes into the first of them."""
-    layers: list[Layer] = []
-    while last := _last_layer(expression):
-        layers.insert(0, last[0])
-        expression = last[1]
-    return layers, expression
+def _fuse_gate(rewriting: Rewriting, node: Node, name: str, gate: Any, up: Any) -> None:
+    if is_product(gate, node) and is_product(up, node) and gate.args[0] is up.args[0]:
+        rewriting.replace(node, GatedLinear(name), *gate.args, *up.args[1:])
+    elif halved := _halved_product(gate, up, node):
+        rewriting.replace(node, GatedLinear(name, halved[1]), *halved[0].args, None, None)
+    else:
+        rewriting.replace(node, Gate(name), gate, up)
 
 
-def _gate_of(expression: Expression) -> tuple[Gate, Expression] | None:
-    for activated, up in operands(expression, "mul"):
-        match _last_layer(activated), up:
-            case (activation, ("child", first, input)), ("child", second, other) if input == other:
-                return Gate(activation, (first, second)), input
-            case (activation, ("half", i, input)), ("half", j, other) if input == other and i != j:
-                return Gate(activation, None, i), input
-    return None
+def _is_private(activated: Any) -> bool:
+    """Whether it alone has a layer's result, so that no adapter's call can write there."""
+    input = activated.args[0]
+    is_fresh = input.target == PLAIN or input.meta.get("is_layer", False)
+    return is_fresh and len(activated.users) == 1 == len(input.users)
 
 
-def match(recording: Recording, _: nn.Module) -> Mlp | None:
-    after, rest = _layers_of(recording.result)
-    gated, rest = _gate_of(rest) or (None, rest)
-    before, rest = _layers_of(rest)
-    used = [*before, *after, *([gated.activation, *(gated.projections or ())] if gated else [])]
-    # A child whose result is not used may be called for its side effects.
-    is_whole = sum(isinstance(layer, str) for layer in used) == recording.child_calls
-    # The dtype that a child returns is not known.
-    if rest != INPUT or not is_whole or recording.depends_on_dtypes:
-        return None
-    return Mlp(before, gated, after)
+def fuse_gates(rewriting: Rewriting) -> None:
+    for node in rewriting.nodes():
+        for activated, up in operands(node, operator.mul):
+            is_gate = isinstance(activated, Node) and activated.target is activate
+            is_gate = is_gate and (is_sole(activated, node) or _is_private(activated))
+            is_tensor = isinstance(up, Node) and not is_parameter(up) and rank_of(up) != 0
+            if is_gate and is_tensor and (name := activated.args[1]) != "relu":
+                _fuse_gate(rewriting, node, name, activated.args[0], up)
+                break
+
+
+def fuse_activations(rewriting: Rewriting) -> None:
+    for node in rewriting.nodes():
+        if node.target is activate and is_product(product := node.args[0], node):
+            rewriting.replace(node, Linear(str(node.args[1])), *product.args)  # type: ignore[union-attr]

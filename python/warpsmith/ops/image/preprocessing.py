@@ -270,7 +270,7 @@ PREPROCESS = Op(
     _describe,
     _reference,
     _VARIANTS,
-    frugal=partial(_reference, may_tile=True),
+    low_memory=partial(_reference, may_tile=True),
 )
 _PREPROCESS_LIST = Op(
     f"_preprocess_list(Tensor[] images, {re.sub('=[^,]*', '', _OPTIONS)}, Tensor[] uv, {_END}",

@@ -122,9 +122,16 @@ def _reference(
     return inputs.from_planes(planes, images)
 
 
-_frugal = partial(_reference, may_tile=True)
+_low_memory = partial(_reference, may_tile=True)
 _OPTIONS = 'int[1] size, str mode="bilinear", bool antialias=True, *, str? variant=None) -> Tensor'
-RESIZE = Op(f"resize(Tensor images, {_OPTIONS}", _describe, _reference, VARIANTS, frugal=_frugal)
+RESIZE = Op(
+    f"resize(Tensor images, {_OPTIONS}", _describe, _reference, VARIANTS, low_memory=_low_memory
+)
 _RESIZE_LIST = Op(
-    f"_resize_list(Tensor[] images, {_OPTIONS}", _describe, _reference, VARIANTS, "resize", _frugal
+    f"_resize_list(Tensor[] images, {_OPTIONS}",
+    _describe,
+    _reference,
+    VARIANTS,
+    "resize",
+    _low_memory,
 )

@@ -1,0 +1,134 @@
+"""`generate`: our own decoding loop where it can stand in for the model's, else the model's."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _backend, _observe
+from ..errors import UnsupportedError
+from ..models._optimize import RELEASES
+from ..models._patching import METHODS, check_model
+from ..models._report import COSTS
+from ..models._rules import release_refusal
+from ..models._slower import warn_slower
+from ._own_loop import Seeded, is_in_own_loop, own_generate, within_own_loop
+from ._sessions import forget_session, session_of
+from ._unsupported import Unsupported
+
+__all__ = ["generate"]
+
+_BY_POSITION = ("generation_config", "logits_processor", "stopping_criteria")
+
+
+def generate(
+    model: nn.Module,
+    input_ids: Tensor | None = None,
+    *more: Any,
+    seed: int | None = None,
+    **options: Any,
+) -> Any:
+    """As `model.generate(input_ids, generation_config, **options)`, with a CUDA graph a step.
+
+    Sampling follows `torch.manual_seed`, or else `seed`. Models and options that the loop does not
+    know go through the model's own `generate`; under `backend("native")` they raise instead, with
+    the reason.
+    """
+    check_model("generate", model)
+    if not callable(getattr(model, "generate", None)):
+        came = f"is a {type(model).__name__}, which has no `generate`"
+        raise TypeError(f"warpsmith.generate: `model` {came}; wanted a model of transformers")
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
+        raise TypeError(f"warpsmith.generate: `seed` is {seed!r}; wanted an integer or None")
+    if len(more) > len(_BY_POSITION) or any(name in options for name in _BY_POSITION[: len(more)]):
+        wanted = f"`input_ids`, then at most {', '.join(_BY_POSITION)}, each once"
+        raise TypeError(f"warpsmith.generate: too many arguments by position; wanted {wanted}")
+    options |= dict(zip(_BY_POSITION, more, strict=False))
+    if input_ids is None:
+        input_ids = options.pop("inputs", None)
+    try:
+        return _generate(model, input_ids, seed, options)
+    except Unsupported as unsupported:
+        reason, remedy = str(unsupported), unsupported.remedy
+    if _backend.current() == "native":
+        raise UnsupportedError(f"warpsmith.generate cannot run this natively: {reason}")
+    _note_own_loop(model, reason, remedy or "Call model.generate for such cases.")
+    with within_own_loop(), contextlib.nullcontext() if seed is None else Seeded(seed % 2**63):
+        given = {} if input_ids is None else {"input_ids": input_ids}
+        is_text = getattr(model, "main_input_name", "input_ids") == "input_ids"
+        own = own_generate(model)
+        return own(**given, **options) if is_text else own(input_ids, **options)
+
+
+def _note_own_loop(model: nn.Module, reason: str, remedy: str) -> None:
+    _observe.note("generate", None, reason)
+    if _backend.current() == "auto" and any(tensor.is_cuda for tensor in model.parameters()):
+        warn_slower("generate runs the model's own loop", reason, remedy)
+
+
+def _in_place_of_generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What `optimize` makes of `model.generate`. It takes all that the model's own does."""
+    options = dict(zip(("inputs", *_BY_POSITION), args, strict=False))
+    is_usual = len(options) == len(args) and not options.keys() & kwargs.keys()
+    is_on_gpu = model.device.type == "cuda" or _backend.current() == "reference"
+    if is_usual and is_on_gpu and not (is_in_own_loop.get() or torch.compiler.is_compiling()):
+        options |= kwargs
+        inputs = options.pop("inputs", None)
+        try:
+            input_ids = options.pop("input_ids", None) if inputs is None else inputs
+            return _generate(model, input_ids, None, options)
+        except Unsupported as unsupported:
+            remedy = "Pass generate=False to optimize, to be spared this warning."
+            _note_own_loop(model, str(unsupported), unsupported.remedy or remedy)
+    return type(model).generate(model, *args, **kwargs)
+
+
+def _language_model_of(model: nn.Module) -> Any:
+    if not any(type(module).__module__.startswith("transformers.") for module in model.modules()):
+        raise Unsupported("the model is not one of transformers")
+    if reason := release_refusal("transformers"):
+        raise Unsupported(reason, "Install transformers 5.")
+    from ._model import language_model_of
+
+    return language_model_of(model)
+
+
+def _cost_of_own_loop(model: nn.Module) -> str | None:
+    """What in a model that can generate keeps our loop from running, whatever the options."""
+    if not getattr(model, "can_generate", lambda: False)():
+        return None
+    try:
+        inner = _language_model_of(model)
+        from ._runner import Runner
+
+        with torch.no_grad():
+            Runner(inner).survey()
+    except Unsupported as unsupported:
+        return f"`generate` runs the model's own loop: {unsupported}."
+    return None
+
+
+def _generate(
+    model: nn.Module, input_ids: Tensor | None, seed: int | None, options: dict[str, Any]
+) -> Tensor:
+    model = _language_model_of(model)
+    from ._request import read_request
+    from ._runner import Runner
+    from ._session import Session
+
+    with session_of(model, Session).turn() as session, torch.inference_mode(False), torch.no_grad():
+        runner = Runner(model)
+        with torch.autocast(runner.device.type, enabled=False):
+            survey = session.survey(runner)
+            request = read_request(model, input_ids, options)
+            state = session.state_for(runner, survey, request)
+            if seed is None and request.rule.temperature > 0:
+                # From the CPU's generator, which another thread's capture does not hold.
+                seed = int(torch.randint(2**62, (), device="cpu"))
+            return session.generate(runner, request, state, (seed or 0) % 2**63)
+
+
+METHODS["generate"] = _in_place_of_generate
+RELEASES.append(forget_session)
+COSTS.append(_cost_of_own_loop)

@@ -1,0 +1,195 @@
+"""How a model's own `forward` reaches the KV cache: through transformers' attention interface.
+
+The model gets a step's tokens packed into one row, with their positions. Its cache object keeps
+nothing, its masks are only windows, and our attention function reads and writes the pages.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers.cache_utils import Cache
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ..models.patterns import Part
+from ..models.recording import HANDLERS, METHOD_HANDLERS, Symbol
+from ..ops._attention_call import default_scale
+from ..ops.attention import varlen_attention
+from ..ops.decoding import Paged, Scoring
+from ..ops.paged_attention import append_kv, paged_attention
+
+NAME = "warpsmith_paged"
+
+
+@dataclass(frozen=True)
+class Window:
+    """Stands for a causal mask. A query sees `size` keys, or all."""
+
+    size: int | None
+    # transformers' own rule, from a sample, a head, a query and a key.
+    shows: Callable[..., Any]
+
+
+class _NoLength:
+    """The sequences differ in length, so a model that computes with one cannot be packed."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise TypeError("it uses its cache's length, and not `position_ids`")
+
+    __bool__ = __eq__ = __gt__ = __index__ = __add__ = __radd__ = __hash__ = _refuse
+
+
+class _NoLayers(list[Any]):
+    def __getitem__(self, _: Any) -> Any:
+        raise TypeError("it keeps other state than keys and values")
+
+
+class PagedCache(Cache):
+    def __init__(self) -> None:
+        self.layers = _NoLayers()
+
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key, value
+
+    def get_seq_length(self, *_: Any, **__: Any) -> Any:
+        return _NoLength()
+
+    get_query_offset = get_seq_length
+
+    def get_mask_sizes(self, *_: Any, **__: Any) -> Any:
+        return _NoLength(), _NoLength()
+
+
+class Packing(NamedTuple):
+    """Sequences end to end."""
+
+    starts: Tensor
+    longest: int
+    slots: Tensor
+
+
+@dataclass
+class Step:
+    """One pass through the model. Its attention calls take the layers' caches in turn."""
+
+    caches: list[tuple[Tensor, Tensor]]
+    positions: Tensor
+    # The rotary tables of all positions, by the call that makes them.
+    tables: dict[Any, Tensor]
+    capacity: int
+    applies_softcap: bool
+    layer: int = field(default=0, init=False)
+
+    def scoring(self, q: Tensor, window: Window, scale: Any, softcap: Any, sinks: Any) -> Scoring:
+        scale = default_scale(q) if scale is None else float(scale)
+        softcap = float(softcap) if softcap and self.applies_softcap else None
+        return Scoring(scale, window.size, softcap, sinks)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        """On `[tokens, H, D]`."""
+        raise NotImplementedError
+
+
+@dataclass
+class Prefill(Step):
+    queries: Packing
+    # If the queries are a chunk of the prompts: all tokens so far, which are then read back.
+    keys: Packing | None = None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        caches, queries = self.caches[self.layer], self.queries
+        append_kv(k, v, *caches, queries.slots)
+        if (keys := self.keys) is not None:
+            k, v = (cache.flatten(0, 1)[keys.slots] for cache in caches)
+        seen = keys or queries
+        lengths = queries.starts, seen.starts, queries.longest, seen.longest
+        return varlen_attention(q, k, v, *lengths, is_causal=True, **scoring._asdict())
+
+
+@dataclass
+class Decode(Step):
+    """One new token of each sequence."""
+
+    slots: Tensor
+    pages: Tensor
+    lengths: Tensor
+    arrivals: Tensor
+
+    def paged(self) -> Paged:
+        keys, values = self.caches[self.layer]
+        arrivals = self.arrivals[: len(self.pages) * keys.shape[2]].view(len(self.pages), -1)
+        return Paged(keys, values, self.pages, self.lengths, arrivals)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        append_kv(k, v, *self.caches[self.layer], self.slots)
+        return paged_attention(q, *self.paged()[:4], **scoring._asdict())
+
+
+current_step: ContextVar[Any] = ContextVar("step")
+
+
+@contextlib.contextmanager
+def taking(step: Any) -> Iterator[None]:
+    token = current_step.set(step)
+    try:
+        yield
+    finally:
+        current_step.reset(token)
+
+
+def by_token(heads: Tensor) -> Tensor:
+    """From `[1, H, tokens, D]`."""
+    return heads[0].transpose(0, 1)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    """The options are those of `Step.scoring`."""
+    step = current_step.get()
+    # A rotation in float32 may have widened the queries and the keys.
+    heads = (by_token(x).to(v.dtype) for x in (q, k, v))
+    output = step.attend(*heads, step.scoring(q, *options))
+    step.layer += 1
+    return output[None]
+
+
+class PagedAttention(Part):
+    __call__ = staticmethod(attend)
+
+    def gives(self) -> str:
+        return "paged_attention"
+
+
+def _attention_forward(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Window,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    return attend(query, key, value, attention_mask, scaling, softcap, s_aux), None
+
+
+def mask_of(mask_function: Any, local_size: int | None = None, **_: Any) -> Window:
+    return Window(local_size, mask_function)
+
+
+def _record_attend(recorder: Any, *args: Any) -> Symbol:
+    given = recorder.tape.argument(args)
+    dtype = given[2].meta.get("dtype")
+    node = recorder.tape.add(PagedAttention(), given, rank=4, dtype=dtype, kind=Tensor)
+    return Symbol(recorder.tape, node)
+
+
+ALL_ATTENTION_FUNCTIONS.register(NAME, _attention_forward)
+ALL_MASK_ATTENTION_FUNCTIONS.register(NAME, mask_of)
+HANDLERS[attend] = _record_attend
+METHOD_HANDLERS[PagedCache, "update"] = lambda _, __, key, value, *args, **kwargs: (key, value)

@@ -1,0 +1,72 @@
+"""A copy of a model that shares its tensors. The engine changes that, and never the model."""
+
+import copy
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..models._bound import BoundMethod
+from ..models.interfaces import ConfigView
+
+
+def is_rotary(module: nn.Module) -> bool:
+    if not type(module).__name__.endswith("RotaryEmbedding"):
+        return False
+    return list(inspect.signature(type(module).forward).parameters)[2:3] == ["position_ids"]
+
+
+def twin_of(model: nn.Module, attention: str, forward_for: Callable[[nn.Module], Any]) -> Any:
+    """Its configs name that attention function. It has no hooks, and no patches on instances."""
+    made: dict[int, Any] = {}
+
+    def of_config(config: Any) -> Any:
+        config = config.shared if isinstance(config, ConfigView) else config
+        if id(config) not in made and hasattr(config, "sub_configs"):
+            twin = made[id(config)] = copy.copy(config)
+            for name in config.sub_configs:
+                setattr(twin, name, of_config(getattr(config, name, None)))
+            twin._attn_implementation_internal = attention
+        return made.get(id(config), config)
+
+    def of_module(module: Any) -> Any:
+        if module is None or id(module) in made:
+            return made.get(id(module))
+        twin = made[id(module)] = object.__new__(type(module))
+        state = vars(twin)
+        state.update(
+            vars(module),
+            _modules={name: of_module(child) for name, child in module._modules.items()},
+            _buffers=dict(module._buffers),
+            _forward_hooks=OrderedDict(),
+            _forward_pre_hooks=OrderedDict(),
+        )
+        for name in ("forward", "_compiled_call_impl"):
+            state.pop(name, None)
+        for name in ("config", "text_config"):
+            if name in state:
+                state[name] = of_config(state[name])
+        if "gradient_checkpointing" in state:
+            state["gradient_checkpointing"] = False
+        if forward := forward_for(module):
+            state["forward"] = BoundMethod(forward, twin, "forward")
+        return twin
+
+    try:
+        return of_module(model)
+    finally:
+        made.clear()  # the two functions refer to themselves, and would keep the twin alive
+
+
+def logits_of(twin: Any, tokens: Any, positions: Any, cache: Any, kept: Any = None) -> Any:
+    """`[tokens, vocabulary]`, or those of the tokens whose indices are `kept`."""
+    names = inspect.signature(type(twin).forward).parameters
+    keywords = {"cache" if "cache" in names else "past_key_values": cache, "use_cache": True}
+    if kept is not None and "logits_to_keep" in names:
+        keywords["logits_to_keep"], kept = kept, None
+    output = twin(
+        input_ids=tokens[None], position_ids=positions[None], return_dict=True, **keywords
+    )
+    return output.logits[0] if kept is None else output.logits[0, kept]

@@ -1,0 +1,127 @@
+"""All that a CUDA graph of a model depends on, but the values in its tensors."""
+
+import functools
+import inspect
+import itertools
+import operator
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _backend
+from ._patching import behind_hub
+
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+# What every module has, other than these, has no effect on a forward pass.
+_MEMBERS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_BOOKKEEPING = set(vars(nn.Module())) - {"training", *_MEMBERS}
+
+
+@functools.cache
+def _places(kind: type, forward: Any) -> list[tuple[Any, str]]:
+    """Where the `forward` finds its helpers: the methods and the functions that it names."""
+    places: list[tuple[Any, str]] = [(kind, "forward")]
+    waiting = [forward]
+    while waiting:
+        function = inspect.unwrap(waiting.pop())
+        for name in function.__code__.co_names if inspect.isfunction(function) else ():
+            for holder, names in ((kind, vars(kind)), (function.__globals__, function.__globals__)):
+                value = behind_hub(names.get(name))
+                is_new = not any(holder is other and name == own for other, own in places)
+                if inspect.isfunction(value) and is_new:
+                    places.append((holder, name))
+                    is_local = inspect.unwrap(value).__globals__ is function.__globals__
+                    waiting += [value] if is_local else []
+    return places
+
+
+def functions_of(kinds: Iterable[type]) -> Iterator[tuple[str, Any]]:
+    """By name, as they are now."""
+    for kind in kinds:
+        for holder, name in _places(kind, kind.forward):  # type: ignore[attr-defined]
+            found = holder.get(name) if type(holder) is dict else getattr(holder, name, None)
+            yield name, found if inspect.isfunction(found) else behind_hub(found)
+
+
+def _place_of(tensor: Tensor) -> Hashable:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _summary(value: Any) -> Hashable:
+    if type(value) in _CONSTANTS or inspect.isfunction(value):
+        return value
+    if isinstance(value, Tensor):
+        return _place_of(value)
+    if isinstance(value, dict):
+        return tuple((key, _summary(x)) for key, x in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_summary, value))
+    if isinstance(value, functools.partial):
+        return _summary((value.func, value.args, value.keywords))
+    return value if inspect.isbuiltin(value) else type(value)
+
+
+def _configs_of(modules: Iterable[nn.Module]) -> list[Any]:
+    configs = (vars(module).get("config") for module in modules)
+    unviewed = (getattr(x, "shared", x) for x in {id(x): x for x in configs}.values())
+    return list({id(x): x for x in unviewed if hasattr(x, "__dict__")}.values())
+
+
+def settings() -> Hashable:
+    """Of the process, by which ops choose their kernels."""
+    return _backend.current(), torch.backends.cuda.matmul.fp32_precision
+
+
+def fingerprint(modules: list[nn.Module], ignored: Iterable[str] = ()) -> Hashable:
+    """It holds no module and no tensor. Attributes with the `ignored` names are left out."""
+    skipped = _BOOKKEEPING.union(ignored)
+    states = tuple(
+        tuple(_summary(x) for name, x in vars(module).items() if name not in skipped)
+        for module in modules
+    )
+    kinds = tuple(dict.fromkeys(map(type, modules)))
+    configs = _summary([vars(config) for config in _configs_of(modules)])
+    return states, kinds, tuple(functions_of(kinds)), configs, settings()
+
+
+class Watch:
+    """Tells whether a model has changed, some ten times faster than a new fingerprint would.
+
+    It has live views of the modules' dictionaries, and compares what is in them by identity.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = list(model.modules())
+        self._kinds = tuple(dict.fromkeys(map(type, modules)))
+        self._views: list[Iterable[Any]] = []
+        for owner in (*modules, *_configs_of(modules)):
+            # The model's own dictionary holds this object.
+            self._views += [vars(owner).values()] if owner is not model else []
+            for name, value in vars(owner).items():
+                if isinstance(value, dict | list) and name not in _BOOKKEEPING:
+                    self._views.append(value.values() if isinstance(value, dict) else value)
+        self._model = weakref.ref(model)
+        self._values = list(itertools.chain.from_iterable(self._views))
+        self._tensors = [x for x in self._values if isinstance(x, Tensor)]
+        self._rest = self._cheap_facts(model)
+
+    def _cheap_facts(self, model: nn.Module) -> Any:
+        tensors = self._tensors
+        places = [list(map(read, tensors)) for read in (Tensor.data_ptr, Tensor.stride, _DTYPE)]
+        own = [x for x in vars(model).values() if type(x) in _CONSTANTS]
+        return places, own, list(functions_of(self._kinds)), settings()
+
+    def is_same(self, model: nn.Module) -> bool:
+        values = list(itertools.chain.from_iterable(self._views))
+        return (
+            self._model() is model
+            and len(values) == len(self._values)
+            and all(map(operator.is_, values, self._values))
+            and self._cheap_facts(model) == self._rest
+        )
+
+
+_DTYPE = operator.attrgetter("dtype")

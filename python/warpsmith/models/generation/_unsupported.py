@@ -1,6 +1,0 @@
-class Unsupported(Exception):  # noqa: N818 (a signal, not an error)
-    """Why our loop cannot stand in for the model's own, and what the user can do about it."""
-
-    def __init__(self, reason: str, remedy: str = "Call model.generate for such cases.") -> None:
-        super().__init__(reason)
-        self.remedy = remedy

@@ -1,0 +1,125 @@
+"""A language model's loss without its logits, for any family.
+
+The model's own `forward` runs, but its head returns logits that are not computed yet. If
+`cross_entropy` is the first to need their values, `linear_cross_entropy` runs in its place.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._patching import as_forward, has_global_hooks, has_known_forward, is_bare
+from .._rules import FUSES_LOSS, Rule
+from .._slower import warn_slower
+from ._logits import Head, is_unread, reading_logits
+from ._traced import TracedLogits, traced_output
+
+_REMEDY = "Pass fused_loss=False to optimize, to be spared this warning."
+
+
+class _DeferringHead(nn.Module):
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        vars(self).update(head=head, made=[])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["head"], name)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        head = Head(hidden, self.head.weight, self.head.bias)
+        self.made.append((head, logits := head.deferred()))
+        return logits
+
+
+def _name_of_head(model: Any) -> str | None:
+    head = model.get_output_embeddings()
+    return next((name for name, x in model._modules.items() if x is head is not None), None)
+
+
+def _obstacle(model: Any) -> str | None:
+    head = model.get_output_embeddings()
+    is_plain = type(head) is nn.Linear and is_bare(head) and has_known_forward(head)
+    if head is None or (is_plain and not has_global_hooks()):
+        return None
+    return "the output head is quantised, or has an adapter or a hook"
+
+
+def _refusal(model: Any) -> str | None:
+    return None if _name_of_head(model) else "its output head is not one linear layer"
+
+
+def _wants_loss(model: Any, keywords: dict[str, Any]) -> bool:
+    as_dict = keywords.get("return_dict")
+    return (
+        model.training
+        and FUSES_LOSS in vars(model)
+        and keywords.get("labels") is not None
+        and bool(model.config.return_dict if as_dict is None else as_dict)
+    )
+
+
+def _with_deferred_logits(model: Any, name: str, args: Any, kwargs: Any) -> Any:
+    # Another thread may be using the model, so a shallow copy gets the other head.
+    head, twin = _DeferringHead(model._modules[name]), object.__new__(type(model))
+    before = {**vars(model), "_modules": {**model._modules, name: head}}
+    vars(twin).update(before)
+    output = type(model).forward(twin, *args, **kwargs)
+    vars(model).update({k: x for k, x in vars(twin).items() if before.get(k, twin) is not x})
+    for factors, _ in head.made:
+        factors.keep()
+    if any(logits.is_cuda and not is_unread(logits) for _, logits in head.made):
+        cause = f"{type(model).__name__} needs them for more than a cross entropy"
+        warn_slower("training makes the whole logits", cause, _REMEDY)
+    return reading_logits(output)
+
+
+def _with_traced_logits(model: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """A compiler cannot follow the copy. It applies the change and its undoing together."""
+    head = model._modules[name]
+    # For such a model transformers logs that it takes this loss, and a compiler cannot log.
+    is_untyped = model.loss_type is None and "_loss_function" not in vars(model)
+    if is_untyped:
+        model.loss_type = "ForCausalLM"
+    model._modules[name] = lambda hidden: TracedLogits(Head(hidden, head.weight, head.bias))
+    try:
+        output = type(model).forward(model, *args, **kwargs)
+    finally:
+        model._modules[name] = head
+        if is_untyped:
+            model.loss_type = None
+    return traced_output(output)
+
+
+def _specialise(kind: type[nn.Module]) -> Callable[..., Any]:
+    signature = inspect.signature(kind.forward)
+    names = list(signature.parameters)[1:]
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        keywords = {**dict(zip(names, args, strict=False)), **kwargs}
+        if _wants_loss(self, keywords):
+            obstacle = _refusal(self) or _obstacle(self)
+            if obstacle is None:
+                run = (
+                    _with_traced_logits if torch.compiler.is_compiling() else _with_deferred_logits
+                )
+                return run(self, str(_name_of_head(self)), args, kwargs)
+            if keywords["labels"].is_cuda:
+                warn_slower("training makes the whole logits", obstacle, _REMEDY)
+        return type(self).forward(self, *args, **kwargs)
+
+    # Trainer and generate choose their arguments by it.
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    return as_forward(forward)
+
+
+@functools.cache
+def rule_for(kind: Any) -> Rule | None:
+    is_language_model = hasattr(kind, "can_generate") and kind.can_generate()
+    if not (is_language_model and "labels" in inspect.signature(kind.forward).parameters):
+        return None
+    gives = "linear_cross_entropy, in training with labels, unless it needs its logits for more"
+    return Rule(_specialise(kind), lambda _: gives, _refusal, is_loss=True, obstacle=_obstacle)
