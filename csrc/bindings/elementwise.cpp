@@ -173,6 +173,27 @@ struct GateBackward
   }
 };
 
+// The same, and the gate's value.
+struct GateValueBackward
+    : Op<GateValueBackward, TensorTriple(const Tensor&, const Tensor&, const Tensor&, Name)> {
+  static constexpr const char* kName = "_gate_value_backward";
+  static const char* refusal(const Tensor& grad, const Tensor& gate, const Tensor& up,
+                             Name activation) {
+    return GateBackward::refusal(grad, gate, up, activation);
+  }
+  static TensorTriple run(Call& call, const Tensor& grad, const Tensor& gate, const Tensor& up,
+                          Name activation) {
+    if (gate.sizes() != grad.sizes() || up.sizes() != grad.sizes()) throw Declined{kShapesDiffer};
+    const auto allocate = [&] {
+      return empty_laid_out_like({gate, up}, grad.sizes(), grad.scalar_type());
+    };
+    const Tensor results[] = {allocate(), allocate(), allocate()};
+    run_elementwise(call, formula_of(elementwise::Function::kGateBackward, activation),
+                    {grad, gate, up}, {results[0], results[1], results[2]});
+    return {results[0], results[1], results[2]};
+  }
+};
+
 // The activations differ only in how their arguments name one, which Self::activation says.
 template <class Self, class... Options>
 struct Activate : Op<Self, Tensor(const Tensor&, Options...)> {
@@ -255,7 +276,8 @@ Tensor add_tensors(const Tensor& input, const Tensor& other) {
 }
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<Add, Silu, Gelu, SiluMul, GeluMul, Scale, ActivationBackward, GateBackward>(library);
+  register_ops<Add, Silu, Gelu, SiluMul, GeluMul, Scale, ActivationBackward, GateBackward,
+               GateValueBackward>(library);
 }
 
 }  // namespace warpsmith::binding

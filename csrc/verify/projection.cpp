@@ -174,7 +174,7 @@ void check_projection(Checker& checker) {
   }
   if (checker.facts().code_capability >= 80)
     check_product(checker, DType::kBFloat16, {4, 128}, Kind::kPlain, 8, 12001, 96);
-  for (const int64_t vocabulary : {5, 1001, 9000}) check_sampling(checker, vocabulary);
+  for (const int64_t vocabulary : {5, 1001, 9000, 40003}) check_sampling(checker, vocabulary);
 }
 
 const Family kFamily("projection", check_projection);

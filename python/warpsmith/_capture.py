@@ -43,7 +43,7 @@ def _involves_host(func: Any, args: Any, kwargs: Any) -> bool:
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if func is aten._to_copy.default:
         return kwargs.get("device", args[0].device).type != args[0].device.type
-    if not any(x.is_cuda for x in tensors):
+    if not any(x.is_cuda and x.numel() > 0 for x in tensors):
         return False
     if func.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
         return any(x is not None and (x.is_cpu or x.dtype == torch.bool) for x in args[1])

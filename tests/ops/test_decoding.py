@@ -240,8 +240,9 @@ def test_draws_follow_the_distribution_of_transformers(device, rule):
 @pytest.mark.usefixtures("native")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("vocabulary", [1, 999, 50257, 128256])
-def test_the_kernel_draws_what_the_reference_does(dtype, vocabulary):
-    logits = (3 * torch.randn(64, vocabulary, device="cuda")).to(dtype)
+@pytest.mark.parametrize("sequences", [9, 64])
+def test_the_kernel_draws_what_the_reference_does(dtype, vocabulary, sequences):
+    logits = (3 * torch.randn(sequences, vocabulary, device="cuda")).to(dtype)
     logits[0] = 0  # more ties than the list holds
     seen = torch.rand(logits.shape, device="cuda") < 0.3
     ends = (0, *logits[:7].argmax(1).tolist())

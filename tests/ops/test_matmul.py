@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from support import assert_close, drawing, each_float, gradients, strided
+from warpsmith.ops._gated_mlp import gated_mlp
 from warpsmith.ops.elementwise import ACTIVATIONS
 from warpsmith.specs import SPECS
 from warpsmith.specs.spec import Sample
@@ -359,3 +360,28 @@ def test_past_two_to_the_31_elements(n, k, variant):
         ws.linear(x, weight, variant=variant)[ends], exact_product(x[ends], weight.T)
     )
     assert torch.equal(ws.linear(weight[:2], x)[:, ends], exact_product(weight[:2], x[ends].T))
+
+
+@pytest.mark.parametrize("frozen", [None, 0, 1, 3])
+def test_a_gated_mlp_has_the_gradients_of_its_steps_and_keeps_less(device, frozen):
+    shapes = (2, 5, 16), (40, 16), (40, 16), (16, 40), (2, 5, 16)
+    tensors = [
+        torch.randn(s, device=device).requires_grad_(i != frozen) for i, s in enumerate(shapes)
+    ]
+    input, gate, up, down, residual = tensors
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+        found = gated_mlp(*tensors, "gelu_tanh")
+    assert (2, 5, 40) not in kept or frozen == 3
+    expected = (F.gelu(input @ gate.T, approximate="tanh") * (input @ up.T)) @ down.T + residual
+    leaves, grad = [x for x in tensors if x.requires_grad], torch.randn_like(found)
+    for order in (1, 2):
+        results = [
+            torch.autograd.grad(x, leaves, grad, True, create_graph=order == 2)
+            for x in (found, expected)
+        ]
+        if order == 2:
+            totals = (sum(x.square().sum() for x in first[:-1]) for first in results)
+            results = [torch.autograd.grad(x, leaves[:-1]) for x in totals]
+        for ours, theirs in zip(*results, strict=True):
+            assert (ours - theirs).norm() <= 1e-5 * theirs.norm()

@@ -17,9 +17,9 @@ import torch
 import transformers
 
 import warpsmith as ws
+from warpsmith._nested import signature
 from warpsmith.cli import main
 from warpsmith.pipeline import _staging
-from warpsmith.pipeline._nested import signature
 
 Pair = collections.namedtuple("Pair", "left right")
 

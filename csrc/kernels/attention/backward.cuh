@@ -74,18 +74,23 @@ __global__ void __launch_bounds__(Threads, 1)
             problem.terms_of(job, head, RowsAreKeys ? tile.column : row), Rows};
         float weights[1][Columns / 2];
         Engine::multiply(weights, own.first + warp_row * Engine::kPitch, other.first);
-        float gradients[1][Columns / 2];
-        Engine::multiply(gradients, own.second() + warp_row * Engine::kPitch, other.second());
-        terms.template cap<T>(weights[0], gradients[0], problem.cap);
+        cap_scores<T>(weights[0], problem.cap);
         MaskRows<T, RowsAreKeys>{problem, job.sample, head, row}.apply(weights[0], tile);
         hide_outside(weights[0], band, row, tile.column);
         terms.weigh(weights[0], exponents);
-        terms.differentiate(gradients[0], weights[0]);
-        if constexpr (RowsAreKeys) {
+        if constexpr (RowsAreKeys)
           Engine::accumulate(of_values, weights, other.second() + first_column);
-          if (first_column == 0)
-            add_to_mask_gradient(problem, gradients[0], job.sample, head, row, tile.column);
+
+        float gradients[1][Columns / 2];
+        // The cap's slopes need the scores, which there were no registers to keep.
+        if (problem.cap > 0) {
+          Engine::multiply(gradients, own.first + warp_row * Engine::kPitch, other.first);
+          scale_by_cap_slopes<T>(weights[0], gradients[0], problem.cap);
         }
+        Engine::multiply(gradients, own.second() + warp_row * Engine::kPitch, other.second());
+        terms.differentiate(gradients[0], weights[0]);
+        if constexpr (!RowsAreKeys)
+          add_to_mask_gradient<false>(problem, gradients[0], job.sample, head, row, tile.column);
         Engine::accumulate(of_first, gradients, other.first + first_column);
       }
     }

@@ -198,21 +198,28 @@ struct MaskRows {
   }
 };
 
-// An additive mask's gradient is that of the scaled scores. The rows are keys here, so each query
-// adds to eight neighbours at once, which is one sector.
-template <int Count>
+// An additive mask's gradient is that of the scaled scores. `row` is the warp's first.
+template <bool RowsAreKeys, int Count>
 WS_DEVICE void add_to_mask_gradient(const GradientProblem& problem, const float (&gradients)[Count],
                                     int sample, int head, int row, int column) {
-  if (problem.of_mask.data == nullptr) return;
-  const int key = row + lane_row(0);
-  const int query = column + lane_column();
-  float* const first = static_cast<float*>(problem.of_mask.data) +
-                       problem.of_mask.offset(sample, head, query) + key * problem.of_mask_key;
+  const Heads& sums = problem.of_mask;
+  if (sums.data == nullptr) return;
+  const int64_t down = RowsAreKeys ? problem.of_mask_key : sums.token;
+  const int64_t across = RowsAreKeys ? sums.token : problem.of_mask_key;
+  const int rows_left = (RowsAreKeys ? problem.keys : problem.queries) - row - lane_row(0);
+  const int columns_left = (RowsAreKeys ? problem.queries : problem.keys) - column - lane_column();
+  float* line = static_cast<float*>(sums.data) + sums.offset(sample, head, 0) +
+                (row + lane_row(0)) * down + (column + lane_column()) * across;
 #pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    if (key + 8 * half_of(i) >= problem.keys || query + column_of(i) >= problem.queries) continue;
-    atomicAdd(first + column_of(i) * problem.of_mask.token + 8 * half_of(i) * problem.of_mask_key,
-              gradients[i]);
+  for (int first = 0; first < Count; first += 4) {
+#pragma unroll
+    for (int i = first; i < first + 2; ++i) {
+      // The branch also keeps ptxas from working out every address at once, and spilling.
+      if (column_of(i) >= columns_left) return;
+      if (rows_left > 0) atomicAdd(line, gradients[i]);
+      if (rows_left > 8) atomicAdd(line + 8 * down, gradients[i + 2]);
+      line += i == first ? across : 7 * across;
+    }
   }
 }
 

@@ -31,4 +31,15 @@ WS_DEVICE void cap_scores(float (&scores)[Count], float cap) {
   for (float& score : scores) score = cap * tanh_for<T>(score * inverse);
 }
 
+template <class T, int Count>
+WS_DEVICE void scale_by_cap_slopes(float (&values)[Count], const float (&scores)[Count],
+                                   float cap) {
+  const float inverse = ptx::reciprocal_approx(cap);
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    const float share = tanh_for<T>(scores[i] * inverse);
+    values[i] *= fmaf(-share, share, 1);
+  }
+}
+
 }  // namespace warpsmith::attention

@@ -23,7 +23,7 @@ WS_DEVICE bool arrives_last(int* arrivals, int count) {
 
 // The bounds leave half of each SM's registers to a projection.
 template <class T, int Width>
-__global__ void __launch_bounds__((Width == 256 ? 6 : 8) * kWarpSize, 2)
+__global__ void __launch_bounds__((Width == 256 ? 4 : 8) * kWarpSize, 2)
     step(const __grid_constant__ StepProblem problem, float* partials) {
 #if __CUDA_ARCH__ >= 800
   using Engine = MmaEngine<T, Width>;

@@ -72,7 +72,7 @@ struct StepShape {
 
 WS_HOST_DEVICE constexpr StepShape step_shape(int head_size) {
   if (head_size <= 64) return {64, 8, 48};
-  return head_size <= 128 ? StepShape{128, 6, 32} : StepShape{256, 6, 16};
+  return head_size <= 128 ? StepShape{128, 6, 32} : StepShape{256, 4, 16};
 }
 
 // The keys in a piece: the fewest whole `units` with which `pieces_for(keys)`, the pieces of all

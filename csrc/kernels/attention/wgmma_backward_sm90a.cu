@@ -109,7 +109,7 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
   const int group = warp / 4;
   const int row = job.row + warp * kWarpRows;
   const Band band = problem.band(job, /*rows_are_keys=*/true);
-  const int rows_left = job.keys.length - row;
+  const int keys_left = job.keys.length - row;
   const Exponents exponents(problem, S::kMasked);
   float of_keys[S::kWidth / 2] = {};
   float of_values[S::kWidth / 2] = {};
@@ -136,6 +136,7 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
       MaskRows<T, true>{problem, job.sample, shared.heads[stage], row}.apply(weights, step.tile());
     hide_outside(weights, band, row, step.tile().column);
     // A key past the end is zeros, but its weight could still be infinite.
+    const int rows_left = S::kCappedOrLearned ? job.keys.length - row : keys_left;  // no register
     if (rows_left < kWarpRows) {
 #pragma unroll
       for (int i = 0; i < S::kQueries / 2; ++i) {
@@ -148,8 +149,8 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     pin(gradients);
     terms.differentiate(gradients, weights);
     if constexpr (S::kCappedOrLearned) {
-      add_to_mask_gradient(problem, gradients, job.sample, shared.heads[stage], row,
-                           step.tile().column);
+      add_to_mask_gradient<true>(problem, gradients, job.sample, shared.heads[stage], row,
+                                 step.tile().column);
     }
 
     uint32_t rounded_weights[S::kQueries / 16][4];

@@ -22,7 +22,7 @@ enum class Function : uint8_t {
   kActivate,          // (x) -> act(x)
   kActivateBackward,  // (grad, x) -> grad * act'(x)
   kGate,              // (gate, up) -> act(gate) * up
-  kGateBackward,      // (grad, gate, up) -> the gradients of gate and of up
+  kGateBackward,      // (grad, gate, up) -> the gradients of gate and of up, and perhaps kGate
   kShareAmongMaxima,  // (x, maximum, share) -> share where x is the maximum, else 0
 };
 
@@ -32,7 +32,7 @@ enum class Variant : uint8_t { kNaive, kGridStride, kVectorized };
 inline constexpr VariantNames<Variant, 3> kVariants{{"naive", "grid_stride", "vectorized"}};
 
 inline constexpr int kMaxInputs = 3;
-inline constexpr int kMaxOutputs = 2;
+inline constexpr int kMaxOutputs = 3;
 
 constexpr int input_count(Function function) {
   if (function == Function::kAffine || function == Function::kActivate) return 1;
@@ -40,8 +40,14 @@ constexpr int input_count(Function function) {
   return 2;
 }
 
+// That a call must have.
 constexpr int output_count(Function function) {
   return function == Function::kGateBackward ? 2 : 1;
+}
+
+// kGateBackward may also make the gate's value again, so that the forward pass need not keep it.
+constexpr int most_outputs(Function function) {
+  return function == Function::kGateBackward ? 3 : 1;
 }
 
 struct Formula {

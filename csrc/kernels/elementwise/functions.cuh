@@ -11,7 +11,12 @@ namespace warpsmith::elementwise {
 template <Function Kind>
 struct Arity {
   static constexpr int kInputs = input_count(Kind);
-  static constexpr int kOutputs = output_count(Kind);
+  static constexpr int kOutputs = most_outputs(Kind);
+  static constexpr int kRequiredOutputs = output_count(Kind);
+
+  static WS_DEVICE bool writes(void* const* outputs, int i) {
+    return i < kRequiredOutputs || outputs[i] != nullptr;
+  }
 };
 
 struct Add : Arity<Function::kAdd> {
@@ -53,6 +58,7 @@ struct GateBackward : Arity<Function::kGateBackward> {
     const ValueAndSlope act = Act::with_slope(in[1]);
     out[0] = in[0] * in[2] * act.slope;
     out[1] = in[0] * act.value;
+    out[2] = act.value * in[2];
   }
 };
 
@@ -76,7 +82,8 @@ WS_DEVICE void apply_at(const Problem& problem, int64_t position) {
   F::apply(problem.formula, in, out);
 #pragma unroll
   for (int i = 0; i < F::kOutputs; ++i) {
-    static_cast<T*>(problem.outputs[i])[position] = from_float<T>(out[i]);
+    if (F::writes(problem.outputs, i))
+      static_cast<T*>(problem.outputs[i])[position] = from_float<T>(out[i]);
   }
 }
 

@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kThreads / Packs)
     apply_to_packs<F>(problem.formula, inputs, outputs);
 #pragma unroll
     for (int i = 0; i < F::kOutputs; ++i) {
-      store_clipped(static_cast<T*>(problem.outputs[i]), first_of(pack), count, outputs[i]);
+      if (F::writes(problem.outputs, i))
+        store_clipped(static_cast<T*>(problem.outputs[i]), first_of(pack), count, outputs[i]);
     }
   }
 }

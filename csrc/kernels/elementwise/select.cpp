@@ -6,7 +6,8 @@ namespace {
 
 const char* complaint_about(const Args& args) {
   if (args.inputs.size() != input_count(args.formula.function) ||
-      args.outputs.size() != output_count(args.formula.function)) {
+      args.outputs.size() < output_count(args.formula.function) ||
+      args.outputs.size() > most_outputs(args.formula.function)) {
     return "the number of tensors is not the function's";
   }
   const TensorView& first = args.outputs[0];

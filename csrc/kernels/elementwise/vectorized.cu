@@ -31,7 +31,8 @@ WS_DEVICE void apply_from(const DenseProblem& problem, int64_t first) {
   apply_to_packs<F>(problem.formula, inputs, outputs);
 #pragma unroll
   for (int i = 0; i < F::kOutputs; ++i) {
-    store_pack(static_cast<T*>(problem.outputs[i]) + first, outputs[i]);
+    if (F::writes(problem.outputs, i))
+      store_pack(static_cast<T*>(problem.outputs[i]) + first, outputs[i]);
   }
 }
 
@@ -53,7 +54,7 @@ Status launch_vectorized(const Plan& plan, Stream stream) {
   const Problem& full = plan.problem;
   const DenseProblem problem{full.formula,
                              full.count,
-                             {full.outputs[0], full.outputs[1]},
+                             {full.outputs[0], full.outputs[1], full.outputs[2]},
                              {full.inputs[0].data, full.inputs[1].data, full.inputs[2].data}};
   const LaunchShape shape{ceil_div(problem.count, kThreads * vector_width(plan.dtype)), kThreads};
   return dispatch(plan, [&](auto element, auto function) {

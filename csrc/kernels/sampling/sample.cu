@@ -1,9 +1,11 @@
 // A block chooses one sequence's token. Each pass over the logits takes microseconds, so as a rule
-// there are two: the first finds a floor that the k-th score cannot be below, and the second lists
+// there are two: the first finds a bound that the k-th score cannot be below, and the second lists
 // the few scores above it in shared memory, where the rest of the work is done.
+// With few sequences and many tokens, a kernel on all SMs makes the first pass.
 //
 // The draw is the Gumbel trick: the largest score after each has been given noise of its own.
 #include "device/block.cuh"
+#include "device/grid.cuh"
 #include "device/pack.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "device/reducers.cuh"
@@ -14,7 +16,8 @@
 
 namespace warpsmith::sampling {
 
-inline constexpr int kThreads = 1024;
+inline constexpr int kThreads = kLikeliest;
+inline constexpr int kSpreadThreads = 256;
 inline constexpr int kMostListed = 4096;
 using Best = ArgMaxWith<int>;
 
@@ -44,14 +47,20 @@ struct Scores {
   const uint8_t* seen;
   bool may_end;
 
-  // Calls visit(token, score) for this thread's share, in order.
+  WS_DEVICE Scores(const Plan& plan, int64_t sequence)
+      : plan(plan),
+        logits(static_cast<const T*>(plan.logits) + sequence * plan.pitch),
+        seen(plan.seen != nullptr ? plan.seen + sequence * plan.vocabulary : nullptr),
+        may_end(plan.rule.least_steps <= 0 || plan.steps[sequence] >= plan.rule.least_steps) {}
+
+  // Calls visit(token, score) for one thread's share, in order.
   template <class Visit>
-  WS_DEVICE void each(Visit visit) const {
+  WS_DEVICE void each(Visit visit, int thread = threadIdx.x, int threads = kThreads) const {
     constexpr int N = kVectorWidth<T>;
     const bool in_vectors = is_aligned(logits, kVectorBytes) && is_aligned(seen, N);
     const int whole = in_vectors ? plan.vocabulary / N * N : 0;
 #pragma unroll 4
-    for (int first = threadIdx.x * N; first < whole; first += kThreads * N) {
+    for (int first = thread * N; first < whole; first += threads * N) {
       float scores[N];
       widen(load_pack<N>(logits + first), scores);
       if (seen != nullptr || !may_end) {
@@ -64,11 +73,17 @@ struct Scores {
       for (int i = 0; i < N; ++i) visit(first + i, scores[i]);
     }
 #pragma unroll 1
-    for (int token = whole + threadIdx.x; token < plan.vocabulary; token += kThreads) {
+    for (int token = whole + thread; token < plan.vocabulary; token += threads) {
       float score[1] = {penalised(to_float(logits[token]), seen != nullptr && seen[token] != 0)};
       ban(token, score);
       visit(token, score[0]);
     }
+  }
+
+  WS_DEVICE Best::State likeliest(int thread, int threads) const {
+    Best::State own = Best::identity();
+    each([&](int token, float score) { own = Best::push(own, score, token); }, thread, threads);
+    return own;
   }
 
  private:
@@ -89,18 +104,19 @@ struct Scores {
   }
 };
 
-// The tokens whose keys are at or above `floor`: from a list if they fit in one, else from the row.
+// The tokens whose keys are at or above `least_key`: from a list if they fit in one, else from the
+// row.
 template <class T>
 struct Candidates {
   const Scores<T>& scores;
   const Best::State* list;
   int count;
-  uint32_t floor;
+  uint32_t least_key;
 
   template <class Visit>
   WS_DEVICE void each(Visit visit) const {
     const auto if_kept = [&](int token, float score) {
-      if (key_of(score) >= floor) visit(token, score);
+      if (key_of(score) >= least_key) visit(token, score);
     };
     if (count > kMostListed) return scores.each(if_kept);
     for (int i = threadIdx.x; i < count; i += kThreads) if_kept(list[i].position, list[i].value);
@@ -118,20 +134,21 @@ WS_DEVICE int draw(const Plan& plan, const Scores<T>& scores, float top, float o
   const bool has_top_k = rule.top_k > 0 && rule.top_k < plan.vocabulary;
 
   if (threadIdx.x == 0) listed = 0;
-  uint32_t floor = key_of(kLowestFloat);
+  uint32_t least_key = key_of(kLowestFloat);
   // k threads each have a score at or above the k-th of their best.
   if (has_top_k)
-    floor = larger(floor, threshold.find(rule.top_k, [&](auto add) { add(key_of(own_top), 1); }));
+    least_key =
+        larger(least_key, threshold.find(rule.top_k, [&](auto add) { add(key_of(own_top), 1); }));
   __syncthreads();
   if (has_top_k) {
     scores.each([&](int token, float score) {
-      if (key_of(score) < floor) return;
+      if (key_of(score) < least_key) return;
       const int place = atomicAdd(&listed, 1);
       if (place < kMostListed) list[place] = {token, score};
     });
     __syncthreads();
   }
-  Candidates<T> kept{scores, list, has_top_k ? listed : kMostListed + 1, floor};
+  Candidates<T> kept{scores, list, has_top_k ? listed : kMostListed + 1, least_key};
 
   // Top-k counts tokens, and top-p adds up their probabilities in units of 2^-30.
 #pragma unroll 1
@@ -144,7 +161,7 @@ WS_DEVICE int draw(const Plan& plan, const Scores<T>& scores, float top, float o
       unit = 0x1p61F / static_cast<float>(block_reduce<WholeSum>(total));
     }
     const int target = cut == 0 ? rule.top_k : larger(1, static_cast<int>(rule.top_p * 0x1p30F));
-    kept.floor = larger(kept.floor, threshold.find(target, [&](auto add) {
+    kept.least_key = larger(kept.least_key, threshold.find(target, [&](auto add) {
       kept.each([&](int, float score) {
         add(key_of(score), cut == 0 ? 1 : __float2int_rn(__expf(log_weight(score)) * unit));
       });
@@ -161,16 +178,28 @@ WS_DEVICE int draw(const Plan& plan, const Scores<T>& scores, float top, float o
   return block_reduce<Best>(best).position;
 }
 
+// Each warp finds what one thread of `sample` would.
+template <class T>
+__global__ void __launch_bounds__(kSpreadThreads)
+    first_pass(const __grid_constant__ Plan plan, Best::State* likeliest) {
+  constexpr int kSequenceThreads = kLikeliest * kWarpSize;
+  const int thread = static_cast<int>(thread_in_grid());
+  ptx::await_previous_grid();
+  const Scores<T> scores(plan, thread / kSequenceThreads);
+  const Best::State best =
+      warp_reduce<Best>(scores.likeliest(thread % kSequenceThreads, kSequenceThreads));
+  if (thread % kWarpSize == 0) likeliest[thread / kWarpSize] = best;
+}
+
 template <class T, bool Draws>
-__global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kThreads)
+    sample(const __grid_constant__ Plan plan, Best::State* likeliest) {
   const int64_t sequence = blockIdx.x;
   ptx::await_previous_grid();
   const int step = plan.steps[sequence];
-  const Scores<T> scores{plan, static_cast<const T*>(plan.logits) + sequence * plan.pitch,
-                         plan.seen != nullptr ? plan.seen + sequence * plan.vocabulary : nullptr,
-                         plan.rule.least_steps <= 0 || step >= plan.rule.least_steps};
-  Best::State own = Best::identity();
-  scores.each([&](int token, float score) { own = Best::push(own, score, token); });
+  const Scores<T> scores(plan, sequence);
+  const Best::State own =
+      likeliest != nullptr ? likeliest[thread_in_grid()] : scores.likeliest(threadIdx.x, kThreads);
   const Best::State best = block_reduce<Best>(own);
   int token = best.position;
   if constexpr (Draws) {
@@ -180,12 +209,20 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ Plan 
   if (threadIdx.x == 0) plan.chosen[sequence] = token;
 }
 
-Status launch(const Plan& plan, void* /*workspace*/, Stream stream) {
+Status launch(const Plan& plan, void* workspace, Stream stream) {
+  static_assert(sizeof(Best::State) == 8);
+  auto* const likeliest = plan.workspace_bytes > 0 ? static_cast<Best::State*>(workspace) : nullptr;
   return dispatch_floating(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    return launch_kernel("sampling::sample",
-                         plan.rule.temperature > 0 ? sample<T, true> : sample<T, false>,
-                         LaunchShape{plan.sequences, kThreads}.starting_early(), stream, plan);
+    if (plan.workspace_bytes > 0) {
+      const LaunchShape shape{plan.sequences * (kLikeliest * kWarpSize / kSpreadThreads),
+                              kSpreadThreads};
+      WS_RETURN_IF_FAILED(launch_kernel("sampling::first_pass", first_pass<T>,
+                                        shape.starting_early(), stream, plan, likeliest));
+    }
+    return launch_kernel(
+        "sampling::sample", plan.rule.temperature > 0 ? sample<T, true> : sample<T, false>,
+        LaunchShape{plan.sequences, kThreads}.starting_early(), stream, plan, likeliest);
   });
 }
 

@@ -14,6 +14,7 @@ enum class Variant : uint8_t { kBlock };
 inline constexpr VariantNames<Variant, 1> kVariants{{"block"}};
 
 inline constexpr int kMostEndTokens = 8;
+inline constexpr int kLikeliest = 1024;
 
 struct EndTokens {
   int tokens[kMostEndTokens] = {};
@@ -53,6 +54,7 @@ struct Plan {
   const int64_t* seed = nullptr;
   const int* steps = nullptr;
   int64_t* chosen = nullptr;
+  // Of kLikeliest tokens with their scores for each sequence, if many SMs make the first pass.
   size_t workspace_bytes = 0;
 };
 

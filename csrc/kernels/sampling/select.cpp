@@ -2,7 +2,7 @@
 
 namespace warpsmith::sampling {
 
-Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
+Selection<Plan> select(const Args& args, const DeviceFacts& facts,
                        std::optional<Variant> /*variant*/) {
   constexpr int64_t kLargest = 1 << 24;
   const TensorView& logits = args.logits;
@@ -17,6 +17,9 @@ Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
         rule.top_p >= 0 && rule.min_p <= 1)) {
     return Refusal{"an option is out of its range"};
   }
+  // One SM takes about a microsecond for each 8,000 logits, and a second kernel about two.
+  constexpr int64_t kFewestToSpread = 1 << 15;
+  const bool spreads = logits.sizes[1] >= kFewestToSpread && 4 * logits.sizes[0] <= facts.sm_count;
   return Plan{Variant::kBlock,
               logits.dtype,
               logits.data,
@@ -27,7 +30,8 @@ Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
               args.seen,
               args.seed,
               args.steps,
-              args.chosen};
+              args.chosen,
+              spreads ? static_cast<size_t>(logits.sizes[0]) * kLikeliest * 8 : 0};
 }
 
 Selection<AdvancePlan> select(const AdvanceArgs& args, const DeviceFacts& /*facts*/,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .. import _backend
 from ._patching import behind_hub
 
-_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+_CONSTANTS = {type(None), bool, int, float, str, torch.dtype}
 # What every module has, other than these, has no effect on a forward pass.
 _MEMBERS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _BOOKKEEPING = set(vars(nn.Module())) - {"training", *_MEMBERS}
@@ -77,14 +77,20 @@ def settings() -> Hashable:
 
 def fingerprint(modules: list[nn.Module], ignored: Iterable[str] = ()) -> Hashable:
     """It holds no module and no tensor. Attributes with the `ignored` names are left out."""
-    skipped = _BOOKKEEPING.union(ignored)
-    states = tuple(
-        tuple(_summary(x) for name, x in vars(module).items() if name not in skipped)
-        for module in modules
-    )
+    skipped = _BOOKKEEPING.union(ignored, ("_modules", "_parameters", "_buffers"))
+    states: list[Hashable] = []
+    # Spelled out, since every call of `generate` waits for it.
+    for module in modules:
+        state = vars(module)
+        states += type(module), *state["_modules"]
+        for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
+            states.append(None if tensor is None else _place_of(tensor))
+        for name in sorted(state.keys() - skipped):
+            value = state[name]
+            states.append(value if type(value) in _CONSTANTS else _summary(value))
     kinds = tuple(dict.fromkeys(map(type, modules)))
     configs = _summary([vars(config) for config in _configs_of(modules)])
-    return states, kinds, tuple(functions_of(kinds)), configs, settings()
+    return tuple(states), tuple(functions_of(kinds)), configs, settings()
 
 
 class Watch:

@@ -193,6 +193,13 @@ Op(
     _gate_backward,
     _VARIANTS,
 )
-
-# Specs. A gate or a slope is a number near 1 with an absolute error, which the other factors
-# multiply. That error shows in the negative tail and where a slope crosses zero.
+GATE_VALUE_BACKWARD = Op(
+    "_gate_value_backward(Tensor grad, Tensor gate, Tensor up, str activation, *,"
+    " str? variant=None) -> (Tensor, Tensor, Tensor)",
+    lambda grad, gate, up, _: [layout_like((gate, up), grad.shape, grad.dtype)] * 3,
+    lambda grad, gate, up, name: (
+        *_gate_backward(grad, gate, up, name),
+        ACTIVATIONS[name](gate) * up,
+    ),
+    _VARIANTS,
+)

@@ -197,14 +197,14 @@ Op(
     _VARIANTS,
     shown_as="linear",
 )
-Op(
+GATED_LINEAR_KEEPING = Op(
     f"_gated_linear_keeping{_GATED} -> (Tensor, Tensor)",
     _describe_gated_keeping,
     _gated_keeping,
     _VARIANTS,
     shown_as="gated_linear",
 )
-Op(
+MATMUL_BACKWARD = Op(
     "_matmul_backward(Tensor left, Tensor right, Tensor? addend, *, str? variant=None) -> Tensor",
     lambda left, right, _: _describe_matmul(left, right),
     lambda left, right, addend: left @ right if addend is None else left @ right + addend,

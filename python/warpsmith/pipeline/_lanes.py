@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._nested import map_tensors, tensors_of
 from ._lent import LentUploader, place_of
-from ._staging import Copier, is_dense, is_plain
+from ._staging import Copier, download, is_dense, is_plain
 from ._stats import Stats
 
 # A smaller result is copied out of pinned memory, which is scarce, in next to no time.
@@ -195,10 +195,11 @@ class GpuLane:
             )
             for tensor in tensors_of(job.value)
         ]
+        job.held.append(pairs)
         with self._downloading:
             begun = _mark(self._downloading)
             fetched = (
-                tensor.cpu() if target is None else target.copy_(tensor, non_blocking=True)
+                tensor.cpu() if target is None else download(target, tensor, self._downloading)
                 for target, tensor in pairs
             )
             job.value = map_tensors(lambda _: next(fetched), job.value)

@@ -37,7 +37,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 @cache
 def _library() -> ctypes.CDLL | None:
-    """With the functions of core/host_copier.h and kernels/runtime/upload.h, if it is built."""
+    """With the functions of core/host_copier.h and kernels/runtime/transfers.h, if it is built."""
     with contextlib.suppress(OSError):
         if (found := loader.find_library()) is not None:
             library = ctypes.CDLL(str(found.file))
@@ -52,9 +52,20 @@ def _library() -> ctypes.CDLL | None:
                 pointer,
                 pointer,
             )
+            library.warpsmith_download.argtypes = (pointer, pointer, size, pointer)
             library.warpsmith_close_copier.argtypes = (ctypes.c_void_p,)
             return library
     return None
+
+
+def download(target: Tensor, source: Tensor, stream: torch.cuda.Stream) -> Tensor:
+    """Queues a copy on that stream, the current one. Both tensors must be held until it ends."""
+    if (library := _library()) is None or target.stride() != source.stride() or not source.nbytes:
+        return target.copy_(source, non_blocking=True)
+    pointers = target.data_ptr(), source.data_ptr()
+    if error := library.warpsmith_download(*pointers, source.nbytes, stream.cuda_stream):
+        raise RuntimeError(f"warpsmith.Pipeline: a download failed with CUDA error {error}")
+    return target
 
 
 def _threads() -> int:

@@ -44,4 +44,9 @@ BEFORE_RESIDUALS: Passes = (
     mlp.fuse_activations,
     activation.use_kernels,
 )
-EVERYTHING: Passes = (*BEFORE_RESIDUALS, residuals.fuse_residuals, norm.fuse_sums)
+EVERYTHING: Passes = (
+    *BEFORE_RESIDUALS,
+    residuals.fuse_residuals,
+    residuals.fuse_gated_mlps,
+    norm.fuse_sums,
+)

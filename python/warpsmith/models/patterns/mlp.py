@@ -68,22 +68,25 @@ class GatedLinear(Part):
     def gives(self) -> str:
         return "gated_linear"
 
-    def __call__(
-        self, input: Tensor, first: Any, first_bias: Any, second: Any, second_bias: Any
-    ) -> Tensor:
-        is_whole = isinstance(first, Tensor) and first_bias is None and second_bias is None
-        if (half := self.gate_half) is not None:
-            if is_whole and len(first) % 2 == 0:
-                weights = first.chunk(2)
-                return GATED_LINEAR.call(
-                    input, weights[half], weights[1 - half], self.activation, None
-                )
-            halves = PLAIN(input, first, first_bias).chunk(2, -1)
-            return Gate(self.activation)(halves[half], halves[1 - half])
-        if is_whole and isinstance(second, Tensor) and first.shape == second.shape:
-            return GATED_LINEAR.call(input, first, second, self.activation, None)
-        factors = PLAIN(input, first, first_bias), PLAIN(input, second, second_bias)
-        return Gate(self.activation)(*factors)
+    def whole_weights(
+        self, first: Any, first_bias: Any, second: Any, second_bias: Any
+    ) -> tuple[Tensor, Tensor] | None:
+        """The gate's and the other factor's, if `gated_linear` takes them."""
+        if not isinstance(first, Tensor) or first_bias is not None or second_bias is not None:
+            return None
+        if (half := self.gate_half) is None:
+            is_alike = isinstance(second, Tensor) and first.shape == second.shape
+            return (first, second) if is_alike else None
+        halves = first.chunk(2)
+        return (halves[half], halves[1 - half]) if len(first) % 2 == 0 else None
+
+    def __call__(self, input: Tensor, *layers: Any) -> Tensor:
+        if weights := self.whole_weights(*layers):
+            return GATED_LINEAR.call(input, *weights, self.activation, None)
+        if (half := self.gate_half) is None:
+            return Gate(self.activation)(PLAIN(input, *layers[:2]), PLAIN(input, *layers[2:]))
+        halves = PLAIN(input, *layers[:2]).chunk(2, -1)
+        return Gate(self.activation)(halves[half], halves[1 - half])
 
 
 def _is_size(value: Any, tensor: Node, dim: int) -> bool:

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...ops import _checks
+from ...ops._gated_mlp import gated_mlp
 from ...ops.matmul import LINEAR
 from ..recording.facts import dtype_of, is_number, rank_of
 from ._nodes import Part, Rewriting, is_parameter, is_sole, operands
-from .mlp import PLAIN, is_product
+from .mlp import PLAIN, GatedLinear, is_product
 from .norm import can_add, norm_after
 
 # Scaling the weight and the bias takes a launch more than scaling the result, and saves a pass.
@@ -30,15 +31,18 @@ class LinearResidual(Part):
     def gives(self) -> str:
         return "linear with its residual"
 
-    def __call__(
-        self, input: Tensor, weight: Any, bias: Any, scale: Tensor | None, residual: Tensor
-    ) -> Tensor:
-        fits = (
+    def fits(self, input: Tensor, weight: Any, residual: Tensor) -> bool:
+        return (
             isinstance(weight, Tensor)
             and can_add(input, residual)
             and residual.shape == (*input.shape[:-1], weight.shape[0])
             and (self.may_relayout or not self.residual_first or residual.is_contiguous())
         )
+
+    def __call__(
+        self, input: Tensor, weight: Any, bias: Any, scale: Tensor | None, residual: Tensor
+    ) -> Tensor:
+        fits = self.fits(input, weight, residual)
         if fits and scale is None:
             return LINEAR.call(input, weight, bias, None, residual, None)
         if fits and scale is not None and _folds(scale, input, residual):
@@ -49,6 +53,26 @@ class LinearResidual(Part):
             return residual.addcmul(update, scale)
         update = update if scale is None else update * scale
         return residual + update if self.residual_first else update + residual
+
+
+@dataclass(frozen=True)
+class GatedMlp(Part):
+    """A gate and the linear layer after it, for training in less memory."""
+
+    gated: GatedLinear
+    added: LinearResidual | None
+
+    def gives(self) -> str:
+        return f"{self.gated.gives()}, {(self.added or PLAIN).gives()}"
+
+    def __call__(self, gating: Any, weight: Any, bias: Any, residual: Any = None) -> Tensor:
+        input, added = gating[0], self.added
+        weights = self.gated.whole_weights(*gating[1:])
+        is_whole = weights is not None and isinstance(weight, Tensor) and bias is None
+        if weights and is_whole and (added is None or added.fits(input, weight, residual)):
+            return gated_mlp(input, *weights, weight, residual, self.gated.activation)
+        hidden = self.gated(*gating)
+        return added(hidden, weight, bias, None, residual) if added else PLAIN(hidden, weight, bias)
 
 
 def _folds(scale: Tensor, input: Tensor, residual: Tensor) -> bool:
@@ -116,3 +140,17 @@ def fuse_residuals(rewriting: Rewriting, *, before_norms: bool = False) -> None:
                 total = rewriting.insert(node, part, *product.args, scale, residual)
                 rewriting.replace(node, "permute", total, _TO_CHANNELS_FIRST)
             break
+
+
+def fuse_gated_mlps(rewriting: Rewriting) -> None:
+    for node in rewriting.nodes():
+        match node:
+            case Node(target=LinearResidual() as added, args=(gate, *layer, None, residual)):
+                rest = (*layer, residual)
+            case Node(args=(gate, *rest)) if node.target == PLAIN:  # type: ignore[misc]
+                added = None  # type: ignore[assignment]
+            case _:
+                continue
+        is_gate = is_sole(gate, node) and isinstance(gate.target, GatedLinear)  # type: ignore[union-attr]
+        if is_gate and rewriting.tape.ask(torch.is_grad_enabled):
+            rewriting.replace(node, GatedMlp(gate.target, added), gate.args, *rest)  # type: ignore[union-attr, arg-type]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _REFUSED = {
     "keeps or reaches state outside the module's attributes": (
-        *("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_"),
+        *("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_"),
     ),
     "has a `try`, `with` or `match` statement": ("PUSH_EXC_INFO", "SETUP_", "MATCH_"),
 }

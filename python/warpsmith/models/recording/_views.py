@@ -97,7 +97,12 @@ class View:
     def __getattribute__(self, name: str) -> Any:
         if name.startswith("_view"):
             return object.__getattribute__(self, name)
-        return type(self._view_value) if name == "__class__" else self._view_attribute(name)
+        return self._view_attribute(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_view"):
+            raise Unrecognized(f"sets `{name}`")
+        object.__setattr__(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if type(self._view_value) is partial:
@@ -129,6 +134,8 @@ class ModuleView(View):
 
     def _view_attribute(self, name: str) -> Any:
         module, recorder, state = self._view_value, self._view_recorder, self._view_state()
+        if name == "__class__":
+            return wrap(recorder, type(module), recorder.tape.guards.constant(type(module)))
         if isinstance(inspect.getattr_static(type(module), name, None), property):
             raise Unrecognized(f"reads the property `{name}`")
         # Straight from the dictionaries, since `nn.Module.__getattr__` takes ten times as long.
@@ -168,7 +175,7 @@ def _isinstance(value: Any, kinds: Any) -> bool:
         x._view_value if is_view(x) else x for x in (kinds if type(kinds) is tuple else (kinds,))
     )
     if type(value) is not Symbol:
-        return isinstance(value, real)
+        return isinstance(value._view_value if is_view(value) else value, real)
     if (kind := value._node.meta.get("kind")) is None:
         raise Unrecognized("asks for the type of something that it has computed")
     return issubclass(kind, real)

@@ -1,4 +1,4 @@
-#include "kernels/runtime/upload.h"
+#include "kernels/runtime/transfers.h"
 
 #include <cuda_runtime_api.h>
 
@@ -31,5 +31,10 @@ int warpsmith_upload(warpsmith::HostCopier* copier, const warpsmith::HostCopy* c
   const warpsmith::HostCopy aside{tail, last.from + head_bytes, tail_bytes};
   if (!warpsmith_copy(copier, &aside, 1)) return cudaErrorMemoryAllocation;
   cudaMemcpyAsync(last.to + head_bytes, tail, tail_bytes, cudaMemcpyHostToDevice, stream);
+  return cudaGetLastError();
+}
+
+int warpsmith_download(char* to, const char* from, size_t bytes, CUstream_st* stream) noexcept {
+  cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream);
   return cudaGetLastError();
 }
