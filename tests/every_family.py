@@ -19,7 +19,7 @@ _MOST_PARAMETERS = 15_000_000
 _SIZES = {
     VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
     64: "hidden_size d_model n_embd embed_dim dim emb_dim embedding_size word_embed_proj_dim"
-    " attention_hidden_size lru_width max_position_embeddings n_positions",
+    " projection_size attention_hidden_size lru_width max_position_embeddings n_positions",
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim d_ff n_inner hidden_dim"
     " ffn_hidden_size intermediate_size_mlp shared_intermediate_size",
     16: "head_dim d_kv moe_intermediate_size shared_expert_intermediate_size kv_lora_rank"
@@ -42,12 +42,12 @@ class UnbuildableError(Exception):
     """The plain model does not work at these sizes, so there is nothing to compare."""
 
 
-def _shrunk(settings):
+def shrunk(settings):
     tiny = {}
     for name, value in settings.items():
         if isinstance(value, dict) and name.endswith("config"):
-            tiny[name] = _shrunk(value)
-        elif name == "per_layer_config":
+            tiny[name] = shrunk(value)
+        elif name in ("per_layer_config", "out_features", "out_indices"):
             continue
         elif name in _TINY and (type(value) is int or (value is None and name in _NEEDED)):
             tiny[name] = _TINY[name]
@@ -69,7 +69,7 @@ def _shrunk(settings):
 def tiny(model_type, auto=transformers.AutoModelForCausalLM, **changes):
     """Norms and biases are drawn away from their defaults, so that each shows in the result."""
     default = transformers.AutoConfig.for_model(model_type)
-    config = type(default).from_dict(_shrunk(default.to_dict()) | changes)
+    config = type(default).from_dict(shrunk(default.to_dict()) | changes)
     with torch.device("meta"):
         size = sum(x.numel() for x in auto.from_config(copy.deepcopy(config)).parameters())
     if size > _MOST_PARAMETERS:

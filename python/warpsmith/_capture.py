@@ -63,7 +63,7 @@ class HostWork(TorchDispatchMode):
     """
 
     def __init__(self, *, refuses: bool = False) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._refuses = refuses
         self.obstacle: str | None = None
         self.is_random = False

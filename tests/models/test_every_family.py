@@ -11,7 +11,16 @@ import transformers
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import warpsmith as ws
-from every_family import CAUSAL_TYPES, VOCABULARY, UnbuildableError, compared, outcomes, tiny
+from every_family import (
+    CAUSAL_TYPES,
+    VOCABULARY,
+    UnbuildableError,
+    compared,
+    outcomes,
+    own_loops_reason,
+    shrunk,
+    tiny,
+)
 from model_support import assert_same, distance
 from support import ROOT
 
@@ -40,6 +49,11 @@ def test_it_gives_the_same_results_and_runs_what_the_docs_say(model_type, any_de
     assert ran == RECORDED["ops"][model_type] if is_recorded else ran
     assert not is_recorded or (reason is None) == (RECORDED["own_loop"][model_type] is None)
     assert reason is None or model_type not in SERVED
+
+
+def test_our_loop_serves_at_least_forty_types():
+    """The test above holds this record to what runs."""
+    assert sum(reason is None for reason in RECORDED["own_loop"].values()) >= 40
 
 
 @pytest.mark.parametrize(
@@ -71,6 +85,48 @@ def test_encoders(model_type, any_device):
         "layer_norm",
         "rms_norm",
     }
+
+
+@pytest.mark.parametrize("model_type", ["clip", "siglip", "vit", "dinov2"])
+def test_vision_models(model_type, any_device):
+    plain = tiny(model_type, transformers.AutoModel).to(any_device).eval()
+    ours = ws.optimize(copy.deepcopy(plain))
+    inputs = {"pixel_values": torch.randn(2, 3, 224, 224, device=any_device)}
+    inputs |= {"input_ids": IDS.to(any_device)} if "lip" in model_type else {}
+    ran = ops_in(lambda: assert_same(ours(**inputs)[0], plain(**inputs)[0]))
+    assert ran >= {"add_layer_norm", "linear", "scaled_dot_product_attention"}
+
+
+def tiny_qwen_vl():
+    default = transformers.AutoConfig.for_model("qwen2_5_vl")
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    settings = shrunk(default.to_dict())
+    text = settings["text_config"] | {"rope_parameters": rope}
+    vision = settings["vision_config"] | {"out_hidden_size": 64}
+    marks = {"image_token_id": 127, "video_token_id": 126, "vision_start_token_id": 125}
+    auto = transformers.AutoModelForImageTextToText
+    return tiny("qwen2_5_vl", auto, text_config=text, vision_config=vision, **marks)
+
+
+def test_the_text_half_of_qwen_vl(any_device):
+    plain = tiny_qwen_vl().to(any_device)
+    ours, expected = ws.optimize(copy.deepcopy(plain), generate=False), outcomes(plain)
+    ran = ops_in(lambda: assert_same(outcomes(ours), expected))
+    assert ran >= {"add_rms_norm", "gated_linear", "scaled_dot_product_attention"}
+    assert "linear_cross_entropy" in ran and own_loops_reason(ours, expected["tokens"]) is None
+
+
+def test_qwen_vl_still_sees_a_picture(any_device):
+    plain = tiny_qwen_vl().to(any_device).eval()
+    ids = torch.tensor([[3, 125, *[127] * 4, 9, 4]], device=any_device)
+    pixels, grid = torch.randn(16, 1176, device=any_device), ids.new_tensor([[1, 4, 4]])
+    inputs = {"input_ids": ids, "pixel_values": pixels, "image_grid_thw": grid}
+    inputs["mm_token_type_ids"] = (ids == 127).int()
+    found = [
+        (model(**inputs).logits, model.generate(**inputs, max_new_tokens=4, do_sample=False))
+        for model in (ws.optimize(copy.deepcopy(plain)), plain)
+    ]
+    assert_same(*found)
 
 
 @pytest.mark.parametrize("model_type", ["t5", "bart"])

@@ -46,12 +46,11 @@ def test_logits_and_greedy_text_stay(name, any_device):
     logits, text = model(**batch).logits[shown], model.generate(**options)
     ws.optimize(model)
     torch.testing.assert_close(model(**batch).logits[shown], logits, rtol=1e-4, atol=1e-3)
-    assert torch.equal(model.generate(**options), text)
-    if name == SMOL:
-        with ws.backend("native" if any_device == "cuda" else "reference"), ws.record() as calls:
-            assert torch.equal(ws.generate(model, **options), text)
-        assert "_advance" in {call.op for call in calls}
-        assert "Paris" in tokenizer.decode(text[0])
+    assert torch.equal(type(model).generate(model, **options), text)
+    with ws.backend("auto" if any_device == "cuda" else "reference"), ws.record() as calls:
+        assert torch.equal(model.generate(**options), text)
+    assert "_advance" in {call.op for call in calls}
+    assert name != SMOL or "Paris" in tokenizer.decode(text[0])
 
 
 def before_and_after(model, job):

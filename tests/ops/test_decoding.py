@@ -1,5 +1,6 @@
 """The private ops of generate's step."""
 
+import itertools
 import math
 
 import pytest
@@ -20,9 +21,28 @@ from warpsmith.ops.decoding import (
     Weights,
 )
 from warpsmith.ops.elementwise import ACTIVATIONS
+from warpsmith.specs.decoding import SPECS
+from warpsmith.testing import check_sample
 
 each_format = pytest.mark.parametrize("bits", [16, 8, 4])
 each_size = pytest.mark.parametrize(("rows", "depth"), [(1, 2048), (2, 8200), (3, 72), (11, 4104)])
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
+def test_the_samples_of_the_specs(spec, device):
+    for sample, dtype in itertools.product(spec.samples, spec.dtypes):
+        check_sample(spec, sample, dtype, device)
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
+def test_a_spec_catches_a_wrong_result(spec, monkeypatch):
+    def faulty(*arguments):
+        return right(arguments[0].roll(1), *arguments[1:])
+
+    right = spec.op.call
+    monkeypatch.setattr(spec.op, "call", faulty)
+    with pytest.raises(AssertionError, match="is wrong"):
+        check_sample(spec, spec.samples[-1], torch.bfloat16, "cpu")
 
 
 class Layer:

@@ -9,7 +9,7 @@ from .._backend import backend
 from .._native.status import status
 from ..bench.report import Table
 from ..errors import UnsupportedError
-from ..specs import FAMILIES, SPECS
+from ..specs import FAMILIES, SPECS, decoding
 from ..specs.spec import Spec
 from ..testing.harness import check_sample
 from .output import print_json, print_table, with_progress
@@ -25,16 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _specs_named(names: list[str]) -> list[Spec]:
     known = {name: [spec] for name, spec in SPECS.items()}
     known |= {name: list(family.specs) for name, family in FAMILIES.items()}
+    known["decoding"] = decoding.SPECS
     for name in names:
         if name not in known:
             raise ValueError(f"{name!r} is no op or family; wanted one of {', '.join(known)}")
-    return list({spec.name: spec for name in names or FAMILIES for spec in known[name]}.values())
+    names = names or [*FAMILIES, "decoding"]
+    return list({spec.name: spec for name in names for spec in known[name]}.values())
 
 
 def _verify(spec: Spec, variant: str | None, device: str) -> dict[str, Any]:
     """A forced variant skips what it does not fit. The op's own choice must take everything."""
     checked, worst, failures = 0, 0.0, []
-    layouts = ("contiguous",) if variant else ("contiguous", "sliced")
+    layouts = ("contiguous",) if variant else spec.layouts
     typed = [(sample, dtype) for sample in spec.samples for dtype in spec.dtypes_of(sample)]
     for (sample, dtype), layout in itertools.product(typed, layouts):
         try:

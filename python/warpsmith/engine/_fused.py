@@ -84,7 +84,7 @@ class GatedProjection(_Fused):
         weights = _weights_of(layers if half is None else layers[:2])
         if weights is not None and half is not None:
             halves = (x and x[0].chunk(2)[:: -1 if half else 1] for x in weights[:3])
-            weights = Weights(*halves, *weights[3:])  # type: ignore[arg-type]
+            weights = Weights._make((*halves, *weights[3:]))
         output = _project(input, weights, Epilogue(self.gated.activation, gated=True))
         return self.gated(plain(input), *layers) if output is None else output
 

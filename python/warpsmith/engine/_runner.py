@@ -46,7 +46,8 @@ def _looked_up(self: nn.Module, x: Tensor, position_ids: Tensor, *args: Any, **k
 def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
     if is_rotary(module):
         return _looked_up
-    return _forward if type(module) in _LAYERS or is_recordable(type(module)) else None
+    kind: Any = type(module)
+    return _forward if kind in _LAYERS or is_recordable(kind) else None
 
 
 class Runner:

@@ -50,7 +50,7 @@ def _place_of(tensor: Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _summary(value: Any) -> Hashable:
+def _summary(value: Any) -> Any:
     if type(value) in _CONSTANTS or inspect.isfunction(value):
         return value
     if isinstance(value, Tensor):
@@ -78,7 +78,7 @@ def settings() -> Hashable:
 def fingerprint(modules: list[nn.Module], ignored: Iterable[str] = ()) -> Hashable:
     """It holds no module and no tensor. Attributes with the `ignored` names are left out."""
     skipped = _BOOKKEEPING.union(ignored, ("_modules", "_parameters", "_buffers"))
-    states: list[Hashable] = []
+    states: list[Any] = []
     # Spelled out, since every call of `generate` waits for it.
     for module in modules:
         state = vars(module)

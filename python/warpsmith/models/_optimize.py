@@ -75,8 +75,9 @@ def _with_graphs(kind: Any, inner: Callable[..., Any] | None) -> Callable[..., A
 
 def forward_for(module: nn.Module, *, with_graphs: bool) -> Callable[..., Any] | None:
     """From its type alone."""
-    forward = (rule := rule_for(module)) and rule.forward
-    return _with_graphs(type(module), forward) if with_graphs else forward
+    forward = rule.forward if (rule := rule_for(module)) else None
+    kind: Any = type(module)
+    return _with_graphs(kind, forward) if with_graphs else forward
 
 
 def _install(module: nn.Module) -> None:

@@ -45,13 +45,8 @@ def _library() -> ctypes.CDLL | None:
             library.warpsmith_copy.restype = ctypes.c_bool
             library.warpsmith_copy.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
             pointer, size = ctypes.c_void_p, ctypes.c_size_t
-            library.warpsmith_upload.argtypes = (
-                *[pointer, pointer, size],
-                pointer,
-                size,
-                pointer,
-                pointer,
-            )
+            copies, tail = (pointer, size), (pointer, size)
+            library.warpsmith_upload.argtypes = (pointer, *copies, *tail, pointer, pointer)
             library.warpsmith_download.argtypes = (pointer, pointer, size, pointer)
             library.warpsmith_close_copier.argtypes = (ctypes.c_void_p,)
             return library

@@ -99,6 +99,8 @@ class Spec:
     row_dim: Callable[[Mapping[str, Any]], int | None] = lambda _: -1
     differentiable: bool = True
     dtypes: Sequence[torch.dtype] = FLOAT_DTYPES
+    # Of testing.layouts.LAYOUTS, those that `verify` tries.
+    layouts: Sequence[str] = ("contiguous", "sliced")
     # Variants whose bits may differ from run to run. `auto` never picks them.
     unrepeatable: frozenset[str] = frozenset()
     # Its gradients are repeatable only under `torch.use_deterministic_algorithms`.

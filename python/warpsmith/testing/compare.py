@@ -49,7 +49,7 @@ def assert_right(
         )
         share = share.nan_to_num(torch.inf, torch.inf).masked_fill(same & ~rounded.isfinite(), 0)
     else:
-        share = torch.where(actual == oracle, 0.0, (actual.double() - oracle).abs() / atol)
+        share = torch.where(actual == oracle, 0.0, (actual.double() - oracle.double()).abs() / atol)
         share = share.nan_to_num(torch.inf, torch.inf)
 
     worst = share.max().item()

@@ -1,6 +1,7 @@
 """Checks one call of an op against its spec."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -112,7 +113,8 @@ def check_tensors(
 
     peers = _results(spec, spec.reference(sample), inputs, grads)
     # The oracle stays in float64, whatever dtype the sample asks for.
-    exact = Sample(*sample.shapes, **{k: v for k, v in sample.options.items() if k != "dtype"})
+    exact = copy.copy(sample)
+    exact.options = {k: v for k, v in sample.options.items() if k != "dtype"}
     wide_inputs = [_widened(tensor) for tensor in inputs]
     wide_grads = [grad.double() for grad in grads]
     oracles = _results(spec, spec.reference(exact), wide_inputs, wide_grads)

@@ -13,7 +13,7 @@ from ._logits import Head, Recipe, read, reading
 
 # A compiler cannot make a class either.
 _READING = {
-    kind: reading(kind)
+    kind: reading(kind)  # type: ignore[arg-type]
     for name, kind in inspect.getmembers(modeling_outputs, inspect.isclass)
     if "LMOutput" in name
 }

@@ -3,7 +3,7 @@
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -147,7 +147,7 @@ def _unscaled(value: Any) -> tuple[Any, float]:
     match value:
         case Node(target=operator.truediv, args=(rest, divisor)) if _is_number(divisor):
             inner, scale = _unscaled(rest)
-            return inner, scale / divisor  # type: ignore[operator]
+            return inner, scale / cast(float, divisor)
     return value, 1.0
 
 
@@ -246,8 +246,8 @@ def fuse_formulas(rewriting: Rewriting) -> None:
             continue
         weights, (value, repeats) = uncast(node.args[0]), _unrepeated(node.args[1])
         match weights:
-            case Node(target=torch.softmax, args=(Node() as logits, dim, None)):
-                logits, sinks = logits if is_last_dim(dim, logits) else None, None
+            case Node(target=torch.softmax, args=(Node() as input, dim, None)):
+                logits, sinks = input if is_last_dim(dim, input) else None, None
             case _:
                 logits, sinks = _with_sinks(weights) or (None, None)
         if not (found := _scores(logits)) or not _is_only_for(weights, node):

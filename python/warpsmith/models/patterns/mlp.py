@@ -125,8 +125,8 @@ def _halved_product(gate: Any, up: Any, root: Node) -> tuple[Node, int] | None:
     match gate, up:
         case (
             Node(target=operator.getitem, args=(Node(target="chunk") as halves, 0 | 1 as half)),
-            Node(target=operator.getitem, args=(others, other_half)),
-        ) if others is halves and other_half == 1 - half and len(halves.users) == 2:
+            Node(target=operator.getitem, args=(others, 0 | 1 as other_half)),
+        ) if others is halves and other_half != half and len(halves.users) == 2:
             product, count, dim = halves.args
             is_halved = count == 2 and is_last_dim(dim, product)  # type: ignore[arg-type]
             if (

@@ -225,7 +225,7 @@ def _match_call(rewriting: Rewriting, root: Node) -> tuple[Norm, Any, Any, Any] 
 
 def _is_width(size: Any) -> bool:
     """Whether it is some tensor's last size. If that is not the input's, PyTorch would refuse."""
-    return isinstance(size, Node) and name_of(size) == "size" and size.args[1] == -1
+    return isinstance(size, Node) and name_of(size) == "size" and size.args[1:] == (-1,)
 
 
 def fuse_norms(rewriting: Rewriting) -> None:

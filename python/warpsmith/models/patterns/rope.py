@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
@@ -78,7 +79,7 @@ class _Rotation(NamedTuple):
 def _slice_of(value: Any) -> tuple[Any, Any] | None:
     """x and the slice, if the value is `x[..., slice]`."""
     match value:
-        case Node(target=operator.getitem, args=(input, (first, slice() as part))) if first is ...:
+        case Node(target=operator.getitem, args=(input, (EllipsisType(), slice() as part))):
             return input, (part.start or None, part.stop, part.step)
     return None
 

@@ -120,7 +120,7 @@ class Recorder:
         return self._closed(node)
 
     def _attribute(self, owner: Symbol, name: str) -> Any:
-        kind = owner._node.meta.get("kind")
+        kind: Any = owner._node.meta.get("kind")
         if handler := METHOD_HANDLERS.get((kind, name)):
             return lambda *args, **kwargs: handler(self, owner, *args, **kwargs)
         raise Unrecognized(f"reads `{name}` from an argument, or from code that is not recorded")
@@ -167,13 +167,13 @@ class Recorder:
         )
 
     def call(self, view: View, args: Any, kwargs: Any) -> Any:
-        function = view._view_value
+        function: Any = view._view_value
         name = getattr(function, "__name__", type(function).__name__)
         if not (inspect.isroutine(function) or function is torch.finfo):
             raise Unrecognized(f"calls `{name}`")
         if handler := HANDLERS.get(function):
             return handler(self, *args, **kwargs)
-        if getattr(math, name, None) is function:
+        if function is vars(math).get(name, ...):
             return function(*args, **kwargs)
         package = _package_of(function)
         if package == "torch" and self._is_operation(function, args, kwargs):
@@ -240,6 +240,7 @@ HANDLERS[inspect.signature] = lambda _, method: method.__signature__
 HANDLERS[torch.finfo] = lambda _, dtype: torch.finfo(dtype)
 for _question in (
     *(torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_autocast_dtype),
-    *(torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling),
+    *(torch.jit.is_scripting, torch.jit.is_tracing),  # type: ignore[attr-defined]
+    torch.compiler.is_compiling,
 ):
     evaluated(_question)

@@ -176,7 +176,8 @@ class Tape:
         except Exception:
             self._epoch = epoch
             while len(self._rebound) > rebound:
-                symbol, symbol._node = self._rebound.pop()
+                symbol, node = self._rebound.pop()
+                symbol._node = node
             for node in reversed(self.graph.nodes):
                 if node not in before and node.op != "placeholder":
                     self.graph.erase_node(node)

@@ -4,7 +4,7 @@ Sizes are never known, so one recording serves every batch. None means "not know
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -69,7 +69,8 @@ def rank_after(node: Node) -> int | None:
     if name == "getitem":
         return _rank_of_item(rank, *args)  # type: ignore[arg-type]
     if name == "flatten":
-        return rank - (args[2] % rank - args[1] % rank) if rank else 1  # type: ignore[operator]
+        first, last = cast(tuple[int, int], args[1:3])
+        return rank - (last % rank - first % rank) if rank else 1
     return rank + (name == "unsqueeze") - (name == "unbind")
 
 

@@ -127,8 +127,10 @@ def _attention(
 
 
 def scaled_dot_product_attention(*arguments: Any) -> Tensor:
-    *first, scale, grouped = arguments
-    return F.scaled_dot_product_attention(*first, scale=scale, enable_gqa=grouped)
+    query, key, value, mask, dropout, is_causal, scale, grouped = arguments
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=grouped
+    )
 
 
 def _binary(target: Any) -> Form:
