@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import copy
 import gc
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -334,10 +335,15 @@ def run_case(bench: Bench, case: str) -> Row:
 
 
 def run_together(bench: Bench, cases: list[str]) -> list[Row]:
+    """Training goes first and alone: it holds its activations while its backward pass compiles."""
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
-        bench.turns = Turns(manager, len(cases))
-        return list(pool.map(partial(run_case, bench), cases))
+    rows: list[Row] = []
+    for _, group in itertools.groupby(cases, key=lambda case: "training" in case):
+        wave = list(group)
+        with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
+            bench.turns = Turns(manager, len(wave))
+            rows += pool.map(partial(run_case, bench), wave)
+    return rows
 
 
 def passes(row: Row) -> bool:

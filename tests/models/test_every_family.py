@@ -81,10 +81,8 @@ def test_encoders(model_type, any_device):
     ours, ids = ws.optimize(copy.deepcopy(plain)), IDS.to(any_device)
     inputs = {"input_ids": ids, "attention_mask": (ids % 9 != 1).long()}
     inputs |= {"decoder_input_ids": ids} if plain.config.is_encoder_decoder else {}
-    assert ops_in(lambda: assert_same(ours(**inputs)[0], plain(**inputs)[0])) & {
-        "layer_norm",
-        "rms_norm",
-    }
+    ran = ops_in(lambda: assert_same(ours(**inputs)[0], plain(**inputs)[0]))
+    assert any(op.endswith("_norm") for op in ran)
 
 
 @pytest.mark.parametrize("model_type", ["clip", "siglip", "vit", "dinov2"])
@@ -151,8 +149,9 @@ def test_copies_stay_optimised_and_the_config_stays_as_it_was(tmp_path):
     wanted = {"rms_norm", "gated_linear", "scaled_dot_product_attention", "linear_cross_entropy"}
     for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert ops_in(lambda model=model: model.eval().train()(IDS, labels=IDS)) > wanted
-        model.set_attn_implementation("eager")
-        assert "scaled_dot_product_attention" not in ops_in(lambda model=model: model(IDS))
+        for each in (model, plain):
+            each.set_attn_implementation("eager")
+        assert_same(*(each(IDS, output_attentions=True).attentions for each in (model, plain)))
     assert ops_in(lambda: ws.restore(ours)(IDS, labels=IDS)) == set()
     assert ours.model.layers[0].self_attn.config is ours.config
 

@@ -1,6 +1,7 @@
 """Times the kinds of host memory, and Pipeline against loops written by hand."""
 
 import collections
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -79,9 +80,10 @@ class _Ring:
     """Three streams and fixed slots. Unlike Pipeline's, a result lasts only until the next."""
 
     def __init__(self, model: Tensor) -> None:
+        like = partial(torch.empty_like, model)
         self._streams = [torch.cuda.Stream() for _ in range(3)]
         self._slots = [
-            (model.clone().pin_memory(), model.cuda(), model.clone().pin_memory())
+            (like(pin_memory=not model.is_pinned()), like(device="cuda"), like(pin_memory=True))
             for _ in range(_DEPTH + 1)
         ]
 
@@ -119,9 +121,37 @@ def _race(loops: Mapping[str, Loop], batches: Sequence[Tensor]) -> dict[str, flo
     return {name: round(1e3 * statistics.median(times), 1) for name, times in samples.items()}
 
 
+def _first_run(make: Callable[[], Loop], batches: Sequence[Tensor]) -> float:
+    """Milliseconds from nothing. Pinning the buffers takes longer than all the copies do."""
+
+    def once() -> float:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()  # type: ignore[attr-defined]
+        return _seconds(lambda: collections.deque(make()(batches), 0))
+
+    return round(1e3 * statistics.median(once() for _ in range(_ROUNDS)), 1)
+
+
+def _row(kind: str, times: dict[str, float], bar: float) -> Row:
+    case = f"{_BATCHES} batches of {_BATCH_BYTES >> 20} MiB, {kind}"
+    ratio = round(min(times["ring"], times["plain"]) / times[OURS], 3)
+    return {"case": case, "milliseconds": times, "ratio": ratio, "bar": bar}
+
+
 def _pipelines() -> Iterator[Row]:
-    distinct = [torch.randn(_BATCH_BYTES // 4) for _ in range(8)]
-    pipeline, ring = Pipeline(_compute), _Ring(distinct[0])
+    pageable = [torch.randn(_BATCH_BYTES // 4) for _ in range(8)]
+    repeats = _BATCHES // len(pageable)
+    pageable, pinned = pageable * repeats, [batch.pin_memory() for batch in pageable] * repeats
+    makers: dict[str, Callable[[], Loop]] = {
+        OURS: partial(Pipeline, _compute),
+        "ring": partial(_Ring, pinned[0]),
+        "plain": lambda: _plain_loop,
+    }
+    times = {name: _first_run(make, pinned) for name, make in makers.items()}
+    yield _row("pinned, the first run with its set-up", times, 0.95)
+
+    pipeline = Pipeline(_compute)
 
     def from_generator(batches: Sequence[Tensor]) -> Iterable[Tensor]:
         """Which might overwrite each batch, so that Pipeline must wait for its upload."""
@@ -129,12 +159,9 @@ def _pipelines() -> Iterator[Row]:
 
     for kind, bar in _BARS.items():
         ours: Loop = from_generator if "generator" in kind else pipeline
-        loops: dict[str, Loop] = {OURS: ours, "ring": ring, "plain": _plain_loop}
-        batches = [batch.pin_memory() if "pinned" in kind else batch for batch in distinct]
-        times = _race(loops, batches * (_BATCHES // len(batches)))
-        case = f"{_BATCHES} batches of {_BATCH_BYTES >> 20} MiB, {kind}"
-        ratio = round(min(times["ring"], times["plain"]) / times[OURS], 3)
-        yield {"case": case, "milliseconds": times, "ratio": ratio, "bar": bar}
+        batches = pinned if "pinned" in kind else pageable
+        loops: dict[str, Loop] = {OURS: ours, "ring": _Ring(batches[0]), "plain": _plain_loop}
+        yield _row(kind, _race(loops, batches), bar)
 
 
 def run() -> dict[str, Any]:
@@ -156,11 +183,10 @@ def tables(results: Mapping[str, Any]) -> list[Table]:
             row["case"],
             *(f"{ms:,.1f}" for ms in row["milliseconds"].values()),
             f"{row['ratio']:.2f}",
-            str(row["bar"]),
         ]
         for row in results["pipelines"]
     ]
-    header = ["Up, computed and down", "Pipeline, ms", "Ring by hand", "Plain loop", "Ratio", "Bar"]
+    header = ["Up, computed and down", "Pipeline, ms", "Ring by hand", "Plain loop", "Ratio"]
     return [
         Table(f"Copies on an {results['gpu']}", [f"{_COPY_BYTES >> 20} MiB", "GB/s"], copies),
         Table("Serial and overlapped", header, loops),
