@@ -58,6 +58,11 @@ def lint() -> bool:
     )
 
 
+def docs() -> bool:
+    """the docs as a site, in build/site"""
+    return _python("mkdocs", "build")
+
+
 def build() -> bool:
     """compiling every kernel and the binding, unless built (10 minutes an architecture)"""
     try:
@@ -143,5 +148,5 @@ def pytest() -> bool:
 
 
 STEPS: dict[str, Callable[[], bool]] = {
-    step.__name__: step for step in (lint, build, cpp, tidy, pytest)
+    step.__name__: step for step in (lint, docs, build, cpp, tidy, pytest)
 }

@@ -93,11 +93,11 @@ def machines() -> str:
     )
 
 
-def peers(section: str, *families: str) -> str:
+def peers(*families: str) -> str:
     """Families with the same columns share a table."""
     lines: dict[tuple[str, ...], list[Sequence[str]]] = {}
     for name in families:
-        for table in report.peer_tables("", _rows(name, section), *_ceilings(name)):
+        for table in report.peer_tables("", _rows(name, "cases"), *_ceilings(name)):
             lines.setdefault(tuple(table.header), []).extend(table.lines)
     return "\n".join(_markdown(*table) for table in lines.items())
 
@@ -145,7 +145,7 @@ def ops() -> str:
             for parameter in signature.parameters.values()
             if parameter.name != "variant"
         ]
-        summary = " ".join((inspect.getdoc(spec.function) or "").split())
+        summary = " ".join((inspect.getdoc(spec.function) or "").partition("\n\n")[0].split())
         prefix = "image." if spec in FAMILIES["image"].specs else ""
         lines.append([f"`{prefix}{spec.name}{inspect.Signature(shown)}`", summary])
     return _markdown(["Op", "Meaning"], lines)
@@ -159,15 +159,16 @@ def variants(family: str) -> str:
 def workbench(name: str, *cases: str) -> str:
     """Of the rows whose case begins with one of `cases`, if any are given."""
     results = _results(name)
-    lines = [
-        [row["case"], f"{row['seconds']:.2f} s", f"{row['most']:.1f} s"]
-        if "seconds" in row
-        else [row["case"], f"{row['ratio']:.2f} of `torch.compile`'s speed", str(row["bar"])]
-        for row in results["rows"]
-        if row["case"].startswith(cases or "")
-    ]
+
+    def measured(row: Row) -> str:
+        if "seconds" not in row:
+            return f"{row['ratio']:.2f} of `torch.compile`'s speed"
+        peer = f", against {row['most']:.0f} s for PyTorch's" * ("first build" in row["case"])
+        return f"{row['seconds']:.2f} s{peer}"
+
+    rows = [row for row in results["rows"] if row["case"].startswith(cases or "")]
     machine = f"On an {results['gpu']}" if results["gpu"] else "On two cores, with no GPU"
-    return _markdown([machine, "Measured", "Bar"], lines)
+    return _markdown([machine, "Measured"], [[row["case"], measured(row)] for row in rows])
 
 
 def transfers() -> str:
@@ -176,32 +177,36 @@ def transfers() -> str:
     return f"On an {results['gpu']}, with {results['host_threads']} cores:\n\n" + "\n".join(tables)
 
 
-def models(form: str) -> str:
-    """In "brief" for the README, or in "full"."""
+def _model_line(row: Row) -> list[str]:
+    if "tokens_per_second" in row:
+        cells = {who: f"{rate:,} tokens/s" for who, rate in row["tokens_per_second"].items()}
+    else:
+        cells = {who: f"{ms:.{1 + (ms < 2)}f} ms" for who, ms in row["milliseconds"].items()}
+    for who in cells if "most_gigabytes" in row else ():
+        cells[who] += f", {row['peak_gigabytes'][who]:.1f} GB"
+    ratio = f"{row['ratio']:.2f}×" * (len(cells) > 1) + " our bfloat16" * ("bfloat16" in cells)
+    return [row["case"], *(cells.get(who, "") for who in (OURS, "eager", "compile")), ratio]
+
+
+def models(*cases: str) -> str:
+    """Each of `cases` is the start of a case's name, with commas for its spaces. None means all."""
     results = _results("models")
-    lines = []
-    for row in results["rows"]:
-        if form == "brief" and "batch 1" in row["case"]:
-            continue
-        if "tokens_per_second" in row:
-            cells = {who: f"{rate:,} tokens/s" for who, rate in row["tokens_per_second"].items()}
-        else:
-            cells = {who: f"{time:.1f} ms" for who, time in row["milliseconds"].items()}
-        for who in cells if "most_gigabytes" in row else ():
-            cells[who] += f", {row['peak_gigabytes'][who]:.1f} GB"
-        ratio = f"{row['ratio']:.2f}×" if "ratio" in row else ""
-        ratio += " our bfloat16" * ("bfloat16" in cells)
-        times = [cells.get(who, "") for who in (OURS, "eager", "compile")]
-        lines.append([row["case"], *times, ratio, *[str(row["bar"])] * (form == "full")])
-    header = [f"On an {results['gpu'].split()[1]}", "warpsmith", "Eager", "`torch.compile`"]
-    header += ["Speed-up", *["Bar"] * (form == "full")]
-    notes = [results["method"]] + [
-        f"The GPU can read the decoder's weights {limit:,} times a second, and decoding reaches"
-        f" {row['tokens_per_second'][OURS] / limit:.0%} of that."
-        for row in results["rows"]
-        if (limit := row.get("reads_per_second"))
+    rows = [
+        next(row for row in results["rows"] if row["case"].startswith(case.replace(",", " ")))
+        for case in cases
     ]
-    return _markdown(header, lines) + f"\n{' '.join(notes)}\n" * (form == "full")
+    header = [f"On an {results['gpu'].split()[1]}", "warpsmith", "Eager", "`torch.compile`"]
+    table = _markdown([*header, "Speed-up"], [_model_line(row) for row in rows or results["rows"]])
+    return table if cases else f"{table}\n{results['method']}\n"
+
+
+def decoding_limits() -> str:
+    lines = [
+        [row["case"], f"{row['reads_per_second']:,} tokens/s", f"{row['share']:.0%}"]
+        for row in _results("models")["rows"]
+        if "share" in row
+    ]
+    return _markdown(["Case", "Weight-reading limit", "Our share of it"], lines)
 
 
 def perplexity() -> str:
@@ -240,16 +245,17 @@ def families() -> str:
     for name, ran in results["ops"].items():
         served = ", ".join(part for part, ops in parts.items() if ops.intersection(ran or ()))
         label = "Not tested" if ran is None else served.capitalize().replace("mlp", "MLP")
-        groups.setdefault(label or "Linear layers alone", []).append(name)
+        shown = f"**{name}**" if results["own_loop"].get(name, "") is None else name
+        groups.setdefault(label or "Linear layers alone", []).append(shown)
     order = sorted(groups, key=lambda label: (label == "Not tested", -label.count(","), label))
     table = _markdown(["Ours", "Model types"], [[x, ", ".join(groups[x])] for x in order])
     return f"On transformers {results['transformers']}:\n\n{table}"
 
 
 _OF_OPS = (machines, peers, headline, ladder, ops, variants)
+_OF_MODELS = (models, decoding_limits, perplexity, cpu_quantized, families)
 _TABLES: dict[str, Callable[..., str]] = {
-    table.__name__: table
-    for table in (*_OF_OPS, workbench, transfers, models, perplexity, cpu_quantized, families)
+    table.__name__: table for table in (*_OF_OPS, *_OF_MODELS, workbench, transfers)
 }
 
 

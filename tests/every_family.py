@@ -9,6 +9,7 @@ import warnings
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import warpsmith as ws
@@ -124,10 +125,13 @@ def compared(model_type, device="cpu"):
         try:
             plain = tiny(model_type).to(device)
             ours = copy.deepcopy(plain)
-            expected = outcomes(plain)
+            # For a padded query whose mask is all `finfo.min`, PyTorch's kernels disagree with
+            # each other. Ours follow its plain formula.
+            with sdpa_kernel(SDPBackend.MATH):
+                expected = outcomes(plain)
         except Exception as error:
             raise UnbuildableError(f"{type(error).__name__}: {error}"[:80]) from None
-        with ws.record() as calls:
+        with ws.record() as calls, sdpa_kernel(SDPBackend.MATH):
             found = outcomes(ws.optimize(ours, generate=False))
         reason = own_loops_reason(ours, expected["tokens"])
     assert list(found) == list(expected)

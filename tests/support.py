@@ -149,8 +149,8 @@ def run(*command, code=0, cwd=None, **env):
     return finished
 
 
-def readme_examples():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+def examples_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 def run_python(source, **options):

@@ -102,7 +102,10 @@ def host_empty(
 def host_empty(
     shape: int | Sequence[int], dtype: torch.dtype, kind: Literal["pinned", "managed"] = "pinned"
 ) -> Tensor | Managed:
-    """A pinned tensor, or managed memory with a `cpu` and a `gpu` view. With no GPU, ordinary."""
+    """Allocates a tensor in pinned memory, or managed memory with a `cpu` and a `gpu` view.
+
+    With no GPU, both kinds are ordinary memory.
+    """
     if kind not in ("pinned", "managed"):
         raise ValueError(f"warpsmith.host_empty: `kind` is {kind!r}; wanted 'pinned' or 'managed'")
     if not isinstance(dtype, torch.dtype):

@@ -92,7 +92,9 @@ def test_vision_models(model_type, any_device):
     inputs = {"pixel_values": torch.randn(2, 3, 224, 224, device=any_device)}
     inputs |= {"input_ids": IDS.to(any_device)} if "lip" in model_type else {}
     ran = ops_in(lambda: assert_same(ours(**inputs)[0], plain(**inputs)[0]))
-    assert ran >= {"add_layer_norm", "linear", "scaled_dot_product_attention"}
+    assert ran >= {"add_layer_norm", "linear"}
+    # On a GPU, float32 attention of this size goes straight to PyTorch.
+    assert any_device == "cuda" or "scaled_dot_product_attention" in ran
 
 
 def tiny_qwen_vl():

@@ -16,7 +16,7 @@ from sklearn.datasets import load_sample_image
 
 import warpsmith as ws
 from model_support import distance
-from support import ROOT, readme_examples, run, run_python
+from support import ROOT, examples_in, run, run_python
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n    if n < 2:\n        return"]
@@ -141,8 +141,21 @@ def test_gpt2_survives_the_default_quantisation(any_device):
 
 def test_the_readmes_example():
     load(SMOL)
-    printed = run_python(readme_examples()[0]).stdout
+    printed = run_python(examples_in("README.md")[0]).stdout
     assert "LlamaAttention" in printed and "Paris" in printed
+
+
+@pytest.mark.parametrize(
+    ("page", "result"), [("models", "model"), ("generation", "tokens"), ("quantization", "model")]
+)
+def test_the_example_that_opens_a_page(page, result, tmp_path, monkeypatch):
+    load(SMOL)
+    monkeypatch.chdir(tmp_path)
+    exec(examples_in(f"docs/{page}.md")[0], names := {})
+    if result == "model":
+        assert ws.explain(names["model"]).replaced
+    else:
+        assert names["tokens"].shape[1] > names["prompt"]["input_ids"].shape[1]
 
 
 def test_the_chat_example():

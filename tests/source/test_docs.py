@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from support import ROOT, readme_examples, run, run_python
+import warpsmith as ws
+from support import ROOT, examples_in, run, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -26,7 +27,28 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_readmes_example_of_ops_runs(any_device):
-    example = readme_examples()[1]
+    example = examples_in("README.md")[1]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if any_device == "cpu" else {}
     printed = run_python(example, **hidden).stdout
     assert ("fallback" if any_device == "cpu" else "the kernel 'shared'") in printed
+
+
+@pytest.mark.parametrize(
+    ("page", "op"),
+    [
+        ("usage", "linear"),
+        ("training", "linear_cross_entropy"),
+        ("attention", "scaled_dot_product_attention"),
+        ("images", "preprocess"),
+        ("workbench", "swiglu"),
+    ],
+)
+def test_the_example_that_opens_a_page_runs_its_op(page, op):
+    with ws.record() as calls:
+        exec(examples_in(f"docs/{page}.md")[0], {})
+    assert any(op in call.op for call in calls)
+
+
+def test_the_example_of_a_pipeline_runs():
+    exec(examples_in("docs/streaming.md")[0], names := {})
+    assert names["pipe"].stats().items == 20

@@ -38,14 +38,17 @@ struct OperandPair {
   }
 };
 
-template <class Engine, int Threads, int Rows, int Columns, bool RowsAreKeys>
+template <class Engine, int Threads, int Rows, int Columns, int Stages, bool RowsAreKeys>
 __global__ void __launch_bounds__(Threads, 1)
     backward(const __grid_constant__ GradientProblem problem) {
   if constexpr (kIsBuilt<Engine>) {
     using T = typename Engine::Element;
     constexpr int kShare = Engine::kWidth / kParts<Engine, RowsAreKeys>;
     const OperandPair<Engine, Rows, Threads, RowsAreKeys> own{dynamic_shared<T>()};
-    const OperandPair<Engine, Columns, Threads, !RowsAreKeys> other{own.second() + own.kElements};
+    using Others = OperandPair<Engine, Columns, Threads, !RowsAreKeys>;
+    const auto others_in = [&](int stage) {
+      return Others{own.second() + own.kElements + stage * 2 * Others::kElements};
+    };
     ptx::await_previous_grid();
     const Schedule& schedule = RowsAreKeys ? problem.by_keys : problem.by_queries;
     const Job job = schedule.job(problem, blockIdx.x / kParts<Engine, RowsAreKeys>);
@@ -64,11 +67,21 @@ __global__ void __launch_bounds__(Threads, 1)
     const int heads = RowsAreKeys ? problem.group : 1;
     for (int head = job.head * heads; head < (job.head + 1) * heads; ++head) {
       TileWalk<Rows, Columns, RowsAreKeys, /*Masked=*/true> walk(problem, job, head);
-      while (const Tile tile = walk.next()) {
-        __syncthreads();
-        other.fetch(problem, job, RowsAreKeys ? head : head / problem.group, tile.column);
+      const auto fetch = [&](Tile tile, int stage) {
+        const int source = RowsAreKeys ? head : head / problem.group;
+        if (tile) others_in(stage).fetch(problem, job, source, tile.column);
+      };
+      Tile next = walk.next();
+      __syncthreads();
+      fetch(next, 0);
+      for (int stage = 0; next; stage = (stage + 1) % Stages) {
+        const Tile tile = next;
+        const Others other = others_in(stage);
+        next = walk.next();
+        // Past the barrier this tile is whole, and no warp still reads the one before.
         ptx::wait_for_copies();
         __syncthreads();
+        if constexpr (Stages == 2) fetch(next, 1 - stage);
 
         const QueryTerms<RowsAreKeys> terms{
             problem.terms_of(job, head, RowsAreKeys ? tile.column : row), Rows};
@@ -92,6 +105,10 @@ __global__ void __launch_bounds__(Threads, 1)
         if constexpr (!RowsAreKeys)
           add_to_mask_gradient<false>(problem, gradients[0], job.sample, head, row, tile.column);
         Engine::accumulate(of_first, gradients, other.first + first_column);
+        if constexpr (Stages == 1) {
+          __syncthreads();
+          fetch(next, 0);
+        }
       }
     }
     ptx::wait_for_copies();
@@ -112,9 +129,10 @@ Status launch_side(const char* name, const GradientProblem& problem, Stream stre
   const int jobs = RowsAreKeys ? problem.by_keys.jobs : problem.by_queries.jobs;
   const LaunchShape shape{jobs * kParts<Engine, RowsAreKeys>, kTiles.threads(),
                           kTiles.backward_bytes()};
-  return launch_kernel(name,
-                       backward<Engine, kTiles.threads(), kTiles.rows, kTiles.columns, RowsAreKeys>,
-                       shape.starting_early(), stream, problem);
+  return launch_kernel(
+      name,
+      backward<Engine, kTiles.threads(), kTiles.rows, kTiles.columns, kTiles.stages, RowsAreKeys>,
+      shape.starting_early(), stream, problem);
 }
 
 template <bool TensorCores>

@@ -12,12 +12,13 @@ struct Tiles {
   int warps;
   int rows;
   int columns;
+  int stages = 1;  // in the backward pass; with 2, the next columns arrive during this tile's work
 
   constexpr int threads() const { return warps * kWarpSize; }
   constexpr int forward_bytes() const {
     return (rows + 2 * columns) * line_bytes + static_cast<int>(sizeof(Job));
   }
-  constexpr int backward_bytes() const { return 2 * (rows + columns) * line_bytes; }
+  constexpr int backward_bytes() const { return 2 * (rows + stages * columns) * line_bytes; }
 };
 
 // The tensor cores' tiles are swizzled. The others are floats, with a vector of padding.
@@ -35,7 +36,7 @@ constexpr Tiles forward_tiles(bool tensor_cores, int width) {
 // The widest still fit in the 99 KiB of an Ada block.
 constexpr Tiles backward_tiles(bool tensor_cores, int width) {
   const int bytes = line_bytes(tensor_cores, width);
-  return tensor_cores ? Tiles{bytes, 4, 64, 4096 / width} : Tiles{bytes, 2, 32, 16};
+  return tensor_cores ? Tiles{bytes, 4, 64, 4096 / width, 2} : Tiles{bytes, 2, 32, 16};
 }
 
 // The keys' and values' gradients fill the registers at this width, so wider heads take two blocks.

@@ -75,15 +75,12 @@ def peer_table(
     """The rows have the same peers, and are all of products or none is."""
     peers = _peers_of(rows[0])
     titles = [f"{_PEER_TITLES[peer]} µs" for peer in peers]
-    header = ["Case", "Kernel", "µs", *_rate_header(rows[0]), *titles, "Ratio", "Bar"]
+    header = ["Case", "Kernel", "µs", *_rate_header(rows[0]), *titles, "Ratio"]
     has_peaks = any("peak_megabytes" in row for row in rows)
     header += ["Peak MB: ours / eager" + " / compiled" * ("compile" in peers)] * has_peaks
     lines = []
     for row in rows:
         times = row["microseconds"]
-        bar = (
-            "" if row["bar"] is None else f"{row['bar']:g}" + (" missed" if misses_bar(row) else "")
-        )
         lines.append(
             [
                 row["case"],
@@ -92,7 +89,6 @@ def peer_table(
                 *_rate(row, times[OURS], ceiling, teraflops),
                 *(format_time(times.get(peer)) for peer in peers),
                 f"{row['ratio']:.2f}",
-                bar,
                 *[_peaks(row)] * has_peaks,
             ]
         )

@@ -29,11 +29,11 @@ def generate(
     seed: int | None = None,
     **options: Any,
 ) -> Any:
-    """As `model.generate(input_ids, generation_config, **options)`, with a CUDA graph a step.
+    """As `model.generate(input_ids, generation_config, **options)`, on our decoding loop.
 
-    Sampling follows `torch.manual_seed`, or else `seed`. Models and options that the loop does not
-    know go through the model's own `generate`; under `backend("native")` they raise instead, with
-    the reason.
+    Each decode step is one CUDA graph. Sampling follows `seed` if it is given, and otherwise
+    `torch.manual_seed`. Models and options that the loop does not know go through the model's own
+    `generate`. Under `backend("native")` they raise an error instead, which gives the reason.
     """
     check_model("generate", model)
     if not callable(getattr(model, "generate", None)):

@@ -91,8 +91,11 @@ def varlen_attention(
     sinks: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """Attention within each of the sequences packed in `[tokens, H, D]`. If causal, a sequence's
-    last query sees its last key. The options are those of `scaled_dot_product_attention`.
+    """Attends within each of the sequences that are packed end to end in `[tokens, H, D]`.
+
+    `cu_seqlens_q` and `cu_seqlens_k` hold each sequence's start, and then the end of the last. If
+    causal, a sequence's last query sees its last key. The options are those of
+    `scaled_dot_product_attention`.
     """
     lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     return PACKED.call(q, k, v, *lengths, is_causal, scale, window, softcap, sinks, variant)

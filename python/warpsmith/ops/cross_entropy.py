@@ -54,8 +54,12 @@ def cross_entropy(
     softcap: float | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """As `F.cross_entropy`. `dtype=torch.float32` widens 16-bit logits without a copy. The logits
-    are first multiplied by `logit_scale`, and then become `softcap * tanh(logits / softcap)`.
+    """As `F.cross_entropy`, with an optional scale and soft cap on the logits.
+
+    Args:
+        dtype: `torch.float32` computes the loss of 16-bit logits in float32, without a copy.
+        logit_scale: The logits are first multiplied by this.
+        softcap: They then become `softcap * tanh(logits / softcap)`.
     """
     return CROSS_ENTROPY.call(
         input,

@@ -46,10 +46,10 @@ def linear_cross_entropy(
     softcap: float | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """The cross entropy of `input @ linear_weight.T + linear_bias`, in chunks of rows.
+    """The cross entropy of `input @ linear_weight.T + linear_bias`, a chunk of rows at a time.
 
-    `input` is `[..., hidden]` and `target` is `[...]`, not shifted. None ignores -100.
-    `logit_scale` and `softcap` are as in `cross_entropy`.
+    `input` is `[..., hidden]` and `target` is `[...]`. The targets are not shifted. An
+    `ignore_index` of None means -100. `logit_scale` and `softcap` are as in `cross_entropy`.
     """
     if isinstance(linear_weight, Tensor) and linear_weight.dim() > 2:
         return cross_entropy(

@@ -66,7 +66,7 @@ def add_rms_norm(
     weight_offset: float = 0.0,
     variant: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`rms_norm(input + residual)` and that sum, in one kernel."""
+    """Returns `rms_norm(input + residual)` and the sum itself, from one kernel."""
     return ADD_RMS_NORM.call(
         input, residual, _listed(normalized_shape), weight, eps, weight_offset, variant
     )
@@ -82,7 +82,7 @@ def add_layer_norm(
     *,
     variant: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`layer_norm(input + residual)` and that sum, in one kernel."""
+    """Returns `layer_norm(input + residual)` and the sum itself, from one kernel."""
     shape = _listed(normalized_shape)
     return ADD_LAYER_NORM.call(input, residual, shape, weight, bias, eps, variant)
 

@@ -40,9 +40,10 @@ def paged_attention(
     sinks: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """Each sequence's last query, `[B, H, D]`, against its first `seq_lens` tokens in the caches,
-    `[pages, page size, H, D]`. `block_table` lists each sequence's pages. The options are those of
-    `scaled_dot_product_attention`.
+    """Attends from each sequence's last query, `[B, H, D]`, to its tokens in a paged KV cache.
+
+    The caches are `[pages, page size, H, D]`. `block_table` lists each sequence's pages, and
+    `seq_lens` counts its tokens. The options are those of `scaled_dot_product_attention`.
     """
     options = scale, window, softcap, sinks
     return PAGED.call(q, k_cache, v_cache, block_table, seq_lens, *options, variant)
@@ -57,8 +58,9 @@ def append_kv(
     *,
     variant: str | None = None,
 ) -> None:
-    """Writes `[tokens, H, D]` into the caches in place, at page * page size + offset. A slot
-    outside the cache, such as -1, is skipped.
+    """Writes keys and values, `[tokens, H, D]`, into a paged KV cache in place.
+
+    A token's slot is `page * page_size + offset`. A slot outside the cache, such as -1, is skipped.
     """
     if not torch.compiler.is_compiling():
         APPEND.call(k, v, k_cache, v_cache, slots, variant)

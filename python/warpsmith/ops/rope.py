@@ -24,10 +24,10 @@ def rope(
     interleaved: bool = False,
     variant: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Rotates the first R elements of each head of `q` and `k`, `[B, H, S, D]`, in one kernel.
+    """Applies the rotary embedding to `q` and `k`, `[B, H, S, D]`, in one kernel.
 
-    The tables are `[S, R]` or `[B, S, R]`. Each angle stands twice: in both halves, or side by side
-    if `interleaved`.
+    The tables are `[S, R]` or `[B, S, R]`, and the first R elements of each head are rotated. Each
+    angle appears twice in a table: in both halves, or side by side if `interleaved`.
     """
     return ROPE.call(q, k, cos, sin, interleaved, variant)
 

@@ -86,19 +86,20 @@ def _release_pinned_memory() -> None:
 
 
 class Pipeline:
-    """`for result in Pipeline(fn)(batches)` gives `fn(batch)` for each, in order.
+    """`for result in Pipeline(fn)(batches)` gives `fn(batch)` for each batch, in order.
 
     Tensors and arrays reach `fn` as tensors on the GPU, nested as they came. While it runs, the
-    next batch is uploaded and the last result downloaded. With no GPU this is a plain loop.
+    next batch is uploaded and the last result is downloaded. With no GPU this is a plain loop.
 
-    devices: the GPUs that take the batches in turn; a module is copied to each, and its
-        weights and mode again at the start of each run.
-    depth: the batches in flight on each.
-    cuda_graph: replay `fn` as a CUDA graph, from the second batch of a shape on.
-    output: "cpu", or "cuda" to leave the results on the GPU.
-    borrow: the source leaves a batch alone until its result has arrived, and not only until the
-        next one is asked for.
-    drop_stale: read the source all the time, and keep only the newest batch that finds no room.
+    Args:
+        devices: The GPUs, which take the batches in turn. A module is copied to each of them, and
+            its weights and mode are copied again at the start of each run.
+        depth: How many batches are in flight on each GPU.
+        cuda_graph: Replay `fn` as a CUDA graph, from the second batch of each shape on.
+        output: "cpu", or "cuda" to leave the results on the GPU.
+        borrow: The source leaves a batch alone until its result has arrived. By default it may
+            overwrite a batch as soon as it is asked for the next.
+        drop_stale: Read the source all the time, and keep only the newest batch that finds no room.
     """
 
     def __init__(
@@ -172,6 +173,7 @@ class Pipeline:
                     stats.items += 1
                     stats.seconds = time.perf_counter() - start
                     yield result
+                    del result  # its pinned memory may then serve the next batch
                     stats.caller += time.perf_counter() - start - stats.seconds
         except BaseException:
             # After a whole run it stays with PyTorch, for the next.

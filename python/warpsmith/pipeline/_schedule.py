@@ -164,6 +164,7 @@ class Schedule:
                 if self._drop_stale:
                     self._make_room()
                 yield message.lane.hand_over(message.job)
+                message.job.value = None  # so that the next launch may reuse its pinned memory
                 if not self._drop_stale:
                     self._make_room()
             elif ended is not None:

@@ -41,7 +41,7 @@ class Finding(NamedTuple):
 
 @dataclass(repr=False)
 class Report:
-    """By check: how many cases passed, a wrong result, an error raised, or why it did not run."""
+    """For each check, it holds how many cases passed, what failed, or why the check did not run."""
 
     passed: dict[str, int] = field(default_factory=dict)
     failed: dict[str, Finding] = field(default_factory=dict)
@@ -64,6 +64,8 @@ class Report:
 
 
 class CheckError(AssertionError):
+    """At least one of `check`'s checks has failed."""
+
     def __init__(self, report: Report) -> None:
         super().__init__(f"\n{report!r}")
         self.report = report

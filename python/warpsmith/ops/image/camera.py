@@ -32,11 +32,12 @@ def _numbers(name: str, values: Any) -> Tensor:
 class Camera:
     """A calibration in OpenCV's terms. The undistorted image has the same `matrix`.
 
-    matrix: [[fx, skew, cx], [0, fy, cy], [0, 0, 1]].
-    distortion: for "pinhole", (k1, k2, p1, p2[, k3[, k4, k5, k6[, s1, s2, s3, s4[, tx, ty]]]]), and
-        for "fisheye", (k1, k2, k3, k4).
-    size: the (height, width) that it was calibrated at. Images of other sizes are then taken to be
-        the same view, scaled.
+    Args:
+        matrix: `[[fx, skew, cx], [0, fy, cy], [0, 0, 1]]`.
+        distortion: `(k1, k2, p1, p2[, k3[, k4, k5, k6[, s1, s2, s3, s4[, tx, ty]]]])` for the model
+            "pinhole", or `(k1, k2, k3, k4)` for "fisheye".
+        size: The (height, width) that it was calibrated at. Images of other sizes are then taken to
+            be the same view, scaled.
     """
 
     matrix: Any

@@ -26,7 +26,7 @@ def convert(
     full_range: bool = False,
     variant: str | None = None,
 ) -> Tensor:
-    """Between "rgb", "bgr", "rgba", "bgra" and "gray", and from "nv12"."""
+    """Converts images between "rgb", "bgr", "rgba", "bgra" and "gray", or from "nv12"."""
     return inputs.run("convert", prepare, variant, images, source, target, matrix, full_range)
 
 

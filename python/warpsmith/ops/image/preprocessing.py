@@ -66,7 +66,21 @@ def preprocess(
     full_range: bool = False,
     variant: str | None = None,
 ) -> Any:
-    """To RGB, undistort, resize, centre crop, uint8 / 255 and (x − mean) / std, as [N, 3, H, W]."""
+    """Turns images into a model's input, `[N, 3, H, W]`, in one kernel.
+
+    It converts to RGB, undistorts, resizes, crops the centre, divides uint8 by 255, and computes
+    `(x - mean) / std`, in that order.
+
+    Args:
+        size: (height, width), or the length of the shorter side.
+        crop: The size of the centre that is kept. An image that is too small is padded with 0.
+        letterbox: Keep the aspect ratio, fit the image inside `size`, and pad with this level.
+        source: "rgb", "bgr", "rgba", "bgra", "gray" or "nv12".
+        camera: The lens whose distortion is removed.
+        return_transform: Also return a `Transform`, which maps points back to the source.
+        matrix: For NV12, "bt601", "bt709" or "bt2020".
+        full_range: For NV12, whether the luma starts at 0 and not at 16.
+    """
     transforms: list[tuple[list[Extent], _Steps]] = []
 
     def prepare_and_keep(reader: Reader) -> Prepared:

@@ -34,7 +34,7 @@ def resize(
     *,
     variant: str | None = None,
 ) -> Tensor:
-    """By "nearest", "bilinear", "bicubic" or "area". A list of mixed sizes gives one batch."""
+    """Resizes by "nearest", "bilinear", "bicubic" or "area". Mixed sizes give one batch."""
     return inputs.run("resize", prepare, variant, images, size, mode, antialias)
 
 

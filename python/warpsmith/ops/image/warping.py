@@ -28,7 +28,7 @@ def remap(images: Any, map_x: Any, map_y: Any, *, variant: str | None = None) ->
 
 
 def undistort(images: Any, camera: Camera, *, variant: str | None = None) -> Tensor:
-    """The images as a lens with no distortion would have taken them. It needs no maps."""
+    """Gives the images as a lens with no distortion would have taken them. It needs no maps."""
     return inputs.run("undistort", prepare_undistort, variant, images, camera)
 
 
