@@ -33,7 +33,8 @@ plugins:
 nav:
   - index.md
   - installing.md
-  - Models: [models.md, generation.md, quantization.md]
+  - gpus.md
+  - Models: [models.md, generation.md, quantization.md, exporting.md]
   - Ops: [usage.md, training.md, attention.md, images.md, streaming.md]
   - Your own kernels: [workbench.md, profiling.md, cpp.md]
   - How the kernels work:

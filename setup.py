@@ -46,6 +46,9 @@ class BuildNative(build_ext):
     def run(self) -> None:
         prefix = sources.BUILT if self.inplace else Path(self.build_lib, "warpsmith", "_built")
         shutil.rmtree(prefix, ignore_errors=True)
+        if prebuilt := os.environ.get("WARPSMITH_PREBUILT"):  # by scripts/build_wheels.py
+            shutil.copytree(prebuilt, prefix)
+            return
         try:
             self.build_binding(self.build_library(prefix))
         except UnavailableError as missing:

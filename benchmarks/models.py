@@ -95,6 +95,15 @@ def sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
+def elements_read(model: Any, tokens: int) -> int:
+    """By a decode step: the weights less the embedding table, and the KV cache of `tokens`."""
+    table, config = model.get_input_embeddings().weight, model.config
+    unread = 0 if model.get_output_embeddings().weight is table else table.numel()
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    cached = 2 * config.num_hidden_layers * config.num_key_value_heads * size * tokens
+    return sum(weight.numel() for weight in model.parameters()) - unread + cached
+
+
 class Turns:
     """For cases in processes of their own: they compile together, and are then timed one by one."""
 
@@ -276,7 +285,8 @@ class Bench:
 
         def read_as_many_bytes() -> None:
             if not bits:
-                weights = torch.cat([weight.detach().flatten() for weight in plain.parameters()])
+                count = elements_read(plain, PROMPT_TOKENS + new // 2)
+                weights = torch.randn(count, device=self.device, dtype=plain.dtype)
                 times = [self._milliseconds(partial(ws.sum, weights), 10) for _ in range(3)]
                 limit["reads_per_second"] = round(1e3 / min(times))
 

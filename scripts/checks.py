@@ -1,6 +1,7 @@
 """The steps of scripts/test. Each runs in the top folder and returns whether it passed."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from warpsmith._native import loader, toolchain, tools
+from warpsmith._native import loader, sources, toolchain, tools
 from warpsmith._native.errors import BuildError
 from warpsmith._native.errors import UnavailableError as UnavailableError
 from warpsmith._native.library import Library
@@ -93,6 +94,31 @@ def cpp() -> bool:
     return all([build_and_test("tests/cpp"), build_and_test("examples/cpp")])
 
 
+def windows() -> bool:
+    """compiling the host code for Windows, with MinGW"""
+    names = ("x86_64-w64-mingw32-g++-posix", "x86_64-w64-mingw32-g++")
+    compiler = next(filter(None, map(shutil.which, names)), None)
+    if compiler is None:
+        raise UnavailableError("MinGW was not found; on Debian it is g++-mingw-w64-x86-64-posix")
+    folder = Path("build/windows")
+    folder.mkdir(parents=True, exist_ok=True)
+    flags = [
+        *("-std=c++17", "-pedantic-errors", "-Icsrc", '-DWS_ARCHITECTURES=""'),
+        "-DWS_HOPPER_KERNELS=1",
+        *(f"-isystem{folder}" for folder in toolchain.find_cuda_compiler().toolkit.includes),
+    ]
+
+    def compile_file(file: Path) -> bool:
+        inside = [] if file.parts[1] == "verify" else ["-DWS_BUILDING_LIBRARY"]
+        return _run(
+            compiler, *flags, *inside, "-c", file, "-o", folder / f"{'.'.join(file.parts)}.o"
+        )
+
+    files = sources.source_files(Path("csrc"), "core", "kernels", "verify")
+    with ThreadPoolExecutor(tools.job_count()) as pool:
+        return all(list(pool.map(compile_file, (x for x in files if x.suffix == ".cpp"))))
+
+
 def tidy() -> bool:
     """clang-tidy on the host code"""
     prefix = _library().prefix
@@ -148,5 +174,5 @@ def pytest() -> bool:
 
 
 STEPS: dict[str, Callable[[], bool]] = {
-    step.__name__: step for step in (lint, docs, build, cpp, tidy, pytest)
+    step.__name__: step for step in (lint, docs, build, cpp, windows, tidy, pytest)
 }

@@ -83,6 +83,7 @@ def build(families: list[str], folder: Path, keep: bool, library: Path | None) -
             f"-DWS_HOPPER_KERNELS={int(has_hopper)}",
             f'-DWS_ARCHITECTURES="{" ".join(targets)}"',
         ]
+        flags += [] if library else ["-DWS_STATIC"]
         flags += sorted({gencode(target, file) for target in targets})
         flags += ["--keep", "--resource-usage"] if keep else []
         log = run_nvcc(f"Compiling {file}", place, *flags, "-c", file, "-o", "object.o")

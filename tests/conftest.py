@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import warpsmith as ws
+from support import on_hopper
 from warpsmith._native import loader
 
 LARGE_BYTES = 24 << 30
@@ -24,6 +25,8 @@ def pytest_runtest_setup(item):
         if not torch.cuda.is_available():
             unavailable("needs a GPU", "WARPSMITH_TEST_GPU")
         assert loader.load() is not None, loader.error
+    if item.get_closest_marker("hopper") and not on_hopper():
+        pytest.skip("needs Hopper's own kernels")
     if item.get_closest_marker("large") and torch.cuda.mem_get_info()[0] < LARGE_BYTES:
         pytest.skip("needs 24 GiB of free GPU memory")
     if item.get_closest_marker("binding") and loader.load() is None:

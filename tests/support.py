@@ -15,6 +15,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
+from warpsmith._native import loader
 from warpsmith.specs import FAMILIES, SPECS
 from warpsmith.testing import random_tensor
 
@@ -41,6 +42,19 @@ each_op_of_any_shape = pytest.mark.parametrize(
 each_float = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["f32", "f16", "bf16"]
 )
+
+
+def gpu_facts():
+    """As selection sees them, and so of the imitated GPU if there is one."""
+    return loader.load().device_facts(torch.cuda.current_device())
+
+
+def on_hopper():
+    return gpu_facts()["has_hopper_kernels"]
+
+
+def has_mma(dtype):
+    return dtype == torch.float16 or gpu_facts()["compute_capability"] >= 80
 
 
 def typical_sample(spec):

@@ -63,7 +63,11 @@ struct Attention {
     // PyTorch would need a window as a mask, and has no kernel for a soft cap or for sinks.
     if (window || softcap || sinks) return nullptr;
     if (refusal() != nullptr || !current_device_facts(facts).ok()) return nullptr;
-    return attention::slower_than_pytorch(workload(query.scalar_type(), with_backward), facts);
+    return slower(workload(query.scalar_type(), with_backward), facts);
+  }
+
+  static const char* slower(const attention::Workload& work, const DeviceFacts& facts) {
+    return verdict(contest_of(work), facts, attention::slower_than_pytorch(work, facts));
   }
 
   attention::Workload workload(at::ScalarType dtype, bool with_backward) const {
@@ -406,7 +410,7 @@ bool pytorch_attends(const Tensor& query, const Tensor& key, const Tensor& value
   const auto dtype = is_cast ? at::autocast::get_autocast_dtype(at::kCUDA) : query.scalar_type();
   const Attention call{query, key, value, mask};
   const bool trains = wants_gradient(query) || wants_gradient(key) || wants_gradient(value);
-  return attention::slower_than_pytorch(call.workload(dtype, trains), facts) != nullptr;
+  return Attention::slower(call.workload(dtype, trains), facts) != nullptr;
 }
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bindings/crossovers.h"
 #include "bindings/declined.h"
 #include "core/device_facts.h"
 #include "core/selection.h"
@@ -88,7 +89,8 @@ class Call {
   const char* slower(const Args& args, Rule rule) const {
     if (!may_choose()) return nullptr;
     const auto selection = select(args, facts_);
-    return selection ? rule(selection.plan(), facts_) : nullptr;
+    if (!selection) return nullptr;
+    return verdict(contest_of(selection.plan()), facts_, rule(selection.plan(), facts_));
   }
 
   // Whether `explain` or `record` must hear of a fallback, which only one through Python tells

@@ -80,11 +80,6 @@ struct Project
     args.output = view_of(output);
     if (!call.variant() && input.size(0) > projection::most_fused_rows(args.format.bits))
       throw Declined{"matmul is faster for so many rows"};
-    const auto untuned = [](const projection::Plan& plan, const DeviceFacts& facts) {
-      const bool is_left = plan.problem.bits == 16 && !facts.has_hopper_kernels;
-      return is_left ? "whole weights were measured on Hopper alone" : nullptr;
-    };
-    if (const char* reason = call.slower(args, untuned)) throw Declined{reason};
     call.run(args, projection::kVariants);
     return {output, sum};
   }

@@ -188,6 +188,30 @@ std::string device_error(int index) {
   return current_device_facts(facts).message();
 }
 
+py::dict device_facts(int index) {
+  using py::literals::operator""_a;
+  const c10::DeviceGuard guard(c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(index)));
+  DeviceFacts facts;
+  const Status found = current_device_facts(facts);
+  if (!found.ok()) throw std::runtime_error(found.message());
+  return py::dict("name"_a = facts.name, "compute_capability"_a = facts.compute_capability,
+                  "sms"_a = facts.sm_count,
+                  "shared_memory_per_block"_a = facts.shared_bytes_per_block,
+                  "has_hopper_kernels"_a = facts.has_hopper_kernels);
+}
+
+// Each has the fields of Crossovers, with a torch.dtype.
+void follow_crossovers(const std::vector<py::tuple>& given) {
+  std::vector<Crossovers> all;
+  all.reserve(given.size());
+  for (const py::tuple& own : given) {
+    all.push_back({own[0].cast<std::string>(), own[1].cast<std::string>(),
+                   dtype_of(reinterpret_cast<THPDtype*>(own[2].ptr())->scalar_type),
+                   own[3].cast<bool>(), own[4].cast<std::vector<double>>()});
+  }
+  set_crossovers(std::move(all));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
@@ -203,6 +227,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("start_description", [] { thread_description() = Description(); });
   module.def("finish_description", finish_description);
   module.def("device_error", device_error);
+  module.def("device_facts", device_facts);
+  module.def("follow_crossovers", follow_crossovers);
+  module.def("take_contest", [] {
+    const Contest contest = std::exchange(latest_contest(), {});
+    return py::make_tuple(contest.kind, contest.flops);
+  });
   module.def("pytorch_attends", pytorch_attends);
   module.def("check_earlier_targets", torch::wrap_pybind_function(check_earlier_targets));
 }

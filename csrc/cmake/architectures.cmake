@@ -1,9 +1,15 @@
 # Turns a list such as "8.0;9.0a+PTX" into nvcc flags for the portable files and for Hopper's own.
 # 9.0 and 9.0a mean the same here: portable kernels as sm_90, and Hopper's as sm_90a.
+# 7.5@9.0 is the code for 7.5 in a binary for 9.0, with which that GPU imitates the older one.
 function(warpsmith_gencode_flags architectures portable_out hopper_out)
   set(portable "")
   set(hopper "")
   foreach(architecture IN LISTS architectures)
+    if(architecture MATCHES "^([0-9]+)\\.([0-9])@([0-9]+)\\.([0-9])$")
+      set(code "compute_${CMAKE_MATCH_1}${CMAKE_MATCH_2}")
+      list(APPEND portable "-gencode=arch=${code},code=sm_${CMAKE_MATCH_3}${CMAKE_MATCH_4}")
+      continue()
+    endif()
     if(NOT architecture MATCHES "^([0-9]+)\\.([0-9])[af]?(\\+PTX)?$")
       message(FATAL_ERROR "'${architecture}' is not an architecture such as 8.0 or 9.0a+PTX")
     endif()

@@ -1,7 +1,8 @@
 # What find_package(warpsmith) needs: the library, its headers and a package file.
 include(CMakePackageConfigHelpers)
 
-install(TARGETS warpsmith_kernels EXPORT warpsmith LIBRARY DESTINATION lib)
+install(TARGETS warpsmith_kernels EXPORT warpsmith LIBRARY DESTINATION lib ARCHIVE DESTINATION lib
+        RUNTIME DESTINATION bin)
 install(EXPORT warpsmith NAMESPACE warpsmith:: FILE warpsmithConfig.cmake
         DESTINATION lib/cmake/warpsmith)
 write_basic_package_version_file(warpsmithConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

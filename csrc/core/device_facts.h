@@ -1,8 +1,13 @@
 #pragma once
 
-#include "core/portable.h"
+#include "core/dtype.h"
 
 namespace warpsmith {
+
+// Whether mma.sync multiplies that type. Turing's tensor cores take neither bfloat16 nor TF32.
+WS_HOST_DEVICE constexpr bool has_mma(int capability, DType dtype) {
+  return capability >= 80 || dtype == DType::kFloat16;
+}
 
 // All that selection may know about a GPU. Tests fill one in by hand.
 struct DeviceFacts {
@@ -17,7 +22,11 @@ struct DeviceFacts {
   bool has_hopper_kernels = false;  // the sm_90a files were built, and this GPU runs them
   // The most blocks of any size that a cluster can have. A share of a GPU (MIG, MPS) takes fewer.
   int cluster_blocks = 1;
+  const char* name = "";  // lives as long as the process
 
+  bool has_mma(DType dtype) const { return warpsmith::has_mma(code_capability, dtype); }
+  // The shared memory that the driver keeps for itself beside each block's.
+  int reserved_bytes() const { return compute_capability >= 80 ? 1024 : 0; }
   int64_t resident_threads() const { return int64_t{sm_count} * threads_per_sm; }
 };
 

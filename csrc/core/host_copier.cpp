@@ -6,7 +6,7 @@
 #include <cstring>
 #include <system_error>
 
-#ifdef __SSE2__
+#if defined(__SSE2__) || defined(_M_X64)
 #include <emmintrin.h>
 #endif
 
@@ -21,7 +21,7 @@ constexpr std::chrono::microseconds kWakefulness{500};
 // Stores that pass the caches need no read of the target, and leave it where the GPU fetches it.
 void copy_past_the_caches(HostCopy piece) {
   size_t done = 0;
-#ifdef __SSE2__
+#if defined(__SSE2__) || defined(_M_X64)
   done = std::min(piece.bytes, -reinterpret_cast<uintptr_t>(piece.to) % kLineBytes);
   std::memcpy(piece.to, piece.from, done);
   for (; done + kLineBytes <= piece.bytes; done += kLineBytes) {
@@ -35,7 +35,7 @@ void copy_past_the_caches(HostCopy piece) {
 }
 
 void spin() {
-#ifdef __SSE2__
+#if defined(__SSE2__) || defined(_M_X64)
   _mm_pause();
 #else
   std::this_thread::yield();

@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "core/portable.h"
+
 namespace warpsmith {
 
 struct HostCopy {
@@ -48,8 +50,8 @@ class HostCopier {
 
 // For Python's ctypes, so that staging needs no binding. A failure to allocate gives null or false.
 extern "C" {
-warpsmith::HostCopier* warpsmith_open_copier(int threads) noexcept;
-bool warpsmith_copy(warpsmith::HostCopier* copier, const warpsmith::HostCopy* copies,
-                    size_t count) noexcept;
-void warpsmith_close_copier(warpsmith::HostCopier* copier) noexcept;
+WS_API warpsmith::HostCopier* warpsmith_open_copier(int threads) noexcept;
+WS_API bool warpsmith_copy(warpsmith::HostCopier* copier, const warpsmith::HostCopy* copies,
+                           size_t count) noexcept;
+WS_API void warpsmith_close_copier(warpsmith::HostCopier* copier) noexcept;
 }

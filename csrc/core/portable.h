@@ -13,6 +13,17 @@
 #define WS_HOST_DEVICE inline
 #endif
 
+// What the shared library exports. Everything else is hidden, on Linux as on Windows.
+#if defined(__CUDACC_RTC__) || defined(WS_STATIC)
+#define WS_API
+#elif !defined(_WIN32)
+#define WS_API __attribute__((visibility("default")))
+#elif defined(WS_BUILDING_LIBRARY)
+#define WS_API __declspec(dllexport)
+#else
+#define WS_API __declspec(dllimport)
+#endif
+
 namespace warpsmith {
 
 #ifdef __CUDACC_RTC__
@@ -23,6 +34,13 @@ using uint16_t = unsigned short;
 using uint32_t = unsigned int;
 using uint64_t = unsigned long long;
 using uintptr_t = unsigned long long;
+#endif
+
+// For device code: the architecture that it is being compiled for, as 80 for 8.0.
+#ifdef __CUDA_ARCH__
+inline constexpr int kCodeCapability = __CUDA_ARCH__ / 10;
+#else
+inline constexpr int kCodeCapability = 90;
 #endif
 
 inline constexpr int kWarpSize = 32;
@@ -54,6 +72,12 @@ WS_HOST_DEVICE constexpr int64_t ceil_power_of_two(int64_t n) {
   int64_t power = 1;
   while (power < n) power *= 2;
   return power;
+}
+
+WS_HOST_DEVICE constexpr int log2_of(int64_t power_of_two) {
+  int exponent = 0;
+  while ((int64_t{1} << exponent) < power_of_two) ++exponent;
+  return exponent;
 }
 
 WS_HOST_DEVICE bool is_aligned(const void* pointer, int bytes) {

@@ -9,7 +9,7 @@ inline constexpr int kMaxRank = 64;
 using Dims = SmallVector<int64_t, kMaxRank>;
 
 // Device memory with a shape. Strides count elements and are never negative.
-struct TensorView {
+struct WS_API TensorView {
   void* data = nullptr;
   DType dtype = DType::kFloat32;
   Dims sizes;

@@ -15,7 +15,7 @@ struct Axis {
 
 // Axes, fastest first. Those of size 1 are dropped, and neighbours that continue each other in
 // memory are merged, so a contiguous tensor of any rank is one axis.
-class Walk {
+class WS_API Walk {
  public:
   // Adds an axis that moves more slowly than all before it.
   void append(int64_t size, int64_t stride);
@@ -43,10 +43,10 @@ class Walk {
 using DimOrder = SmallVector<int, kMaxRank>;
 
 // Dimensions from the last to the first, the order of a contiguous tensor.
-DimOrder logical_order(int rank);
+WS_API DimOrder logical_order(int rank);
 // Dimensions from the smallest stride to the largest. Broadcast ones, of stride 0, come last.
-DimOrder memory_order(const TensorView& view);
-Walk walk_of(const TensorView& view, const DimOrder& order);
-StridedSource strided_source(const TensorView& view, const Walk& walk);
+WS_API DimOrder memory_order(const TensorView& view);
+WS_API Walk walk_of(const TensorView& view, const DimOrder& order);
+WS_API StridedSource strided_source(const TensorView& view, const Walk& walk);
 
 }  // namespace warpsmith

@@ -9,10 +9,11 @@
 
 namespace warpsmith {
 
-template <class T, int Rows, int Depth, bool Transposed,
-          int Padding = Transposed ? 8 : kVectorWidth<T>>
+template <class T, int Rows, int Depth, bool Transposed, int Padding>
 struct PaddedTile {
   using Element = T;
+  static constexpr int kRows = Rows;
+  static constexpr int kDepth = Depth;
   static constexpr bool kTransposed = Transposed;
   static constexpr int kPitch = (Transposed ? Rows : Depth) + Padding;
 
@@ -25,7 +26,7 @@ struct PaddedTile {
 };
 
 // One thread's share in copying `Rows` rows of a matrix, `Depth` of K at a time. The matrix's lines
-// are 16-byte aligned. Whatever lies outside it arrives as zeros.
+// are whole, aligned vectors. Whatever lies outside it arrives as zeros.
 template <class T, int Rows, int Depth, bool Transposed, int Threads>
 class TileCopier {
  public:
@@ -37,18 +38,20 @@ class TileCopier {
         left_in_line_((Transposed ? rows : depth) - along()) {}
 
   // Starts copying the next `Depth` to `tile`, from its row `first_row` on. A caller may spread a
-  // copy over `parts` calls; these few vectors all go with the first.
+  // copy over `parts` calls.
   template <class Tile>
-  WS_DEVICE void copy(Tile& tile, int first_row, int part, int /*parts*/) {
-    if (part > 0) return;
-    T* target =
-        Transposed ? tile.at(first_row + along(), line()) : tile.at(first_row + line(), along());
-    const int bytes = smaller(larger(left_in_line_, 0), N) * sizeof(T);
+  WS_DEVICE void copy(Tile& tile, int first_row, int part, int parts) {
 #pragma unroll
     for (int i = 0; i < kLines; i += kLinesAtOnce) {
-      ptx::copy_async_zero_filled(target + i * Tile::kPitch, source_ + i * pitch_,
-                                  i < lines_left_ ? bytes : 0);
+      if (i * parts / kLines != part) continue;
+      // A swizzle repeats after 8 lines.
+      const int own = line() + i % 8;
+      T* target =
+          Transposed ? tile.at(first_row + along(), own) : tile.at(first_row + own, along());
+      ptx::copy_async_zero_filled(target + i / 8 * 8 * Tile::kPitch, source_ + i * pitch_,
+                                  i < lines_left_ && left_in_line_ > 0 ? kVectorBytes : 0);
     }
+    if (part + 1 < parts) return;
     source_ += Transposed ? Depth * pitch_ : Depth;
     (Transposed ? lines_left_ : left_in_line_) -= Depth;
   }

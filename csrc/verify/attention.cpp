@@ -320,7 +320,6 @@ void check_attention(Checker& checker) {
     for (const AttentionCase& test : small) check_attention_case(checker, test, dtype);
     for (const int64_t width : {5, 16}) check_append(checker, dtype, width);
   }
-  if (checker.facts().code_capability < 80) return;
   check_step(checker, DType::kFloat16, 48, 70);
   check_step(checker, DType::kBFloat16, 64, 900);
   if (attention::step_shape(96).shared_bytes() > checker.facts().shared_bytes_per_block) return;

@@ -27,7 +27,7 @@ double activate(Activation activation, double x) {
   if (activation == Activation::kRelu) return larger(x, 0.0);
   if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
   if (activation == Activation::kGelu) return x * std::erfc(-x / std::sqrt(2.0)) / 2;
-  return x / (1 + std::exp(-std::sqrt(8 / M_PI) * (x + 0.044715 * x * x * x)));
+  return x / (1 + std::exp(-std::sqrt(8 / std::acos(-1.0)) * (x + 0.044715 * x * x * x)));
 }
 
 // Each sum's atol is `precision` times the sum of its terms' magnitudes.

@@ -166,14 +166,15 @@ void check_projection(Checker& checker) {
   for (const projection::Format format : formats) {
     for (const DType dtype : kFloatingTypes) {
       if (format.bits < 16) check_unpacking(checker, dtype, format);
-      if (dtype == DType::kFloat32 || checker.facts().code_capability < 80) continue;
+      if (dtype == DType::kFloat32) continue;
       check_product(checker, dtype, format, Kind::kPlain, 11, 75, 584);
       check_product(checker, dtype, format, Kind::kGated, 2, 21, 4104);
       check_product(checker, dtype, format, Kind::kGatedAfterSkip, 5, 1203, 264);
     }
   }
-  if (checker.facts().code_capability >= 80)
-    check_product(checker, DType::kBFloat16, {4, 128}, Kind::kPlain, 8, 12001, 96);
+  check_product(checker, DType::kBFloat16, {4, 128}, Kind::kPlain, 8, 12001, 96);
+  // Too long for any GPU's shared memory.
+  check_product(checker, DType::kFloat16, {4, 128}, Kind::kPlain, 3, 19, 120008);
   for (const int64_t vocabulary : {5, 1001, 9000, 40003}) check_sampling(checker, vocabulary);
 }
 

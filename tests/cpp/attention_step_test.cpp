@@ -17,7 +17,7 @@ StepArgs step_args(int64_t sequences, int64_t heads, int64_t key_heads, int64_t 
 }
 
 TEST(StepSelection, EverySmHasABlockAndEverySequenceTwoSlots) {
-  for (const DeviceFacts& gpu : {kAmpere, kAda, kHopper, kBlackwell}) {
+  for (const DeviceFacts& gpu : kEveryGpu) {
     for (const int64_t sequences : {1, 7, 32}) {
       for (const int64_t key_heads : {1, 8, 40}) {
         const auto selection = select(step_args(sequences, 2 * key_heads, key_heads, 64), gpu);
@@ -39,8 +39,6 @@ TEST(StepSelection, Refusals) {
   EXPECT_FALSE(select(step_args(1, 16, 1, 256), kHopper));
   EXPECT_FALSE(select(step_args(1, 4, 1, 272), kHopper));
   EXPECT_FALSE(select(step_args(1, 4, 1, 24), kHopper));
-  EXPECT_FALSE(select(step_args(1, 4, 1, 128), kAda));
-  EXPECT_FALSE(select(step_args(1, 4, 1, 64), kTuring));
 }
 
 TEST(StepShapes, TakeHalfAnSmAndHoldTheirResultsInTheirTiles) {

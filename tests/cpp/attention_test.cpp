@@ -40,7 +40,7 @@ TEST(AttentionSelection, TakesEveryHeadSizeOnAmpereAndLater) {
   }
 }
 
-TEST(AttentionSelection, TuringHasTheTiledKernelsUpTo128) {
+TEST(AttentionSelection, TuringHasTheTiledKernelsForBFloat16UpTo128) {
   const Args args = args_of({2, 4, 300, 128}, 2, 500);
   EXPECT_EQ(select(args, kTuring).plan().variant, Variant::kTiled);
   EXPECT_TRUE(select(gradients_of(args), kTuring));
@@ -52,6 +52,21 @@ TEST(AttentionSelection, RepeatableGradientsHaveNoAtomics) {
   args.repeatable = true;
   EXPECT_EQ(select(args, kHopper).plan().variant, Variant::kMma);
   EXPECT_FALSE(select(args, kHopper, Variant::kWgmma));
+  for (const bool repeatable : {false, true}) {
+    args.repeatable = repeatable;
+    EXPECT_EQ(select(args, kAda).plan().problem.query_sums == nullptr, repeatable);
+  }
+}
+
+TEST(AttentionSelection, AnUntunedGpuTakesOursForMasksAndDecoding) {
+  const auto is_ours = [](int64_t queries, bool with_mask, const DeviceFacts& gpu) {
+    return slower_than_pytorch({DType::kBFloat16, 128, queries, 1e8, false, with_mask}, gpu) ==
+           nullptr;
+  };
+  EXPECT_TRUE(is_ours(2048, true, kAda));
+  EXPECT_TRUE(is_ours(1, false, kAda));
+  EXPECT_FALSE(is_ours(2048, false, kAda));
+  EXPECT_FALSE(is_ours(2048, true, kTuring));
 }
 
 TEST(AttentionSelection, WorkspacesAreLinearInTheLength) {

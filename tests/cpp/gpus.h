@@ -3,16 +3,16 @@
 
 #include <gtest/gtest.h>
 
-#include "core/device_facts.h"
+#include "core/known_gpus.h"
 #include "core/tensor_view.h"
 
 namespace warpsmith {
 
-inline constexpr DeviceFacts kTuring{75, 40, 1024, 64 << 10, 64 << 10, 75, false};
-inline constexpr DeviceFacts kAmpere{80, 108, 2048, 163 << 10, 164 << 10, 80, false};
-inline constexpr DeviceFacts kAda{89, 128, 1536, 99 << 10, 100 << 10, 80, false};
-inline constexpr DeviceFacts kHopper{90, 132, 2048, 227 << 10, 228 << 10, 90, true, 16};
-inline constexpr DeviceFacts kBlackwell{100, 148, 2048, 227 << 10, 228 << 10, 90, false};
+inline constexpr DeviceFacts kTuring = kT4;
+inline constexpr DeviceFacts kAmpere = kA100;
+inline constexpr DeviceFacts kAda = kRtx4090;
+inline constexpr DeviceFacts kHopper{90, 132, 2048, 227 << 10, 228 << 10, 90, true, 16, "h100"};
+inline constexpr DeviceFacts kBlackwell = kB200;
 inline constexpr DeviceFacts kEveryGpu[] = {kTuring, kAmpere, kAda, kHopper, kBlackwell};
 
 inline constexpr int64_t kSizes[] = {1,

@@ -142,8 +142,8 @@ TEST(MatmulSelection, SwapsOperandsOnlyWhereTheEpilogueAllows) {
 
 TEST(MatmulSelection, UsesTheBestUnitsThatTheGpuHas) {
   const Args half = linear(DType::kFloat16, 1024, 1024, 1024);
-  EXPECT_EQ(chosen(half, kTuring), Variant::kVectorized);
-  for (const DeviceFacts& gpu : {kAmpere, kAda, kBlackwell})
+  EXPECT_EQ(chosen(linear(DType::kBFloat16, 1024, 1024, 1024), kTuring), Variant::kVectorized);
+  for (const DeviceFacts& gpu : {kTuring, kAmpere, kAda, kBlackwell})
     EXPECT_EQ(chosen(half, gpu), Variant::kMma);
   EXPECT_EQ(chosen(half, kHopper), Variant::kWgmma);
 
@@ -179,6 +179,18 @@ TEST(MatmulSelection, FoldsBatchesThatShareTheirWeightIntoRows) {
   const Plan folded = select(args, kHopper).plan();
   EXPECT_EQ(folded.problem.batches, 1);
   EXPECT_EQ(folded.shared.swapped ? folded.problem.n : folded.problem.m, 300);
+}
+
+TEST(MatmulSelection, AnUntunedGpuTakesOursOnlyWhereFusionDecides) {
+  const auto is_ours = [](const Args& args) {
+    return slower_than_cublas(select(args, kAda).plan(), kAda) == nullptr;
+  };
+  EXPECT_TRUE(is_ours(gated(linear(DType::kBFloat16, 8192, 8192, 2048))));
+  EXPECT_TRUE(is_ours(gated(linear(DType::kBFloat16, 4, 14336, 4096))));
+  EXPECT_FALSE(is_ours(linear(DType::kBFloat16, 8192, 8192, 2048)));
+  EXPECT_FALSE(is_ours(gated(linear(DType::kBFloat16, 8192, 8192, 8192))));
+  EXPECT_FALSE(is_ours(gated(linear(DType::kBFloat16, 128, 1024, 1024))));
+  EXPECT_FALSE(is_ours(gated(linear(DType::kFloat32, 8192, 8192, 2048))));
 }
 
 TEST(MatmulSelection, SaysWhyItRefusesOrIsSlower) {

@@ -24,10 +24,10 @@ Args args_of(int64_t rows, std::initializer_list<int64_t> columns, int64_t depth
 }
 
 TEST(ProjectionSelection, PlansFitTheirGpuAndTheirThreads) {
-  for (const DeviceFacts& gpu : {kAmpere, kAda, kHopper, kBlackwell}) {
+  for (const DeviceFacts& gpu : kEveryGpu) {
     for (const int bits : {4, 8, 16}) {
       for (const int64_t rows : {1, 3, 8, 9, 48}) {
-        for (const int64_t depth : {8, 576, 2048, 14336}) {
+        for (const int64_t depth : {8, 576, 2048, 14336, 53248}) {
           for (const int64_t columns : {1, 75, 2048, 128256}) {
             const auto selection = select(args_of(rows, {columns}, depth, bits, 32), gpu);
             ASSERT_TRUE(selection) << selection.reason();
@@ -64,10 +64,34 @@ TEST(ProjectionSelection, ABlockWithNoRoomBesideItAdmitsNoNextKernel) {
 }
 
 TEST(ProjectionSelection, Refusals) {
-  EXPECT_FALSE(select(args_of(1, {64}, 256, 4), kTuring));
   EXPECT_FALSE(select(args_of(1, {64}, 256, 4, 24), kHopper));
   EXPECT_FALSE(select(args_of(1, {64}, 252, 16), kHopper));
-  EXPECT_FALSE(select(args_of(1, {64}, 1 << 20, 4), kHopper));
+  Args normed = args_of(1, {64}, 1 << 20, 4);
+  normed.prologue.norm.weight = normed.input.data;
+  EXPECT_FALSE(select(normed, kHopper));
+}
+
+TEST(ProjectionSegments, CoverALongRowInWholeGroups) {
+  for (const int bits : {4, 8, 16}) {
+    for (const int64_t group_size : {32, 2048, 1 << 20}) {
+      const Plan plan = select(args_of(3, {75}, 120008, bits, group_size), kTuring).plan();
+      const Problem& whole = plan.problem;
+      EXPECT_EQ(plan.workspace_bytes, sizeof(float) * 2 * 3 * whole.pairs);
+      int depth = 0;
+      int bytes = 0;
+      while (depth < whole.depth) {
+        Problem part = whole;
+        part.keep_segment(depth, plan.segment);
+        EXPECT_EQ(part.weights[0].values, whole.weights[0].values + bytes);
+        EXPECT_TRUE(bits == 16 || group_size > whole.depth || depth % group_size == 0);
+        EXPECT_LT(2 * part.block_rows * part.staged_pitch(), plan.shared_bytes);
+        depth += part.depth;
+        bytes += part.row_bytes;
+        EXPECT_EQ(part.is_last_segment, depth == whole.depth);
+      }
+      EXPECT_EQ(bytes, whole.row_bytes);
+    }
+  }
 }
 
 TEST(ProjectionSelection, RowsOfNoWeightsAreUnpacked) {

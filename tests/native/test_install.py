@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from support import ROOT, environment, run, run_python
-from warpsmith._native import toolchain
+from warpsmith._native import cache, loader, toolchain
 from warpsmith.specs import FAMILIES
 
 pytestmark = pytest.mark.install
@@ -50,9 +50,9 @@ def pip(*arguments, **options):
 
 def report_from(site, *, load=False, before="", **env):
     script = REPORT.format(load=load, before=before)
-    cache = site.with_name("the caché")
+    own_cache = site.with_name("the caché")
     finished = run_python(
-        script, cwd=site.parent, PYTHONPATH=site, WARPSMITH_CACHE_DIR=cache, **env
+        script, cwd=site.parent, PYTHONPATH=site, WARPSMITH_CACHE_DIR=own_cache, **env
     )
     report = SimpleNamespace(**json.loads(finished.stdout), messages=finished.stderr)
     assert report.file.startswith(str(site))
@@ -164,6 +164,33 @@ def test_what_causes_a_rebuild(tmp_path):
 
 
 @pytest.mark.binding
+@pytest.mark.usefixtures("_index")
+def test_a_release_wheel_needs_no_compiler(tmp_path):
+    """It reuses this machine's builds, which a real release has for more GPUs and PyTorches."""
+    built = ";".join(loader.find_library().manifest.architectures)
+    options = ["--torch", "installed", "--architectures", built, "--cache", cache.roots()[0]]
+    run(sys.executable, ROOT / "scripts/build_wheels.py", *options, "--output", tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "manylinux" in wheel.name
+    pip("install", "--target", tmp_path / "site", wheel)
+    # The same release of PyTorch, built for another CUDA.
+    other = "torch.__version__ = str(torch.__version__).partition('+')[0] + '+cu999'"
+    report = report_from(
+        tmp_path / "site", load=True, before=other, PATH="", CXX="/no/c++", **NO_NVCC
+    )
+    assert report.loaded, report.why
+
+
+def test_a_release_has_every_supported_pytorch(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from build_wheels import OLDEST_TORCH, releases_in
+
+    listing = "torch (2.12.1)\nAvailable versions: 2.13.0rc1, 2.12.1, 2.11.0+cpu, 2.10.0, 2.9.1"
+    assert releases_in(listing) == ["2.11.0", "2.12.1"]
+    assert '"torch>={}.{}"'.format(*OLDEST_TORCH) in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.binding
 @pytest.mark.xdist_group("wheel")
 class TestWheelBuiltBesidePyTorch:
     @pytest.fixture(scope="class")
@@ -173,7 +200,7 @@ class TestWheelBuiltBesidePyTorch:
         project = copy_project(folder / "my projéct")
         temporary = folder / "tempörary files"
         temporary.mkdir()
-        settings = {**NO_GPU, "TORCH_CUDA_ARCH_LIST": "7.5+PTX"}
+        settings = {**NO_GPU, "TORCH_CUDA_ARCH_LIST": "7.5+PTX;10.0;12.0"}
         if toolchain.find_nvcc().release >= (13,):
             settings["NVCC_APPEND_FLAGS"] = "--Ofast-compile=max"  # these kernels are never timed
         pip(

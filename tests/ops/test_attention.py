@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warpsmith as ws
-from support import assert_close, drawing, each_float, gradients, strided
+from support import assert_close, drawing, each_float, gradients, on_hopper, strided
 from warpsmith.specs import SPECS
 from warpsmith.specs.attention_samples import Attended, Packed
 from warpsmith.specs.spec import Sample
@@ -322,7 +322,7 @@ class TestOnAGpu:
     @pytest.mark.xdist_group("large")
     @pytest.mark.parametrize("variant", ["mma", "wgmma"])
     def test_the_last_sample_past_2_to_31_elements(self, variant):
-        if variant == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
+        if variant == "wgmma" and not on_hopper():
             pytest.skip("needs Hopper")
         x = torch.randn(16_385, 8, 128, 128, device="cuda", dtype=torch.bfloat16)
         expected = attend(*[x[-1:].clone()] * 3, variant=variant)
@@ -347,7 +347,7 @@ class TestOnAGpu:
                 attend(q, q, q)
             return calls[0].variant
 
-        ours = "wgmma" if torch.cuda.get_device_capability() == (9, 0) else None
+        ours = "wgmma" if on_hopper() else None
         assert [variant(torch.bfloat16, 256, trains) for trains in (False, True)] == [ours, None]
         assert [variant(torch.float32, 64, False), variant(torch.float16, 64, True)] == [None, ours]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import each_float
+from support import each_float, has_mma, on_hopper
 
 attend = ws.scaled_dot_product_attention
 
@@ -51,8 +51,8 @@ def skip_unless_it_fits(variant, device, dtype):
     if device == "cpu" and variant not in (None, "tiled"):
         pytest.skip("the fallback has no variants")
     if device == "cuda" and variant in ("mma", "wgmma", "block_decoding"):
-        is_hopper = torch.cuda.get_device_capability() == (9, 0)
-        if dtype == torch.float32 or (variant == "wgmma" and not is_hopper):
+        lacks_unit = not on_hopper() if variant == "wgmma" else not has_mma(dtype)
+        if dtype == torch.float32 or lacks_unit:
             pytest.skip("the tensor cores do not take it")
 
 

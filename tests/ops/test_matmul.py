@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support import assert_close, drawing, each_float, gradients, strided
+from support import assert_close, drawing, each_float, gradients, has_mma, strided
 from warpsmith.ops._gated_mlp import gated_mlp
 from warpsmith.ops.elementwise import ACTIVATIONS
 from warpsmith.specs import SPECS
@@ -17,10 +17,6 @@ from warpsmith.specs.spec import Sample
 from warpsmith.testing import check_sample
 from warpsmith.testing.harness import check_tensors, poisoned_allocations
 
-on_hopper = pytest.mark.skipif(
-    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
-    reason="needs Hopper",
-)
 SIDES = st.one_of(st.integers(0, 17), st.sampled_from([24, 63, 64, 72, 129, 200, 264, 520, 1032]))
 
 
@@ -189,10 +185,9 @@ def test_a_nan_spoils_only_its_row_and_column(device, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("native")
-@pytest.mark.skipif(
-    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0), reason="no TF32"
-)
 def test_float32_follows_the_precision_setting(monkeypatch):
+    if not has_mma(torch.float32):
+        pytest.skip("needs TF32")
     a, b = torch.full((64, 64), 1 + 2**-12, device="cuda"), torch.eye(64, device="cuda")
     assert torch.equal(ws.matmul(a, b), a)
     with pytest.raises(ws.UnsupportedError, match="TF32 is not allowed"):
@@ -206,7 +201,7 @@ def test_float32_follows_the_precision_setting(monkeypatch):
 
 
 @pytest.mark.gpu
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("activation", ["relu", "silu", "gelu", "gelu_tanh"])
 def test_what_auto_leaves_to_cublas_keeps_its_epilogue(activation):
     def results():
@@ -224,7 +219,7 @@ def test_what_auto_leaves_to_cublas_keeps_its_epilogue(activation):
 
 
 @pytest.mark.gpu
-@on_hopper
+@pytest.mark.hopper
 def test_auto_leaves_to_cublas_what_it_does_faster():
     x = torch.ones(4096, 4096, device="cuda")
     found = ws.explain(ws.linear, x, x)

@@ -8,7 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support import TENSOR_SPECS, drawing, each_op, each_op_of_any_shape, strided
+from support import (
+    TENSOR_SPECS,
+    drawing,
+    each_op,
+    each_op_of_any_shape,
+    on_hopper,
+    strided,
+)
 from warpsmith.specs import SPECS
 from warpsmith.specs.spec import Sample
 from warpsmith.testing import LAYOUTS, check_sample
@@ -33,7 +40,7 @@ def test_samples(spec, layout, device):
 )
 def test_variants(name, variant):
     spec = SPECS[name]
-    if variant in ("cluster", "wgmma") and torch.cuda.get_device_capability() != (9, 0):
+    if variant in ("cluster", "wgmma") and not on_hopper():
         pytest.skip("needs Hopper")
     checked = 0
     for sample, dtype, layout in itertools.product(

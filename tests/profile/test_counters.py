@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from support import ROOT, program, run
+from warpsmith._native.gpus import flops_per_clock
 from warpsmith.cli import main
 from warpsmith.profile.counters import Launch, read_hot_line, read_launches
 from warpsmith.profile.diagnosis import RULES, diagnose
@@ -171,3 +172,37 @@ def test_the_planted_kernels_compile(tmp_path):
         sys.executable, PLANTED, CUDA_VISIBLE_DEVICES="", WARPSMITH_CACHE_DIR=tmp_path
     ).stdout
     assert {name.replace("_", " ") for name in printed.split()} < set(RULES)
+
+
+@pytest.mark.parametrize(
+    ("major", "minor", "sms", "peak"), [(8, 7, 16, 204.8e9), (8, 7, 8, 102.4e9), (11, 0, 20, 273e9)]
+)
+def test_a_jetson_has_a_memory_ceiling_without_counters_of_dram(major, minor, sms, peak):
+    metrics = {name: value for name, value in UNREMARKABLE.items() if name != MEMORY} | {
+        "device__attribute_integrated": 1,
+        "device__attribute_compute_capability_major": major,
+        "device__attribute_compute_capability_minor": minor,
+        "device__attribute_multiprocessor_count": sms,
+        "lts__d_sectors_fill_sysmem.sum": 0.6 * peak * 1e-4 / 32,
+        "lts__t_sectors_aperture_sysmem_op_write.sum": 0.3 * peak * 1e-4 / 32,
+    }
+    launch = Launch(0, "k", "", "", metrics)
+    assert launch.memory == pytest.approx(0.9)
+    assert diagnose(launch)[0].diagnosis == "memory bound"
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "sms", "gigahertz", "teraflops"),
+    [
+        ("Tesla T4", "7.5", 40, 1.59, 65),
+        ("NVIDIA A100-SXM4-80GB", "8.0", 108, 1.41, 312),
+        ("Orin", "8.7", 16, 1.3, 42.5),
+        ("NVIDIA L4", "8.9", 58, 2.04, 121),
+        ("NVIDIA GeForce RTX 4090", "8.9", 128, 2.52, 165),
+        ("NVIDIA B200", "10.0", 148, 1.86, 2250),
+        ("NVIDIA GeForce RTX 5090", "12.0", 170, 2.41, 210),
+    ],
+)
+def test_the_tensor_cores_peaks_are_the_data_sheets(name, capability, sms, gigahertz, teraflops):
+    peak = flops_per_clock(capability, name)["tensor"] * sms * gigahertz / 1e3
+    assert peak == pytest.approx(teraflops, rel=0.02)

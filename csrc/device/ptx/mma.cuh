@@ -1,9 +1,39 @@
-// A warp's product on the tensor cores (Ampere and later): 16 x 8 sums, over 32 bytes of K.
+// A warp's product on the tensor cores: 16 x 8 sums, over 32 bytes of K.
 #pragma once
 
+#include "core/device_facts.h"
 #include "device/numeric.cuh"
 
 namespace warpsmith::ptx {
+
+template <class T>
+inline constexpr bool kHasMma = has_mma(kCodeCapability, kDTypeOf<T>);
+
+// mma() for bfloat16 on Turing, by shuffles and multiply-adds. It is fast enough only for kernels
+// that memory bounds.
+WS_DEVICE void emulate_mma(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll 1
+  for (int t = 0; t < 4; ++t) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t rows[2];
+      uint32_t columns[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        rows[i] = __shfl_sync(0xffffffffU, a[2 * half + i], t, 4);
+        columns[i] = __shfl_sync(0xffffffffU, b[half], (lane % 4 * 2 + i) * 4 + t);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t x = rows[i / 2];
+        const uint32_t y = columns[i % 2];
+        sums[i] = fmaf(__uint_as_float(x << 16), __uint_as_float(y << 16), sums[i]);
+        sums[i] = fmaf(__uint_as_float(x & 0xffff0000U), __uint_as_float(y & 0xffff0000U), sums[i]);
+      }
+    }
+  }
+}
 
 // Rounds to nearest. The tensor cores would otherwise cut the low bits off.
 WS_DEVICE uint32_t round_to_tf32(uint32_t bits) {
@@ -31,7 +61,18 @@ WS_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32
   if constexpr (kDTypeOf<T> == DType::kBFloat16) WS_MMA("m16n8k16", "bf16.bf16");
 #undef WS_MMA
 #else
-  __trap();
+  if constexpr (kDTypeOf<T> == DType::kFloat16) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};"
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  } else if constexpr (kDTypeOf<T> == DType::kBFloat16) {
+    emulate_mma(sums, a, {b0, b1});
+  } else {
+    __trap();
+  }
 #endif
 }
 

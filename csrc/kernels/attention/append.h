@@ -51,8 +51,8 @@ struct AppendPlan {
   size_t workspace_bytes = 0;
 };
 
-Selection<AppendPlan> select(const AppendArgs& args, const DeviceFacts& facts,
-                             std::optional<AppendVariant> variant = std::nullopt);
-Status launch(const AppendPlan& plan, void* workspace, Stream stream);
+WS_API Selection<AppendPlan> select(const AppendArgs& args, const DeviceFacts& facts,
+                                    std::optional<AppendVariant> variant = std::nullopt);
+WS_API Status launch(const AppendPlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::attention

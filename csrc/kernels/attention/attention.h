@@ -6,6 +6,7 @@
 // zeros.
 #pragma once
 
+#include "core/contest.h"
 #include "core/device_facts.h"
 #include "core/selection.h"
 #include "core/status.h"
@@ -69,7 +70,7 @@ struct GradientArgs {
   TensorView of_query;
   TensorView of_key;
   TensorView of_value;
-  bool repeatable = false;  // rules out wgmma, which adds to the queries' gradients atomically
+  bool repeatable = false;  // rules out the kernels that add to the queries' gradients atomically
   // With sinks, [B, H, queries]: each query's share of its sink's gradient.
   float* of_sinks = nullptr;
   // An additive mask's gradient is added to this float32 tensor, atomically. It has the mask's
@@ -88,7 +89,7 @@ struct Plan {
   int width = 0;  // to which the kernel pads a head
   int shape = 0;  // among wgmma's
   int blocks = 0;
-  int warps = 0;  // of a decoding block, and its shared memory
+  int warps = 0;  // of a block, and its shared memory, except for wgmma
   int shared_bytes = 0;
   size_t workspace_bytes = 0;
 };
@@ -100,10 +101,10 @@ struct GradientPlan {
   size_t workspace_bytes = 0;
 };
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts,
-                       std::optional<Variant> variant = std::nullopt);
-Selection<GradientPlan> select(const GradientArgs& args, const DeviceFacts& facts,
-                               std::optional<Variant> variant = std::nullopt);
+WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                              std::optional<Variant> variant = std::nullopt);
+WS_API Selection<GradientPlan> select(const GradientArgs& args, const DeviceFacts& facts,
+                                      std::optional<Variant> variant = std::nullopt);
 // Why PyTorch's own kernels should take such a call, or null. `scores` counts all heads'.
 struct Workload {
   DType dtype;
@@ -113,9 +114,10 @@ struct Workload {
   bool with_backward;
   bool with_mask = false;
 };
-const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts);
+WS_API const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts);
+WS_API Contest contest_of(const Workload& work);
 
-Status launch(const Plan& plan, void* workspace, Stream stream);
-Status launch(const GradientPlan& plan, void* workspace, Stream stream);
+WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Status launch(const GradientPlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::attention

@@ -1,4 +1,4 @@
-// The portable backward pass, which is also the repeatable one: no two blocks share a result.
+// The backward pass for any call. It is also the repeatable one: no two blocks share a result.
 //
 // With P the weights, dP = dO Vᵀ and dS = P (dP - delta):
 //   dQ = scale dS K        dK = scale dSᵀ Q        dV = Pᵀ dO
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(Threads, 1)
         if constexpr (Stages == 2) fetch(next, 1 - stage);
 
         const QueryTerms<RowsAreKeys> terms{
-            problem.terms_of(job, head, RowsAreKeys ? tile.column : row), Rows};
+            problem.terms_of<Rows>(job, head, RowsAreKeys ? tile.column : row), Rows};
         float weights[1][Columns / 2];
         Engine::multiply(weights, own.first + warp_row * Engine::kPitch, other.first);
         cap_scores<T>(weights[0], problem.cap);

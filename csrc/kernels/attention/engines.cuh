@@ -45,7 +45,7 @@ struct ScalarEngine {
     }
   }
 
-  template <int Count>
+  template <int /*Unrolled*/ = 0, int Count>
   static WS_DEVICE void multiply(float (&scores)[1][Count], const float* rows,
                                  const float* columns) {
 #pragma unroll
@@ -112,14 +112,14 @@ struct MmaEngine {
       store_pack(static_cast<T*>(heads.data) + offset + column, narrow<T>(pair));
   }
 
-  template <int Blocks, int Count>
+  template <int Unrolled = 4, int Blocks, int Count>
   static WS_DEVICE void multiply(float (&scores)[Blocks][Count], const T* rows, const T* columns) {
 #pragma unroll
     for (auto& block : scores) {
 #pragma unroll
       for (float& score : block) score = 0;
     }
-#pragma unroll 4
+#pragma unroll Unrolled
     for (int k = 0; k < Width; k += 16) {
       uint32_t left[Blocks][4];
 #pragma unroll
@@ -127,11 +127,43 @@ struct MmaEngine {
 #pragma unroll
       for (int j = 0; j < Count; j += 8) {
         uint32_t right[4];
-        load<false>(right, columns, 2 * j, k);
+        load<false, true>(right, columns, 2 * j, k);
 #pragma unroll
         for (int i = 0; i < Blocks; ++i) {
-          ptx::mma<T>(four(scores[i][j]), left[i], right[0], right[2]);
-          ptx::mma<T>(four(scores[i][j + 4]), left[i], right[1], right[3]);
+          ptx::mma<T>(four(scores[i][j]), left[i], right[0], right[1]);
+          ptx::mma<T>(four(scores[i][j + 4]), left[i], right[2], right[3]);
+        }
+      }
+    }
+  }
+
+  // A warp's rows in its registers, where they are used for many tiles.
+  template <int Blocks>
+  struct HeldRows {
+    uint32_t words[Blocks][Width / 16][4];
+
+    WS_DEVICE explicit HeldRows(const T* rows) {
+#pragma unroll
+      for (int i = 0; i < Blocks * Width; i += 16)
+        load<false>(words[i / Width][i % Width / 16], rows, i / Width * 16, i % Width);
+    }
+  };
+
+  template <int /*Unrolled*/ = 0, int Blocks, int Count>
+  static WS_DEVICE void multiply(float (&scores)[Blocks][Count], const HeldRows<Blocks>& rows,
+                                 const T* columns) {
+#pragma unroll
+    for (int i = 0; i < Blocks * Count; ++i) scores[i / Count][i % Count] = 0;
+#pragma unroll
+    for (int k = 0; k < Width / 16; ++k) {
+#pragma unroll
+      for (int j = 0; j < Count; j += 8) {
+        uint32_t right[4];
+        load<false, true>(right, columns, 2 * j, 16 * k);
+#pragma unroll
+        for (int i = 0; i < Blocks; ++i) {
+          ptx::mma<T>(four(scores[i][j]), rows.words[i][k], right[0], right[1]);
+          ptx::mma<T>(four(scores[i][j + 4]), rows.words[i][k], right[2], right[3]);
         }
       }
     }
@@ -158,15 +190,17 @@ struct MmaEngine {
     }
   }
 
- private:
   static WS_DEVICE auto& four(float& first) { return reinterpret_cast<float (&)[4]>(first); }
 
   // 16 x 16 elements: the upper and the lower 8 lines of the first 8 columns, then of the second.
-  template <bool Transpose>
+  // `Across` gives both halves of the upper lines first. The right operand of mma needs that, since
+  // its two words must be in adjacent registers, and would otherwise be moved there.
+  template <bool Transpose, bool Across = false>
   static WS_DEVICE void load(uint32_t (&words)[4], const T* tile, int line, int column) {
     // Lines begin on multiples of 128 bytes, so the swizzle can be applied to the address itself.
-    const uint32_t own =
-        ptx::shared_address(tile + place(lane() % 16, lane() / 16 * 8)) ^ column % 64 * 2;
+    const int offset = Across ? place(lane() / 16 * 8 + lane() % 8, lane() & 8)
+                              : place(lane() % 16, lane() / 16 * 8);
+    const uint32_t own = ptx::shared_address(tile + offset) ^ column % 64 * 2;
     const auto* start = static_cast<const T*>(__cvta_shared_to_generic(own));
     ptx::load_matrices<Transpose>(words, start + (line * kPitch + column / 64 * 64));
   }
@@ -174,26 +208,29 @@ struct MmaEngine {
 
 // An engine's kernels are empty on a GPU that selection never gives them to.
 template <class Engine>
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-inline constexpr bool kIsBuilt = !Engine::kTensorCores;
-#else
-inline constexpr bool kIsBuilt = true;
-#endif
+inline constexpr bool kIsBuilt = !Engine::kTensorCores || ptx::kHasMma<typename Engine::Element>;
 
-// A block starts copying `Rows` tokens of a sequence, from `row` on.
+// A block starts copying `Rows` tokens from `row` on, of a sequence that begins at `start`.
 template <class Engine, int Rows, int Threads>
 WS_DEVICE void copy_tile(typename Engine::Element* tile, const Heads& heads, DType dtype,
-                         int sample, int head, Span span, int row) {
+                         int64_t start, int length, int row) {
   constexpr int N = kVectorWidth<typename Engine::Element>;
   constexpr int kVectors = Engine::kWidth / N;
   const int line = threadIdx.x / kVectors;
   const int column = threadIdx.x % kVectors * N;
-  int64_t offset = heads.offset(sample, head, span.start + row + line);
+  int64_t offset = start + static_cast<unsigned>(row + line) * heads.token;
 #pragma unroll(Engine::kTensorCores ? Rows : 1)
   for (int i = 0; i < Rows; i += Threads / kVectors, offset += Threads / kVectors * heads.token) {
     Engine::copy(tile + Engine::place(line + i % 8, column) + i / 8 * 8 * Engine::kPitch, heads,
-                 dtype, offset, column, i < span.length - row - line);
+                 dtype, offset, column, i < length - row - line);
   }
+}
+
+template <class Engine, int Rows, int Threads>
+WS_DEVICE void copy_tile(typename Engine::Element* tile, const Heads& heads, DType dtype,
+                         int sample, int head, Span span, int row) {
+  copy_tile<Engine, Rows, Threads>(tile, heads, dtype, heads.offset(sample, head, span.start),
+                                   span.length, row);
 }
 
 // One of a lane's two rows, to the row at `offset`, from `first_column` on.

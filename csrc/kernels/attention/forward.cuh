@@ -15,56 +15,86 @@
 
 namespace warpsmith::attention {
 
-template <class Engine, int Threads, int Rows, int Columns>
-__global__ void __launch_bounds__(Threads, 1)
+template <class Engine, bool Plain>
+inline constexpr Tiles kForwardTiles =
+    forward_tiles(Engine::kTensorCores, Engine::kWidth, Plain, kCodeCapability);
+
+// `Plain` is as in Problem::is_plain().
+template <class Engine, bool Plain>
+__global__ void __launch_bounds__(kForwardTiles<Engine, Plain>.threads(), 1)
     forward(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule) {
   if constexpr (kIsBuilt<Engine>) {
     using T = typename Engine::Element;
-    constexpr int kBlocks = Rows / kWarpRows / (Threads / kWarpSize);
+    constexpr Tiles kTiles = kForwardTiles<Engine, Plain>;
+    constexpr int kThreads = kTiles.threads();
+    constexpr int kRows = kTiles.rows;
+    constexpr int kColumns = kTiles.columns;
+    constexpr int kBlocks = kRows / kWarpRows / kTiles.warps;
     T* const queries = dynamic_shared<T>();
-    T* const keys = queries + Rows * Engine::kPitch;
-    T* const values = keys + Columns * Engine::kPitch;
+    T* const keys = queries + kRows * Engine::kPitch;
+    T* const values = keys + kColumns * Engine::kPitch;
+    auto& job = *reinterpret_cast<ForwardJob*>(values + kColumns * Engine::kPitch);
     ptx::await_previous_grid();
-    // In shared memory, since the sums leave it no registers.
-    Job& job = *reinterpret_cast<Job*>(values + Columns * Engine::kPitch);
-    if (threadIdx.x == 0) job = schedule.job(problem, blockIdx.x);
+    if (threadIdx.x == 0) {
+      const Job own = schedule.job(problem, blockIdx.x);
+      const auto start_of = [&](const Heads& heads) {
+        return heads.offset(own.sample, own.head / problem.group, own.keys.start);
+      };
+      job = {own, start_of(problem.key), start_of(problem.value), problem.band(own)};
+    }
     __syncthreads();
     if (job.row < 0) return;
 
     const int warp_row = threadIdx.x / kWarpSize * kBlocks * kWarpRows;
-    const Exponents exponents(problem);
-    const auto fetch = [&](T* target, const Heads& heads, Tile tile) {
+    const Exponents exponents(problem, /*may_be_masked=*/!Plain);
+    const auto fetch = [&](T* target, const Heads& heads, int64_t start, Tile tile) {
       if (!tile) return;
-      copy_tile<Engine, Columns, Threads>(target, heads, problem.dtype, job.sample,
-                                          job.head / problem.group, job.keys, tile.column);
+      copy_tile<Engine, kColumns, kThreads>(target, heads, problem.dtype, start, job.band.columns,
+                                            tile.column);
     };
-    TileWalk<Rows, Columns, /*RowsAreKeys=*/false, /*Masked=*/true> walk(problem, job, job.head);
+    TileWalk<kRows, kColumns, /*RowsAreKeys=*/false, /*Masked=*/true> walk(problem, job, job.head);
     Tile tile = walk.next();
-    copy_tile<Engine, Rows, Threads>(queries, problem.query, problem.dtype, job.sample, job.head,
-                                     job.queries, job.row);
-    fetch(keys, problem.key, tile);
+    copy_tile<Engine, kRows, kThreads>(queries, problem.query, problem.dtype, job.sample, job.head,
+                                       job.queries, job.row);
+    fetch(keys, problem.key, job.key_start, tile);
     ptx::wait_for_copies();
 
     float output[kBlocks][Engine::kWidth / 2] = {};
     OnlineSoftmax softmax[kBlocks];
     while (tile) {
       __syncthreads();
-      fetch(values, problem.value, tile);
-      const Tile next = walk.next();
-      float scores[kBlocks][Columns / 2];
-      Engine::multiply(scores, queries + warp_row * Engine::kPitch, keys);
+      fetch(values, problem.value, job.value_start, tile);
+      float scores[kBlocks][kColumns / 2];
+      Engine::template multiply<Plain ? 8 : 4>(scores, queries + warp_row * Engine::kPitch, keys);
       ptx::wait_for_copies();
       __syncthreads();
-      fetch(keys, problem.key, next);
+      const Tile next = walk.next();
+      fetch(keys, problem.key, job.key_start, next);
 
+      const int first_row = job.row + warp_row;
+      if (!Plain || tile.altered ||
+          !is_inside(job.band, first_row, kBlocks * kWarpRows, tile.column, kColumns)) {
+#pragma unroll
+        for (int i = 0; i < kBlocks; ++i) {
+          const int row = first_row + i * kWarpRows;
+          if constexpr (!Plain) cap_scores<T>(scores[i], problem.cap);
+          MaskRows<T, false>{problem, job.sample, job.head, row}.template apply<Plain>(scores[i],
+                                                                                       tile);
+          hide_outside(scores[i], job.band, row, tile.column);
+        }
+      }
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
-        const int row = job.row + warp_row + i * kWarpRows;
-        cap_scores<T>(scores[i], problem.cap);
-        MaskRows<T, false>{problem, job.sample, job.head, row}.apply(scores[i], tile);
-        hide_outside(scores[i], problem.band(job), row, tile.column);
         float corrections[2];
-        if (softmax[i].weigh(scores[i], exponents, corrections)) scale_rows(output[i], corrections);
+        if (softmax[i].follow(scores[i], exponents, corrections))
+          scale_rows(output[i], corrections);
+        if constexpr (!Plain) softmax[i].exponentiate(scores[i], exponents);
+      }
+      // With no branch from here on, the compiler puts the exponentials between the mma. The other
+      // calls lack the registers for that.
+      if constexpr (Plain) {
+#pragma unroll
+        for (int i = 0; i < kBlocks; ++i) softmax[i].exponentiate(scores[i], exponents);
       }
       Engine::accumulate(output, scores, values);
       ptx::wait_for_copies();
@@ -87,10 +117,11 @@ template <bool TensorCores>
 Status launch_forward(const char* name, const Plan& plan, Stream stream) {
   return dispatch_engine<TensorCores>(plan.problem.dtype, plan.width, [&](auto tag) {
     using Engine = typename decltype(tag)::Type;
-    constexpr Tiles kTiles = forward_tiles(TensorCores, Engine::kWidth);
-    const LaunchShape shape{plan.blocks, kTiles.threads(), kTiles.forward_bytes()};
-    return launch_kernel(name, forward<Engine, kTiles.threads(), kTiles.rows, kTiles.columns>,
-                         shape.starting_early(), stream, plan.problem, plan.schedule);
+    constexpr bool kHasPlain = TensorCores && Engine::kWidth <= 128;
+    const auto kernel =
+        plan.problem.is_plain() ? forward<Engine, kHasPlain> : forward<Engine, false>;
+    const LaunchShape shape{plan.blocks, plan.warps * kWarpSize, plan.shared_bytes};
+    return launch_kernel(name, kernel, shape.starting_early(), stream, plan.problem, plan.schedule);
   });
 }
 

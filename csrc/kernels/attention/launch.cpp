@@ -69,8 +69,7 @@ Status launch_on_hopper(const GradientPlan& plan, Stream stream) {
   WS_RETURN_IF_FAILED(encode(problem, problem.value, true, kWgmmaKeys, maps.value));
   WS_RETURN_IF_FAILED(encode(problem, problem.of_key, true, kWarpRows, maps.of_key));
   WS_RETURN_IF_FAILED(encode(problem, problem.of_value, true, kWarpRows, maps.of_value));
-  WS_RETURN_IF_FAILED(launch_wgmma(plan, maps, stream));
-  return launch_query_gradients(problem, plan.width, stream);
+  return launch_wgmma(plan, maps, stream);
 }
 #else
 template <class AnyPlan>
@@ -113,7 +112,9 @@ Status launch(const GradientPlan& planned, void* workspace, Stream stream) {
     WS_RETURN_IF_FAILED(launch_scheduling(problem, *schedule, stream));
   }
   WS_RETURN_IF_FAILED(launch_terms(problem, stream));
-  return launch_tiles(plan, stream);
+  WS_RETURN_IF_FAILED(problem.query_sums_by_element ? launch_atomic_mma(plan, stream)
+                                                    : launch_tiles(plan, stream));
+  return problem.query_sums_a_tile > 0 ? launch_query_gradients(problem, stream) : Status();
 }
 
 }  // namespace warpsmith::attention

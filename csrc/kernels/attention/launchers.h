@@ -13,13 +13,14 @@ Status launch_decoding(const Plan& plan, Stream stream);
 Status launch_block_decoding(const Plan& plan, Stream stream);
 Status launch_tiled(const GradientPlan& plan, Stream stream);
 Status launch_mma(const GradientPlan& plan, Stream stream);
+Status launch_atomic_mma(const GradientPlan& plan, Stream stream);
 
 // Before and after the main kernels.
 Status launch_scheduling(const Problem& problem, const Schedule& schedule, Stream stream);
 Status launch_mask_summary(const Problem& problem, Stream stream);
 Status launch_merge(const Plan& plan, Stream stream);
 Status launch_terms(const GradientProblem& problem, Stream stream);
-Status launch_query_gradients(const GradientProblem& problem, int width, Stream stream);
+Status launch_query_gradients(const GradientProblem& problem, Stream stream);
 
 // Every map is read at this place on its fifth axis, and a packed one has this many rows.
 inline constexpr int kWrap = 1 << 30;

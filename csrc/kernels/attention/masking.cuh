@@ -36,11 +36,11 @@ template <int Rows, int Columns, bool RowsAreKeys, bool Masked>
 class TileWalk {
  public:
   WS_DEVICE TileWalk(const Problem& problem, const Job& job, int head, int piece_columns = 0)
-      : cells_(problem.mask.cells), sample_(job.sample), head_(head), row_(job.row) {
+      : cells_(problem.mask.cells), job_(job), head_(head) {
     const Band band = problem.band(job, RowsAreKeys);
     const int rows = RowsAreKeys ? job.keys.length : job.queries.length;
-    end_ = band.end(smaller(row_ + Rows, rows) - 1);
-    base_ = band.begin(row_) < end_ ? band.begin(row_) / Columns * Columns : end_;
+    end_ = band.end(smaller(job_.row + Rows, rows) - 1);
+    base_ = band.begin(job_.row) < end_ ? band.begin(job_.row) / Columns * Columns : end_;
     if (piece_columns > 0) {
       base_ = job.piece * piece_columns;
       end_ = smaller(end_, base_ + piece_columns);
@@ -72,8 +72,10 @@ class TileWalk {
       for (int i = 0; i < Rows; i += kCellSize) {
 #pragma unroll
         for (int j = 0; j < Columns; j += kCellSize) {
-          flags |= cells_.flags[RowsAreKeys ? cells_.index(sample_, head_, column + j, row_ + i)
-                                            : cells_.index(sample_, head_, row_ + i, column + j)];
+          flags |=
+              cells_
+                  .flags[RowsAreKeys ? cells_.index(job_.sample, head_, column + j, job_.row + i)
+                                     : cells_.index(job_.sample, head_, job_.row + i, column + j)];
         }
       }
     }
@@ -82,14 +84,18 @@ class TileWalk {
   }
 
   const Cells& cells_;
-  int sample_;
+  const Job& job_;  // which costs no registers where it is in shared memory
   int head_;
-  int row_;
   int base_;
   int end_;
   uint32_t shown_;
   uint32_t altered_ = 0;
 };
+
+// Whether all of `rows` rows from `row` on see all of `columns` from `column` on.
+WS_DEVICE bool is_inside(const Band& band, int row, int rows, int column, int columns) {
+  return column + columns <= band.end(row) && column >= row + rows - 1 + band.lowest;
+}
 
 // `row` is the warp's first. A tile inside the band costs two comparisons.
 template <int Count>
@@ -111,6 +117,16 @@ WS_DEVICE void hide_outside(float (&scores)[Count], const Band& band, int row, i
   }
 }
 
+// Where the rows are keys. A key past the end is zeros, but its weight could still be infinite.
+template <int Count>
+WS_DEVICE void hide_missing_rows(float (&scores)[Count], int rows_left) {
+  if (rows_left >= kWarpRows) return;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    if (lane_row(half_of(i)) >= rows_left) scores[i] = minus_infinity();
+  }
+}
+
 // A warp's rows of one matrix of the mask. T is the queries' type, or float for any.
 template <class T, bool RowsAreKeys>
 struct MaskRows {
@@ -120,10 +136,10 @@ struct MaskRows {
   int row;
 
   // Under an additive mask the scores come out scaled, as Exponents expects.
-  template <int Count>
+  template <bool IsBoolean = false, int Count>
   WS_DEVICE void apply(float (&scores)[Count], Tile tile) const {
     const DType dtype = problem.mask.dtype;
-    if (!problem.mask.is_additive()) {
+    if (IsBoolean || !problem.mask.is_additive()) {
       if (tile.altered) hide(scores, tile.column);
       return;
     }

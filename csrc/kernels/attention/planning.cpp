@@ -131,7 +131,7 @@ const char* tensor_core_refusal(Variant variant, const Problem& problem,
   for (const Heads& heads : others) in_vectors = in_vectors && heads.in_vectors;
   if (!in_vectors) return "the heads are not whole, aligned 16-byte vectors";
   if (variant != Variant::kWgmma)
-    return facts.code_capability < 80 ? "mma needs compute capability 8.0" : nullptr;
+    return facts.has_mma(problem.dtype) ? nullptr : "Turing's tensor cores take only float16";
   if (!facts.has_hopper_kernels) return "wgmma needs a Hopper GPU and a library built for 9.0a";
   const bool is_empty = smaller(problem.queries, problem.keys) == 0 ||
                         smaller(problem.samples, problem.heads) == 0 ||

@@ -34,18 +34,19 @@ class WorkspaceLayout {
   size_t bytes_ = 0;
 };
 
-Heads heads_of(const TensorView& view);
-Selection<Problem> describe(const Args& args);
+WS_API Heads heads_of(const TensorView& view);
+WS_API Selection<Problem> describe(const Args& args);
 // 64, 128 or 256.
-int padded_width(const Problem& problem);
+WS_API int padded_width(const Problem& problem);
 
 // Why mma or wgmma cannot take these tensors, or null.
-const char* tensor_core_refusal(Variant variant, const Problem& problem,
-                                std::initializer_list<Heads> others, const DeviceFacts& facts);
+WS_API const char* tensor_core_refusal(Variant variant, const Problem& problem,
+                                       std::initializer_list<Heads> others,
+                                       const DeviceFacts& facts);
 
-Selection<Schedule> schedule_of(const Args& args, const Problem& problem, int rows,
-                                bool rows_are_keys, WorkspaceLayout& layout);
-void reserve_cells(Problem& problem, bool by_queries, bool by_keys, WorkspaceLayout& layout);
+WS_API Selection<Schedule> schedule_of(const Args& args, const Problem& problem, int rows,
+                                       bool rows_are_keys, WorkspaceLayout& layout);
+WS_API void reserve_cells(Problem& problem, bool by_queries, bool by_keys, WorkspaceLayout& layout);
 
 inline constexpr Refusal kTooManyJobs{"there are more tiles than a grid holds"};
 inline constexpr Refusal kNoRoom{"heads of this size do not fit in this GPU's shared memory"};

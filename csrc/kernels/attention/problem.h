@@ -123,6 +123,9 @@ struct Problem {
 
   WS_HOST_DEVICE bool is_packed() const { return query_starts != nullptr; }
 
+  // The usual call, whose kernels spend no registers on the rest. It may have a boolean mask.
+  bool is_plain() const { return !mask.is_additive() && cap == 0; }
+
   WS_HOST_DEVICE Band band(const Job& job, bool rows_are_keys = false) const {
     const int place = is_packed() ? job.keys.length - job.queries.length : 0;
     if (rows_are_keys) return {-place - reach_ahead, reach_back - place, job.queries.length};
@@ -192,17 +195,22 @@ struct GradientProblem : Problem {
   float* terms = nullptr;       // [tile][Term][row]
   float* query_sums = nullptr;  // the queries' gradients, where blocks add to them
   int query_sums_a_tile = 0;
+  bool query_sums_by_element = false;  // a fragment's lanes are adjacent, and not each lane's four
   float* of_sinks = nullptr;
   Heads of_mask;  // its tokens are the queries, and its columns the keys
   int64_t of_mask_key = 0;
 
+  // A kernel that knows by_queries.rows gives it as `Rows`, and is spared the divisions.
+  template <int Rows = 0>
   WS_HOST_DEVICE int64_t query_tile(const Job& job, int head, int query) const {
+    const int rows = Rows > 0 ? Rows : by_queries.rows;
     return (int64_t{job.sample} * heads + head) * by_queries.tiles +
-           first_tile(job.queries.start, job.sequence, by_queries.rows) + query / by_queries.rows;
+           first_tile(job.queries.start, job.sequence, rows) + query / rows;
   }
+  template <int Rows = 0>
   WS_HOST_DEVICE float* terms_of(const Job& job, int head, int query) const {
-    return terms + query_tile(job, head, query) * kTerms * by_queries.rows +
-           query % by_queries.rows;
+    const int rows = Rows > 0 ? Rows : by_queries.rows;
+    return terms + query_tile<Rows>(job, head, query) * kTerms * rows + query % rows;
   }
 };
 

@@ -101,8 +101,11 @@ Selection<Plan> plan_tiles(Plan plan, const Args& args, const DeviceFacts& facts
     if (const char* reason = tensor_core_refusal(plan.variant, problem, {}, facts))
       return Refusal{reason};
   }
-  const Tiles tiles = forward_tiles(plan.tensor_cores, plan.width);
-  if (tiles.forward_bytes() > facts.shared_bytes_per_block) return kNoRoom;
+  const Tiles tiles =
+      forward_tiles(plan.tensor_cores, plan.width, problem.is_plain(), facts.code_capability);
+  plan.warps = tiles.warps;
+  plan.shared_bytes = tiles.forward_bytes();
+  if (plan.shared_bytes > facts.shared_bytes_per_block) return kNoRoom;
   const bool is_wgmma = plan.variant == Variant::kWgmma;
   if (is_wgmma) plan.shape = fastest_shape(problem, facts.sm_count);
 
@@ -212,7 +215,6 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
 }
 
 const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts) {
-  if (!facts.has_hopper_kernels) return "attention was measured on Hopper alone";
   if (work.scores <= kFewScores) return nullptr;
   if (work.queries <= kMostDecodingQueries && !work.with_backward) return nullptr;
   if (work.dtype == DType::kFloat32 || work.width % vector_width(work.dtype) != 0)
@@ -220,7 +222,19 @@ const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts) 
   // Under a mask it visits every tile, and we skip the hidden ones.
   if (work.with_backward && work.width > kWidestWgmmaBackward && !work.with_mask)
     return "PyTorch's backward pass is faster for head sizes above 128";
-  return nullptr;
+  // PyTorch's FlashAttention takes no mask, so with one we face a kernel of half its speed.
+  if (facts.has_hopper_kernels || (work.with_mask && facts.has_mma(work.dtype))) return nullptr;
+  return "nothing makes our win over PyTorch certain on this GPU, and `warpsmith tune` has not "
+         "measured it";
+}
+
+Contest contest_of(const Workload& work) {
+  constexpr const char* kKinds[2][2] = {{"attention", "attention in training"},
+                                        {"masked attention", "masked attention in training"}};
+  const bool decodes = work.queries <= kMostDecodingQueries && !work.with_backward;
+  const bool is_usual = work.width <= 128 && work.width % vector_width(work.dtype) == 0;
+  const char* kind = decodes ? "decoding attention" : kKinds[work.with_mask][work.with_backward];
+  return {is_usual ? kind : nullptr, work.dtype, 4 * work.scores * static_cast<double>(work.width)};
 }
 
 }  // namespace warpsmith::attention

@@ -24,23 +24,26 @@ Selection<GradientPlan> plan_for(Variant variant, const GradientArgs& args,
   const Tiles tiles = backward_tiles(variant != Variant::kTiled, plan.width);
   if (tiles.backward_bytes() > facts.shared_bytes_per_block) return kNoRoom;
 
-  const bool is_wgmma = variant == Variant::kWgmma;
+  const AtomicTiles atomic{plan.width};
+  problem.query_sums_by_element = variant == Variant::kMma && !args.repeatable &&
+                                  problem.is_plain() && facts.code_capability >= 80 &&
+                                  atomic.shared_bytes() <= facts.shared_bytes_per_block;
+  const bool is_atomic = variant == Variant::kWgmma || problem.query_sums_by_element;
   WorkspaceLayout layout;
-  const auto by_queries =
-      schedule_of(args.forward, problem, is_wgmma ? wgmma_backward_queries(plan.width) : tiles.rows,
-                  false, layout);
-  const auto by_keys =
-      schedule_of(args.forward, problem, is_wgmma ? kWgmmaKeys : tiles.rows, true, layout);
+  const auto by_queries = schedule_of(
+      args.forward, problem, is_atomic ? queries_in_sums(plan.width) : tiles.rows, false, layout);
+  const int keys = variant == Variant::kWgmma ? kWgmmaKeys : is_atomic ? atomic.keys() : tiles.rows;
+  const auto by_keys = schedule_of(args.forward, problem, keys, true, layout);
   if (!by_queries || !by_keys) return kTooManyJobs;
   problem.by_queries = by_queries.plan();
   problem.by_keys = by_keys.plan();
   const int64_t query_tiles = problem.by_queries.jobs;
   layout.reserve(problem.terms, query_tiles * kTerms * problem.by_queries.rows);
-  if (is_wgmma) {
+  if (is_atomic) {
     problem.query_sums_a_tile = kQuerySumsATile;
     layout.reserve(problem.query_sums, query_tiles * kQuerySumsATile);
   }
-  reserve_cells(problem, /*by_queries=*/!is_wgmma, /*by_keys=*/true, layout);
+  reserve_cells(problem, /*by_queries=*/!is_atomic, /*by_keys=*/true, layout);
   plan.workspace_bytes = layout.bytes();
   return plan;
 }

@@ -32,9 +32,8 @@ bool is_dense(const StepArgs& args) {
   return args.table.is_contiguous() && args.output.is_contiguous();
 }
 
-const char* refusal(const StepArgs& args, const DeviceFacts& facts) {
+const char* refusal(const StepArgs& args) {
   const TensorView& queries = args.newest[0];
-  if (facts.code_capability < 80) return "mma needs compute capability 8.0";
   if (size_of(queries.dtype) != 2 || !is_floating(queries.dtype))
     return "it takes float16 and bfloat16";
   if (!fits(args)) return "the shapes or dtypes do not fit each other";
@@ -52,8 +51,6 @@ const char* refusal(const StepArgs& args, const DeviceFacts& facts) {
     return "the caches hold more than 2^31 tokens, or a sequence more than 2^25";
   if (!(args.scale > 0 && args.softcap >= 0) || args.window < 0)
     return "the scale, the soft cap or the window is not positive";
-  if (shape.shared_bytes() > facts.shared_bytes_per_block)
-    return "a block needs more shared memory than the GPU has";
   return nullptr;
 }
 
@@ -61,7 +58,7 @@ const char* refusal(const StepArgs& args, const DeviceFacts& facts) {
 
 Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
                            std::optional<StepVariant> /*variant*/) {
-  if (const char* reason = refusal(args, facts)) return Refusal{reason};
+  if (const char* reason = refusal(args)) return Refusal{reason};
   const Dims& cache = args.caches[0].sizes;
   StepPlan plan;
   plan.dtype = args.output.dtype;
@@ -90,6 +87,7 @@ Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
   problem.entries = static_cast<int>(args.table.sizes[1]);
   problem.longest = static_cast<int>(problem.entries * cache[1]);
   problem.page_size = Divisor(cache[1]);
+  plan.is_small = step_shape(problem.head_size).shared_bytes() > facts.shared_bytes_per_block;
   if (args.output.count() == 0) return plan;
 
   // A block on every SM, idle or not, keeps the next kernel's blocks from falling two to one. With

@@ -6,6 +6,14 @@
 
 namespace warpsmith::attention {
 
+// What the forward kernel keeps of its job in shared memory, since the accumulators leave it no
+// registers.
+struct ForwardJob : Job {
+  int64_t key_start;
+  int64_t value_start;
+  Band band;
+};
+
 // Of the portable kernels. A block owns `rows`, and takes `columns` at a time.
 struct Tiles {
   int line_bytes;
@@ -14,23 +22,28 @@ struct Tiles {
   int columns;
   int stages = 1;  // in the backward pass; with 2, the next columns arrive during this tile's work
 
-  constexpr int threads() const { return warps * kWarpSize; }
+  WS_HOST_DEVICE constexpr int threads() const { return warps * kWarpSize; }
   constexpr int forward_bytes() const {
-    return (rows + 2 * columns) * line_bytes + static_cast<int>(sizeof(Job));
+    return (rows + 2 * columns) * line_bytes + static_cast<int>(sizeof(ForwardJob));
   }
   constexpr int backward_bytes() const { return 2 * (rows + stages * columns) * line_bytes; }
 };
 
 // The tensor cores' tiles are swizzled. The others are floats, with a vector of padding.
-constexpr int line_bytes(bool tensor_cores, int width) {
+WS_HOST_DEVICE constexpr int line_bytes(bool tensor_cores, int width) {
   return tensor_cores ? 2 * width : 4 * width + kVectorBytes;
 }
 
-// Two blocks of rows a warp halve its reads of the keys, where the registers allow.
-constexpr Tiles forward_tiles(bool tensor_cores, int width) {
+// Two blocks of rows a warp halve its reads of the keys, where the registers allow. A plain call
+// has the registers for twice as many columns too: at head size 128 on an H200, that makes 360
+// TFLOP/s of 315. A block of Turing's has only 64 KiB.
+WS_HOST_DEVICE constexpr Tiles forward_tiles(bool tensor_cores, int width, bool plain,
+                                             int capability) {
   const int bytes = line_bytes(tensor_cores, width);
-  if (tensor_cores) return {bytes, 4, width <= 128 ? 128 : 64, width == 64 ? 64 : 32};
-  return width <= 128 ? Tiles{bytes, 4, 64, width == 64 ? 32 : 16} : Tiles{bytes, 2, 32, 16};
+  if (!tensor_cores)
+    return width <= 128 ? Tiles{bytes, 4, 64, width == 64 ? 32 : 16} : Tiles{bytes, 2, 32, 16};
+  if (width > 128) return {bytes, 4, 64, capability < 80 ? 16 : 32};
+  return {bytes, 4, 128, (plain && capability >= 80 ? 8192 : 4096) / width};
 }
 
 // The widest still fit in the 99 KiB of an Ada block.
@@ -94,13 +107,27 @@ inline constexpr WgmmaShape kWgmmaShapes[] = {
     {256, 2, 64, true, 700},
 };
 
-// The backward pass: a block owns 128 keys, and takes the queries whose gradients are 64 x 128.
-inline constexpr int kWgmmaKeys = 128;
+// The backward passes that add to the queries' gradients atomically. A tile of those sums has this
+// many floats, whatever the head size.
 inline constexpr int kQuerySumsATile = 64 * 128;
+inline constexpr int kWgmmaKeys = 128;
 inline constexpr int kWidestWgmmaBackward = 128;
 
-constexpr int wgmma_backward_queries(int width) {
+WS_HOST_DEVICE constexpr int queries_in_sums(int width) {
   return kQuerySumsATile / width;
 }
+
+// Of that pass on mma.sync. A block owns `keys`, and takes `queries` at a time.
+struct AtomicTiles {
+  int width;
+
+  WS_HOST_DEVICE constexpr bool splits_roles() const { return width > kWidestKeyGradients; }
+  WS_HOST_DEVICE constexpr int keys() const { return splits_roles() ? 64 : 128; }
+  WS_HOST_DEVICE constexpr int queries() const { return width == 64 ? 64 : 32; }
+  constexpr int shared_bytes() const {
+    const int lines = (splits_roles() ? 2 : 1) * keys() + 4 * queries();
+    return 2 * lines * width + (splits_roles() ? 8 : 4) * keys() * queries() + 2 * kControlBytes;
+  }
+};
 
 }  // namespace warpsmith::attention

@@ -52,6 +52,15 @@ struct OnlineSoftmax {
   template <int Count>
   WS_DEVICE bool weigh(float (&scores)[Count], const Exponents& exponents,
                        float (&corrections)[2]) {
+    const bool moves = follow(scores, exponents, corrections);
+    exponentiate(scores, exponents);
+    return moves;
+  }
+
+  // The first half of weigh(), which has all its branches.
+  template <int Count>
+  WS_DEVICE bool follow(const float (&scores)[Count], const Exponents& exponents,
+                        float (&corrections)[2]) {
     float highest[2] = {scores[0], scores[2]};
 #pragma unroll
     for (int i = 1; i < Count; ++i) highest[half_of(i)] = fmaxf(highest[half_of(i)], scores[i]);
@@ -68,7 +77,11 @@ struct OnlineSoftmax {
         tops[half] = top;
       }
     }
+    return moves;
+  }
 
+  template <int Count>
+  WS_DEVICE void exponentiate(float (&scores)[Count], const Exponents& exponents) {
     float offsets[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half)
@@ -85,7 +98,6 @@ struct OnlineSoftmax {
       scores[i] = ptx::exp2_approx(fmaf(scores[i], exponents.factor, -offsets[half_of(i)]));
       sums[half_of(i)] += scores[i];
     }
-    return moves;
   }
 
   WS_DEVICE void finish(bool spoiled) {

@@ -22,12 +22,11 @@ WS_DEVICE bool arrives_last(int* arrivals, int count) {
 }
 
 // The bounds leave half of each SM's registers to a projection.
-template <class T, int Width>
-__global__ void __launch_bounds__((Width == 256 ? 4 : 8) * kWarpSize, 2)
+template <class T, int Width, bool Small>
+__global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2)
     step(const __grid_constant__ StepProblem problem, float* partials) {
-#if __CUDA_ARCH__ >= 800
   using Engine = MmaEngine<T, Width>;
-  constexpr StepShape kShape = step_shape(Width);
+  constexpr StepShape kShape = step_shape(Width, Small);
   constexpr int kKeys = kShape.warp_keys;
   constexpr int kPitch = kShape.partial_pitch();
   using Rows = CachedRows<Engine, kKeys>;
@@ -93,7 +92,7 @@ __global__ void __launch_bounds__((Width == 256 ? 4 : 8) * kWarpSize, 2)
     ptx::wait_for_copy_groups<1>();
     __syncwarp();
     float scores[1][kKeys / 2];
-    Engine::multiply(scores, queries, tile_of(warp, 0));
+    Engine::template multiply<Width == 64 ? 2 : 4>(scores, queries, tile_of(warp, 0));
     renew(0);
     cap_scores<T>(scores[0], problem.cap);
 #pragma unroll
@@ -146,21 +145,27 @@ __global__ void __launch_bounds__((Width == 256 ? 4 : 8) * kWarpSize, 2)
                 exponents);
     finish(part, row);
   }
-#endif
+}
+
+template <class T, bool Small>
+auto step_for(int width) {
+  return width == 64    ? step<T, 64, Small>
+         : width == 128 ? step<T, 128, Small>
+                        : step<T, 256, Small>;
 }
 
 template <class T>
-auto step_for(const StepShape& shape) {
-  return shape.width == 64 ? step<T, 64> : shape.width == 128 ? step<T, 128> : step<T, 256>;
+auto step_for(const StepPlan& plan, int width) {
+  return plan.is_small ? step_for<T, true>(width) : step_for<T, false>(width);
 }
 
 Status launch(const StepPlan& plan, void* workspace, Stream stream) {
-  const StepShape tiles = step_shape(plan.problem.head_size);
+  const StepShape tiles = step_shape(plan.problem.head_size, plan.is_small);
   const LaunchShape shape{plan.blocks, tiles.warps * kWarpSize, tiles.shared_bytes()};
-  return launch_kernel(
-      "attention::step",
-      plan.dtype == DType::kFloat16 ? step_for<Half>(tiles) : step_for<BFloat16>(tiles),
-      shape.in_chain(), stream, plan.problem, static_cast<float*>(workspace));
+  const auto kernel = plan.dtype == DType::kFloat16 ? step_for<Half>(plan, tiles.width)
+                                                    : step_for<BFloat16>(plan, tiles.width);
+  return launch_kernel("attention::step", kernel, shape.in_chain(), stream, plan.problem,
+                       static_cast<float*>(workspace));
 }
 
 }  // namespace warpsmith::attention

@@ -70,9 +70,11 @@ struct StepShape {
   }
 };
 
-WS_HOST_DEVICE constexpr StepShape step_shape(int head_size) {
-  if (head_size <= 64) return {64, 8, 48};
-  return head_size <= 128 ? StepShape{128, 6, 32} : StepShape{256, 4, 16};
+// The small shapes fit in 64 KiB.
+WS_HOST_DEVICE constexpr StepShape step_shape(int head_size, bool is_small = false) {
+  if (head_size <= 64) return {64, is_small ? 4 : 8, 48};
+  return head_size <= 128 ? StepShape{128, is_small ? 3 : 6, 32}
+                          : StepShape{256, is_small ? 3 : 4, 16};
 }
 
 // The keys in a piece: the fewest whole `units` with which `pieces_for(keys)`, the pieces of all
@@ -113,12 +115,13 @@ struct StepPlan {
   StepVariant variant = StepVariant::kPieces;
   StepProblem problem;
   DType dtype = DType::kBFloat16;
+  bool is_small = false;  // as in step_shape
   int blocks = 0;
   size_t workspace_bytes = 0;
 };
 
-Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
-                           std::optional<StepVariant> variant = std::nullopt);
-Status launch(const StepPlan& plan, void* workspace, Stream stream);
+WS_API Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
+                                  std::optional<StepVariant> variant = std::nullopt);
+WS_API Status launch(const StepPlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::attention

@@ -76,31 +76,36 @@ __global__ void __launch_bounds__(kTermThreads)
   }
 }
 
-// Scales and rounds the sums, which lie as wgmma's eight warps held them: 16 x 64 each, in
-// fragments of 8 columns. A thread takes what four lanes had of one fragment.
+// Scales and rounds the sums, which lie as warps held them: in eight patches of 16 x 64, down and
+// then across, each in fragments of 8 columns. A thread takes what four lanes had of one fragment.
 template <class T>
 __global__ void __launch_bounds__(2 * kTermThreads)
-    query_gradients(const __grid_constant__ GradientProblem problem, int width) {
+    query_gradients(const __grid_constant__ GradientProblem problem) {
   ptx::await_previous_grid();
   const Job job = problem.by_queries.job(problem, blockIdx.x);
   if (job.row < 0) return;
   const int fragment = threadIdx.x % 8;
   const int line = threadIdx.x / 8 % 8;
-  const int warp = threadIdx.x / 64;
+  const int patch = threadIdx.x / 64;
   const float* sums = problem.query_sums +
                       problem.query_tile(job, job.head, job.row) * kQuerySumsATile +
-                      ((warp * 8 + fragment) * kWarpSize + line * kLanesInRow) * 4;
+                      (patch * 8 + fragment) * kWarpSize * 4;
+  const bool by_element = problem.query_sums_by_element;
+  Pack<float> held[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    held[i] = load_pack<4>(sums + 4 * (by_element ? 8 * i + line : kLanesInRow * line + i));
   float values[2][8];
 #pragma unroll
   for (int i = 0; i < kLanesInRow; ++i) {
-    const Pack<float> held = load_pack<4>(sums + 4 * i);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) values[j / 2][2 * i + j % 2] = held[j] * problem.scale;
+    for (int j = 0; j < 4; ++j)
+      values[j / 2][2 * i + j % 2] = (by_element ? held[j][i] : held[i][j]) * problem.scale;
   }
 
-  const bool side_by_side = width > kPanelWidth;
-  const int row = job.row + (side_by_side ? warp % 4 : warp) * kWarpRows + line;
-  const int column = (side_by_side ? warp / 4 * kPanelWidth : 0) + 8 * fragment;
+  const int patches_down = problem.by_queries.rows / kWarpRows;
+  const int row = job.row + patch % patches_down * kWarpRows + line;
+  const int column = patch / patches_down * kPanelWidth + 8 * fragment;
   const Heads& heads = problem.of_query;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -118,12 +123,12 @@ Status launch_terms(const GradientProblem& problem, Stream stream) {
   });
 }
 
-Status launch_query_gradients(const GradientProblem& problem, int width, Stream stream) {
+Status launch_query_gradients(const GradientProblem& problem, Stream stream) {
   const LaunchShape shape{problem.by_queries.jobs, 2 * kTermThreads};
   const auto kernel =
       problem.dtype == DType::kFloat16 ? query_gradients<Half> : query_gradients<BFloat16>;
   return launch_kernel("attention::query_gradients", kernel, shape.starting_early(), stream,
-                       problem, width);
+                       problem);
 }
 
 }  // namespace warpsmith::attention

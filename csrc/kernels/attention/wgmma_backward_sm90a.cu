@@ -135,14 +135,8 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     if constexpr (S::kMasked)
       MaskRows<T, true>{problem, job.sample, shared.heads[stage], row}.apply(weights, step.tile());
     hide_outside(weights, band, row, step.tile().column);
-    // A key past the end is zeros, but its weight could still be infinite.
-    const int rows_left = S::kCappedOrLearned ? job.keys.length - row : keys_left;  // no register
-    if (rows_left < kWarpRows) {
-#pragma unroll
-      for (int i = 0; i < S::kQueries / 2; ++i) {
-        if (lane_row(half_of(i)) >= rows_left) weights[i] = minus_infinity();
-      }
-    }
+    hide_missing_rows(weights,
+                      S::kCappedOrLearned ? job.keys.length - row : keys_left);  // no register
     terms.weigh(weights, exponents);
     pin(weights);
     ptx::wgmma_wait<0>();

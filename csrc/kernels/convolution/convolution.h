@@ -4,6 +4,7 @@
 // is contiguous. Sums are float32, rounded once, and the same on every run.
 #pragma once
 
+#include "core/contest.h"
 #include "core/device_facts.h"
 #include "core/indexer.h"
 #include "core/selection.h"
@@ -129,14 +130,16 @@ struct Plan {
 };
 
 // The size of the output along an axis; below 1 if the filter does not fit.
-int64_t output_size(int64_t input, int64_t taps, int64_t stride, int64_t padding, int64_t dilation);
+WS_API int64_t output_size(int64_t input, int64_t taps, int64_t stride, int64_t padding,
+                           int64_t dilation);
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts,
-                       std::optional<Variant> variant = std::nullopt);
+WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                              std::optional<Variant> variant = std::nullopt);
 // `workspace` is 16-byte aligned and holds plan.workspace_bytes.
-Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
 // Why cuDNN is expected to be faster than this plan, or null.
-const char* slower_than_cudnn(const Plan& plan, const DeviceFacts& facts);
+WS_API const char* slower_than_cudnn(const Plan& plan, const DeviceFacts& facts);
+WS_API Contest contest_of(const Plan& plan);
 
 }  // namespace warpsmith::convolution

@@ -222,4 +222,14 @@ const char* slower_than_cudnn(const Plan& plan, const DeviceFacts& /*facts*/) {
   return nullptr;
 }
 
+// Only the forward passes that suit our tiles.
+Contest contest_of(const Plan& plan) {
+  if (plan.pass != Pass::kOutput || slower_than_cudnn(plan, {}) != nullptr) return {};
+  const Problem& problem = plan.problem;
+  const Images& output = problem.output;
+  const double elements = 1.0 * problem.images * output.height * output.width * output.channels;
+  const char* kind = problem.down.taps == 3 ? "small depthwise filters" : "large depthwise filters";
+  return {kind, plan.dtype, 2 * elements * problem.down.taps * problem.down.taps};
+}
+
 }  // namespace warpsmith::convolution

@@ -24,8 +24,8 @@ struct TotalPlan {
   size_t workspace_bytes = 0;
 };
 
-Selection<TotalPlan> select(const TotalArgs& args, const DeviceFacts& facts);
-Status launch(const TotalPlan& plan, void* workspace, Stream stream);
+WS_API Selection<TotalPlan> select(const TotalArgs& args, const DeviceFacts& facts);
+WS_API Status launch(const TotalPlan& plan, void* workspace, Stream stream);
 
 // output = input * factor, in float32. Both are contiguous and 16-byte aligned, and the input is
 // float32 or of the output's dtype.
@@ -40,7 +40,7 @@ struct ScalePlan {
   size_t workspace_bytes = 0;
 };
 
-Selection<ScalePlan> select(const ScaleArgs& args, const DeviceFacts& facts);
-Status launch(const ScalePlan& plan, void* workspace, Stream stream);
+WS_API Selection<ScalePlan> select(const ScaleArgs& args, const DeviceFacts& facts);
+WS_API Status launch(const ScalePlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::cross_entropy

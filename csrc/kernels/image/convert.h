@@ -36,8 +36,8 @@ struct ConvertPlan {
   size_t workspace_bytes = 0;
 };
 
-Selection<ConvertPlan> select(const ConvertArgs& args, const DeviceFacts& facts,
-                              std::optional<ConvertVariant> variant = std::nullopt);
-Status launch(const ConvertPlan& plan, void* workspace, Stream stream);
+WS_API Selection<ConvertPlan> select(const ConvertArgs& args, const DeviceFacts& facts,
+                                     std::optional<ConvertVariant> variant = std::nullopt);
+WS_API Status launch(const ConvertPlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::image

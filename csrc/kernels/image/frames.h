@@ -86,7 +86,7 @@ struct Tiles {
   Divisor across;
   int64_t count = 0;
 
-  static Tiles of(const TensorView& output, int64_t images, int64_t height, int64_t width);
+  WS_API static Tiles of(const TensorView& output, int64_t images, int64_t height, int64_t width);
 
   WS_HOST_DEVICE Tile at(uint32_t index, const Target& target) const {
     const auto row = across.divide_as(index);
@@ -99,11 +99,11 @@ struct Tiles {
 };
 
 // Each gives the reason why the kernels cannot take it, or null.
-const char* complaint_about(const Input& input);
-const char* complaint_about_output(const TensorView& output);
+WS_API const char* complaint_about(const Input& input);
+WS_API const char* complaint_about_output(const TensorView& output);
 
-Frames frames_of(const Input& input);
-Target target_of(const TensorView& output);
-YuvMatrix matrix_of(const Colours& colours);
+WS_API Frames frames_of(const Input& input);
+WS_API Target target_of(const TensorView& output);
+WS_API YuvMatrix matrix_of(const Colours& colours);
 
 }  // namespace warpsmith::image

@@ -40,7 +40,7 @@ struct Lens {
   float to_sensor[9] = {};
   float k[12] = {};
 
-  static Lens of(const Camera& camera);
+  WS_API static Lens of(const Camera& camera);
 
   WS_HOST_DEVICE Zoom zoom_for(const Frames& frames) const {
     if (calibrated.x == 0) return {};

@@ -35,7 +35,7 @@ struct Placement {
 };
 
 // As `place` in image/_framing.py.
-Placement place(Size source, const Framing& framing);
+WS_API Placement place(Size source, const Framing& framing);
 
 struct ResampleArgs {
   // One batch, or single images of any sizes. They have one dtype, and all or none are NV12.
@@ -89,9 +89,9 @@ struct ResamplePlan {
   size_t workspace_bytes = 0;
 };
 
-Selection<ResamplePlan> select(const ResampleArgs& args, const DeviceFacts& facts,
-                               std::optional<ResampleVariant> variant = std::nullopt);
+WS_API Selection<ResamplePlan> select(const ResampleArgs& args, const DeviceFacts& facts,
+                                      std::optional<ResampleVariant> variant = std::nullopt);
 // One launch for each 256 inputs.
-Status launch(const ResamplePlan& plan, void* workspace, Stream stream);
+WS_API Status launch(const ResamplePlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::image

@@ -51,9 +51,9 @@ struct WarpPlan {
 };
 
 // It never chooses kTexture, which is less exact.
-Selection<WarpPlan> select(const WarpArgs& args, const DeviceFacts& facts,
-                           std::optional<WarpVariant> variant = std::nullopt);
+WS_API Selection<WarpPlan> select(const WarpArgs& args, const DeviceFacts& facts,
+                                  std::optional<WarpVariant> variant = std::nullopt);
 // `workspace` holds plan.workspace_bytes.
-Status launch(const WarpPlan& plan, void* workspace, Stream stream);
+WS_API Status launch(const WarpPlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::image

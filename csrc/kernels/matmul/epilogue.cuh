@@ -48,9 +48,16 @@ struct Strip {
   WS_DEVICE void add_residual(float (&sums)[Width]) const { add(sums, epilogue.residual, offset); }
 
   WS_DEVICE void add(float (&sums)[Width], const void* data, int64_t first) const {
+    const T* from = static_cast<const T*>(data) + first;
+    if (count >= Width && is_aligned(from, Width * sizeof(T))) {
+      const Pack<T, Width> pack = load_pack<Width>(from);
+#pragma unroll
+      for (int i = 0; i < Width; ++i) sums[i] += to_float(pack[i]);
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < Width; ++i) {
-      if (i < count) sums[i] += to_float(static_cast<const T*>(data)[first + i]);
+      if (i < count) sums[i] += to_float(from[i]);
     }
   }
 
@@ -98,13 +105,27 @@ WS_DEVICE void finish_strips(const Problem& problem, const Job& job, int row, in
   if (job.row + row >= problem.m || job.column + column >= problem.n) return;
   if (job.partial >= 0) {
     float* partials = partial_row(problem, job.partial, row) + column;
-    store_pack(partials, first);
-    return store_pack(partials + problem.half_width(), second);
+    *reinterpret_cast<Pack<float, Width>*>(partials) = first;
+    *reinterpret_cast<Pack<float, Width>*>(partials + problem.half_width()) = second;
+    return;
   }
   column += job.column;
   finish_strip<T>(problem, job.batch, job.row + row, column, first, second);
   if (problem.epilogue.gated) return;
   finish_strip<T>(problem, job.batch, job.row + row, column + problem.half_width(), second, second);
+}
+
+// A block asks L2 for its tile of the residual, so that the epilogue does not wait for memory.
+template <class T>
+WS_DEVICE void prefetch_residual(const Problem& problem, const Job& job) {
+  constexpr int kLine = 128 / sizeof(T);
+  const auto* residual = static_cast<const T*>(problem.epilogue.residual);
+  const int row = job.row + threadIdx.x;
+  if (residual == nullptr || threadIdx.x >= problem.tiling.tile_rows || row >= problem.m) return;
+  const int end = smaller(job.column + problem.tiling.tile_columns, problem.n);
+#pragma unroll 1
+  for (int column = job.column; column < end; column += kLine)
+    ptx::prefetch_to_l2(residual + (int64_t{job.batch} * problem.m + row) * problem.n + column);
 }
 
 // A block's sums, gathered in dynamic shared memory. However its threads held them, results then
@@ -118,15 +139,16 @@ struct AccumulatorTile {
     return dynamic_shared<float>()[row * Columns + (column ^ row % 4 * 8)];
   }
 
-  template <class T>
-  static WS_DEVICE void finish(const Problem& problem, const Job& job) {
-    constexpr int kStrips = Columns / 2 / 4;
+  // These are the job's rows from `first_row` on. A thread takes `Width` columns of each half.
+  template <class T, int Width = 4>
+  static WS_DEVICE void finish(const Problem& problem, const Job& job, int first_row = 0) {
+    constexpr int kStrips = Columns / 2 / Width;
     __syncthreads();
-    const int column = threadIdx.x % kStrips * 4;
+    const int column = threadIdx.x % kStrips * Width;
 #pragma unroll 1
     for (int row = threadIdx.x / kStrips; row < Rows; row += blockDim.x / kStrips) {
-      finish_strips<T>(problem, job, row, column, load_pack<4>(&at(row, column)),
-                       load_pack<4>(&at(row, Columns / 2 + column)));
+      finish_strips<T>(problem, job, first_row + row, column, load_pack<Width>(&at(row, column)),
+                       load_pack<Width>(&at(row, Columns / 2 + column)));
     }
   }
 };

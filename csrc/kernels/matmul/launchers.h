@@ -15,6 +15,7 @@ inline constexpr int kElementThreads = 256;
 inline constexpr TileSize kSharedTile{32, 32, 32};
 inline constexpr TileSize kRegisters4x4Tile{64, 64, 32};
 inline constexpr TileSize kRegisters8x8Tile{128, 64, 32};
+inline constexpr TileSize kPipelinedTile{128, 128, 16};
 inline constexpr int kStreamingRows = 16;
 inline constexpr int kStreamingBytes = 256;  // of each row, in a warp's step
 // Half as many without tensor cores, whose sums take more registers.
@@ -25,9 +26,26 @@ constexpr int streaming_rows_for(int m) {
   return m <= 4 ? 4 : m <= 8 ? 8 : kStreamingRows;
 }
 
-// Both cp.async kernels take 64 bytes of K a step.
-constexpr TileSize staged_tile(int element_bytes) {
-  return {128, 128, 64 / element_bytes};
+// Of kMma. Each warp has 64 x 64 results.
+struct MmaShape {
+  int rows;
+  int columns;
+  int depth_bytes;
+  int stages;
+  int blocks_an_sm;  // that the registers allow
+
+  WS_HOST_DEVICE constexpr int threads() const { return rows / 64 * columns / 64 * kWarpSize; }
+  constexpr int shared_bytes() const { return stages * (rows + columns) * depth_bytes; }
+  constexpr TileSize tile(int element_bytes) const {
+    return {rows, columns, depth_bytes / element_bytes};
+  }
+};
+
+// At 4096³ on an H200, as Ampere's code, three stages of 128 bytes gave 480 TFLOP/s, two gave 455,
+// and four of 64 bytes 465. Tiles of 128 x 256 gave at most 470, and were slower with an epilogue.
+// Turing has no cp.async, so more stages would gain nothing. Two of its blocks share an SM instead.
+WS_HOST_DEVICE constexpr MmaShape mma_shape(int capability) {
+  return capability < 80 ? MmaShape{128, 128, 64, 2, 2} : MmaShape{128, 128, 128, 3, 2};
 }
 
 Status launch_naive(const Plan& plan, Stream stream);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "core/activation.h"
+#include "core/contest.h"
 #include "core/device_facts.h"
 #include "core/schedule.h"
 #include "core/selection.h"
@@ -125,7 +126,7 @@ struct Plan {
   Problem problem;
   Repack repacks[3];  // of a, b[0] and b[1]
   int64_t blocks = 0;
-  int shape = 0;           // kWgmma: its place in kWgmmaShapes
+  int shape = 0;           // kWgmma: its place in kWgmmaShapes. kMma: mma_shape's argument.
   SharedLayout shared;     // kWgmma
   Schedule schedule;       // kWgmma
   int warps = 0;           // kStreaming
@@ -134,12 +135,13 @@ struct Plan {
   size_t workspace_bytes = 0;
 };
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts,
-                       std::optional<Variant> variant = std::nullopt);
+WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                              std::optional<Variant> variant = std::nullopt);
 // `workspace` is 16-byte aligned and holds plan.workspace_bytes.
-Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
 // Why cuBLAS is expected to be faster than this plan, or null.
-const char* slower_than_cublas(const Plan& plan, const DeviceFacts& facts);
+WS_API const char* slower_than_cublas(const Plan& plan, const DeviceFacts& facts);
+WS_API Contest contest_of(const Plan& plan);
 
 }  // namespace warpsmith::matmul

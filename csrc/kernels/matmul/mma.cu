@@ -1,88 +1,131 @@
-// Step 6: tensor cores, through ldmatrix and mma.sync. The path for Ampere and Ada, and for TF32.
+// Step 6: tensor cores, through ldmatrix and mma.sync. It is the kernel for every GPU but Hopper,
+// and for TF32.
 //
-// The ring of tiles is step 5's. Four warps take 64 x 64 results each, as 4 x 8 tensor-core tiles.
-// For every 32 bytes of K, a warp's 8 ldmatrix feed 32 products of 16 x 8.
-#include "device/ptx/matrix_move.cuh"
-#include "device/ptx/mma.cuh"
+// The ring of stages is step 5's. Each warp has 64 x 64 accumulators, as 4 x 8 tensor-core tiles.
+// For every 32 bytes of K, its 8 ldmatrix feed 32 mma. It loads the next fragments before it
+// multiplies the present ones, across a stage's barrier too, so the tensor cores never wait for
+// shared memory.
+#include "device/fragment_tile.cuh"
 #include "kernels/matmul/layouts.cuh"
 #include "kernels/matmul/stages.cuh"
 #include "kernels/runtime/dispatch.cuh"
 
 namespace warpsmith::matmul {
 
-// 16 rows by 32 bytes of K, as four words a lane: the upper and the lower 8 rows of the first 16
-// bytes, then of the second. That is one `a` of ptx::mma, or the `b` of two.
-template <class T, class Tile>
-WS_DEVICE void load_fragment(uint32_t (&words)[4], const Tile& tile, int row, int k) {
-  constexpr int N = kVectorWidth<T>;
-  const int lane = threadIdx.x % kWarpSize;
-  if constexpr (!Tile::kTransposed) {
-    ptx::load_matrices<false>(words, tile.at(row + lane % 16, k + lane / 16 * N));
-  } else if constexpr (sizeof(T) == 2) {
-    ptx::load_matrices<true>(words, tile.at(row + (lane & 8), k + lane / 16 * N + lane % 8));
-  } else {
-    // ldmatrix can transpose only 16-bit elements.
+constexpr MmaShape kMma = mma_shape(kCodeCapability);
+constexpr int kWarpSide = 64;
+
+template <class T>
+struct Fragments {
+  uint32_t left[4][4];
+  uint32_t right[4][4];
+
+  template <class AnyStage>
+  WS_DEVICE void load(const AnyStage& stage, int row, int column, int k) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      words[i] = __float_as_uint(*tile.at(row + i % 2 * 8 + lane / 4, k + i / 2 * N + lane % 4));
-    }
+    for (int i = 0; i < 4; ++i) stage.a.load(left[i], row, 16 * i, k);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) stage.b.template load</*Right=*/true>(right[i], column, 16 * i, k);
   }
-  if constexpr (sizeof(T) == 4) {
-#pragma unroll
-    for (uint32_t& word : words) word = ptx::round_to_tf32(word);
-  }
-}
 
-template <class Ring>
-__global__ void __launch_bounds__(Ring::kThreads, 2) mma(const __grid_constant__ Problem problem) {
-#if __CUDA_ARCH__ >= 800
-  using T = typename Ring::T;
-  const Job job = problem.tiling.job(blockIdx.x);
-  const int row = threadIdx.x / kWarpSize / 2 * 64;
-  const int column = threadIdx.x / kWarpSize % 2 * 64;
-
-  float sums[4][8][4] = {};
-  Ring::template run<2 * kVectorWidth<T>>(problem, job, [&](const auto& a, const auto& b, int k) {
-    uint32_t left[4][4];
-    uint32_t right[4][4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      load_fragment<T>(left[i], a, row + 16 * i, k);
-      load_fragment<T>(right[i], b, column + 16 * i, k);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-#pragma unroll
-      for (int j = 0; j < 8; ++j)
-        ptx::mma<T>(sums[i][j], left[i], right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
-    }
-  });
-
-  const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
+  // Back and forth, so that each mma shares an operand with the one before.
+  WS_DEVICE void multiply(float (&sums)[4][8][4]) const {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const float* pair = sums[i / 2][j] + i % 2 * 2;
-      float& target = Ring::Accumulators::at(row + 8 * i + lane / 4, column + 8 * j + lane % 4 * 2);
-      reinterpret_cast<float2&>(target) = {pair[0], pair[1]};
+#pragma unroll
+      for (int turn = 0; turn < 4; ++turn) {
+        const int i = j % 2 == 0 ? turn : 3 - turn;
+        ptx::mma<T>(sums[i][j], left[i], right[j / 2][j % 2 * 2], right[j / 2][j % 2 * 2 + 1]);
+      }
     }
   }
-  Ring::Accumulators::template finish<T>(problem, job);
-#endif
+};
+
+// The accumulators go through shared memory to the epilogue, 64 rows at a time.
+template <class T>
+WS_DEVICE void finish(const Problem& problem, const Job& job, const float (&sums)[4][8][4], int row,
+                      int column) {
+  using Accumulators = AccumulatorTile<kWarpSide, kMma.columns>;
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll 1
+  for (int first_row = 0; first_row < kMma.rows; first_row += kWarpSide) {
+    __syncthreads();
+    if (row == first_row) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          const float* pair = sums[i / 2][j] + i % 2 * 2;
+          float& target = Accumulators::at(8 * i + lane / 4, column + 8 * j + lane % 4 * 2);
+          reinterpret_cast<float2&>(target) = {pair[0], pair[1]};
+        }
+      }
+    }
+    Accumulators::template finish<T, kVectorWidth<T>>(problem, job, first_row);
+  }
 }
 
-template <class T, bool Transposed>
-using MmaTile =
-    PaddedTile<T, staged_tile(sizeof(T)).rows, staged_tile(sizeof(T)).depth, Transposed>;
+template <class T, bool TransposedA, bool TransposedB>
+__global__ void __launch_bounds__(kMma.threads(), kMma.blocks_an_sm)
+    mma(const __grid_constant__ Problem problem) {
+  if constexpr (ptx::kHasMma<T>) {
+    constexpr int kDepth = kMma.depth_bytes / sizeof(T);
+    constexpr int kStride = 2 * kVectorWidth<T>;
+    constexpr int kParts = kDepth / kStride;
+    // The last part's copies would have too little time to land.
+    constexpr int kCopyParts = kParts - 1;
+    using A = FragmentTile<T, kMma.rows, kDepth, TransposedA>;
+    using B = FragmentTile<T, kMma.columns, kDepth, TransposedB>;
+    const Job job = problem.tiling.job(blockIdx.x);
+    const int row = threadIdx.x / kWarpSize / (kMma.columns / kWarpSide) * kWarpSide;
+    const int column = threadIdx.x / kWarpSize % (kMma.columns / kWarpSide) * kWarpSide;
+    StageLoader<A, TransposedA, B, TransposedB, kMma.threads()> loader(problem, job);
+    auto* const ring = dynamic_shared<Stage<A, B>>();
+    ptx::await_previous_grid();
+
+#pragma unroll 1
+    for (int step = 0; step < kMma.stages - 1; ++step) loader.fetch(ring[step]);
+    prefetch_residual<T>(problem, job);
+    float sums[4][8][4] = {};
+    Fragments<T> fragments[2];
+    int current = 0;
+    int last = kMma.stages - 1;
+    // One barrier says both that the current stage has landed and that all warps have left the
+    // last.
+    const auto enter_stage = [&] {
+      ptx::wait_for_copy_groups<kMma.stages - 2>();
+      __syncthreads();
+      fragments[0].load(ring[current], row, column, 0);
+      loader.fetch(ring[last], 0, kCopyParts);
+    };
+    enter_stage();
+#pragma unroll 1
+    for (int step = 0; step < job.steps; ++step) {
+#pragma unroll
+      for (int part = 1; part < kParts; ++part) {
+        fragments[part % 2].load(ring[current], row, column, part * kStride);
+        if (part < kCopyParts) loader.fetch(ring[last], part, kCopyParts);
+        fragments[1 - part % 2].multiply(sums);
+      }
+      last = current;
+      current = current + 1 == kMma.stages ? 0 : current + 1;
+      enter_stage();
+      fragments[1].multiply(sums);
+    }
+    // The last steps fetched past the job's end, which spares the loop a branch.
+    ptx::wait_for_copies();
+    finish<T>(problem, job, sums, row, column);
+  }
+}
 
 Status launch_mma(const Plan& plan, Stream stream) {
+  const MmaShape built = mma_shape(plan.shape);
+  const LaunchShape shape{plan.blocks, built.threads(), built.shared_bytes()};
   return dispatch_floating(plan.dtype, [&](auto tag) {
     return with_layouts(plan.problem, [&](auto a, auto b) {
       using T = typename decltype(tag)::Type;
-      using Ring = Stages<MmaTile<T, decltype(a)::value>, decltype(a)::value,
-                          MmaTile<T, decltype(b)::value>, decltype(b)::value, 128, 4>;
-      return launch_kernel("matmul::mma", mma<Ring>, Ring::shape(plan), stream, plan.problem);
+      return launch_kernel("matmul::mma", mma<T, decltype(a)::value, decltype(b)::value>,
+                           shape.starting_early(), stream, plan.problem);
     });
   });
 }

@@ -41,16 +41,23 @@ Selection<Plan> plan_elements(Plan plan) {
   return plan;
 }
 
-Selection<Plan> plan_staged(Plan plan, const DeviceFacts& facts) {
+Selection<Plan> plan_staged(Plan plan, TileSize tile, int resident) {
   align_operands(plan, Lines::kWholeVectors);
-  return plan_tiles(plan, staged_tile(size_of(plan.dtype)), 2 * facts.sm_count,
-                    kFewestStepsInSlice);
+  return plan_tiles(plan, tile, resident, kFewestStepsInSlice);
+}
+
+Selection<Plan> plan_mma(Plan plan, const DeviceFacts& facts) {
+  const MmaShape shape = mma_shape(facts.code_capability);
+  plan.shape = facts.code_capability;
+  const int fitting = facts.shared_bytes_per_sm / (shape.shared_bytes() + facts.reserved_bytes());
+  return plan_staged(plan, shape.tile(size_of(plan.dtype)),
+                     smaller(shape.blocks_an_sm, fitting) * facts.sm_count);
 }
 
 // Where an SM's share is a few blocks, it should have room for just that many: with more, the GPU
 // starts them unevenly, which measured up to 15% slower.
 int streaming_warps(const Plan& plan, int64_t blocks_an_sm, const DeviceFacts& facts) {
-  if (size_of(plan.dtype) != 2 || facts.code_capability < 80) return kMostStreamingWarps / 2;
+  if (size_of(plan.dtype) != 2 || !facts.has_mma(plan.dtype)) return kMostStreamingWarps / 2;
   // As many as each kernel's registers allow.
   const int rows = streaming_rows_for(plan.problem.m);
   const int resident = rows == 4 ? 24 : rows == 8 ? 20 : 16;
@@ -105,11 +112,11 @@ Selection<Plan> plan_variant(Plan plan, Variant variant, const Args& args,
       return plan_tiles(plan, kRegisters8x8Tile);
     case Variant::kPipelined:
       if (plan.dtype != DType::kFloat32) return Refusal{"it is for float32"};
-      return plan_staged(plan, facts);
+      return plan_staged(plan, kPipelinedTile, 2 * facts.sm_count);
     case Variant::kMma:
-      if (facts.code_capability < 80) return Refusal{"mma.sync needs compute capability 8.0"};
+      if (!facts.has_mma(plan.dtype)) return Refusal{"Turing's tensor cores take only float16"};
       if (plan.dtype == DType::kFloat32 && !args.allow_tf32) return Refusal{"TF32 is not allowed"};
-      return plan_staged(plan, facts);
+      return plan_mma(plan, facts);
     case Variant::kWgmma:
       return plan_hopper(plan, facts);
     case Variant::kStreaming:
@@ -147,6 +154,31 @@ Selection<Plan> plan_fastest(const Plan& plan, const Args& args, const DeviceFac
   return plan_variant(plan, Variant::kVectorized, args, facts);
 }
 
+double flops_of(const Problem& problem) {
+  return 2.0 * static_cast<double>(problem.batches) * problem.m * problem.n * problem.k;
+}
+
+// Whether PyTorch needs a second kernel for the epilogue.
+bool is_fused(const Plan& plan) {
+  return plan.problem.epilogue.activates || plan.problem.epilogue.residual != nullptr;
+}
+
+bool has_aligned_rows(const Plan& plan) {
+  return (plan.variant == Variant::kWgmma ? !plan.shared.ragged
+                                          : plan.problem.n % vector_width(plan.dtype) == 0) &&
+         plan.repacks[0].lines == 0 && plan.repacks[1].lines == 0;
+}
+
+// On a GPU that nobody has measured. With few rows, both sides are bound by reading b, and we save
+// a launch. Otherwise we save a pass over the output. At 150 FLOPs a byte, that outweighs a main
+// loop that is 15% slower than cuBLAS's as long as K is below about 2,000.
+bool is_sure_to_win(const Plan& plan, const DeviceFacts& facts) {
+  if (!is_fused(plan) || size_of(plan.dtype) != 2 || !facts.has_mma(plan.dtype)) return false;
+  if (plan.variant == Variant::kStreaming) return true;
+  return plan.variant == Variant::kMma && plan.problem.k <= 2048 &&
+         plan.problem.tiling.whole_patches >= facts.sm_count;
+}
+
 }  // namespace
 
 Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional<Variant> variant) {
@@ -166,14 +198,30 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   return plan;
 }
 
+Contest contest_of(const Plan& plan) {
+  const Problem& problem = plan.problem;
+  const double flops = flops_of(problem);
+  const auto of_kind = [&](const char* kind) { return Contest{kind, plan.dtype, flops}; };
+  if (problem.batches != 1 || !has_aligned_rows(plan)) return of_kind(nullptr);
+  if (plan.variant == Variant::kStreaming) {
+    // Reading b is the work, whatever the rows.
+    const char* kind = is_fused(plan) ? "fused GEMM of few rows" : "GEMM of few rows";
+    return {kind, plan.dtype, flops / problem.m};
+  }
+  if (plan.variant == Variant::kMma && plan.dtype == DType::kFloat32) return of_kind("TF32 GEMM");
+  return of_kind(is_fused(plan) ? "fused GEMM" : "GEMM");
+}
+
 const char* slower_than_cublas(const Plan& plan, const DeviceFacts& facts) {
   const Problem& problem = plan.problem;
-  if (!facts.has_hopper_kernels)
-    return "our matrix kernels were measured against cuBLAS only on Hopper GPUs";
-  const double flops =
-      2.0 * static_cast<double>(problem.batches) * problem.m * problem.n * problem.k;
+  const double flops = flops_of(problem);
   // Below this the host's time is what counts, and ours is the shorter.
   if (flops < 1e7) return nullptr;
+  if (!facts.has_hopper_kernels) {
+    return is_sure_to_win(plan, facts) ? nullptr
+                                       : "nothing makes our win over cuBLAS certain on this GPU, "
+                                         "and `warpsmith tune` has not measured it";
+  }
   if (plan.variant == Variant::kMma && plan.dtype == DType::kFloat32)
     return "cuBLAS measured faster in TF32";
   if (plan.variant == Variant::kPipelined) {
@@ -191,10 +239,7 @@ const char* slower_than_cublas(const Plan& plan, const DeviceFacts& facts) {
 
   // About one wave of tiles, where cuBLAS has more sizes with which to fill it. It loses that lead
   // if it needs a second kernel for the epilogue, or meets a row that is not aligned.
-  const Epilogue& epilogue = problem.epilogue;
-  const bool is_plain = !epilogue.activates && epilogue.residual == nullptr &&
-                        !plan.shared.ragged && plan.repacks[0].lines == 0 &&
-                        plan.repacks[1].lines == 0;
+  const bool is_plain = !is_fused(plan) && has_aligned_rows(plan);
   if (plan.variant == Variant::kWgmma && is_plain && flops > 1e9 && flops < 16e9 &&
       problem.k > 512 && smaller(problem.m, problem.n) > 64) {
     return "cuBLAS measured faster on plain products of 1 to 16 GFLOP, with K above 512 and M and "

@@ -11,28 +11,28 @@
 namespace warpsmith::matmul {
 namespace {
 
-constexpr int kRows = kSharedTile.rows;
+constexpr int kSharedRows = kSharedTile.rows;
 constexpr int kHalf = kSharedTile.columns / 2;
-constexpr int kDepth = kSharedTile.depth;
-constexpr int kThreads = kRows * kHalf;
+constexpr int kSharedDepth = kSharedTile.depth;
+constexpr int kSharedThreads = kSharedRows * kHalf;
 
 }  // namespace
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) shared(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kSharedThreads) shared(const __grid_constant__ Problem problem) {
   // One element of padding lets a warp write down a column without bank conflicts.
-  __shared__ float a[kDepth][kRows + 1];
-  __shared__ float b[kDepth][2 * kHalf + 1];
+  __shared__ float a[kSharedDepth][kSharedRows + 1];
+  __shared__ float b[kSharedDepth][2 * kHalf + 1];
   const Job job = problem.tiling.job(blockIdx.x);
   const Panels<T> panels(problem, job);
   const int row = threadIdx.x / kHalf;
   const int column = threadIdx.x % kHalf;
 
   float sums[2] = {};
-  for (int start = 0; start < problem.k; start += kDepth) {
-    load_tiles<ElementLoad, kRows, 2 * kHalf, kThreads>(a, b, panels, start);
+  for (int start = 0; start < problem.k; start += kSharedDepth) {
+    load_tiles<ElementLoad, kSharedRows, 2 * kHalf, kSharedThreads>(a, b, panels, start);
 #pragma unroll
-    for (int k = 0; k < kDepth; ++k) {
+    for (int k = 0; k < kSharedDepth; ++k) {
       sums[0] += a[k][row] * b[k][column];
       sums[1] += a[k][row] * b[k][kHalf + column];
     }
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) shared(const __grid_constant__ Probl
 Status launch_shared(const Plan& plan, Stream stream) {
   return dispatch_floating(plan.dtype, [&](auto tag) {
     return launch_kernel("matmul::shared", shared<typename decltype(tag)::Type>,
-                         {plan.blocks, kThreads}, stream, plan.problem);
+                         {plan.blocks, kSharedThreads}, stream, plan.problem);
   });
 }
 

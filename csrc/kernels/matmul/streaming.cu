@@ -14,13 +14,8 @@
 
 namespace warpsmith::matmul {
 
-#if __CUDA_ARCH__ >= 800
 template <class T>
-constexpr bool kOnTensorCores = sizeof(T) == 2;
-#else
-template <class T>
-constexpr bool kOnTensorCores = false;
-#endif
+constexpr bool kOnTensorCores = sizeof(T) == 2 && ptx::kHasMma<T>;
 template <class T>
 constexpr int kMostThreads = kMostStreamingWarps * kWarpSize / (kOnTensorCores<T> ? 1 : 2);
 
@@ -59,7 +54,7 @@ struct TensorCoreAccumulators {
   }
 };
 
-// For float32, and for GPUs before Ampere.
+// For float32, and for bfloat16 on Turing.
 template <class T, int Rows>
 struct ScalarAccumulators {
   static constexpr int kReads = Rows;

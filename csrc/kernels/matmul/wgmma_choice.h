@@ -40,7 +40,7 @@ struct Shares {
 };
 
 // In microseconds. If the choice swaps the operands, `problem` has them swapped already.
-double estimate(const Choice& choice, const Problem& problem, const SharedLayout& layout,
-                const Shares& shares, const DeviceFacts& facts);
+WS_API double estimate(const Choice& choice, const Problem& problem, const SharedLayout& layout,
+                       const Shares& shares, const DeviceFacts& facts);
 
 }  // namespace warpsmith::matmul

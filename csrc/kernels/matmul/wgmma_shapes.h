@@ -99,6 +99,6 @@ template <int Index>
 Status launch_wgmma_shape(const Plan& plan, const TensorMaps& maps, uint64_t token, Stream stream);
 
 // Sets the plan's shape, layout, tiling and blocks, by an estimate of each choice's time.
-void plan_wgmma(Plan& plan, const DeviceFacts& facts);
+WS_API void plan_wgmma(Plan& plan, const DeviceFacts& facts);
 
 }  // namespace warpsmith::matmul

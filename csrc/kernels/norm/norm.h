@@ -52,10 +52,10 @@ struct Plan : rows::Shape {
   Problem problem;
 };
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts,
-                       std::optional<Variant> variant = std::nullopt);
+WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                              std::optional<Variant> variant = std::nullopt);
 // `workspace` is 16-byte aligned and holds plan.workspace_bytes.
-Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
 // The first five make the input's gradient as the forward pass makes its output, and the
 // parameters' gradients in a pass of their own.
@@ -105,8 +105,8 @@ struct GradientPlan : rows::Shape {
   GradientProblem problem;
 };
 
-Selection<GradientPlan> select(const GradientArgs& args, const DeviceFacts& facts,
-                               std::optional<GradientKernel> variant = std::nullopt);
-Status launch(const GradientPlan& plan, void* workspace, Stream stream);
+WS_API Selection<GradientPlan> select(const GradientArgs& args, const DeviceFacts& facts,
+                                      std::optional<GradientKernel> variant = std::nullopt);
+WS_API Status launch(const GradientPlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::norm

@@ -17,8 +17,12 @@ inline constexpr int kUnitDepth = 32;
 // Of the input, in one block: the columns of one mma.
 inline constexpr int kMostBlockRows = 8;
 inline constexpr int kMostWarps = 8;
-// With 8 warps, 80 KiB are on their way to an SM, and two blocks fit on one of Hopper's.
-inline constexpr int kStages = 5;
+
+// Of a warp's ring. With 8 warps, 80 KiB are on their way to an SM, and two blocks fit on one of
+// Hopper's. Turing's copies are plain loads, for which a ring would gain nothing.
+WS_HOST_DEVICE constexpr int ring_stages(int capability) {
+  return capability < 80 ? 1 : 5;
+}
 
 struct Format {
   int bits = 16;
@@ -119,6 +123,27 @@ struct Problem {
   int turns = 0;
   int prefetched_steps = 0;  // that a warp asks L2 for, beyond its ring
   bool admits_next = true;
+
+  // A row of the input that exceeds shared memory is cut into segments, with a launch each. Each
+  // pair's sums then pass from one to the next through `carried`: [rows][pairs][2].
+  float* carried = nullptr;
+  bool is_first_segment = true;
+  bool is_last_segment = true;
+
+  // Narrows the problem to `length` of K from `first` on, which is whole steps and whole groups.
+  WS_HOST_DEVICE void keep_segment(int first, int length) {
+    is_first_segment = first == 0;
+    is_last_segment = length >= depth - first;
+    const int skipped_bytes = first / 8 * bits;
+    input = static_cast<const char*>(input) + int64_t{2} * first;
+    for (Rows& weight : weights) {
+      if (weight.values != nullptr) weight.values += skipped_bytes;
+      if (weight.groups != nullptr) weight.groups += first >> group_shift;
+    }
+    row_bytes = is_last_segment ? row_bytes - skipped_bytes : length / 8 * bits;
+    depth = smaller(length, depth - first);
+    steps = static_cast<int>(ceil_div(row_bytes, kLineBytes));
+  }
 
   WS_HOST_DEVICE int first_pair(int slice) const {
     return slice * (pairs / slices) + smaller(slice, pairs % slices);

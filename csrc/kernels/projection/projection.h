@@ -46,12 +46,13 @@ struct Plan {
   int blocks = 0;
   int warps = 0;
   int shared_bytes = 0;
+  int segment = 0;  // of K, for one launch
   size_t workspace_bytes = 0;
 };
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts,
-                       std::optional<Variant> variant = std::nullopt);
-Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                              std::optional<Variant> variant = std::nullopt);
+WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
 // With more rows, unpacking once for matmul beats streaming the codes for every eight. Measured on
 // an H200, with sides of 2048 to 14336.
@@ -84,8 +85,8 @@ struct UnpackPlan {
   size_t workspace_bytes = 0;
 };
 
-Selection<UnpackPlan> select(const UnpackArgs& args, const DeviceFacts& facts,
-                             std::optional<Variant> variant = std::nullopt);
-Status launch(const UnpackPlan& plan, void* workspace, Stream stream);
+WS_API Selection<UnpackPlan> select(const UnpackArgs& args, const DeviceFacts& facts,
+                                    std::optional<Variant> variant = std::nullopt);
+WS_API Status launch(const UnpackPlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::projection

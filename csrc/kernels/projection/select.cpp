@@ -126,11 +126,11 @@ Selection<Problem> describe(const Args& args) {
 }
 
 // At least two, so that a block reads 256 bytes of a row together.
-int fastest_splits(const Problem& problem, int warps) {
+int fastest_splits(const Problem& problem, int steps, int warps) {
   const int64_t tiles = ceil_div(ceil_div(problem.pairs, problem.slices), kTilePairs);
   const auto cost = [&](int splits) {
     return static_cast<double>(ceil_div(tiles, warps / splits)) *
-           (static_cast<double>(ceil_div(problem.steps, splits)) + kStepsToStartTile);
+           (static_cast<double>(ceil_div(steps, splits)) + kStepsToStartTile);
   };
   int best = warps;
   for (int splits = warps / 2; splits >= 2; splits /= 2) {
@@ -139,20 +139,15 @@ int fastest_splits(const Problem& problem, int warps) {
   return best;
 }
 
-}  // namespace
-
-Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional<Variant> variant) {
-  if (variant == Variant::kUnpacked) return Refusal{"it is a step before matmul"};
-  if (facts.code_capability < 80) return Refusal{"mma needs compute capability 8.0"};
-  const auto described = describe(args);
-  if (!described) return Refusal{described.reason()};
-  Plan plan{Variant::kStreaming, described.plan(), args.input.dtype};
+// For launches that each take plan.segment of K.
+Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& facts) {
   Problem& problem = plan.problem;
-  if (problem.rows == 0 || problem.pairs == 0) return plan;
-
+  Problem segment = problem;
+  segment.keep_segment(0, plan.segment);
+  const int stages = ring_stages(facts.code_capability);
   const int ring_bytes =
-      kStages * stage_bytes(problem.bits, run_units(problem.bits, problem.group_shift));
-  const int64_t line_bytes = int64_t{2} * problem.staged_pitch();
+      stages * stage_bytes(problem.bits, run_units(problem.bits, problem.group_shift));
+  const int64_t line_bytes = int64_t{2} * segment.staged_pitch();
   const int64_t input_bytes = (problem.staged_rows(1) - problem.staged_rows(0)) * line_bytes;
   const auto bytes_beside_input = [&](int64_t warps) {
     const int64_t sums = warps * kSummedRows * kTileRows * static_cast<int>(sizeof(float));
@@ -185,13 +180,36 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   const int64_t most = larger<int64_t>(1, facts.sm_count / passes);
   problem.slices = static_cast<int>(smaller<int64_t>(problem.pairs, most));
   plan.blocks = static_cast<int>(problem.slices * passes);
-  problem.splits = fastest_splits(problem, plan.warps);
+  problem.splits = fastest_splits(problem, segment.steps, plan.warps);
   // Each thread finishes at most one pair for one row.
   problem.turns =
       smaller(kSummedRows, problem.splits * kWarpSize / kTilePairs) / problem.block_rows;
   problem.prefetched_steps =
-      (problem.bits == 16 ? kPrefetchedSteps : 0) + (args.weights_are_settled ? 0 : kStages);
+      (problem.bits == 16 ? kPrefetchedSteps : 0) + (args.weights_are_settled ? 0 : stages);
+  if (!segment.is_last_segment)
+    plan.workspace_bytes = sizeof(float) * 2 * problem.rows * problem.pairs;
   return plan;
+}
+
+}  // namespace
+
+Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional<Variant> variant) {
+  if (variant == Variant::kUnpacked) return Refusal{"it is a step before matmul"};
+  const auto described = describe(args);
+  if (!described) return Refusal{described.reason()};
+  Plan plan{Variant::kStreaming, described.plan(), args.input.dtype};
+  const Problem& problem = plan.problem;
+  if (problem.rows == 0 || problem.pairs == 0) return plan;
+
+  // A norm needs its whole row.
+  const bool is_whole = args.prologue.norm.weight != nullptr || args.prologue.skip != nullptr;
+  const int group = problem.group_shift == kOneGroup ? 1 : 1 << problem.group_shift;
+  const int unit = larger(step_depth(problem.bits), group);
+  for (plan.segment = problem.depth;;) {
+    auto planned = plan_blocks(plan, args, facts);
+    if (planned || is_whole || plan.segment <= unit) return planned;
+    plan.segment = static_cast<int>(round_up(ceil_div(plan.segment, 2), unit));
+  }
 }
 
 Selection<UnpackPlan> select(const UnpackArgs& args, const DeviceFacts& /*facts*/,

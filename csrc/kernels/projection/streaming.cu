@@ -19,7 +19,7 @@ namespace warpsmith::projection {
 template <class T, int Bits, int RunUnits>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     streaming(const __grid_constant__ Problem problem) {
-#if __CUDA_ARCH__ >= 800
+  constexpr int kStages = ring_stages(kCodeCapability);
   constexpr int kStageBytes = stage_bytes(Bits, RunUnits);
   const int lane = threadIdx.x % kWarpSize;
   const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);
@@ -60,8 +60,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
       all_sums + (own_tile * splits * rows + own_row) * kTilePairs + lane % kTilePairs;
   // The products of rows that do not exist are dropped.
   const T* const input = staged + smaller(lane / 4, rows - 1) * problem.staged_pitch();
+  const auto pair_of = [&](int round) { return round + own_tile * kTilePairs + lane % kTilePairs; };
   const auto epilogue_of = [&](int round) {
-    const int own_pair = round + own_tile * kTilePairs + lane % kTilePairs;
+    const int own_pair = pair_of(round);
     const bool ends = own_tile < problem.turns * teams && own_pair < share.end_pair;
     return ends ? PairEpilogue<T>(problem, own_pair, first_row + own_row) : PairEpilogue<T>();
   };
@@ -106,9 +107,15 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     for (int split = 0; split < kMostWarps; ++split) {
       if (split < splits) total = SumOfPairs::merge(total, own_sums[split * rows * kTilePairs]);
     }
+    if (__builtin_expect(problem.carried != nullptr, 0)) {
+      float2& carried = reinterpret_cast<float2*>(
+          problem.carried)[int64_t{first_row + own_row} * problem.pairs + pair_of(round)];
+      if (!problem.is_first_segment) total = SumOfPairs::merge(total, carried);
+      carried = total;
+      if (!problem.is_last_segment) continue;
+    }
     epilogue.finish(problem, total);
   }
-#endif
 }
 
 template <class T, int Bits>
@@ -126,11 +133,18 @@ auto streaming_for(const Problem& problem) {
                            : streaming_for<T, 4>(problem.group_shift);
 }
 
-Status launch(const Plan& plan, void* /*workspace*/, Stream stream) {
+Status launch(const Plan& plan, void* workspace, Stream stream) {
   const auto kernel = plan.dtype == DType::kFloat16 ? streaming_for<Half>(plan.problem)
                                                     : streaming_for<BFloat16>(plan.problem);
   const LaunchShape shape{plan.blocks, plan.warps * kWarpSize, plan.shared_bytes};
-  return launch_kernel("projection::streaming", kernel, shape.in_chain(), stream, plan.problem);
+  for (int first = 0; plan.blocks > 0 && first < plan.problem.depth; first += plan.segment) {
+    Problem problem = plan.problem;
+    problem.keep_segment(first, plan.segment);
+    if (plan.workspace_bytes > 0) problem.carried = static_cast<float*>(workspace);
+    WS_RETURN_IF_FAILED(
+        launch_kernel("projection::streaming", kernel, shape.in_chain(), stream, problem));
+  }
+  return {};
 }
 
 }  // namespace warpsmith::projection

@@ -9,7 +9,7 @@
 
 namespace warpsmith::reduction {
 
-constexpr int kInFlight = 8;
+constexpr int kPiecesInFlight = 8;
 
 template <class Reducer>
 __global__ void __launch_bounds__(kMaxThreads)
@@ -23,10 +23,10 @@ __global__ void __launch_bounds__(kMaxThreads)
   ptx::await_previous_grid();
 
   State state[1] = {Reducer::identity()};
-  for (int first = line; first < pieces; first += kInFlight * block.down) {
-    State loaded[kInFlight];
+  for (int first = line; first < pieces; first += kPiecesInFlight * block.down) {
+    State loaded[kPiecesInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
+    for (int i = 0; i < kPiecesInFlight; ++i) {
       const int piece = first + i * block.down;
       loaded[i] = piece < pieces ? partials[piece * problem.rows + row] : Reducer::identity();
     }
@@ -43,8 +43,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 Status launch_merge_pieces(const Pass& pass, void* partials, Stream stream) {
   const Problem& problem = pass.problem;
-  ColumnBlock block =
-      column_block(kMaxThreads, problem.rows, problem.pieces.value(), /*min_across=*/8, kInFlight);
+  ColumnBlock block = column_block(kMaxThreads, problem.rows, problem.pieces.value(),
+                                   /*min_across=*/8, kPiecesInFlight);
   if (problem.rows <= block.across) block.groups = 1;
   const LaunchShape shape{ceil_div(problem.rows, block.columns()), block.threads()};
   return dispatch_reducer(pass.function, [&](auto reducer) {

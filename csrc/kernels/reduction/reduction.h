@@ -92,9 +92,9 @@ struct Plan {
   size_t workspace_bytes = 0;
 };
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts,
-                       std::optional<Variant> variant = std::nullopt);
+WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                              std::optional<Variant> variant = std::nullopt);
 // `workspace` is 16-byte aligned and holds plan.workspace_bytes.
-Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::reduction

@@ -24,6 +24,6 @@ inline void cut_rows(Pass& pass, int64_t wanted, int64_t granule) {
   }
 }
 
-void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts);
+WS_API void plan_columns(Pass& pass, const Walks& walks, const DeviceFacts& facts);
 
 }  // namespace warpsmith::reduction

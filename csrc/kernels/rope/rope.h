@@ -98,8 +98,8 @@ struct Plan {
   size_t workspace_bytes = 0;
 };
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts,
-                       std::optional<Variant> variant = std::nullopt);
-Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                              std::optional<Variant> variant = std::nullopt);
+WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::rope

@@ -84,25 +84,25 @@ struct Situation {
   int most_register_packs = 512;
 };
 
-Walk walk_of_rows(const TensorView& view, int along);
+WS_API Walk walk_of_rows(const TensorView& view, int along);
 // Needs walk.fits_indexer().
-Source source_of(const TensorView& view, const Walk& walk, int along);
+WS_API Source source_of(const TensorView& view, const Walk& walk, int along);
 // Whether each row of the last dimension is whole, aligned vectors.
-bool has_vector_rows(const TensorView& view);
+WS_API bool has_vector_rows(const TensorView& view);
 // Whether it is contiguous, and begins on a vector.
-bool is_dense(const TensorView& view);
+WS_API bool is_dense(const TensorView& view);
 // Whether its rows are evenly spaced, and adjacent elements in themselves.
-bool can_be_output(const TensorView& view);
+WS_API bool can_be_output(const TensorView& view);
 
 // Fills `problem` from tensors of one shape and dtype. Without an output, only the rows' statistics
 // are wanted.
-Selection<Situation> describe(const Inputs& inputs, const TensorView* output,
-                              const DeviceFacts& facts, Problem& problem);
+WS_API Selection<Situation> describe(const Inputs& inputs, const TensorView* output,
+                                     const DeviceFacts& facts, Problem& problem);
 
-void cut(Problem& problem, int64_t pieces, int64_t granule);
+WS_API void cut(Problem& problem, int64_t pieces, int64_t granule);
 // With no `kernel`, the fastest. It cuts the problem's rows to match.
-Selection<Shape> shape_for(const Situation& situation, Problem& problem,
-                           std::optional<Kernel> kernel = std::nullopt);
+WS_API Selection<Shape> shape_for(const Situation& situation, Problem& problem,
+                                  std::optional<Kernel> kernel = std::nullopt);
 
 inline constexpr int kSplitThreads = 256;
 // Where teams are parts of warps. 256 measured up to 3% slower, and 64 up to 30%.

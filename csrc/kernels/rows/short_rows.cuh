@@ -71,7 +71,7 @@ Status launch_short_rows(const Shape& shape, const typename Program::Problem& pr
   const int rows_per_block = shape.threads / shape.team * kRowsPerTeam;
   const LaunchShape grid{ceil_div(problem.rows, rows_per_block), shape.threads};
   return launch_kernel("rows::short_rows", short_rows<Program>, grid.starting_early(), stream,
-                       problem, __builtin_ctz(shape.team));
+                       problem, log2_of(shape.team));
 }
 
 }  // namespace warpsmith::rows

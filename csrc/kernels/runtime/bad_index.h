@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/portable.h"
 #include "core/status.h"
 
 namespace warpsmith {
@@ -14,9 +15,9 @@ struct BadIndex {
 };
 
 // The process's one, made at first use.
-Status bad_index_report(BadIndex*& report);
+WS_API Status bad_index_report(BadIndex*& report);
 
 // Whether a kernel has reported an index since the last call.
-bool take_bad_index(int64_t& index);
+WS_API bool take_bad_index(int64_t& index);
 
 }  // namespace warpsmith

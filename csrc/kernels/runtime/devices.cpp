@@ -2,8 +2,12 @@
 
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
+#include <set>
+#include <string_view>
 
+#include "core/known_gpus.h"
 #include "kernels/runtime/cuda_status.h"
 
 // The build defines these two.
@@ -55,10 +59,37 @@ Status ask_cluster_blocks(DeviceFacts& facts) {
   return {};
 }
 
+const char* kept_for_good(const char* name) {
+  static std::mutex guard;
+  static auto* const names = new std::set<std::string>;
+  const std::lock_guard lock(guard);
+  return names->insert(name).first->c_str();
+}
+
+// Gives `facts`, which are the real GPU's, those of the GPU called `name`.
+Status imitate(std::string_view name, DeviceFacts& facts) {
+  const std::string prefix = "WARPSMITH_IMITATE is '" + std::string(name) + "'";
+  std::string names;
+  for (const DeviceFacts& gpu : kImitableGpus) {
+    names += std::string(names.empty() ? "" : ", ") + gpu.name;
+    if (name != gpu.name) continue;
+    if (facts.code_capability != gpu.code_capability) {
+      return Status::failure(prefix + ", which needs kernels compiled for compute_" +
+                             std::to_string(gpu.code_capability) + ". Run `warpsmith build`.");
+    }
+    if (facts.shared_bytes_per_block < gpu.shared_bytes_per_block)
+      return Status::failure(prefix + ", which has more shared memory than this GPU.");
+    facts = gpu;
+    return {};
+  }
+  return Status::failure(prefix + "; wanted one of " + names + ".");
+}
+
 Status ask_driver(int device, DeviceFacts& facts) {
   cudaDeviceProp properties{};
   WS_RETURN_IF_FAILED(check_cuda(cudaGetDeviceProperties(&properties, device), "reading the GPU"));
   facts.compute_capability = properties.major * 10 + properties.minor;
+  facts.name = kept_for_good(properties.name);
   facts.sm_count = properties.multiProcessorCount;
   facts.threads_per_sm = properties.maxThreadsPerMultiProcessor;
   facts.shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin);
@@ -71,6 +102,8 @@ Status ask_driver(int device, DeviceFacts& facts) {
                            loaded.message());
   }
   facts.code_capability = probe.ptxVersion;
+  if (const char* name = std::getenv("WARPSMITH_IMITATE"); name != nullptr && *name != '\0')
+    return imitate(name, facts);
   facts.has_hopper_kernels = WS_HOPPER_KERNELS != 0 && facts.compute_capability == 90;
   return facts.has_hopper_kernels ? ask_cluster_blocks(facts) : Status();
 }

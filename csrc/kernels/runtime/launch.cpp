@@ -27,11 +27,17 @@ bool debug_requested() {
 
 Status request_resources(const char* name, const void* kernel, const LaunchShape& shape,
                          const DeviceFacts& facts) {
+  // The driver would refuse these too, but not for a GPU that is only imitated.
+  if (shape.cluster > facts.cluster_blocks)
+    return Status::failure(std::string(name) + ": the cluster has more blocks than the GPU allows");
   if (shape.shared_bytes > kSharedBytesWithoutRequest) {
     // Always the most, so that threads that launch different sizes cannot undo each other.
     cudaFuncAttributes attributes{};
     WS_RETURN_IF_FAILED(check_cuda(cudaFuncGetAttributes(&attributes, kernel), name));
     const int most = facts.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
+    if (shape.shared_bytes > most)
+      return Status::failure(std::string(name) +
+                             ": a block needs more shared memory than the GPU has");
     WS_RETURN_IF_FAILED(check_cuda(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), name));
   }
@@ -52,9 +58,9 @@ Status request_resources(const char* name, const void* kernel, const LaunchShape
 const char* limit_of(const KernelReport& report, const DeviceFacts& facts) {
   const int64_t blocks = report.blocks_per_sm + 1;
   const int64_t threads = blocks * round_up(report.threads, kWarpSize);
-  const int reserved_bytes = facts.compute_capability >= 80 ? 1024 : 0;
   if (threads > facts.threads_per_sm) return "threads";
-  if (blocks * round_up(report.shared_bytes + reserved_bytes, 128) > facts.shared_bytes_per_sm) {
+  if (blocks * round_up(report.shared_bytes + facts.reserved_bytes(), 128) >
+      facts.shared_bytes_per_sm) {
     return "shared memory";
   }
   // Registers are handed out eight a thread, from four files that each serve a quarter of the

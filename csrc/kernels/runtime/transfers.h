@@ -13,11 +13,12 @@ extern "C" {
 // from there while the host fetches the next batch.
 //
 // Returns 0, or a cudaError_t, or -1 if a source is not pinned, in which case nothing is queued.
-int warpsmith_upload(warpsmith::HostCopier* copier, const warpsmith::HostCopy* copies, size_t count,
-                     char* tail, size_t tail_bytes, CUstream_st* stream,
-                     CUevent_st* released) noexcept;
+WS_API int warpsmith_upload(warpsmith::HostCopier* copier, const warpsmith::HostCopy* copies,
+                            size_t count, char* tail, size_t tail_bytes, CUstream_st* stream,
+                            CUevent_st* released) noexcept;
 
 // Queues a copy to pinned memory, and returns a cudaError_t. PyTorch's own would keep that memory
 // from being used again until every later copy on the stream had ended too.
-int warpsmith_download(char* to, const char* from, size_t bytes, CUstream_st* stream) noexcept;
+WS_API int warpsmith_download(char* to, const char* from, size_t bytes,
+                              CUstream_st* stream) noexcept;
 }

@@ -58,9 +58,9 @@ struct Plan {
   size_t workspace_bytes = 0;
 };
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts,
-                       std::optional<Variant> variant = std::nullopt);
-Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                              std::optional<Variant> variant = std::nullopt);
+WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
 // The rows of AdvanceArgs::progress.
 enum Progress : uint8_t { kSteps, kLengths, kSlots, kEnded, kProgressRows };
@@ -89,8 +89,8 @@ struct AdvancePlan {
   size_t workspace_bytes = 0;
 };
 
-Selection<AdvancePlan> select(const AdvanceArgs& args, const DeviceFacts& facts,
-                              std::optional<Variant> variant = std::nullopt);
-Status launch(const AdvancePlan& plan, void* workspace, Stream stream);
+WS_API Selection<AdvancePlan> select(const AdvanceArgs& args, const DeviceFacts& facts,
+                                     std::optional<Variant> variant = std::nullopt);
+WS_API Status launch(const AdvancePlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::sampling

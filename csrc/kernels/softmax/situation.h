@@ -25,6 +25,6 @@ struct Situation {
   int input_bytes() const { return input_count(plan.function) * size_of(plan.input_dtype); }
 };
 
-Selection<Plan> plan_columns(const Situation& situation);
+WS_API Selection<Plan> plan_columns(const Situation& situation);
 
 }  // namespace warpsmith::softmax

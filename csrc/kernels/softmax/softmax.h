@@ -93,9 +93,9 @@ struct Plan : rows::Shape {
   bool keep_columns = false;  // in shared memory, between the two passes
 };
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts,
-                       std::optional<Variant> variant = std::nullopt);
+WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                              std::optional<Variant> variant = std::nullopt);
 // `workspace` is 16-byte aligned and holds plan.workspace_bytes.
-Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::softmax

@@ -10,7 +10,7 @@
 
 namespace warpsmith::transpose {
 
-constexpr int kInFlight = 2;
+constexpr int kGathersInFlight = 2;
 constexpr int kGatherThreads = 128;
 
 template <class T, template <class> class Read, class Position>
@@ -19,16 +19,16 @@ __global__ void __launch_bounds__(kGatherThreads)
   const auto count = static_cast<Position>(total);
   constexpr int kSpacing = kGatherThreads * kVectorWidth<T>;
   const Position start =
-      Position{blockIdx.x} * kSpacing * kInFlight + threadIdx.x * kVectorWidth<T>;
+      Position{blockIdx.x} * kSpacing * kGathersInFlight + threadIdx.x * kVectorWidth<T>;
   ptx::await_previous_grid();
 
-  Read<T> reads[kInFlight];
+  Read<T> reads[kGathersInFlight];
 #pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
+  for (int i = 0; i < kGathersInFlight; ++i) {
     if (start + i * kSpacing < count) reads[i] = {source, start + i * kSpacing, count};
   }
 #pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
+  for (int i = 0; i < kGathersInFlight; ++i) {
     if (start + i * kSpacing < count) {
       store_clipped(output, start + i * kSpacing, count, reads[i].get());
     }
@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(kGatherThreads)
 
 Status launch_gather(const Plan& plan, Stream stream) {
   const int width = vector_width(plan.dtype);
-  const LaunchShape shape{ceil_div(plan.count, kGatherThreads * kInFlight * width), kGatherThreads};
+  const LaunchShape shape{ceil_div(plan.count, kGatherThreads * kGathersInFlight * width),
+                          kGatherThreads};
   const bool fitted = plan.source.fit != VectorFit::kNone && plan.count % width == 0;
   return dispatch_bits(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;

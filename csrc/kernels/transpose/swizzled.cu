@@ -61,7 +61,7 @@ Status launch_swizzled(const Plan& plan, Stream stream) {
     const LaunchShape shape{ceil_div(problem.tiles() * down * across, threads), threads,
                             threads * N * kVectorBytes};
     return launch_kernel("transpose::swizzled", swizzled<T>, shape.starting_early(), stream,
-                         problem, Squares<N>{__builtin_ctz(down), __builtin_ctz(across)});
+                         problem, Squares<N>{log2_of(down), log2_of(across)});
   });
 }
 

@@ -66,12 +66,12 @@ struct Plan {
   size_t workspace_bytes = 0;
 };
 
-Selection<Plan> select(const Args& args, const DeviceFacts& facts,
-                       std::optional<Variant> variant = std::nullopt);
-Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
+                              std::optional<Variant> variant = std::nullopt);
+WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
 // Whether reading `input` in the order of `output` would waste most of each memory sector, so that
 // a kernel does better to read a reordered copy.
-bool reads_against_the_grain(const TensorView& input, const TensorView& output);
+WS_API bool reads_against_the_grain(const TensorView& input, const TensorView& output);
 
 }  // namespace warpsmith::transpose

@@ -69,5 +69,5 @@ def covers(built: Collection[str], capability: str) -> bool:
     """Machine code runs on later minor versions of its own major one, and PTX on anything later."""
     return any(
         float(name) <= float(capability) and (ptx or name.split(".")[0] == capability.split(".")[0])
-        for name, ptx in parse(" ".join(built)).items()
+        for name, ptx in parse(" ".join(entry.rpartition("@")[2] for entry in built)).items()
     )

@@ -17,10 +17,14 @@ FILE_NAME = f"{MODULE_NAME}.so"
 
 
 def stamp() -> str:
-    """Names everything that a built binding depends on. It holds no path and no time."""
+    """Names everything that a built binding depends on. It holds no path and no time.
+
+    The binding uses nothing of CUDA's, so it serves a release's builds for every CUDA version.
+    """
     return "binding-" + sources.digest(
-        str(torch.__version__),
+        str(torch.__version__).partition("+")[0],
         torch.version.git_version,
+        torch._C._GLIBCXX_USE_CXX11_ABI,
         sysconfig.get_config_var("SOABI"),
         platform.machine(),
         sources.binding_hash(),

@@ -5,11 +5,12 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from . import architectures, sources, toolchain, tools
+from . import architectures, imitation, sources, toolchain, tools
 from .errors import UnavailableError
 
 FILE_NAME = "libwarpsmith_kernels.so"
 _MANIFEST = "library.json"
+_MOST_JOBS_FOR_UNITY = 6
 _RUNTIME_FILES = {
     "CUDA_CUDART": "libcudart.so*",
     "CUDA_cudart_static_LIBRARY": "libcudart_static.a",
@@ -51,9 +52,8 @@ class Recipe:
     @staticmethod
     def for_this_machine() -> "Recipe":
         compiler = toolchain.find_cuda_compiler()
-        return Recipe(
-            compiler, architectures.choose(toolchain.supported_capabilities(compiler.nvcc))
-        )
+        supported = toolchain.supported_capabilities(compiler.nvcc)
+        return Recipe(compiler, imitation.architectures() or architectures.choose(supported))
 
     def build(self, work: Path, prefix: Path) -> Library:
         """`work` keeps the objects, so that a later build there compiles only what changed."""
@@ -71,6 +71,9 @@ class Recipe:
             "CMAKE_CUDA_HOST_COMPILER": self.compiler.host.path,
             "CMAKE_CXX_COMPILER": self.compiler.host.path,
             "WARPSMITH_ARCHITECTURES": ";".join(self.architectures),
+            # With more cores, the largest family would be the last to finish by far.
+            "WARPSMITH_UNITY_BUILD": os.environ.get("WARPSMITH_UNITY_BUILD")
+            or str(tools.job_count() <= _MOST_JOBS_FOR_UNITY),
         }
         # pip's toolkit has its runtime where neither nvcc nor CMake looks.
         toolkit = self.compiler.toolkit

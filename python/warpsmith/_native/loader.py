@@ -12,7 +12,7 @@ from types import ModuleType
 
 import torch
 
-from . import architectures, binding, cache, driver, sources, toolchain
+from . import architectures, binding, cache, crossovers, driver, imitation, sources, toolchain
 from .errors import BuildError, UnavailableError
 from .library import Library, Recipe
 
@@ -42,14 +42,20 @@ def on_load(callback: Callable[[ModuleType], None]) -> None:
             callback(module)
 
 
+def _cache_name(source_hash: str) -> str:
+    return "-".join(filter(None, ["kernels", source_hash, imitation.older_code()]))
+
+
 def find_library() -> Library | None:
     """One built from these very sources: by `warpsmith build`, or else by the install."""
     if sys.platform != "linux":
         return None
     source_hash = sources.library_hash()
-    for prefix in filter(None, (cache.find(f"kernels-{source_hash}"), sources.BUILT)):
+    for prefix in filter(None, (cache.find(_cache_name(source_hash)), sources.BUILT)):
         library = Library.at(prefix)
-        if library is not None and library.manifest.source_hash == source_hash:
+        if library is None or library.manifest.source_hash != source_hash:
+            continue
+        if imitation.suits(library.manifest.architectures):
             return library
     return None
 
@@ -76,7 +82,7 @@ def _build_library() -> Library:
     if sys.platform != "linux":
         raise UnavailableError(why_no_library())
     recipe = Recipe.for_this_machine()
-    name = f"kernels-{sources.library_hash()}"
+    name = _cache_name(sources.library_hash())
     cached = cache.find(name)
     prefix = cache.build_once(
         name,
@@ -118,6 +124,7 @@ def _import(library: Library, path: Path) -> None:
         raise UnavailableError(
             f"The native build does not load ({failure}). Run `warpsmith build --force`."
         ) from failure
+    crossovers.follow(loaded)
     for callback in _on_load:
         callback(loaded)
     module = loaded

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import cache, driver, loader, toolchain, tools
+from . import cache, driver, imitation, loader, toolchain, tools
 from .errors import UnavailableError
 from .gpus import describe_gpu
 
@@ -26,6 +26,8 @@ class Status(dict[str, Any]):
                 f"{gpu['shared_memory_per_block'] // 1024} KiB of shared memory a block\n"
                 f"compute is the limit above these FLOPs a byte: {limits}"
             )
+        if self["imitates"]:
+            lines["imitates"] = f"{self['imitates']}: its code and its limits, but not its speed"
         lines |= {
             "driver": f"CUDA {self['driver']}" if self["driver"] else "not found",
             "nvcc": self["nvcc"] or "not found",
@@ -118,6 +120,7 @@ def status() -> Status:
         )
     )
     report.update(torch=str(torch.__version__), python=platform.python_version())
+    report["imitates"] = imitation.gpu()
     try:
         report["error"] = _fill_in(report)
     except Exception as failure:  # a broken machine is what this is for

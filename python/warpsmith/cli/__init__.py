@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._native.errors import BuildError, UnavailableError
-from . import bench, build, cache, profile, status, verify
+from . import bench, build, cache, profile, status, tune, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="warpsmith", description="CUDA kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"warpsmith {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (status, build, verify, bench, profile, cache):
+    for module in (status, build, verify, tune, bench, profile, cache):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("--json", action="store_true", help="print the report as JSON")

@@ -5,6 +5,7 @@ back here, so argument errors, `native` errors, the warning and the fallback are
 """
 
 import enum
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -91,6 +92,12 @@ def _cuda_op_is_worth_tracing() -> bool:
     if backend == "auto":
         _warn_once(str(loader.error))
     return False
+
+
+@constant_when_compiled
+def is_exporting_onnx() -> bool:
+    """The graph then gets the references, which are made of ops that ONNX has."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def _not_loaded(*arguments: Any) -> None:
@@ -223,7 +230,8 @@ class Op:
 
     def _traced(self, arguments: Sequence[Any]) -> Any:
         tensors = self._tensors(arguments)
-        if all(map(is_plain, tensors)) and (not tensors[0].is_cuda or _cuda_op_is_worth_tracing()):
+        is_ours = all(map(is_plain, tensors)) and not is_exporting_onnx()
+        if is_ours and (not tensors[0].is_cuda or _cuda_op_is_worth_tracing()):
             return self._dispatch(arguments)
         return self.reference(*arguments[:-1])
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._native import cpu
 from . import _checks
+from ._op import is_exporting_onnx
 
 # Weights that are unpacked at a time: on a CPU about its cache's worth.
 _AT_ONCE = {True: 2**20, False: 2**24}
@@ -19,6 +20,19 @@ _LEAST_FOR_COMPILED = 2**16
 _MANY_ROWS = {4: 16, 2: 32}
 
 
+def _halves_of(words: Tensor) -> list[Tensor]:
+    """The two bfloat16 numbers of each int32, as float32."""
+    if not is_exporting_onnx():
+        return [(words << 16).view(torch.float32), (words & -65536).view(torch.float32)]
+    # ONNX cannot read bits as another type.
+    halves = []
+    for bits in (words % 65536, words // 65536 % 65536):
+        exponent = bits // 128 % 256
+        size = (bits % 128 + 128 * (exponent > 0)) * 2.0 ** (exponent.clamp(min=1) - 134.0)
+        halves.append(size.where(bits < 32768, -size))
+    return halves
+
+
 def unpacked(
     codes: Tensor, groups: Tensor, bits: int, group_size: int, depth: int, dtype: torch.dtype
 ) -> Tensor:
@@ -26,8 +40,7 @@ def unpacked(
         codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
     size = min(group_size, codes.shape[1])
     codes = F.pad(codes, (0, groups.shape[1] * size - codes.shape[1]))
-    scales = (groups << 16).view(torch.float32)[..., None]
-    zeros = (groups & -65536).view(torch.float32)[..., None]
+    scales, zeros = (half[..., None] for half in _halves_of(groups))
     weights = (codes.unflatten(1, (groups.shape[1], size)) - zeros) * scales
     return weights.flatten(1)[:, :depth].to(dtype)
 

@@ -79,6 +79,11 @@ class _ByKeyword(torch.nn.Module):
         return self.model(**batch) if isinstance(batch, Mapping) else self.model(batch)
 
 
+def _reads_ahead(batches: object) -> bool:
+    """A DataLoader with workers has several batches at once, so it cannot reuse one's memory."""
+    return type(batches) is torch.utils.data.DataLoader and batches.num_workers > 0
+
+
 def _release_pinned_memory() -> None:
     """PyTorch keeps freed pinned memory for reuse, where no other program can have it."""
     release = getattr(getattr(torch.accelerator, "memory", None), "empty_host_cache", None)
@@ -156,7 +161,7 @@ class Pipeline:
         for twin in self._copies:
             _catch_up(twin, self._function)
         for lane in self._lanes:
-            lane.begin(self._borrows or isinstance(source, INERT_SOURCES))
+            lane.begin(self._borrows or isinstance(source, INERT_SOURCES) or _reads_ahead(batches))
         if self._on_gpus or self._drop_stale:
             yield from Schedule(source, self._lanes, self._room, self._drop_stale, stats)
         else:

@@ -8,6 +8,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._native.gpus import integrated_bandwidth
+
 _STALL = re.compile(r"smsp__average_warps_issue_stalled_(\w+)_per_issue_active\.ratio")
 _OCCUPANCY_LIMITS = {
     "warps": "threads",
@@ -16,6 +18,11 @@ _OCCUPANCY_LIMITS = {
     "blocks": "blocks",
 }
 _OF_PEAK = ".avg.pct_of_peak_sustained_elapsed"
+# A Jetson has no counters of DRAM. These count the sectors that pass between it and L2.
+SYSTEM_MEMORY_SECTORS = (
+    "lts__d_sectors_fill_sysmem.sum",
+    "lts__t_sectors_aperture_sysmem_op_write.sum",
+)
 
 
 class HotLine(NamedTuple):
@@ -50,7 +57,28 @@ class Launch:
     @property
     def memory(self) -> float | None:
         """Of the bandwidth of the GPU's memory."""
-        return self.share(f"gpu__dram_throughput{_OF_PEAK}")
+        if not self.count("device__attribute_integrated"):
+            return self.share(f"gpu__dram_throughput{_OF_PEAK}")
+        traffic, peak = self.bandwidths
+        return traffic / peak if traffic and peak else None
+
+    @property
+    def bandwidths(self) -> tuple[float, float]:
+        """The bytes a second to and from memory, and the most that there can be. 0 is unknown."""
+        if not self.count("device__attribute_integrated"):
+            clock = self.count("dram__cycles_elapsed.avg.per_second")
+            peak = self.count("dram__bytes.sum.peak_sustained") * clock
+            return self.count("dram__bytes.sum.per_second"), peak
+        major, minor, sms = (
+            int(self.count(f"device__attribute_{name}"))
+            for name in (
+                "compute_capability_major",
+                "compute_capability_minor",
+                "multiprocessor_count",
+            )
+        )
+        traffic = 32 * self.count(*SYSTEM_MEMORY_SECTORS) / self.microseconds * 1e6
+        return traffic, integrated_bandwidth(f"{major}.{minor}", sms) or 0
 
     @property
     def caches(self) -> float | None:

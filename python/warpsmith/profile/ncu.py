@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .._native import toolchain, tools
 from .._native.errors import UnavailableError
-from .counters import Launch, read_hot_line, read_launches
+from .counters import SYSTEM_MEMORY_SECTORS, Launch, read_hot_line, read_launches
 
 SECTIONS = (
     "SpeedOfLight",
@@ -30,6 +30,7 @@ METRICS = (
     *(f"l1tex__t_requests_pipe_lsu_mem_local_op_{op}.sum" for op in ("ld", "st")),
     "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_atom.sum",
     "smsp__inst_executed_op_shared_atom.sum",
+    *SYSTEM_MEMORY_SECTORS,
 )
 _USUAL_PLACES = (
     "/usr/local/cuda/bin/ncu",

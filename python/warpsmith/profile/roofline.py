@@ -39,13 +39,8 @@ def point_of(launch: Launch) -> Point | None:
         if (found := _TENSOR.fullmatch(name))
     ]
     used = [(unit, rate, peak) for unit, rate, peak in per_cycle if rate and peak]
-    clock, traffic = (
-        launch.count("sm__cycles_elapsed.avg.per_second"),
-        launch.count("dram__bytes.sum.per_second"),
-    )
-    bandwidth = launch.count("dram__bytes.sum.peak_sustained") * launch.count(
-        "dram__cycles_elapsed.avg.per_second"
-    )
+    clock = launch.count("sm__cycles_elapsed.avg.per_second")
+    traffic, bandwidth = launch.bandwidths
     if not (used and clock and traffic and bandwidth):
         return None
     unit, rate, peak = max(used, key=lambda entry: entry[1] / entry[2])

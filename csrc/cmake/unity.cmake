@@ -1,0 +1,21 @@
+# Replaces a list of .cu files with one file for each folder, which includes them all. nvcc spends
+# over 2 s on the headers of any file, which is a third of the work in separate files. CMake's own
+# unity builds take CUDA only from version 3.31.
+function(warpsmith_join_by_folder sources_inout)
+  set(units "")
+  foreach(source IN LISTS ${sources_inout})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME name)
+    file(RELATIVE_PATH included "${PROJECT_SOURCE_DIR}" "${source}")
+    string(APPEND text_of_${name} "#include \"${included}\"\n")
+    list(APPEND units "${name}")
+  endforeach()
+  list(REMOVE_DUPLICATES units)
+  set(joined "")
+  foreach(name IN LISTS units)
+    set(unit "${PROJECT_BINARY_DIR}/unity/${name}.cu")
+    file(CONFIGURE OUTPUT "${unit}" CONTENT "${text_of_${name}}")
+    list(APPEND joined "${unit}")
+  endforeach()
+  set(${sources_inout} "${joined}" PARENT_SCOPE)
+endfunction()
