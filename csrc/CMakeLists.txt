@@ -55,13 +55,15 @@ list(JOIN WARPSMITH_ARCHITECTURES " " architecture_names)
 set_source_files_properties(${host_sources} PROPERTIES COMPILE_DEFINITIONS
   "WS_ARCHITECTURES=\"${architecture_names}\";WS_HOPPER_KERNELS=${has_hopper}")
 target_compile_options(warpsmith_kernels PRIVATE
-  $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo -Xfatbin=-compress-all --compress-mode=size>)
+  $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo -Xfatbin=-compress-all>)
 if(MSVC)
   # The sources are UTF-8, and the inline assembly's macros need the standard preprocessor.
   target_compile_options(warpsmith_kernels PRIVATE
     $<$<COMPILE_LANGUAGE:CXX>:/utf-8 /permissive- /W3>
     $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=/utf-8 -Xcompiler=/Zc:preprocessor>)
 else()
+  # nvcc's -O is for the host code, which in a .cu file only chooses a kernel and launches it.
+  string(REPLACE "-O3" "-O1" CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
   target_compile_options(warpsmith_kernels PRIVATE
     $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition>)
 endif()

@@ -80,6 +80,8 @@ def build(options: argparse.Namespace, work: Path) -> None:
             "TORCH_CUDA_ARCH_LIST": options.architectures,
             "WARPSMITH_CACHE_DIR": str(options.cache.absolute()),
             "WARPSMITH_IMITATE": "",
+            # It takes a fifth longer, and makes the library 30% smaller.
+            "NVCC_APPEND_FLAGS": "--compress-mode=size",
         }
         library, binding = map(Path, json.loads(output_of(python, "-c", _BUILD, **variables)))
         shutil.copytree(library, prebuilt, dirs_exist_ok=True)

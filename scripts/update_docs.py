@@ -209,6 +209,19 @@ def decoding_limits() -> str:
     return _markdown(["Case", "Weight-reading limit", "Our share of it"], lines)
 
 
+def portable() -> str:
+    results = _results("portable")
+    lines = [
+        [
+            row["case"],
+            str(row.get("teraflops", "")),
+            f"{row['ratio']:.2f}× {row['peer']}" if "peer" in row else "",
+        ]
+        for row in results["rows"]
+    ]
+    return _markdown([f"On an {results['gpu'].split()[1]}", "TFLOP/s", "Speed"], lines)
+
+
 def perplexity() -> str:
     results = _results("perplexity")
     rows = results["rows"]
@@ -255,7 +268,7 @@ def families() -> str:
 _OF_OPS = (machines, peers, headline, ladder, ops, variants)
 _OF_MODELS = (models, decoding_limits, perplexity, cpu_quantized, families)
 _TABLES: dict[str, Callable[..., str]] = {
-    table.__name__: table for table in (*_OF_OPS, *_OF_MODELS, workbench, transfers)
+    table.__name__: table for table in (*_OF_OPS, *_OF_MODELS, workbench, transfers, portable)
 }
 
 

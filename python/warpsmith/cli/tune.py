@@ -38,7 +38,7 @@ def _measure(gpu: str, families: Sequence[str]) -> list[Crossovers]:
         for series in tuning.FAMILIES[family]
         for dtype in series.dtypes
     ]
-    points = collections.defaultdict(list)
+    points: dict[tuple[str, str], list[tuning.Point]] = collections.defaultdict(list)
     for family, series, dtype in with_progress(jobs, lambda job: job[0]):
         points[family, str(dtype).removeprefix("torch.")] += tuning.points_of(series, dtype)
     return [entry for key in points for entry in tuning.crossovers_of(gpu, *key, points[key])]
