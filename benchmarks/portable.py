@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -30,6 +31,8 @@ IMITATED = "rtx4090"
 _BATCH, _HEADS, _TOKENS = 4, 16, 4096
 _GEMM_SIZE = 4096
 _GEMM_BAR_TERAFLOPS = 420
+# A GEMM has no peer here to share the GPU's heat with, so each starts from the same state.
+_SECONDS_TO_COOL = 0.5
 
 
 def _random(*shape: int) -> Tensor:
@@ -90,6 +93,7 @@ def _gemms() -> Iterator[Row]:
         with ws.backend("reference"):
             expected = call()
         _check(call(), expected)
+        time.sleep(_SECONDS_TO_COOL)
         rate = measure({OURS: call}, flops=2 * _GEMM_SIZE**3)[OURS].teraflops or 0
         case = f"GEMM {_GEMM_SIZE}³, {epilogue}"
         yield {"case": case, "teraflops": round(rate), "bar": _GEMM_BAR_TERAFLOPS}

@@ -25,8 +25,8 @@ struct AttentionCase {
   int width;
   Masking masking = Masking::kNone;
   bool causal = false;
-  int window = 0;
   bool has_cap_and_sinks = false;
+  int window = 0;
 
   // Under racecheck, a backward pass over many heads or keys takes minutes.
   bool has_backward() const { return heads < 100 && keys < 1000; }
@@ -298,20 +298,20 @@ void check_attention(Checker& checker) {
       {1, 1, 35, 40, 72, Masking::kAdditive, true},
       {2, 1, 20, 22, 136, Masking::kPacked},
       {2, 1, 1, 70, 16, Masking::kPaged, true},
-      {2, 1, 9, 70, 24, Masking::kAdditive, false, 0, true},
+      {2, 1, 9, 70, 24, Masking::kAdditive, false, true},
   };
   const AttentionCase tiled[] = {
       {1, 1, 197, 197, 64},
-      {2, 1, 140, 150, 88, Masking::kNone, true, 60},
+      {2, 1, 140, 150, 88, Masking::kNone, true, false, 60},
       {1, 1, 70, 300, 128, Masking::kBoolean},
       {1, 1, 130, 136, 40, Masking::kAdditive},
       {1, 1, 33, 67, 256, Masking::kAdditive},
       {1, 1, 150, 170, 128, Masking::kPacked, true},
       {1, 1, 20, 1600, 32},
       {4, 2, 5, 300, 64, Masking::kBoolean},
-      {4, 2, 1, 403, 128, Masking::kPaged, true, 300},
-      {2, 1, 140, 150, 128, Masking::kNone, true, 60, true},
-      {1, 1, 20, 1600, 32, Masking::kNone, false, 0, true},
+      {4, 2, 1, 403, 128, Masking::kPaged, true, false, 300},
+      {2, 1, 140, 150, 128, Masking::kNone, true, true, 60},
+      {1, 1, 20, 1600, 32, Masking::kNone, false, true},
       // More jobs than SMs.
       {140, 10, 17, 9, 72, Masking::kNone, true},
   };

@@ -40,11 +40,14 @@ TEST(AttentionSelection, TakesEveryHeadSizeOnAmpereAndLater) {
   }
 }
 
-TEST(AttentionSelection, TuringHasTheTiledKernelsForBFloat16UpTo128) {
-  const Args args = args_of({2, 4, 300, 128}, 2, 500);
-  EXPECT_EQ(select(args, kTuring).plan().variant, Variant::kTiled);
-  EXPECT_TRUE(select(gradients_of(args), kTuring));
-  EXPECT_FALSE(select(args_of({2, 4, 300, 256}, 2, 500), kTuring));
+TEST(AttentionSelection, TuringTakesEveryHeadSizeForwardAndUpTo128Backward) {
+  for (const int64_t width : {128, 256}) {
+    const Args args = args_of({2, 4, 300, width}, 2, 500);
+    EXPECT_EQ(select(args, kTuring).plan().variant, Variant::kTiled);
+    EXPECT_GE(select(args_of({2, 4, 1, width}, 2, 500), kTuring).plan().variant,
+              Variant::kDecoding);
+    EXPECT_EQ(static_cast<bool>(select(gradients_of(args), kTuring)), width <= 128);
+  }
 }
 
 TEST(AttentionSelection, RepeatableGradientsHaveNoAtomics) {

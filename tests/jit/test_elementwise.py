@@ -204,7 +204,7 @@ def test_each_way_to_read_an_input(shape, layout, fit, kernel_device):
     oracles = [fused(*wide), *torch.autograd.grad(fused(*wide), wide, grad.double())]
     for ours, oracle in zip(found, oracles, strict=True):
         assert ours.dtype == torch.bfloat16
-        assert_right(ours.detach(), oracle.detach(), floor=1e-5)
+        assert_right(ours.detach(), oracle.detach(), atol=1e-5)
 
 
 def test_numbers_mixed_dtypes_and_many_axes(kernel_device):
@@ -240,14 +240,14 @@ def test_past_two_to_the_31_elements():
     x = torch.zeros(524289, 4096, dtype=torch.bfloat16, device="cuda")
     x[-1], y = 2, torch.randn(4096, device="cuda").bfloat16()
     with ws.backend("native"):
-        assert_right(FUSED(x, y)[-1], fused(x[-1].double(), y.double()), floor=1e-5)
+        assert_right(FUSED(x, y)[-1], fused(x[-1].double(), y.double()), atol=1e-5)
 
 
 @each_float
 def test_the_fallback_rounds_once(dtype):
     x, y = torch.randn(2, 999).to(dtype)
     with ws.record() as calls:
-        assert_right(FUSED(x, y), fused(x.double(), y.double()), floor=1e-6)
+        assert_right(FUSED(x, y), fused(x.double(), y.double()), atol=1e-6)
     assert calls == [("fused", None, "the tensor is on cpu, not a CUDA GPU")]
 
 

@@ -324,7 +324,7 @@ class TestOnAGpu:
     def test_the_last_sample_past_2_to_31_elements(self, variant):
         if variant == "wgmma" and not on_hopper():
             pytest.skip("needs Hopper")
-        x = torch.randn(16_385, 8, 128, 128, device="cuda", dtype=torch.bfloat16)
+        x = torch.randn(16_385, 8, 128, 128, device="cuda", dtype=torch.float16)
         expected = attend(*[x[-1:].clone()] * 3, variant=variant)
         assert torch.equal(attend(x, x, x, variant=variant)[-1:], expected)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from transformers import generation
 
 import warpsmith as ws
+from support import gpu_facts
 from warpsmith.ops import decoding
 from warpsmith.ops.decoding import (
     Epilogue,
@@ -95,6 +96,8 @@ def test_projections_side_by_side(device, bits, rows, depth):
 @each_format
 @each_size
 def test_gated_projections_after_a_skip(device, bits, rows, depth):
+    if device == "cuda" and gpu_facts()["shared_memory_per_block"] < 128 << 10:
+        depth = min(depth, 5376)  # Gemma 3 27B's, the widest with post norms
     layer = Layer(device, rows, depth, (1203, 1203), bits, skips=True)
     found, total = layer.project(activation="silu", gated=True)
     assert_near(total, layer.sum)

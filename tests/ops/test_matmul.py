@@ -349,7 +349,7 @@ def test_more_batches_than_a_grid_axis_holds(side):
 @pytest.mark.parametrize("variant", [None, "mma"])
 @pytest.mark.parametrize(("n", "k"), [(4096, 64), (4099, 64), (64, 4096), (64, 4099)])
 def test_past_two_to_the_31_elements(n, k, variant):
-    x, weight = whole_numbers(524289, k), whole_numbers(n, k)
+    x, weight = (whole_numbers(rows, k, dtype=torch.float16) for rows in (524289, n))
     ends = [0, 262144, 524288]
     assert torch.equal(
         ws.linear(x, weight, variant=variant)[ends], exact_product(x[ends], weight.T)

@@ -36,7 +36,7 @@ def hopper_code():
     """The instructions that the tests below ask about, by kernel."""
     if not any(name.startswith("9.0") for name in loader.find_library().manifest.architectures):
         pytest.skip("needs a library built for Hopper")
-    wanted = re.compile(r"ACQBULK|LDG\S*CONSTANT|HGMMA[^;]*|desc\[UR\d*[13579]\]")
+    wanted = re.compile(r"ACQBULK|LDGSTS|LDG\S*CONSTANT|HGMMA[^;]*|desc\[UR\d*[13579]\]")
     kernels = cuobjdump("--dump-sass", "--gpu-architecture=sm_90").split("Function : ")[1:]
     return {kernel.partition("\n")[0]: wanted.findall(kernel) for kernel in kernels}
 
@@ -83,3 +83,12 @@ def test_kernels_that_start_early_read_through_the_coherent_cache(hopper_code):
 def test_no_descriptor_is_misaligned(hopper_code):
     """One takes a pair of registers. ptxas has put it in an odd one, which is illegal to run."""
     assert [name for name, code in hopper_code.items() if any(i[:4] == "desc" for i in code)] == []
+
+
+def test_asynchronous_copies_go_to_aligned_lines(hopper_code):
+    """Dynamic shared memory begins where the static ends, and cp.async is slower across lines."""
+    usage = cuobjdump("--dump-resource-usage", "--gpu-architecture=sm_90")
+    static = dict(re.findall(r"Function (\S+):\s+REG:\d+ STACK:\d+ SHARED:(\d+)", usage))
+    copying = [name for name, code in hopper_code.items() if "LDGSTS" in code]
+    assert len(copying) > 50
+    assert [name for name in copying if int(static[name]) % 128] == []

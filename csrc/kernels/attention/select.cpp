@@ -137,8 +137,10 @@ Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& fa
   if (plan.variant == Variant::kBlockDecoding && !plan.tensor_cores)
     return Refusal{no_tensor_cores};
   Split& split = plan.split;
-  // With 8 warps, 64 KiB are on their way to an SM.
+  // With 8 warps, 64 KiB are on their way to an SM. Turing's copies are plain loads, which a ring
+  // would not hide and nothing waits for.
   split.stages = plan.tensor_cores && plan.width == kPanelWidth ? 3 : 2;
+  if (facts.code_capability < 80) split.stages = 1;
   const int bytes = decoding_bytes(plan.tensor_cores, plan.width, split.stages);
   if (bytes > facts.shared_bytes_per_block) return kNoRoom;
 

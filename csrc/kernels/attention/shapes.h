@@ -40,8 +40,8 @@ WS_HOST_DEVICE constexpr int line_bytes(bool tensor_cores, int width) {
 WS_HOST_DEVICE constexpr Tiles forward_tiles(bool tensor_cores, int width, bool plain,
                                              int capability) {
   const int bytes = line_bytes(tensor_cores, width);
-  if (!tensor_cores)
-    return width <= 128 ? Tiles{bytes, 4, 64, width == 64 ? 32 : 16} : Tiles{bytes, 2, 32, 16};
+  if (!tensor_cores && width <= 128) return {bytes, 4, 64, width == 64 ? 32 : 16};
+  if (!tensor_cores) return {bytes, 2, 32, capability < 80 ? 8 : 16};
   if (width > 128) return {bytes, 4, 64, capability < 80 ? 16 : 32};
   return {bytes, 4, 128, (plain && capability >= 80 ? 8192 : 4096) / width};
 }

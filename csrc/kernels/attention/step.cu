@@ -60,19 +60,29 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   ptx::await_previous_grid();
 
   // The group's queries, and then the key and the value if they are this block's.
-  for (int job = warp; job < group + (newest_row < 0 ? 0 : 2); job += kShape.warps) {
+  const int jobs = group + (newest_row < 0 ? 0 : 2);
+  const auto role_of = [&](int job) {
+    return job < group ? kQuery : static_cast<Role>(kKey + job - group);
+  };
+  const auto load = [&](int job) {
+    if (job >= jobs) return typename HeadRotator<T, Width>::Head();
+    return rotator.load(role_of(job), job < group ? head * group + job : head);
+  };
+  auto given = load(warp);
+  const auto tables = rotator.load_tables();
+#pragma unroll 1
+  for (int job = warp; job < jobs; job += kShape.warps) {
+    const auto next = load(job + kShape.warps);
     const int cache = job - group;
     const int place = newest - piece.begin;
     const bool is_query = cache < 0;
     T* const tile = is_query ? queries : tile_of(place / kKeys, cache);
-    rotator.rotate(is_query ? kQuery : static_cast<Role>(kKey + cache),
-                   is_query ? head * group + job : head, [&](int column, T value) {
-                     if (is_query || place < kShape.keys())
-                       tile[Engine::place(is_query ? job : place % kKeys, column) + column % 8] =
-                           value;
-                     if (!is_query)
-                       cached_head<T>(problem, cache, newest_row, head)[column] = value;
-                   });
+    rotator.rotate(role_of(job), given, tables, [&](int column, T value) {
+      if (is_query || place < kShape.keys())
+        tile[Engine::place(is_query ? job : place % kKeys, column) + column % 8] = value;
+      if (!is_query) cached_head<T>(problem, cache, newest_row, head)[column] = value;
+    });
+    given = next;
   }
   __syncthreads();
 

@@ -12,6 +12,8 @@ enum Role : uint8_t { kQuery, kKey, kValue };
 // A lane has both elements of each pair that the rotation mixes.
 template <class T, int Width>
 class HeadRotator {
+  static constexpr int kCount = Width / kWarpSize;
+
  public:
   WS_DEVICE HeadRotator(const StepProblem& problem, int sequence)
       : problem_(problem), sequence_(sequence) {
@@ -24,31 +26,43 @@ class HeadRotator {
     });
   }
 
-  // Calls put(column, value) for the lane's columns.
-  template <class Put>
-  WS_DEVICE void rotate(Role role, int head, Put put) const {
-    const T* source = static_cast<const T*>(problem_.newest[role]) +
-                      sequence_ * problem_.pitches[role] + head * problem_.head_size;
-    T given[kCount] = {};
-    each([&](int i, int column) { given[i] = source[column]; });
+  struct Head {
+    T elements[kCount] = {};
+  };
+  struct Tables {
     float cos[kCount];
     float sin[kCount];
+  };
+
+  // Loading is apart from rotating, so that a warp's loads share one trip to L2.
+  WS_DEVICE Head load(Role role, int head) const {
+    const T* source = static_cast<const T*>(problem_.newest[role]) +
+                      sequence_ * problem_.pitches[role] + head * problem_.head_size;
+    Head given;
+    each([&](int i, int column) { given.elements[i] = source[column]; });
+    return given;
+  }
+
+  WS_DEVICE Tables load_tables() const {
+    return problem_.rotation.in_float32 ? tables_of<float>() : tables_of<T>();
+  }
+
+  // Calls put(column, value) for the lane's columns.
+  template <class Put>
+  WS_DEVICE void rotate(Role role, const Head& given, const Tables& tables, Put put) const {
     const int rotated = role == kValue ? 0 : problem_.rotation.width;
-    problem_.rotation.in_float32 ? read_tables<float>(rotated, cos, sin)
-                                 : read_tables<T>(rotated, cos, sin);
     float values[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = to_float(given[i]);
+    for (int i = 0; i < kCount; ++i) values[i] = to_float(given.elements[i]);
     if (role != kValue && problem_.norms.weights[role] != nullptr) normalise(role, values);
     each([&](int i, int column) {
-      const float turned = values[i] * cos[i] + values[i ^ 1] * (i % 2 == 0 ? -sin[i] : sin[i]);
+      const float sin = i % 2 == 0 ? -tables.sin[i] : tables.sin[i];
+      const float turned = values[i] * tables.cos[i] + values[i ^ 1] * sin;
       put(column, from_float<T>(column < rotated ? turned : values[i]));
     });
   }
 
  private:
-  static constexpr int kCount = Width / kWarpSize;
-
   template <class Visit>
   WS_DEVICE void each(Visit visit) const {
     const int half = problem_.rotation.interleaved ? 0 : problem_.rotation.width / 2;
@@ -60,9 +74,9 @@ class HeadRotator {
     }
   }
 
-  // All loads come before the first use, so that they share one trip to L2.
   template <class Entry>
-  WS_DEVICE void read_tables(int width, float (&cos)[kCount], float (&sin)[kCount]) const {
+  WS_DEVICE Tables tables_of() const {
+    const int width = problem_.rotation.width;
     Entry entries[2][kCount] = {};
     each([&](int i, int column) {
 #pragma unroll
@@ -71,11 +85,13 @@ class HeadRotator {
         if (column < width) entries[table][i] = all[sequence_ * width + column];
       }
     });
+    Tables tables;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      cos[i] = to_float(entries[0][i]);
-      sin[i] = to_float(entries[1][i]);
+      tables.cos[i] = to_float(entries[0][i]);
+      tables.sin[i] = to_float(entries[1][i]);
     }
+    return tables;
   }
 
   WS_DEVICE void normalise(Role role, float (&values)[kCount]) const {

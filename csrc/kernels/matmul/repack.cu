@@ -1,4 +1,5 @@
-// For an operand that vectors and TMA cannot read in place: a copy whose lines are aligned.
+// For an operand that vectors and TMA cannot read in place: a copy whose lines are aligned,
+// and end in zeros where they are not whole vectors.
 //
 // A thread writes one vector. Where the source's elements are adjacent it reads the two aligned
 // vectors around them, and otherwise one element at a time. Memory bounds it.
@@ -22,7 +23,8 @@ __global__ void __launch_bounds__(kElementThreads)
   if (line >= copy.lines || first >= copy.length) return;
 
   target += thread_in_grid() * N;
-  if (copy.step == 1) return store_pack(target, Straddle<Bits>::within(extent, source).get());
+  if (copy.step == 1 && first + N <= copy.length)
+    return store_pack(target, Straddle<Bits>::within(extent, source).get());
   Bits elements[N];
 #pragma unroll
   for (int i = 0; i < N; ++i) elements[i] = first + i < copy.length ? source[i * copy.step] : 0;

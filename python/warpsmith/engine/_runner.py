@@ -75,7 +75,7 @@ class Runner:
     def activation_bytes(self, survey: Survey, tokens: int) -> int:
         """About the most that a prefill holds at once."""
         head = self._model.get_output_embeddings()
-        inner = max(getattr(x, "out_features", 0) for x in self._modules if x is not head)
+        inner = max(vars(x).get("out_features", 0) for x in self._modules if x is not head)
         hidden = self.embedding.shape[1]
         widths = 4 * hidden + 2 * survey.heads_width + 3 * max(inner, 4 * hidden)
         return tokens * widths * self.dtype.itemsize
