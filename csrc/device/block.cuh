@@ -6,9 +6,11 @@
 
 namespace warpsmith {
 
+// It follows the kernel's static shared memory, on a line of its own. With lines that began 64
+// bytes off, cp.async streamed weights a fifth more slowly.
 template <class T>
 WS_DEVICE T* dynamic_shared() {
-  extern __shared__ uint4 dynamic_shared_vectors[];
+  alignas(128) extern __shared__ uint4 dynamic_shared_vectors[];
   return reinterpret_cast<T*>(dynamic_shared_vectors);
 }
 

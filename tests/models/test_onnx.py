@@ -118,3 +118,15 @@ def test_the_example_that_opens_the_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(examples_in("docs/exporting.md")[0], {})
     assert {node.domain for node in onnx.load("vit.onnx").graph.node} == {""}
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@torch.no_grad()
+def test_a_quantised_model(bits):
+    layers = torch.nn.Linear(256, 128), torch.nn.GELU(), torch.nn.Linear(128, 128)
+    model, x = (
+        ws.quantize_model(torch.nn.Sequential(*layers).eval(), bits=bits),
+        torch.randn(3, 256),
+    )
+    assert model[0].quantized.bits == bits
+    torch.testing.assert_close(exported(model, [x])(x)[0], model(x), rtol=1e-4, atol=1e-4)

@@ -145,15 +145,15 @@ def test_the_readmes_example():
     assert "LlamaAttention" in printed and "Paris" in printed
 
 
-@pytest.mark.parametrize(
-    ("page", "result"), [("models", "model"), ("generation", "tokens"), ("quantization", "model")]
-)
-def test_the_example_that_opens_a_page(page, result, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", ["models", "generation", "quantization"])
+def test_the_example_that_opens_a_page(page, tmp_path, monkeypatch):
     load(SMOL)
     monkeypatch.chdir(tmp_path)
     exec(examples_in(f"docs/{page}.md")[0], names := {})
-    if result == "model":
+    if page == "models":
         assert ws.explain(names["model"]).replaced
+    elif page == "quantization":
+        assert names["model"].model.layers[0].mlp.up_proj.quantized.bits == 4
     else:
         assert names["tokens"].shape[1] > names["prompt"]["input_ids"].shape[1]
 

@@ -51,9 +51,7 @@ class StagedInput {
 
   // Once that group has arrived.
   WS_DEVICE void prepare() const {
-    // Padded, since the rings come next, and cp.async is slower to lines that are not aligned.
-    __shared__ float squares[2][2 * kMostWarps];
-    static_assert(sizeof(squares) % kLineBytes == 0);
+    __shared__ float squares[2][kMostWarps];
     if (problem_.prologue.skip != nullptr) add_to_skip(squares[0]);
     if (problem_.prologue.norm.weight != nullptr) return normalise(squares[1]);
     if constexpr (Bits == 4) {

@@ -36,6 +36,8 @@ def _halves_of(words: Tensor) -> list[Tensor]:
 def unpacked(
     codes: Tensor, groups: Tensor, bits: int, group_size: int, depth: int, dtype: torch.dtype
 ) -> Tensor:
+    if is_exporting_onnx():
+        codes = codes.int()  # the exporter makes signed bytes of shifted ones
     if bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
     size = min(group_size, codes.shape[1])
