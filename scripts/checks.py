@@ -65,7 +65,7 @@ def docs() -> bool:
 
 
 def build() -> bool:
-    """compiling every kernel and the binding, unless built (10 minutes an architecture)"""
+    """compiling every kernel and the binding, unless built (4 minutes an architecture)"""
     try:
         loader.build()
     except BuildError as failure:
