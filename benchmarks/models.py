@@ -25,10 +25,9 @@ from torch import Tensor
 
 import warpsmith as ws
 from warpsmith._native import sources
+from warpsmith.bench.runner import OURS, Row
 
-Row = dict[str, Any]
 Contenders = Mapping[str, Callable[[], object]]
-OURS = "warpsmith"
 PROMPT_TOKENS = 128
 NEW_TOKENS = 256
 

@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,9 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import warpsmith as ws
 from warpsmith._native import sources
 from warpsmith.bench import measure
+from warpsmith.bench.runner import OURS, Row
 
-Row = dict[str, Any]
-OURS = "warpsmith"
 IMITATED = "rtx4090"
 _BATCH, _HEADS, _TOKENS = 4, 16, 4096
 _GEMM_SIZE = 4096

@@ -81,7 +81,7 @@ def build(options: argparse.Namespace, work: Path) -> None:
             "WARPSMITH_CACHE_DIR": str(options.cache.absolute()),
             "WARPSMITH_IMITATE": "",
             # It takes a fifth longer, and makes the library 30% smaller.
-            "NVCC_APPEND_FLAGS": "--compress-mode=size",
+            "NVCC_APPEND_FLAGS": f"--compress-mode=size {os.environ.get('NVCC_APPEND_FLAGS', '')}",
         }
         library, binding = map(Path, json.loads(output_of(python, "-c", _BUILD, **variables)))
         shutil.copytree(library, prebuilt, dirs_exist_ok=True)

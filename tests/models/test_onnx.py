@@ -124,9 +124,7 @@ def test_the_example_that_opens_the_page(tmp_path, monkeypatch):
 @torch.no_grad()
 def test_a_quantised_model(bits):
     layers = torch.nn.Linear(256, 128), torch.nn.GELU(), torch.nn.Linear(128, 128)
-    model, x = (
-        ws.quantize_model(torch.nn.Sequential(*layers).eval(), bits=bits),
-        torch.randn(3, 256),
-    )
+    model = ws.quantize_model(torch.nn.Sequential(*layers).eval(), bits=bits)
+    x = torch.randn(3, 256)
     assert model[0].quantized.bits == bits
     torch.testing.assert_close(exported(model, [x])(x)[0], model(x), rtol=1e-4, atol=1e-4)

@@ -31,13 +31,22 @@ def cuobjdump(*options):
     return run(tool("cuobjdump"), *options, loader.find_library().file, NVDISASM_PATH=folder).stdout
 
 
+def hopper_dump(option):
+    if not any(name.startswith("9.0") for name in loader.find_library().manifest.architectures):
+        pytest.skip("needs a library built for Hopper")
+    return cuobjdump(option, "--gpu-architecture=sm_90")
+
+
+@pytest.fixture(scope="module")
+def hopper_usage():
+    return hopper_dump("--dump-resource-usage")
+
+
 @pytest.fixture(scope="module")
 def hopper_code():
     """The instructions that the tests below ask about, by kernel."""
-    if not any(name.startswith("9.0") for name in loader.find_library().manifest.architectures):
-        pytest.skip("needs a library built for Hopper")
     wanted = re.compile(r"ACQBULK|LDGSTS|LDG\S*CONSTANT|HGMMA[^;]*|desc\[UR\d*[13579]\]")
-    kernels = cuobjdump("--dump-sass", "--gpu-architecture=sm_90").split("Function : ")[1:]
+    kernels = hopper_dump("--dump-sass").split("Function : ")[1:]
     return {kernel.partition("\n")[0]: wanted.findall(kernel) for kernel in kernels}
 
 
@@ -53,11 +62,8 @@ def test_the_self_check_passes_or_says_that_it_cannot_run(compiles_kernels):
         assert "No kernel was checked" in run(*command, code=3).stderr
 
 
-def test_no_kernel_uses_local_memory():
-    if not any(name.startswith("9.0") for name in loader.find_library().manifest.architectures):
-        pytest.skip("needs a library built for Hopper")
-    usage = cuobjdump("--dump-resource-usage", "--gpu-architecture=sm_90")
-    frames = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
+def test_no_kernel_uses_local_memory(hopper_usage):
+    frames = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", hopper_usage)
     assert len(frames) > 500
     assert [name for name, size in frames if size != "0"] == []
 
@@ -85,10 +91,9 @@ def test_no_descriptor_is_misaligned(hopper_code):
     assert [name for name, code in hopper_code.items() if any(i[:4] == "desc" for i in code)] == []
 
 
-def test_asynchronous_copies_go_to_aligned_lines(hopper_code):
+def test_asynchronous_copies_go_to_aligned_lines(hopper_code, hopper_usage):
     """Dynamic shared memory begins where the static ends, and cp.async is slower across lines."""
-    usage = cuobjdump("--dump-resource-usage", "--gpu-architecture=sm_90")
-    static = dict(re.findall(r"Function (\S+):\s+REG:\d+ STACK:\d+ SHARED:(\d+)", usage))
+    static = dict(re.findall(r"Function (\S+):\s+REG:\d+ STACK:\d+ SHARED:(\d+)", hopper_usage))
     copying = [name for name, code in hopper_code.items() if "LDGSTS" in code]
     assert len(copying) > 50
     assert [name for name in copying if int(static[name]) % 128] == []
