@@ -15,6 +15,7 @@ from ._unsupported import Unsupported
 
 _MERGE = "Merge the adapter first, with merge_and_unload()."
 _UNDO = "Undo that patch, or save the model and load it anew."
+_REPLACED = "something has replaced the `forward` of {}"
 
 
 def language_model_of(model: Any) -> Any:
@@ -49,28 +50,43 @@ def check_device(device: torch.device, dtype: torch.dtype) -> None:
             raise Unsupported(str(error))
 
 
-def _check_module(name: str, module: Any, device: torch.device) -> None:
-    where = f"`{name}`" if name else "the model"
-    if has_hooks(module):
-        raise Unsupported(f"{where} has a hook, which a graph would not run", "Remove it first.")
-    if not means_its_class(module):
-        raise Unsupported(f"something has replaced the `forward` of {where}", _UNDO)
+def _fault_of(module: Any, device: torch.device) -> tuple[str, str] | None:
+    """A reason, with {} for the module's name, and its remedy."""
     state = vars(module)
+    if (state["_forward_hooks"] or state["_forward_pre_hooks"]) and has_hooks(module):
+        return "{} has a hook, which a graph would not run", "Remove it first."
+    if "forward" in state and not means_its_class(module):
+        return _REPLACED, _UNDO
     if state.get("lora_variant") or (state.get("merged_adapters") and module.disable_adapters):
-        raise Unsupported(f"{where} has a variant of LoRA, or is both merged and disabled", _MERGE)
-    for own, tensor in module._parameters.items():
-        if tensor is not None and (tensor.device != device or type(tensor) is not nn.Parameter):
-            raise Unsupported(f"`{name}.{own}` is sharded, or on another device", "Use one GPU.")
+        return "{} has a variant of LoRA, or is both merged and disabled", _MERGE
+    for tensor in state["_parameters"].values():
+        if tensor is not None and (type(tensor) is not nn.Parameter or tensor.device != device):
+            return "a weight of {} is sharded, or on another device", "Use one GPU."
+    return None
+
+
+def _refusal(model: nn.Module, module: nn.Module, reason: str, remedy: str) -> Unsupported:
+    name = next(name for name, other in model.named_modules() if other is module)
+    return Unsupported(reason.format(f"`{name}`" if name else "the model"), remedy)
 
 
 def checked_modules(model: Any, device: torch.device) -> list[nn.Module]:
     if has_global_hooks():
         raise Unsupported("there is a global hook, which a graph would not run", "Remove it.")
-    modules = []
-    for name, module in model.named_modules():
-        _check_module(name, module, device)
-        modules.append(module)
-    for name, function in functions_of(dict.fromkeys(map(type, modules))):
+    # Every call of `generate` waits for this, and `named_modules` would take most of the time.
+    modules, met = [model], {id(model), id(None)}
+    for module in modules:
+        if fault := _fault_of(module, device):
+            raise _refusal(model, module, *fault)
+        for child in module._modules.values():
+            if id(child) not in met:
+                met.add(id(child))
+                modules.append(child)
+    kinds = dict(zip(map(type, modules), modules, strict=True))
+    for kind, module in kinds.items():
+        if not is_original(kind.forward):
+            raise _refusal(model, module, _REPLACED, _UNDO)
+    for name, function in functions_of(kinds):
         if not is_original(function):
             raise Unsupported(f"something has patched `{name}`", _UNDO)
     chosen = model.config.get_text_config()._attn_implementation
