@@ -25,6 +25,7 @@ file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS kernels/*_sm90a.cu)
 list(REMOVE_ITEM portable_sources ${hopper_sources})
 if(WARPSMITH_UNITY_BUILD)
   warpsmith_join_by_folder(portable_sources)
+  warpsmith_join_by_folder(hopper_sources)
 endif()
 
 warpsmith_gencode_flags("${WARPSMITH_ARCHITECTURES}" portable_flags hopper_flags)

@@ -16,16 +16,14 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "bindings/autograd.h"
 #include "bindings/backend.h"
 #include "bindings/call.h"
 
 namespace warpsmith::binding {
 
-using Context = torch::autograd::AutogradContext;
-using Gradients = torch::autograd::variable_list;
 using Name = std::string_view;
 using Ints = at::IntArrayRef;
 using OptionalTensor = std::optional<Tensor>;
@@ -52,12 +50,6 @@ inline bool wants_gradient(const OptionalTensor& tensor) {
   return tensor && tensor->requires_grad() && c10::GradMode::is_enabled();
 }
 
-// The variant of the forward pass.
-inline VariantName saved_variant(Context& context) {
-  const auto found = context.saved_data.find("variant");
-  return found == context.saved_data.end() ? VariantName() : found->second.toStringView();
-}
-
 namespace detail {
 
 template <class T, class Test>
@@ -73,6 +65,14 @@ bool is_tensor_and(const T& argument, Test test) {
   }
 }
 
+C10_NOINLINE inline bool is_odd(const Tensor& tensor) {
+  return tensor.layout() != at::kStrided || tensor.is_nested() || tensor.dim() > kMaxRank;
+}
+
+inline bool has_tangent(const Tensor& tensor) {
+  return tensor._fw_grad(0).defined();
+}
+
 inline const Tensor& first_of(const Tensor& tensor) {
   return tensor;
 }
@@ -80,24 +80,36 @@ inline const Tensor& first_of(at::TensorList tensors) {
   return tensors.front();
 }
 
-// Autograd would take a list for several arguments, so it sees all but tensors through this.
+// The argument, if autograd is to see it.
 template <class T>
-struct Hidden {
-  const T* value;
-  operator const T&() const { return *value; }
-};
-
-template <class T>
-decltype(auto) hidden(const T& argument) {
-  if constexpr (std::is_same_v<T, Tensor> || std::is_same_v<T, std::optional<Tensor>>) {
-    return (argument);
+const Tensor* as_input(const T& argument) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    return &argument;
+  } else if constexpr (std::is_same_v<T, std::optional<Tensor>>) {
+    return argument && argument->defined() ? &*argument : nullptr;
   } else {
-    return Hidden<T>{&argument};
+    return nullptr;
   }
 }
 
+C10_NOINLINE inline c10::OperatorHandle find_op(const char* library, const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow((std::string(library) + name).c_str(), "");
+}
+
 template <class T>
-using AsHidden = decltype(hidden(std::declval<const T&>()));
+C10_NOINLINE void box(torch::jit::Stack& stack, const T& argument) {
+  stack.emplace_back(argument);
+}
+
+// A typed call would inline the dispatcher for each signature, and take seconds longer to compile.
+template <class Result, class... Arguments>
+Result call_boxed(const c10::OperatorHandle& op, const Arguments&... arguments) {
+  torch::jit::Stack stack;
+  stack.reserve(sizeof...(arguments));
+  (box(stack, arguments), ...);
+  op.callBoxed(stack);
+  if constexpr (!std::is_void_v<Result>) return c10::impl::PopResult<Result>::call(stack);
+}
 
 template <class T, class = void>
 inline constexpr bool kHasBackward = false;
@@ -112,15 +124,15 @@ struct Op;
 template <class Self, class Result, class... Arguments>
 struct Op<Self, Result(Arguments...)> {
   // Through the dispatcher, so that tracing sees it.
-  static Result call(Arguments... arguments, VariantName variant) {
-    static const auto op = find("warpsmith::");
-    return op.call(arguments..., variant);
+  C10_NOINLINE static Result call(Arguments... arguments, VariantName variant) {
+    static const auto op = detail::find_op("warpsmith::", Self::kName);
+    return detail::call_boxed<Result>(op, arguments..., variant);
   }
 
   static void register_kernels(torch::Library& library) {
-    library.impl(Self::kName, torch::dispatch(c10::DispatchKey::CUDA, TORCH_FN(on_cuda)));
-    library.impl(Self::kName,
-                 torch::dispatch(c10::DispatchKey::AutogradCUDA, TORCH_FN(on_autograd)));
+    library.impl(Self::kName, torch::dispatch(c10::DispatchKey::CUDA, on_cuda));
+    library.impl(Self::kName, torch::dispatch(c10::DispatchKey::AutogradCUDA, on_autograd));
+    if constexpr (detail::kHasBackward<Self>) register_backward(Self::kName, gradients_of);
   }
 
   // Why `auto` should leave a call that the kernels can take to PyTorch, or null.
@@ -140,16 +152,11 @@ struct Op<Self, Result(Arguments...)> {
   }
 
  private:
-  static auto find(const std::string& library) {
-    return c10::Dispatcher::singleton()
-        .findSchemaOrThrow((library + Self::kName).c_str(), "")
-        .template typed<Result(Arguments..., VariantName)>();
-  }
-
-  static Result decline(Declined declined, Arguments... arguments, VariantName variant) {
-    static const auto op = find("warpsmith_declined::");
+  C10_NOINLINE static Result decline(Declined&& declined, Arguments... arguments,
+                                     VariantName variant) {
+    static const auto op = detail::find_op("warpsmith_declined::", Self::kName);
     thread_declined() = std::move(declined);
-    return op.call(arguments..., variant);
+    return detail::call_boxed<Result>(op, arguments..., variant);
   }
 
   template <class Test>
@@ -158,14 +165,12 @@ struct Op<Self, Result(Arguments...)> {
   }
 
   static const char* any_refusal(Arguments... arguments) {
-    const auto is_odd = [](const Tensor& tensor) {
-      return tensor.layout() != at::kStrided || tensor.is_nested() || tensor.dim() > kMaxRank;
-    };
-    if (any_tensor(is_odd, arguments...)) return "a tensor is sparse, nested or of rank above 64";
+    if (any_tensor(detail::is_odd, arguments...))
+      return "a tensor is sparse, nested or of rank above 64";
     return Self::refusal(arguments...);
   }
 
-  static Result on_cuda(Arguments... arguments, VariantName variant) {
+  static Result on_cuda(c10::DispatchKeySet /*keys*/, Arguments... arguments, VariantName variant) {
     const Backend backend = current_backend();
     const char* reason =
         backend == Backend::kReference ? "the backend is 'reference'" : any_refusal(arguments...);
@@ -185,70 +190,62 @@ struct Op<Self, Result(Arguments...)> {
     }
   }
 
-  static Result below_autograd(Arguments... arguments, VariantName variant) {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return call(arguments..., variant);
+  static constexpr bool kIsPair = std::is_same_v<Result, TensorPair>;
+
+  static Gradients gradients_of(Context& context, const Gradients& grads) {
+    if constexpr (kIsPair) {
+      return Self::backward(context, grads);
+    } else {
+      return Self::backward(context, {grads[0]});
+    }
   }
 
-  static constexpr bool kIsPair = std::is_same_v<Result, TensorPair>;
-  using Recorded = std::conditional_t<kIsPair, Gradients, Result>;
-
-  // Its name is what a tensor's grad_fn shows.
-  struct Backward : torch::autograd::Function<Backward> {
-    static Recorded forward(Context* context,
-                            detail::AsHidden<std::decay_t<Arguments>>... arguments,
-                            detail::Hidden<VariantName> hidden_variant) {
-      const VariantName variant = hidden_variant;
-      if (variant) context->saved_data["variant"] = std::string(*variant);
-      const at::AutoDispatchBelowADInplaceOrView guard;
-      Result result = Self::forward(*context, arguments..., variant);
+  static Result recorded(Arguments... arguments, VariantName variant) {
+    const auto forward = [&](Context& context) -> Gradients {
+      Result result = Self::forward(context, arguments..., variant);
       if constexpr (kIsPair) {
         return {std::get<0>(result), std::get<1>(result)};
       } else {
-        return result;
+        return {result};
       }
+    };
+    Gradients results = record(Self::kName, variant, {detail::as_input(arguments)...}, forward);
+    if constexpr (kIsPair) {
+      return {results[0], results[1]};
+    } else {
+      return results[0];
     }
+  }
 
-    static Gradients backward(Context* context, Gradients grads) {
-      Gradients gradients;
-      if constexpr (kIsPair) {
-        gradients = Self::backward(*context, grads);
-      } else {
-        gradients = Self::backward(*context, {grads[0]});
-      }
-      gradients.resize(sizeof...(Arguments) + 1);
-      return gradients;
-    }
-  };
+  // Why the derivatives must be the reference's, or null.
+  static const char* refusal_to_train(Arguments... arguments, VariantName variant) {
+    if constexpr (!detail::kHasBackward<Self>) return Self::kWithoutBackward;
+    // Asking for the backend also logs the choice, before the node takes its number.
+    const bool chooses = current_backend() == Backend::kAuto && !variant;
+    return chooses ? Self::slower_to_train(arguments...) : nullptr;
+  }
 
-  static Result on_autograd(Arguments... arguments, VariantName variant) {
-    // Declined here, above autograd, the reference brings PyTorch's own derivatives.
-    if (const char* reason = any_refusal(arguments...))
-      return decline({reason}, arguments..., variant);
+  static Result on_autograd(c10::DispatchKeySet keys, Arguments... arguments, VariantName variant) {
+    const char* reason = any_refusal(arguments...);
     if constexpr (Self::kDifferentiable) {
-      if (any_tensor([](const Tensor& t) { return t._fw_grad(0).defined(); }, arguments...)) {
-        return decline({"forward-mode derivatives come from PyTorch"}, arguments..., variant);
-      }
-      if (c10::GradMode::is_enabled() &&
-          any_tensor([](const Tensor& t) { return t.requires_grad(); }, arguments...)) {
+      if (reason == nullptr && any_tensor(detail::has_tangent, arguments...))
+        reason = "forward-mode derivatives come from PyTorch";
+      if (reason == nullptr && c10::GradMode::is_enabled() &&
+          any_tensor(std::mem_fn(&Tensor::requires_grad), arguments...)) {
+        reason = refusal_to_train(arguments..., variant);
         if constexpr (detail::kHasBackward<Self>) {
-          // Asking for the backend also logs the choice, before the node takes its number.
-          if (current_backend() == Backend::kAuto && !variant) {
-            if (const char* reason = Self::slower_to_train(arguments...))
-              return decline({reason}, arguments..., variant);
-          }
-          Recorded result = Backward::apply(detail::hidden(arguments)..., detail::hidden(variant));
-          if constexpr (kIsPair) {
-            return {result[0], result[1]};
-          } else {
-            return result;
-          }
-        } else {
-          return decline({Self::kWithoutBackward}, arguments..., variant);
+          if (reason == nullptr) return recorded(arguments..., variant);
         }
       }
     }
-    return below_autograd(arguments..., variant);
+    // Declined here, above autograd, the reference brings PyTorch's own derivatives.
+    if (reason != nullptr) return decline({reason}, arguments..., variant);
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    // Unless a mode or a tensor subclass lies between, the dispatcher would only come back here.
+    const c10::DispatchKey next =
+        (keys & c10::after_ADInplaceOrView_keyset).highestPriorityTypeId();
+    return next == c10::DispatchKey::CUDA ? on_cuda(keys, arguments..., variant)
+                                          : call(arguments..., variant);
   }
 };
 

@@ -69,6 +69,21 @@ struct ShareAmongMaxima : Arity<Function::kShareAmongMaxima> {
   }
 };
 
+// In place of an activation, which the kernel then reads from the formula. Where addressing is most
+// of a kernel's code, one kernel for all four saves most of their time to compile.
+struct AnyActivation {};
+
+// Calls body with the function itself.
+template <class T, class F, class Body>
+WS_DEVICE void resolve(F function, const Formula&, Body body) {
+  body(function);
+}
+
+template <class T, template <class> class F, class Body>
+WS_DEVICE void resolve(F<AnyActivation>, const Formula& formula, Body body) {
+  with_activation<T>(formula.activation, [&](auto act) { body(F<decltype(act)>{}); });
+}
+
 // One position, through the full index calculation of every input.
 template <class T, class F>
 WS_DEVICE void apply_at(const Problem& problem, int64_t position) {
@@ -79,7 +94,8 @@ WS_DEVICE void apply_at(const Problem& problem, int64_t position) {
     const StridedSource& input = problem.inputs[i];
     in[i] = to_float(static_cast<const T*>(input.data)[input.index(position)]);
   }
-  F::apply(problem.formula, in, out);
+  resolve<T>(F{}, problem.formula,
+             [&](auto function) { function.apply(problem.formula, in, out); });
 #pragma unroll
   for (int i = 0; i < F::kOutputs; ++i) {
     if (F::writes(problem.outputs, i))
@@ -109,32 +125,51 @@ WS_DEVICE void apply_to_packs(const Formula& formula, const Pack<T, N> (&inputs)
   for (int i = 0; i < F::kOutputs; ++i) outputs[i] = narrow<T>(wide_out[i]);
 }
 
-// Calls body(T{}, F{}) with the plan's element type and function.
+template <class T, class Act, class Body>
+Status dispatch_function(const Formula& formula, Body& body) {
+  switch (formula.function) {
+    case Function::kAdd:
+      return body(T{}, Add{});
+    case Function::kAffine:
+      return body(T{}, Affine{});
+    case Function::kShareAmongMaxima:
+      return body(T{}, ShareAmongMaxima{});
+    case Function::kActivate:
+      return body(T{}, Activate<Act>{});
+    case Function::kActivateBackward:
+      return body(T{}, ActivateBackward<Act>{});
+    case Function::kGate:
+      return body(T{}, Gate<Act>{});
+    default:
+      return body(T{}, GateBackward<Act>{});
+  }
+}
+
+// Calls body(T{}, F{}) with the plan's element type and function, of AnyActivation.
 template <class Body>
 Status dispatch(const Plan& plan, Body&& body) {
   return dispatch_floating(plan.dtype, [&](auto tag) {
+    return dispatch_function<typename decltype(tag)::Type, AnyActivation>(plan.problem.formula,
+                                                                          body);
+  });
+}
+
+// The same with the activation itself.
+template <class Body>
+Status dispatch_with_activation(const Plan& plan, Body&& body) {
+  return dispatch_floating(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
     const Formula& formula = plan.problem.formula;
-    const auto with_activation = [&](auto act) {
-      using Act = decltype(act);
-      switch (formula.function) {
-        case Function::kActivate:
-          return body(T{}, Activate<Act>{});
-        case Function::kActivateBackward:
-          return body(T{}, ActivateBackward<Act>{});
-        case Function::kGate:
-          return body(T{}, Gate<Act>{});
-        default:
-          return body(T{}, GateBackward<Act>{});
-      }
-    };
-    if (formula.function == Function::kAdd) return body(T{}, Add{});
-    if (formula.function == Function::kAffine) return body(T{}, Affine{});
-    if (formula.function == Function::kShareAmongMaxima) return body(T{}, ShareAmongMaxima{});
-    if (formula.activation == Activation::kSilu) return with_activation(Silu<T>{});
-    if (formula.activation == Activation::kGelu) return with_activation(Gelu<T>{});
-    if (formula.activation == Activation::kRelu) return with_activation(Relu{});
-    return with_activation(GeluTanh<T>{});
+    switch (formula.activation) {
+      case Activation::kSilu:
+        return dispatch_function<T, Silu<T>>(formula, body);
+      case Activation::kGelu:
+        return dispatch_function<T, Gelu<T>>(formula, body);
+      case Activation::kGeluTanh:
+        return dispatch_function<T, GeluTanh<T>>(formula, body);
+      default:
+        return dispatch_function<T, Relu>(formula, body);
+    }
   });
 }
 

@@ -40,7 +40,9 @@ __global__ void __launch_bounds__(kThreads / Packs)
     Pack<T> outputs[F::kOutputs];
 #pragma unroll
     for (int i = 0; i < F::kInputs; ++i) inputs[i] = reads[i][pack].get();
-    apply_to_packs<F>(problem.formula, inputs, outputs);
+    resolve<T>(F{}, problem.formula, [&](auto function) {
+      apply_to_packs<decltype(function)>(problem.formula, inputs, outputs);
+    });
 #pragma unroll
     for (int i = 0; i < F::kOutputs; ++i) {
       if (F::writes(problem.outputs, i))

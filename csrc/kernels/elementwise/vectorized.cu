@@ -57,7 +57,7 @@ Status launch_vectorized(const Plan& plan, Stream stream) {
                              {full.outputs[0], full.outputs[1], full.outputs[2]},
                              {full.inputs[0].data, full.inputs[1].data, full.inputs[2].data}};
   const LaunchShape shape{ceil_div(problem.count, kThreads * vector_width(plan.dtype)), kThreads};
-  return dispatch(plan, [&](auto element, auto function) {
+  return dispatch_with_activation(plan, [&](auto element, auto function) {
     return launch_kernel("elementwise::vectorized",
                          vectorized<decltype(element), decltype(function)>, shape.starting_early(),
                          stream, problem);

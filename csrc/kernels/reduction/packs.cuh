@@ -27,11 +27,11 @@ WS_DEVICE auto push_pack(typename Reducer::State state, const Pack<T, N>& pack, 
       own.value = Max::merge(own.value, i < valid ? values[i] : own.value);
 #pragma unroll
     for (int i = 0; i < N; ++i) own.ties += i < valid && values[i] == own.value ? 1.0F : 0.0F;
-    return Reducer::merge(state, own);
-  }
+  } else {
 #pragma unroll
-  for (int i = 0; i < N; ++i)
-    own = Reducer::push(own, i < valid ? values[i] : Reducer::padding(), i);
+    for (int i = 0; i < N; ++i)
+      own = Reducer::push(own, i < valid ? values[i] : Reducer::padding(), i);
+  }
   if constexpr (std::is_same_v<Reducer, Nearby<ArgMax>>) {
     return Reducer::push(state, own.value, position + own.position);
   } else {

@@ -34,7 +34,8 @@ def main(name: str, sources: str, library_folder: str) -> None:
         include_dirs=[str(Path("csrc").absolute())],
         library_dirs=["kernels"],
         libraries=["warpsmith_kernels"],
-        extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+        # Looking for warnings in PyTorch's headers is a sixth of the time. clang-tidy checks ours.
+        extra_compile_args=["-O2", "-g0", "-w", "-fvisibility=hidden"],
     )
     setup(
         name=name,
