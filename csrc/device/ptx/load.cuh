@@ -21,11 +21,17 @@ WS_DEVICE uint32_t load_if(bool wanted, const uint32_t* global) {
   return word;
 }
 
-// Hides how a pointer was worked out, so that the compiler keeps it and does not do so again.
+// Hides how a pointer or an index was worked out, so that the compiler keeps it and does not do so
+// again.
 template <class T>
 WS_DEVICE const T* opaque(const T* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
+}
+
+WS_DEVICE int opaque(int index) {
+  asm volatile("" : "+r"(index));
+  return index;
 }
 
 // Asks L2 for the line at this address. L2 is coherent, so this is safe even while another kernel

@@ -58,10 +58,11 @@ struct Part {
   // Once it has absorbed all the others.
   template <class T>
   WS_DEVICE void store(T* row, int width) const {
+    const float inverse = inverse_or_zero(sum);
+    row += lane();
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const int column = i * kWarpSize + lane();
-      if (column < width) row[column] = from_float<T>(values[i] * inverse_or_zero(sum));
+      if (i * kWarpSize < width - lane()) row[i * kWarpSize] = from_float<T>(values[i] * inverse);
     }
   }
 

@@ -77,11 +77,11 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
     const int place = newest - piece.begin;
     const bool is_query = cache < 0;
     T* const tile = is_query ? queries : tile_of(place / kKeys, cache);
-    rotator.rotate(role_of(job), given, tables, [&](int column, T value) {
-      if (is_query || place < kShape.keys())
-        tile[Engine::place(is_query ? job : place % kKeys, column) + column % 8] = value;
-      if (!is_query) cached_head<T>(problem, cache, newest_row, head)[column] = value;
-    });
+    const int line = is_query ? job : place % kKeys;
+    const auto result = rotator.rotated(role_of(job), given, tables);
+    if (is_query || place < kShape.keys())
+      rotator.store(result, tile + line * Width, Engine::place(line, 0) % Width);
+    if (!is_query) rotator.store(result, cached_head<T>(problem, cache, newest_row, head));
     given = next;
   }
   __syncthreads();
@@ -110,7 +110,9 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
       if (first + lane_column() + column_of(i) >= piece.end) scores[0][i] = minus_infinity();
     }
     float corrections[2];
-    if (softmax.weigh(scores[0], exponents, corrections)) scale_rows(output[0], corrections);
+    const bool has_output = first >= piece.begin + kShape.keys();
+    if (softmax.weigh(scores[0], exponents, corrections) && has_output)
+      scale_rows(output[0], corrections);
     ptx::wait_for_copy_groups<1>();
     __syncwarp();
     Engine::accumulate(output, scores, tile_of(warp, 1));

@@ -1,6 +1,7 @@
 // A warp normalises and rotates one head of the newest token.
 #pragma once
 
+#include "device/ptx/load.cuh"
 #include "device/reducers.cuh"
 #include "kernels/attention/fragment.cuh"
 #include "kernels/attention/step.h"
@@ -9,7 +10,8 @@ namespace warpsmith::attention {
 
 enum Role : uint8_t { kQuery, kKey, kValue };
 
-// A lane has both elements of each pair that the rotation mixes.
+// A lane has both elements of each pair that the rotation mixes. Few warps run this, once, so each
+// instruction counts in full: the columns are worked out beforehand, and no load needs a branch.
 template <class T, int Width>
 class HeadRotator {
   static constexpr int kCount = Width / kWarpSize;
@@ -17,79 +19,93 @@ class HeadRotator {
  public:
   WS_DEVICE HeadRotator(const StepProblem& problem, int sequence)
       : problem_(problem), sequence_(sequence) {
-    each([&](int i, int column) {
+    const int half = problem.rotation.interleaved ? 0 : problem.rotation.width / 2;
 #pragma unroll
-      for (const int role : {kQuery, kKey}) {
-        if (const void* gains = problem.norms.weights[role])
-          gains_[role][i] = static_cast<const T*>(gains)[column];
-      }
-    });
+    for (int i = 0; i < kCount; ++i) {
+      const int pair = has(i) ? i / 2 * kWarpSize + lane() : 0;
+      columns_[i] = ptx::opaque(pair < half ? pair + i % 2 * half : 2 * pair + i % 2);
+    }
+#pragma unroll
+    for (const int role : {kQuery, kKey}) {
+      if (const auto* gains = static_cast<const T*>(problem.norms.weights[role]))
+        gains_[role] = gathered(gains);
+    }
   }
 
   struct Head {
     T elements[kCount] = {};
   };
   struct Tables {
-    float cos[kCount];
-    float sin[kCount];
+    float cos[kCount] = {};
+    float sin[kCount] = {};
   };
 
   // Loading is apart from rotating, so that a warp's loads share one trip to L2.
   WS_DEVICE Head load(Role role, int head) const {
-    const T* source = static_cast<const T*>(problem_.newest[role]) +
-                      sequence_ * problem_.pitches[role] + head * problem_.head_size;
-    Head given;
-    each([&](int i, int column) { given.elements[i] = source[column]; });
-    return given;
+    return gathered(static_cast<const T*>(problem_.newest[role]) +
+                    sequence_ * problem_.pitches[role] + head * problem_.head_size);
   }
 
   WS_DEVICE Tables load_tables() const {
+    if (problem_.rotation.width == 0) return {};
     return problem_.rotation.in_float32 ? tables_of<float>() : tables_of<T>();
   }
 
-  // Calls put(column, value) for the lane's columns.
-  template <class Put>
-  WS_DEVICE void rotate(Role role, const Head& given, const Tables& tables, Put put) const {
-    const int rotated = role == kValue ? 0 : problem_.rotation.width;
+  WS_DEVICE Head rotated(Role role, const Head& given, const Tables& tables) const {
+    if (role == kValue) return given;
     float values[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = to_float(given.elements[i]);
-    if (role != kValue && problem_.norms.weights[role] != nullptr) normalise(role, values);
-    each([&](int i, int column) {
+    for (int i = 0; i < kCount; ++i) values[i] = has(i) ? to_float(given.elements[i]) : 0.0F;
+    if (problem_.norms.weights[role] != nullptr) normalise(role, values);
+    Head result;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
       const float sin = i % 2 == 0 ? -tables.sin[i] : tables.sin[i];
       const float turned = values[i] * tables.cos[i] + values[i ^ 1] * sin;
-      put(column, from_float<T>(column < rotated ? turned : values[i]));
-    });
+      result.elements[i] =
+          from_float<T>(columns_[i] < problem_.rotation.width ? turned : values[i]);
+    }
+    return result;
+  }
+
+  // Each element goes to row[column ^ swizzle].
+  WS_DEVICE void store(const Head& head, T* row, int swizzle = 0) const {
+    T* places[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) places[i] = row + (columns_[i] ^ swizzle);
+    if (problem_.head_size == Width) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) *places[i] = head.elements[i];
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (has(i)) *places[i] = head.elements[i];
+    }
   }
 
  private:
-  template <class Visit>
-  WS_DEVICE void each(Visit visit) const {
-    const int half = problem_.rotation.interleaved ? 0 : problem_.rotation.width / 2;
+  // A lane's other elements repeat the head's first pair, and are never stored.
+  WS_DEVICE bool has(int i) const { return 2 * (i / 2 * kWarpSize + lane()) < problem_.head_size; }
+
+  WS_DEVICE Head gathered(const T* row) const {
+    Head head;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int pair = i / 2 * kWarpSize + lane();
-      const int column = pair < half ? pair + i % 2 * half : 2 * pair + i % 2;
-      if (2 * pair < problem_.head_size) visit(i, column);
-    }
+    for (int i = 0; i < kCount; ++i) head.elements[i] = row[columns_[i]];
+    return head;
   }
 
   template <class Entry>
   WS_DEVICE Tables tables_of() const {
-    const int width = problem_.rotation.width;
-    Entry entries[2][kCount] = {};
-    each([&](int i, int column) {
-#pragma unroll
-      for (int table = 0; table < 2; ++table) {
-        const auto* all = static_cast<const Entry*>(problem_.rotation.tables[table]);
-        if (column < width) entries[table][i] = all[sequence_ * width + column];
-      }
-    });
+    const Rotation& rotation = problem_.rotation;
+    const auto* cos = static_cast<const Entry*>(rotation.tables[0]) + sequence_ * rotation.width;
+    const auto* sin = static_cast<const Entry*>(rotation.tables[1]) + sequence_ * rotation.width;
     Tables tables;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      tables.cos[i] = to_float(entries[0][i]);
-      tables.sin[i] = to_float(entries[1][i]);
+      const unsigned column = smaller<unsigned>(columns_[i], rotation.width - 1);
+      tables.cos[i] = to_float(cos[column]);
+      tables.sin[i] = to_float(sin[column]);
     }
     return tables;
   }
@@ -102,14 +118,15 @@ class HeadRotator {
         rsqrtf(__fdividef(warp_reduce<Sum>(squares), problem_.head_size) + problem_.norms.eps);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const T gain = role == kQuery ? gains_[kQuery][i] : gains_[kKey][i];
+      const T gain = role == kQuery ? gains_[kQuery].elements[i] : gains_[kKey].elements[i];
       values[i] *= inverse * (problem_.norms.offset + to_float(gain));
     }
   }
 
   const StepProblem& problem_;
   int sequence_;
-  T gains_[2][kCount] = {};
+  int columns_[kCount];
+  Head gains_[2];
 };
 
 }  // namespace warpsmith::attention

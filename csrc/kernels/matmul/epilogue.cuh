@@ -35,6 +35,24 @@ WS_DEVICE void run_epilogue(const Epilogue& epilogue, Target target, Place& plac
   place.store(sums);
 }
 
+// `count` is the distance to the end of the row, beyond which it gives zeros.
+template <int Width, class T>
+WS_DEVICE Pack<T, Width> load_strip(const T* from, int count) {
+  if (count >= Width && is_aligned(from, Width * sizeof(T))) return load_pack<Width>(from);
+  T elements[Width];
+#pragma unroll
+  for (int i = 0; i < Width; ++i) elements[i] = i < count ? from[i] : T{};
+  return Pack<T, Width>::of(elements);
+}
+
+template <class T, int Width>
+WS_DEVICE Pack<T, Width> load_residual(const Problem& problem, int batch, int row, int column) {
+  const auto* residual = static_cast<const T*>(problem.epilogue.residual);
+  if (residual == nullptr || row >= problem.m) return {};
+  return load_strip<Width>(residual + (int64_t{batch} * problem.m + row) * problem.n + column,
+                           problem.n - column);
+}
+
 // The place of `Width` adjacent sums of one row.
 template <class T, int Width>
 struct Strip {
@@ -43,22 +61,16 @@ struct Strip {
   int64_t offset;
   int column;
   int count;  // up to the end of the row
+  const Pack<T, Width>& residual;
 
-  WS_DEVICE void add_bias(float (&sums)[Width]) const { add(sums, epilogue.bias, column); }
-  WS_DEVICE void add_residual(float (&sums)[Width]) const { add(sums, epilogue.residual, offset); }
+  WS_DEVICE void add_bias(float (&sums)[Width]) const {
+    add(sums, load_strip<Width>(static_cast<const T*>(epilogue.bias) + column, count));
+  }
+  WS_DEVICE void add_residual(float (&sums)[Width]) const { add(sums, residual); }
 
-  WS_DEVICE void add(float (&sums)[Width], const void* data, int64_t first) const {
-    const T* from = static_cast<const T*>(data) + first;
-    if (count >= Width && is_aligned(from, Width * sizeof(T))) {
-      const Pack<T, Width> pack = load_pack<Width>(from);
+  static WS_DEVICE void add(float (&sums)[Width], const Pack<T, Width>& pack) {
 #pragma unroll
-      for (int i = 0; i < Width; ++i) sums[i] += to_float(pack[i]);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < Width; ++i) {
-      if (i < count) sums[i] += to_float(from[i]);
-    }
+    for (int i = 0; i < Width; ++i) sums[i] += to_float(pack[i]);
   }
 
   WS_DEVICE void store(const float (&sums)[Width]) const {
@@ -74,13 +86,14 @@ struct Strip {
 // Finished sums from (row, column) of the output on, and their ups if the product is gated.
 template <class T, int Width>
 WS_DEVICE void finish_strip(const Problem& problem, int batch, int row, int column,
-                            const Pack<float, Width>& strip, const Pack<float, Width>& ups) {
+                            const Pack<float, Width>& strip, const Pack<float, Width>& ups,
+                            const Pack<T, Width>& residual) {
   const Epilogue& epilogue = problem.epilogue;
   const int64_t offset = (int64_t{batch} * problem.m + row) * problem.n + column;
   const auto run = [&](Target target, T* results, const Pack<float, Width>& pack) {
     float sums[Width];
     widen(pack, sums);
-    const Strip<T, Width> place{epilogue, results, offset, column, problem.n - column};
+    const Strip<T, Width> place{epilogue, results, offset, column, problem.n - column, residual};
     run_epilogue<T>(epilogue, target, place, sums, [&](auto& values) { widen(ups, values); });
   };
   // Out of line: a short kernel spends more time fetching this code than running it.
@@ -98,10 +111,27 @@ WS_DEVICE float* partial_row(const Problem& problem, int partial, int row) {
          (int64_t{partial} * problem.tiling.tile_rows + row) * 2 * problem.half_width();
 }
 
-// The sums at (row, column) of a job's tile, and at the same place in its second half.
+// The residual at (row, column) of a job's tile, and at the same place in its second half.
+template <class T, int Width>
+struct Residuals {
+  Pack<T, Width> first{};
+  Pack<T, Width> second{};
+
+  WS_DEVICE Residuals(const Problem& problem, const Job& job, int row, int column) {
+    if (problem.epilogue.residual == nullptr || job.partial >= 0) return;
+    row += job.row;
+    column += job.column;
+    first = load_residual<T, Width>(problem, job.batch, row, column);
+    if (problem.epilogue.gated) return;
+    second = load_residual<T, Width>(problem, job.batch, row, column + problem.half_width());
+  }
+};
+
+// The sums at those two places.
 template <class T, int Width>
 WS_DEVICE void finish_strips(const Problem& problem, const Job& job, int row, int column,
-                             const Pack<float, Width>& first, const Pack<float, Width>& second) {
+                             const Pack<float, Width>& first, const Pack<float, Width>& second,
+                             const Residuals<T, Width>& residuals) {
   if (job.row + row >= problem.m || job.column + column >= problem.n) return;
   if (job.partial >= 0) {
     float* partials = partial_row(problem, job.partial, row) + column;
@@ -110,9 +140,16 @@ WS_DEVICE void finish_strips(const Problem& problem, const Job& job, int row, in
     return;
   }
   column += job.column;
-  finish_strip<T>(problem, job.batch, job.row + row, column, first, second);
+  finish_strip<T>(problem, job.batch, job.row + row, column, first, second, residuals.first);
   if (problem.epilogue.gated) return;
-  finish_strip<T>(problem, job.batch, job.row + row, column + problem.half_width(), second, second);
+  finish_strip<T>(problem, job.batch, job.row + row, column + problem.half_width(), second, second,
+                  residuals.second);
+}
+
+template <class T, int Width>
+WS_DEVICE void finish_strips(const Problem& problem, const Job& job, int row, int column,
+                             const Pack<float, Width>& first, const Pack<float, Width>& second) {
+  finish_strips<T, Width>(problem, job, row, column, first, second, {problem, job, row, column});
 }
 
 // A block asks L2 for its tile of the residual, so that the epilogue does not wait for memory.
@@ -143,12 +180,18 @@ struct AccumulatorTile {
   template <class T, int Width = 4>
   static WS_DEVICE void finish(const Problem& problem, const Job& job, int first_row = 0) {
     constexpr int kStrips = Columns / 2 / Width;
-    __syncthreads();
     const int column = threadIdx.x % kStrips * Width;
+    const int stride = blockDim.x / kStrips;
+    int row = threadIdx.x / kStrips;
+    // The residual is loaded a row ahead, since a store keeps later loads behind it.
+    Residuals<T, Width> next(problem, job, first_row + row, column);
+    __syncthreads();
 #pragma unroll 1
-    for (int row = threadIdx.x / kStrips; row < Rows; row += blockDim.x / kStrips) {
+    for (; row < Rows; row += stride) {
+      const Residuals<T, Width> residuals = next;
+      if (row + stride < Rows) next = {problem, job, first_row + row + stride, column};
       finish_strips<T>(problem, job, first_row + row, column, load_pack<Width>(&at(row, column)),
-                       load_pack<Width>(&at(row, Columns / 2 + column)));
+                       load_pack<Width>(&at(row, Columns / 2 + column)), residuals);
     }
   }
 };
