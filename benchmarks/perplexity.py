@@ -16,9 +16,14 @@ import warpsmith as ws
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
 WINDOW = 1024
+CALIBRATION_WINDOWS = 16
+_PASSAGE = 32
 FORMATS: dict[str, dict[str, Any]] = {
     "8 bits": {"bits": 8},
+    "fp8": {"scheme": "fp8"},
+    "fp8 in blocks": {"scheme": "fp8_block"},
     "4 bits": {"bits": 4},
+    "4 bits, calibrated": {"bits": 4, "calibration": None},
     "4 bits, groups of 32": {"bits": 4, "group_size": 32},
     "4 bits, with the head": {"bits": 4, "include": ["lm_head"]},
 }
@@ -28,6 +33,21 @@ FORMATS: dict[str, dict[str, Any]] = {
 def perplexity(model: Any, windows: torch.Tensor) -> float:
     losses = [model(window, labels=window).loss.item() for window in windows.split(1)]
     return round(math.exp(sum(losses) / len(losses)), 2)
+
+
+def split(ids: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Windows to measure on, and others to calibrate with. Both are evenly spread."""
+    windows = ids.unfold(0, WINDOW, WINDOW)
+    measured = range(0, len(windows), max(1, len(windows) // count))[:count]
+    # A text may repeat itself, so a window that shares a passage with a measured one is left out.
+    seen = {tuple(x) for i in measured for x in windows[i].unfold(0, _PASSAGE, 1).tolist()}
+    others = [
+        i
+        for i, window in enumerate(windows)
+        if seen.isdisjoint(map(tuple, window.unfold(0, _PASSAGE, 1).tolist()))
+    ]
+    spread = others[:: max(1, len(others) // CALIBRATION_WINDOWS)][:CALIBRATION_WINDOWS]
+    return windows[list(measured)], windows[spread]
 
 
 def main() -> None:
@@ -45,11 +65,14 @@ def main() -> None:
         ids = transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
         if len(ids) < WINDOW:
             parser.error(f"the text has {len(ids)} tokens; wanted at least {WINDOW}")
-        windows = torch.tensor(ids, device=device).unfold(0, WINDOW, WINDOW)
-        windows = windows[:: max(1, len(windows) // options.windows)][: options.windows]
+        windows, others = split(torch.tensor(ids, device=device), options.windows)
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         found = {"float32": perplexity(model.to(device), windows)}
         for label, format in FORMATS.items():
+            if "calibration" in format:
+                if len(others) == 0:
+                    continue
+                format = format | {"calibration": others}
             found[label] = perplexity(ws.quantize_model(copy.deepcopy(model), **format), windows)
         rows.append({"model": name, "tokens": windows.numel(), "perplexity": found})
     source = (

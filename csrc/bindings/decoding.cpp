@@ -54,13 +54,14 @@ struct Project
       if (values[i].device() != input.device() ||
           (bits != 16 && groups[i].device() != input.device()))
         throw Declined{kDifferentDevices};
+      if (values[i].dtype() != values[0].dtype()) throw Declined{"the weights are of two formats"};
       projection::Weight weight{view_of(values[i]), bits == 16 ? TensorView() : view_of(groups[i])};
       if (!biases.empty())
         weight.bias = dense_data(biases[i], input, input.scalar_type(), {values[i].size(0)});
       args.weights.push_back(weight);
       if (i == 0 || !gated) columns += values[i].size(0);
     }
-    args.format = {static_cast<int>(bits), group_size};
+    args.format = {static_cast<int>(bits), group_size, values[0].dtype() == at::kFloat8_e4m3fn};
     const auto data_of = [&](const OptionalTensor& tensor, Ints sizes) {
       return tensor ? dense_data(*tensor, input, input.scalar_type(), sizes) : nullptr;
     };

@@ -10,8 +10,9 @@ namespace {
 const char* codes_refusal(const Tensor& codes, const Tensor& groups, int64_t bits,
                           int64_t group_size, const c10::SymInt& depth) {
   if (groups.device() != codes.device()) return kDifferentDevices;
-  if (codes.dtype() != at::kByte || groups.dtype() != at::kInt || (bits != 4 && bits != 8) ||
-      group_size <= 0 || group_size % 8 != 0) {
+  const bool is_fp8 = codes.dtype() == at::kFloat8_e4m3fn && bits == 8;
+  if ((codes.dtype() != at::kByte && !is_fp8) || groups.dtype() != at::kInt ||
+      (bits != 4 && bits != 8) || group_size <= 0 || group_size % 8 != 0) {
     return "the weight is not quantised in a known format";
   }
   constexpr int64_t kUnit = projection::kUnitDepth;
@@ -21,6 +22,10 @@ const char* codes_refusal(const Tensor& codes, const Tensor& groups, int64_t bit
       may_equal(groups.sym_size(0), codes.sym_size(0)) &&
       may_equal(groups.sym_size(1), (depth + group_size - 1) / group_size);
   return fits ? nullptr : kShapesDiffer;
+}
+
+projection::Format format_of(const Tensor& codes, int64_t bits, int64_t group_size) {
+  return {static_cast<int>(bits), group_size, codes.is_floating_point()};
 }
 
 // Keeps alive any copies that the kernels need.
@@ -57,7 +62,7 @@ struct Dequantize : Op<Dequantize, Tensor(const Tensor&, const Tensor&, int64_t,
   static Tensor run(Call& call, const Tensor& codes, const Tensor& groups, int64_t bits,
                     int64_t group_size, c10::SymInt depth, at::ScalarType dtype) {
     return ReadableCodes(codes, groups)
-        .unpacked(call, {static_cast<int>(bits), group_size}, depth.expect_int(), dtype)
+        .unpacked(call, format_of(codes, bits, group_size), depth.expect_int(), dtype)
         .contiguous();
   }
   // NOLINTEND(performance-unnecessary-value-param)
@@ -84,7 +89,7 @@ struct QuantizedLinear : Op<QuantizedLinear, Tensor(const Tensor&, const Tensor&
   static Tensor run(Call& call, const Tensor& input, const Tensor& codes, const Tensor& groups,
                     const OptionalTensor& bias, int64_t bits, int64_t group_size) {
     const ReadableCodes weight(codes, groups);
-    const projection::Format format{static_cast<int>(bits), group_size};
+    const projection::Format format = format_of(codes, bits, group_size);
     const int64_t depth = input.size(-1);
     const int64_t rows = c10::multiply_integers(input.sizes().slice(0, input.dim() - 1));
     if (call.variant() ? *call.variant() != "unpacked"

@@ -23,6 +23,7 @@ struct Weight {
   int64_t row_groups;
   int64_t bits;
   int64_t group_size;
+  int64_t is_fp8;
 };
 
 namespace {
@@ -44,33 +45,62 @@ float from_bits(uint32_t bits) {
   return load<float>(&bits);
 }
 
-template <int Bits>
+enum Kind : uint8_t { kInt4, kInt8, kFp8 };
+
+Kind kind_of(const Weight& weight) {
+  return weight.is_fp8 != 0 ? kFp8 : weight.bits == 4 ? kInt4 : kInt8;
+}
+
+// An integer group's. It is float16 if the word's top bit is set, and bfloat16 otherwise.
+float scale_of(uint32_t group) {
+  if (group >> 31 == 0) return from_bits(group << 16);
+  const bool is_subnormal = (group & 0x7c00U) == 0;
+  const float size = is_subnormal ? static_cast<float>(group & 0x3ffU) * 0x1p-24F
+                                  : from_bits((group & 0x7fffU) << 13) * 0x1p112F;
+  return (group & 0x8000U) == 0 ? size : -size;
+}
+
+Integers bytes_at(const uint8_t* codes) {
+#ifdef __AVX2__  // GCC would widen the bytes one by one
+  const __m256i wide = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(codes)));
+  return load<Integers>(&wide);
+#else
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(codes), Integers);
+#endif
+}
+
+template <Kind Codes>
 Floats codes_at(const uint8_t* codes) {
-  if constexpr (Bits == 4) {
+  if constexpr (Codes == kInt4) {
     const Integers shifts{0, 4, 8, 12, 16, 20, 24, 28};
     return __builtin_convertvector(((Integers{} + load<int32_t>(codes)) >> shifts) & 15, Floats);
+  } else if constexpr (Codes == kInt8) {
+    return __builtin_convertvector(bytes_at(codes), Floats);
   } else {
-#ifdef __AVX2__  // GCC would widen the bytes one by one
-    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(codes))));
-#else
-    using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-    return __builtin_convertvector(load<Bytes>(codes), Floats);
-#endif
+    // No float here is subnormal, which would be slow, and zero if the process flushes those.
+    const Integers bytes = bytes_at(codes);
+    const Integers size = bytes & 0x7f;
+    const Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-9F;
+    const Integers bits = size < 8 ? load<Integers>(&subnormal) : (size + (120 << 3)) << 20;
+    const Integers with_sign = bits | (bytes & 0x80) << 24;
+    return load<Floats>(&with_sign);
   }
 }
 
 // Calls visit(k, the weights from k on, a chain) for a row's first `count`, a multiple of eight.
-template <int Bits, class Visit>
+template <Kind Codes, class Visit>
 void for_each_vector(const Weight& weight, int64_t row, int64_t count, Visit visit) {
   const uint8_t* codes = weight.codes + row * weight.row_bytes;
   const uint32_t* group = weight.groups + row * weight.row_groups;
   const int64_t size = weight.group_size;
   for (int64_t k = 0; k < count; ++group) {
-    const float scale = from_bits(*group << 16);
-    const float offset = -from_bits(*group & 0xffff0000U) * scale;  // exact, as is each weight
+    const float scale = Codes == kFp8 ? from_bits(*group) : scale_of(*group);
+    // For integers it is exact, as is each weight.
+    const float offset = Codes == kFp8 ? 0 : -from_bits(*group & 0x7fff0000U) * scale;
     const auto step = [&](int chain) {
-      visit(k + chain * int64_t{kLanes}, codes_at<Bits>(codes) * scale + offset, chain);
-      codes += Bits;
+      visit(k + chain * int64_t{kLanes}, codes_at<Codes>(codes) * scale + offset, chain);
+      codes += Codes == kInt4 ? 4 : 8;
     };
     const int64_t end = std::min(k + size, count);
     for (; k + kChains * kLanes <= end; k += kChains * kLanes) (step(0), step(1), step(2), step(3));
@@ -79,12 +109,12 @@ void for_each_vector(const Weight& weight, int64_t row, int64_t count, Visit vis
 }
 
 // One row of the weight times `Count` of the input.
-template <int Bits, int Count>
+template <Kind Codes, int Count>
 void multiply_row(const Weight& weight, int64_t row, int64_t depth, const float* input,
                   float* output) {
   constexpr int kOwnChains = Count > 2 ? 2 : kChains;
   Floats sums[Count][kChains] = {};
-  for_each_vector<Bits>(weight, row, depth, [&](int64_t k, Floats weights, int chain) {
+  for_each_vector<Codes>(weight, row, depth, [&](int64_t k, Floats weights, int chain) {
     for (int i = 0; i < Count; ++i)
       sums[i][chain % kOwnChains] += weights * load<Floats>(input + i * depth + k);
   });
@@ -95,11 +125,11 @@ void multiply_row(const Weight& weight, int64_t row, int64_t depth, const float*
   }
 }
 
-template <int Bits>
+template <Kind Codes>
 void multiply(const Weight& weight, int64_t depth, const float* input, int64_t count, float* output,
               [[maybe_unused]] int threads) {
-  constexpr std::array kByCount{multiply_row<Bits, 1>, multiply_row<Bits, 2>, multiply_row<Bits, 3>,
-                                multiply_row<Bits, 4>};
+  constexpr std::array kByCount{multiply_row<Codes, 1>, multiply_row<Codes, 2>,
+                                multiply_row<Codes, 3>, multiply_row<Codes, 4>};
   constexpr int64_t kMost = kByCount.size();
 #pragma omp parallel for num_threads(threads)
   for (int64_t row = 0; row < weight.rows; ++row) {
@@ -110,12 +140,12 @@ void multiply(const Weight& weight, int64_t depth, const float* input, int64_t c
   }
 }
 
-template <int Bits>
+template <Kind Codes>
 void unpack(const Weight& weight, int64_t depth, float* values, [[maybe_unused]] int threads) {
 #pragma omp parallel for num_threads(threads)
   for (int64_t row = 0; row < weight.rows; ++row) {
     float* line = values + row * depth;
-    for_each_vector<Bits>(weight, row, depth, [=](int64_t k, Floats weights, int /*chain*/) {
+    for_each_vector<Codes>(weight, row, depth, [=](int64_t k, Floats weights, int /*chain*/) {
       std::memcpy(line + k, &weights, sizeof(weights));
     });
   }
@@ -128,13 +158,15 @@ extern "C" {
 
 // values: [weight.rows, depth]
 void warpsmith_unpack(const Weight* weight, int64_t depth, float* values, int threads) {
-  (weight->bits == 4 ? unpack<4> : unpack<8>)(*weight, depth, values, threads);
+  constexpr std::array kByKind{unpack<kInt4>, unpack<kInt8>, unpack<kFp8>};
+  kByKind[kind_of(*weight)](*weight, depth, values, threads);
 }
 
 // input: [count, depth]; output: [count, weight.rows]
 void warpsmith_multiply(const Weight* weight, int64_t depth, const float* input, int64_t count,
                         float* output, int threads) {
-  (weight->bits == 4 ? multiply<4> : multiply<8>)(*weight, depth, input, count, output, threads);
+  constexpr std::array kByKind{multiply<kInt4>, multiply<kInt8>, multiply<kFp8>};
+  kByKind[kind_of(*weight)](*weight, depth, input, count, output, threads);
 }
 }
 

@@ -14,7 +14,7 @@ from .engine import generate
 from .errors import FallbackWarning, UnsupportedError
 from .introspection import explain, variants
 from .memory import host_empty
-from .models import load_quantized, optimize, quantize_model, restore, save_quantized
+from .models import load_model, load_quantized, optimize, quantize_model, restore, save_quantized
 from .ops.attention import scaled_dot_product_attention, varlen_attention
 from .ops.convolution import conv2d
 from .ops.cross_entropy import cross_entropy
@@ -56,6 +56,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "load_model",
     "load_quantized",
     "log_softmax",
     "matmul",

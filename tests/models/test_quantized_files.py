@@ -83,6 +83,11 @@ def test_a_plain_model_never_takes_its_state_in_silence(tmp_path):
     other.load_state_dict({name: x for name, x in other.state_dict().items() if x.numel() > 1})
 
 
+def test_fp8_codes_never_pass_for_int8():
+    with pytest.raises(RuntimeError, match="fp8 in only one"):
+        quantised(bits=8).load_state_dict(quantised(scheme="fp8_block").state_dict())
+
+
 @pytest.mark.parametrize("damage", ["codes", "bits", "version"])
 def test_a_folder_that_does_not_fit_its_config_is_refused(damage, tmp_path):
     quantised().save_pretrained(tmp_path)

@@ -244,8 +244,8 @@ def test_any_damage_is_refused_or_harmless(tmp_path):
 
 def test_other_files_and_other_models_are_refused(tmp_path):
     path, tensors = tmp_path / "other", safetensors.torch.load_file(VERSION_1)
-    safetensors.torch.save_file(tensors, path, {"warpsmith_format_version": "2"})
-    assert_refused(path, "has format version 2, and this release reads up to 1; upgrade")
+    safetensors.torch.save_file(tensors, path, {"warpsmith_format_version": "3"})
+    assert_refused(path, "has format version 3, and this release reads up to 2; upgrade")
     safetensors.torch.save_file(tensors, path)
     assert_refused(path, "was not written by save_quantized")
     assert_refused(VERSION_1, "`2.codes` is .* in it, and absent here", small()[:2])

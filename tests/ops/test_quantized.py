@@ -1,5 +1,6 @@
 """quantize and quantized_linear, beyond what their spec checks."""
 
+import dataclasses
 import math
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from support import drawing, each_float, strided
+from warpsmith.ops._rounding import pack_codes, pack_groups
 from warpsmith.specs import SPECS
 from warpsmith.specs.quantized import Quantized
 from warpsmith.testing import check_sample
@@ -25,6 +27,81 @@ def test_the_layout_is_the_documented_one(device):
     groups = torch.tensor([[0x4040_3F00, 0x0000_4000]], dtype=torch.int32, device=device)
     weight = ws.QuantizedWeight(codes, groups, 4, 8, 10, torch.float32)
     assert weight.dequantize().tolist() == [[-1.5, -1, 0, 6, 0, 0, 0, 0, 14, 0]]
+
+
+def test_a_groups_top_bit_makes_its_scale_float16(device):
+    """Scale 1 + 2**-10 and zero 3, then the negative of float16's least number and zero 0."""
+    codes = torch.zeros(1, 16, dtype=torch.uint8, device=device)
+    codes[0, :5] = torch.tensor([0x34, 0x33, 0x33, 0x33, 0x07])
+    groups = torch.tensor([[0xC040_3C01, 0x8000_8001]]).to(device, torch.int32)
+    weight = ws.QuantizedWeight(codes, groups, 4, 8, 10, torch.float32)
+    assert weight.dequantize().tolist() == [[1 + 2**-10, *[0] * 7, -7 * 2**-24, 0]]
+
+
+def unusual_weight(kind, rows, depth, device):
+    """With its exact values, which owe nothing to our own unpacking."""
+    group = torch.arange(depth) // 128
+    scales = torch.randn(rows, int(group[-1]) + 1) / 64
+    scales[0] /= 2**10  # which is subnormal in float16
+    if kind == "fp8":
+        codes = (torch.arange(rows * depth).view(rows, depth) % 257).clamp(max=255).byte()
+        codes = codes.masked_fill(codes & 127 == 127, 1).view(torch.float8_e4m3fn)
+        scales /= 16
+        bits, groups, exact = 8, scales.view(torch.int32), codes.float() * scales[:, group]
+    else:
+        bits, zeros = kind, torch.randint(2**kind + 1, scales.shape)
+        codes, scales = (
+            torch.randint(2**bits, (rows, depth)).byte(),
+            (scales / 2 ** (bits - 4)).half(),
+        )
+        groups, exact = (
+            pack_groups(scales, zeros),
+            (codes - zeros[:, group]) * scales[:, group].float(),
+        )
+    weight = ws.QuantizedWeight(pack_codes(codes, bits), groups, bits, 128, depth, torch.float32)
+    return weight.to(device), exact.to(device)
+
+
+@each_float
+@pytest.mark.parametrize("kind", [4, 8, "fp8"])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "depth"), [(1, 300, 1000), (11, 40, 77), (70, 260, 512)]
+)
+def test_products_with_fp8_and_with_float16_scales(device, dtype, kind, rows, outputs, depth):
+    weight, exact = unusual_weight(kind, outputs, depth, device)
+    assert torch.equal(weight.dequantize(), exact)
+    x = torch.randn(rows, depth, device=device, dtype=dtype, requires_grad=True)
+    with ws.record() as calls:
+        output = ws.quantized_linear(x, weight)
+    if device == "cuda":
+        assert (calls[0].variant == "streaming") == (rows < 32 and dtype != torch.float32)
+    (grad,) = torch.autograd.grad(output, x, output.detach())
+    for found, left, right in ((output, x, exact.T), (grad, output, exact)):
+        left, right = left.detach().double(), right.double()
+        rounding = torch.finfo(dtype).eps * (left.square() @ right.square()).sqrt()
+        assert ((found - left @ right).abs() <= 32 * rounding + 2**-24).all()
+
+
+def test_an_order_permutes_the_columns(device):
+    plain, order = ws.quantize(torch.randn(24, 96, device=device), 4, 32), torch.randperm(96)
+    weight = dataclasses.replace(plain, order=order.int()).to(device)
+    assert torch.equal(weight.dequantize()[:, order], plain.dequantize())
+    x = torch.randn(3, 96, device=device, requires_grad=True)
+    found, expected = ws.quantized_linear(x, weight), x @ weight.dequantize().T
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))
+
+
+@each_float
+@pytest.mark.parametrize(("scheme", "block"), [("fp8", (1, 300)), ("fp8_block", (128, 128))])
+def test_fp8_takes_each_blocks_largest_value_to_448(device, dtype, scheme, block):
+    weight = torch.randn(200, 300, device=device).to(dtype)
+    weight[128:, :128], weight[3], weight[5, 7] = 0, 0, 65280
+    found = ws.quantize(weight, scheme=scheme).dequantize(torch.float32)
+    for ours, theirs in zip(found.split(block[0]), weight.float().split(block[0]), strict=True):
+        for part, values in zip(ours.split(block[1], 1), theirs.split(block[1], 1), strict=True):
+            scale = (values.abs().max() / 448).clamp(min=1e-30)
+            assert torch.equal(part, (values / scale).to(torch.float8_e4m3fn).float() * scale)
 
 
 @each_float
@@ -60,6 +137,8 @@ def test_the_largest_float16_stays_finite(device):
         (torch.ones(2, 8), {"bits": 3}, ValueError, "`bits` is 3; wanted 4 or 8"),
         (torch.ones(2, 8), {"group_size": 12}, ValueError, "`group_size` is 12"),
         (torch.ones(2, 8), {"group_size": None}, TypeError, "`group_size` is of type NoneType"),
+        (torch.ones(2, 8), {"scheme": "nf4"}, ValueError, "`scheme` is 'nf4'"),
+        (torch.ones(2, 8), {"scheme": "fp8", "group_size": 32}, ValueError, "none with 'fp8'"),
         (torch.ones(8), {}, RuntimeError, r"`weight` has shape \(8,\)"),
         (torch.ones(2, 8).long(), {}, NotImplementedError, "`weight` has dtype torch.int64"),
         (torch.tensor([[1, math.nan]]), {}, ValueError, "holds NaN or infinity"),

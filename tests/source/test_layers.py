@@ -33,6 +33,7 @@ PYTHON_LAYERS = [
     "specs",
     "image",
     "nn",
+    "quantization",
     "models",
     "engine",
     "introspection",

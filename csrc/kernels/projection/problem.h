@@ -27,6 +27,7 @@ WS_HOST_DEVICE constexpr int ring_stages(int capability) {
 struct Format {
   int bits = 16;
   int64_t group_size = 0;  // a multiple of 8, if quantised
+  bool is_fp8 = false;     // with 8 bits
 };
 
 WS_HOST_DEVICE constexpr int step_depth(int bits) {
@@ -101,6 +102,7 @@ struct Problem {
   Rows weights[kMostWeights];
   int columns = 0;
   int bits = 16;
+  bool is_fp8 = false;
   int group_shift = 0;
   int row_bytes = 0;
   bool weights_are_settled = false;

@@ -4,7 +4,8 @@
 //
 // A quantised weight is (code - zero) * scale. A row's codes are padded to a multiple of 32, and
 // of two 4-bit codes in a byte the first is the lower. Each group of a row has one word: its scale
-// in the lower half and its zero, a whole number, in the upper, both bfloat16.
+// in the lower half and its zero, a whole number, in the upper. Both are bfloat16, except that the
+// scale is float16 if the zero's sign is set. For fp8 codes, the word is a float32 scale.
 #pragma once
 
 #include "core/device_facts.h"
@@ -76,6 +77,7 @@ struct UnpackPlan {
   Variant variant = Variant::kUnpacked;
   Rows rows;
   int bits = 0;
+  bool is_fp8 = false;
   DType dtype = DType::kFloat32;
   void* output = nullptr;
   int64_t output_pitch = 0;

@@ -36,6 +36,7 @@ const char* weight_refusal(const Weight& weight, const Format& format, int64_t d
   if (larger(values.sizes[0], depth) > kLargest) return "a dimension has more than 2^28 entries";
   if (!in_vectors(values) || row_bytes(format.bits, depth) % kVectorBytes != 0)
     return "a weight's rows are not whole, aligned 16-byte vectors";
+  if (format.is_fp8 && format.bits != 8) return "fp8 codes have 8 bits";
   if (format.bits == 16) return nullptr;
   if ((format.bits != 4 && format.bits != 8) || format.group_size <= 0 ||
       format.group_size % 8 != 0) {
@@ -104,6 +105,8 @@ Selection<Problem> describe(const Args& args) {
   }
   problem.group_shift = group_shift(args.format, depth);
   if (problem.group_shift < 0) return Refusal{"a group is not 32, 64, 128, ... weights or a row"};
+  if (args.format.is_fp8 && problem.group_shift < 7)
+    return Refusal{"an fp8 group is shorter than 128"};
   if (const char* reason = prologue_refusal(args.prologue, depth)) return Refusal{reason};
   if (!pair_up(args, problem) || args.output.dtype != input.dtype || !args.output.is_contiguous() ||
       !(args.output.sizes == Dims{input.sizes[0], problem.output_pitch})) {
@@ -116,6 +119,7 @@ Selection<Problem> describe(const Args& args) {
   problem.depth = static_cast<int>(depth);
   problem.prologue = args.prologue;
   problem.bits = args.format.bits;
+  problem.is_fp8 = args.format.is_fp8;
   problem.row_bytes = static_cast<int>(row_bytes(problem.bits, depth));
   problem.weights_are_settled = args.weights_are_settled;
   problem.epilogue = args.epilogue;
@@ -228,6 +232,7 @@ Selection<UnpackPlan> select(const UnpackArgs& args, const DeviceFacts& /*facts*
   return UnpackPlan{Variant::kUnpacked,
                     rows_of(args.weight, args.format.bits),
                     args.format.bits,
+                    args.format.is_fp8,
                     output.dtype,
                     output.data,
                     output.strides[0],

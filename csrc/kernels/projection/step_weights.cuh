@@ -10,7 +10,7 @@
 
 namespace warpsmith::projection {
 
-template <class T, int Bits, int RunUnits>
+template <class T, int Bits, int RunUnits, bool IsFp8>
 class StepWeights {
  public:
   WS_DEVICE explicit StepWeights(const char* stage) {
@@ -46,8 +46,8 @@ class StepWeights {
   WS_DEVICE void add_products(float (&sums)[4], const T* input) const {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      const Codes<T, Bits> upper(groups_[0][run]);
-      const Codes<T, Bits> lower(groups_[1][run]);
+      const Codes<T, Bits, IsFp8> upper(groups_[0][run]);
+      const Codes<T, Bits, IsFp8> lower(groups_[1][run]);
       // Two chains of products hide each other's latency.
       float parts[2][4] = {};
 #pragma unroll
@@ -65,14 +65,15 @@ class StepWeights {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scale = Bits < 16 ? scale_of(groups_[i / 2][run]) : 1.0F;
+        const uint32_t group = groups_[i / 2][run];
+        const float scale = Bits == 16 ? 1.0F : IsFp8 ? __uint_as_float(group) : scale_of(group);
         sums[i] = fmaf(parts[0][i] + parts[1][i], scale, sums[i]);
       }
     }
   }
 
  private:
-  using Words = typename Codes<T, Bits>::Words;
+  using Words = typename Codes<T, Bits, IsFp8>::Words;
   static constexpr int kUnits = step_depth(Bits) / kUnitDepth;
   static constexpr int kRuns = kUnits / RunUnits;
 

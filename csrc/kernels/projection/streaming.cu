@@ -16,7 +16,7 @@
 
 namespace warpsmith::projection {
 
-template <class T, int Bits, int RunUnits>
+template <class T, int Bits, int RunUnits, bool IsFp8 = false>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     streaming(const __grid_constant__ Problem problem) {
   constexpr int kStages = ring_stages(kCodeCapability);
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
       for (int step = share.first_step; step < problem.steps; step += splits) {
         ptx::wait_for_copy_groups<kStages - 1>();
         __syncwarp();
-        const StepWeights<T, Bits, RunUnits> weights(ring + stage * kStageBytes);
+        const StepWeights<T, Bits, RunUnits, IsFp8> weights(ring + stage * kStageBytes);
         __syncwarp();
         reader.fetch(ring + stage * kStageBytes);
         weights.add_products(sums, input + step * step_depth(Bits));
@@ -129,6 +129,7 @@ auto streaming_for(int group_shift) {
 template <class T>
 auto streaming_for(const Problem& problem) {
   if (problem.bits == 16) return streaming<T, 16, 2>;
+  if (problem.is_fp8) return streaming<T, 8, 4, true>;
   return problem.bits == 8 ? streaming_for<T, 8>(problem.group_shift)
                            : streaming_for<T, 4>(problem.group_shift);
 }

@@ -11,7 +11,22 @@ namespace warpsmith::projection {
 inline constexpr int kUnpackThreads = 256;
 inline constexpr int kEightsAThread = 4;
 
-template <class T, int Bits>
+// Code j of eight, as the weight that it stands for.
+template <int Bits, bool IsFp8, class Word>
+WS_DEVICE float weight_of(Word word, int j, uint32_t group) {
+  if constexpr (IsFp8) {
+    const uint2 words{static_cast<uint32_t>(word), static_cast<uint32_t>(word >> 32)};
+    const Pack<Half, 2> pair{{Codes<Half, 8, true>(group).pair(words, j / 2)}};
+    return to_float(pair[j % 2]) * __uint_as_float(group);
+  } else {
+    constexpr float kWhole = Codes<Half, 8>::kWhole;
+    const uint32_t bits =
+        ptx::masked_onto(word >> Bits * j, (1 << Bits) - 1, __float_as_uint(kWhole));
+    return (__uint_as_float(bits) - (kWhole + zero_of(group))) * scale_of(group);
+  }
+}
+
+template <class T, int Bits, bool IsFp8 = false>
 __global__ void __launch_bounds__(kUnpackThreads) unpack(const __grid_constant__ UnpackPlan plan) {
   using Word = std::conditional_t<Bits == 4, uint32_t, uint64_t>;
   constexpr int N = kVectorWidth<T>;
@@ -32,17 +47,11 @@ __global__ void __launch_bounds__(kUnpackThreads) unpack(const __grid_constant__
 #pragma unroll
   for (int i = 0; i < kEightsAThread; ++i) {
     if (first + i * kUnpackThreads >= plan.eights) break;
-    constexpr float kWhole = Codes<T, 8>::kWhole;
-    const float offset = kWhole + zero_of(groups[i]);
 #pragma unroll
     for (int part = 0; part < 8; part += N) {
       float values[N];
 #pragma unroll
-      for (int j = 0; j < N; ++j) {
-        const uint32_t bits = ptx::masked_onto(words[i] >> Bits * (part + j), (1 << Bits) - 1,
-                                               __float_as_uint(kWhole));
-        values[j] = (__uint_as_float(bits) - offset) * scale_of(groups[i]);
-      }
+      for (int j = 0; j < N; ++j) values[j] = weight_of<Bits, IsFp8>(words[i], part + j, groups[i]);
       store_pack(targets[i] + part, narrow<T>(values));
     }
   }
@@ -52,8 +61,10 @@ Status launch(const UnpackPlan& plan, void* /*workspace*/, Stream stream) {
   const LaunchShape shape{ceil_div(plan.eights, kUnpackThreads * kEightsAThread), kUnpackThreads};
   return dispatch_floating(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    return launch_kernel("projection::unpacked", plan.bits == 4 ? unpack<T, 4> : unpack<T, 8>,
-                         shape.starting_early(), stream, plan);
+    const auto kernel = plan.is_fp8      ? unpack<T, 8, true>
+                        : plan.bits == 4 ? unpack<T, 4>
+                                         : unpack<T, 8>;
+    return launch_kernel("projection::unpacked", kernel, shape.starting_early(), stream, plan);
   });
 }
 

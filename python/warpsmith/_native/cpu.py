@@ -18,6 +18,7 @@ class Weight(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("codes", "groups")),
         *((name, ctypes.c_int64) for name in ("rows", "row_bytes", "row_groups", "bits", "size")),
+        ("is_fp8", ctypes.c_int64),
     )
 
 

@@ -36,7 +36,8 @@ def _weights_of(layers: Sequence[Any]) -> Weights | None:
         return None
     else:
         parts, biases = [x.quantized for x in weights], [x.bias for x in weights]
-        if len(formats := {(x.bits, x.group_size) for x in parts}) > 1:
+        formats = {(x.bits, x.group_size) for x in parts}
+        if len(formats) > 1 or any(x.order is not None for x in parts):
             return None
         found = Weights([x.codes for x in parts], [x.groups for x in parts], (), *formats.pop())
     given = [x for x in biases if x is not None]

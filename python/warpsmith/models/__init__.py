@@ -5,6 +5,7 @@ from types import MethodType
 from torch import nn
 
 from ._bound import BoundMethod
+from ._load_model import load_model
 from ._loading import load_quantized
 from ._optimize import forward_for, optimize, restore
 from ._patching import METHODS
@@ -18,6 +19,7 @@ __all__ = [
     "ModelReport",
     "QuantizedLinear",
     "explain_model",
+    "load_model",
     "load_quantized",
     "optimize",
     "quantize_model",

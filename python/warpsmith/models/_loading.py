@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.quantized import QuantizedWeight, stored_shapes
+from ..ops.quantized import QuantizedWeight
+from ..quantization.format import blank_parts, stored_parts, weight_from
 from ._patching import Model, check_model, has_known_forward, own_tensors
 from ._pretrained import make_saveable
 from ._quantize import matrix_of, names_by_module, replace_layer
@@ -31,23 +32,21 @@ def _plan(
         if names[0] not in layers or is_wrapper:
             continue
         old = module.quantized if isinstance(module, QuantizedLinear) else matrix_of(module)
-        bits, size, depth = (layers[names[0]][key] for key in ("bits", "group_size", "in_features"))
+        description = layers[names[0]]
+        depth = description["in_features"]
         if old is None or old.shape[1] != depth or not has_known_forward(module):
             raise MisfitError(
                 f"has a linear layer of {depth} inputs at `{names[0]}`; not so the model"
             )
+        blanks = blank_parts(description, old.shape[0], depth)
         for name in names:
-            wanted.pop(f"{name}.weight", None)
-            shapes = stored_shapes(old.shape[0], depth, bits, size)
-            wanted[f"{name}.codes"], wanted[f"{name}.groups"] = shapes
-        codes, groups = (tensors.get(f"{names[0]}.{part}") for part in ("codes", "groups"))
-        if (
-            codes is None
-            or groups is None
-            or (codes.dtype, groups.dtype) != (torch.uint8, torch.int32)
-        ):
-            raise MisfitError(f"is damaged: `{names[0]}` has no codes or groups")
-        planned.append((paths, QuantizedWeight(codes, groups, bits, size, depth, old.dtype)))
+            for part in ("weight", "order"):
+                wanted.pop(f"{name}.{part}", None)
+            wanted |= {f"{name}.{part}": tuple(blank.shape) for part, blank in blanks.items()}
+        parts = {part: tensors[key] for part in blanks if (key := f"{names[0]}.{part}") in tensors}
+        if [x.dtype for x in parts.values()] != [x.dtype for x in blanks.values()]:
+            raise MisfitError(f"is damaged: `{names[0]}` has no {' or '.join(blanks)}")
+        planned.append((paths, weight_from(parts, description, depth, old.dtype)))
     for name in sorted({*wanted, *tensors}):
         found = tuple(tensors[name].shape) if name in tensors else None
         if found != wanted.get(name):
@@ -157,7 +156,7 @@ def _load(model: nn.Module, file: Any, device: torch.device) -> None:
             weight = weight.to(device if place.type == "meta" else place)
             replace_layer(model, names, weight)
             for name in map(plain_name, names):
-                tensors[f"{name}.codes"], tensors[f"{name}.groups"] = weight.codes, weight.groups
+                tensors |= {f"{name}.{part}": x for part, x in stored_parts(weight).items()}
         _give_new_memory(model, tensors, device)
         own = ((name, plain_name(name)) for name in model.state_dict())
         model.load_state_dict({name: tensors[plain] for name, plain in own if plain in tensors})

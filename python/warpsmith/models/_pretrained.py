@@ -14,13 +14,13 @@ from typing import Any
 
 from torch import nn
 
+from ..quantization.format import VERSION
 from ._patching import as_method, bind
 from ._quantized_linear import QuantizedLinear
 from ._rules import release_refusal
 from ._state import formats_of, plain_name, whole_state
 
 METHOD = "warpsmith"
-FORMAT_VERSION = 1
 _REGISTRY = "transformers.quantizers.auto"
 _ABSENT = object()
 
@@ -29,7 +29,7 @@ _ABSENT = object()
 def _described(model: Any) -> Iterator[None]:
     """Only while it is saved, since other models may share the config."""
     layers, config = formats_of(model), model.config
-    described = {"quant_method": METHOD, "format_version": FORMAT_VERSION, "layers": layers}
+    described = {"quant_method": METHOD, "format_version": VERSION, "layers": layers}
     changes = [(config, "quantization_config", described if layers else _ABSENT)]
     head, table = model.get_output_embeddings(), None
     with contextlib.suppress(NotImplementedError):

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..ops._checks import BadArgument
-from ..ops.quantized import QuantizedWeight, check_format, check_weight, quantize
+from ..ops.quantized import Format, QuantizedWeight, check_weight, quantize
+from ..quantization.calibration import Batch, Calibration, batches_from
+from ..quantization.gptq import quantize_with_hessian
 from ._patching import Model, check_model, has_known_forward, type_name
 from ._pretrained import make_saveable
 from ._quantized_linear import QuantizedLinear, TransposedLinear
@@ -147,26 +149,80 @@ def _choose_layers(model: nn.Module, skip: list[str], include: list[str]) -> lis
     return chosen
 
 
+def _quantize_layer(
+    model: nn.Module, names: list[str], format: Format, hessian: Tensor | None = None
+) -> None:
+    weight = matrix_of(model.get_submodule(names[0]))
+    assert weight is not None
+    if hessian is None:
+        quantized = quantize(weight, format.bits, format.group_size, scheme=format.scheme)
+    else:
+        with torch.autocast(weight.device.type, enabled=False):
+            quantized = quantize_with_hessian(weight, hessian, format)
+    replace_layer(model, names, quantized)
+
+
+def _calibrate(
+    model: nn.Module, layers: list[list[str]], format: Format, batches: list[Batch]
+) -> list[str]:
+    """Returns the layers that could only be rounded."""
+    from rich.console import Console
+    from rich.progress import track
+
+    all_names, rounded = {names[0]: names for names in layers}, []
+    modes = {name: module.training for name, module in model.named_modules()}
+    try:
+        calibration = Calibration(model.eval(), batches, all_names)
+        console = Console(stderr=True)
+        for block in track(
+            calibration.blocks,
+            "Calibrating",
+            console=console,
+            transient=True,
+            disable=not (console.is_terminal or console.is_jupyter),
+        ):
+            hessians = calibration.hessians(block)
+            make_saveable(model)
+            for name in list(hessians):
+                hessian = hessians.pop(name)
+                if hessian is None or not hessian.diagonal().sum().isfinite():
+                    hessian = None
+                    rounded.append(name)
+                _quantize_layer(model, all_names[name], format, hessian)
+            calibration.finish(block)
+    finally:
+        for name, module in model.named_modules():
+            module.training = modes[name]
+    return rounded
+
+
 def quantize_model(
     model: Model,
     *,
     bits: int = 4,
     group_size: int = 128,
     skip: Iterable[str] | str = (),
+    scheme: str = "int",
     include: Iterable[str] | str = (),
+    calibration: Iterable[Batch] | None = None,
 ) -> Model:
     """Quantises the linear layers, in place, and returns the model.
 
     The output head and task heads stay as they are unless `include` names them. `skip` names other
     modules to leave. Both take a module, with all that is in it, by its full name or by any part
     such as "lm_head" or "layers.0". Nothing changes if any layer is refused.
+
+    `scheme` is as for `quantize`. `calibration` has tensors of tokens, or dicts for
+    `model(**batch)`. With it, rounding errors are corrected for such inputs by GPTQ.
     """
     check_model("quantize_model", model)
     skip, include = (
         [given] if isinstance(given, str) else list(given) for given in (skip, include)
     )
+    format = Format(bits, group_size, scheme)
     try:
-        check_format(bits, group_size)
+        format.check()
+        batches = None if calibration is None else batches_from(calibration)
         layers = _choose_layers(model, skip, include)
     except BadArgument as bad:
         raise bad.kind(f"warpsmith.quantize_model: {bad}") from None
@@ -176,11 +232,17 @@ def quantize_model(
             stacklevel=2,
         )
         return model
-    make_saveable(model)
-    for names in layers:
-        weight = matrix_of(model.get_submodule(names[0]))
-        assert weight is not None
-        with torch.inference_mode(False):  # or no adapter could be trained on it later
-            replace_layer(model, names, quantize(weight, bits, group_size))
+    # Outside inference mode, or no adapter could be trained on the layers later.
+    with torch.inference_mode(False), torch.no_grad():
+        if batches is None:
+            make_saveable(model)
+            for names in layers:
+                _quantize_layer(model, names, format)
+        elif rounded := _calibrate(model, layers, format, batches):
+            warnings.warn(
+                f"warpsmith.quantize_model: {len(rounded)} layers such as `{rounded[0]}` got no"
+                " input from `calibration`, or input that is not finite, and were only rounded.",
+                stacklevel=2,
+            )
     _warn_of_other_weights(model, skip)
     return model

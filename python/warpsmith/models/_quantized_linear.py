@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from ..ops._rounding import FP8
 from ..ops.quantized import QuantizedWeight, quantized_linear
+from ..quantization.format import stored_parts
 from ._deferred import DeferredTensor
 
 _sources: weakref.WeakKeyDictionary[nn.Module, weakref.ref["_Source"]] = weakref.WeakKeyDictionary()
@@ -97,11 +99,12 @@ class TransposedLinear(nn.Linear):
 
 
 class QuantizedLinear(nn.Linear):
-    """An `nn.Linear` whose weight is two integer buffers, so that adapters can still wrap it."""
+    """An `nn.Linear` whose weight is integer buffers, so that adapters can still wrap it."""
 
     codes: Tensor
     groups: Tensor
     weight_like: Tensor
+    is_fp8 = False
     was_transposed = False
     _is_hf_initialized = True
 
@@ -110,8 +113,9 @@ class QuantizedLinear(nn.Linear):
         _watch_modules_to_save()
         self.out_features, self.in_features = weight.shape
         self.bits, self.group_size = weight.bits, weight.group_size
-        self.register_buffer("codes", weight.codes)
-        self.register_buffer("groups", weight.groups)
+        self.is_fp8 = weight.codes.dtype == FP8
+        for name, part in stored_parts(weight).items():
+            self.register_buffer(name, part)
         # Follows the model's dtype.
         like = weight.codes.new_empty(0, dtype=weight.dtype)
         self.register_buffer("weight_like", like, persistent=False)
@@ -124,7 +128,8 @@ class QuantizedLinear(nn.Linear):
     @property
     def quantized(self) -> QuantizedWeight:
         format = self.bits, self.group_size, self.in_features, self.weight_like.dtype
-        return QuantizedWeight(self.codes, self.groups, *format)
+        codes = self.codes.view(FP8) if self.is_fp8 else self.codes
+        return QuantizedWeight(codes, self.groups, *format, self._buffers.get("order"))
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -148,6 +153,8 @@ class QuantizedLinear(nn.Linear):
         if (source := _sources.pop(self, lambda: None)()) is not None:
             source.plain = weight.data
         del self.codes, self.groups, self.weight_like, self.bits, self.group_size
+        self._buffers.pop("order", None)
+        vars(self).pop("is_fp8", None)
         self.__class__ = TransposedLinear if self.was_transposed else nn.Linear  # type: ignore[assignment]
         self._parameters = {"weight": weight, **self._parameters}
         return self
@@ -181,18 +188,24 @@ class QuantizedLinear(nn.Linear):
         """
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not self.codes.is_meta:
-            destination[f"{prefix}weight"] = self.codes.new_zeros(1)
+            destination[f"{prefix}weight"] = self.codes.new_full((1,), self.is_fp8)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         if is_stop_mark(state_dict.get(f"{prefix}weight")):
-            del state_dict[f"{prefix}weight"]
+            mark = state_dict.pop(f"{prefix}weight")
+            # The codes of fp8 and of int8 can have the same shapes.
+            if not mark.is_meta and bool(mark) != self.is_fp8:
+                raise RuntimeError(
+                    f"warpsmith: `{prefix}codes` are fp8 in only one of the two models"
+                )
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(self, input: Tensor) -> Tensor:
         return quantized_linear(input, self.quantized, self.bias)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, bits={self.bits}, group_size={self.group_size}"
+        kind = "fp8" if self.is_fp8 else f"bits={self.bits}"
+        return f"{super().extra_repr()}, {kind}, group_size={self.group_size}"
 
 
 def is_stop_mark(value: object) -> bool:

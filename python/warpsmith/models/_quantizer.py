@@ -10,8 +10,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..ops._checks import BadArgument
-from ..ops.quantized import QuantizedWeight, check_format, stored_shapes
-from ._pretrained import FORMAT_VERSION, METHOD, make_saveable
+from ..quantization.format import VERSION, blank_parts, check_description, weight_from
+from ._pretrained import METHOD, make_saveable
 from ._quantize import matrix_of, names_by_module, replace_layer
 from ._quantized_linear import QuantizedLinear
 
@@ -25,15 +25,15 @@ class WarpsmithConfig(QuantizationConfigMixin):
     """The `quantization_config` of config.json. docs/quantization.md describes it."""
 
     def __init__(self, format_version: Any = None, layers: Any = None, **_: Any) -> None:
-        if format_version != FORMAT_VERSION:
+        if format_version not in range(1, VERSION + 1):
             raise _refuse(
                 f"it has format version {format_version}, and this release reads up to"
-                f" {FORMAT_VERSION}; upgrade warpsmith"
+                f" {VERSION}; upgrade warpsmith"
             )
         try:
             for layer in layers.values():
-                check_format(layer["bits"], layer["group_size"])
-        except (AttributeError, BadArgument, KeyError, TypeError) as error:
+                check_description(layer)
+        except (AttributeError, BadArgument, KeyError, TypeError, ValueError) as error:
             raise _refuse(f"the layers in its config make no sense ({error})") from None
         self.quant_method, self.format_version, self.layers = METHOD, format_version, layers
 
@@ -50,61 +50,63 @@ class WarpsmithQuantizer(HfQuantizer):
         """The model is on the meta device, and may have another head than the saved one."""
         prefix = f"{model.base_model_prefix}."
         layers = {k.removeprefix(prefix): x for k, x in self.quantization_config.layers.items()}
-        wider = model._get_dtype_plan(torch.get_default_dtype())
-
-        def dtype_for(name: str, tensor: torch.Tensor) -> torch.dtype:
-            return next((x for key, x in wider.items() if re.search(key, name)), tensor.dtype)
-
         self._names, marks = [], set()
         for names in names_by_module(model):
             if (layer := layers.get(names[0].removeprefix(prefix))) is None:
                 continue
             if (old := matrix_of(model.get_submodule(names[0]))) is None:
                 raise _refuse(f"`{names[0]}` is not a linear layer in this {type(model).__name__}")
-            format = layer["bits"], layer["group_size"]
-            shapes = stored_shapes(old.shape[0], old.shape[1], *format)
-            codes, groups = (
-                old.new_empty(shape, dtype=kind)
-                for shape, kind in zip(shapes, (torch.uint8, torch.int32), strict=True)
-            )
-            dtype = dtype_for(names[0], old)
-            replace_layer(
-                model, names, QuantizedWeight(codes, groups, *format, old.shape[1], dtype)
-            )
+            parts, dtype = blank_parts(layer, *old.shape), loaded_dtype(model, names[0], old)
+            replace_layer(model, names, weight_from(parts, layer, old.shape[1], dtype))
             self._names.append(names[0])
             marks |= {re.escape(f"{name.removeprefix(prefix)}.weight") + "$" for name in names}
         model._keys_to_ignore_on_load_unexpected = marks.union(
             model._keys_to_ignore_on_load_unexpected or ()
         )
         self._shapes = [_shapes_of(model.get_submodule(name)) for name in self._names]
-        self._dtypes = {
-            name: dtype_for(name, x)
-            for name, x in model.named_parameters()
-            if x.is_floating_point()
-        }
+        self._dtypes = loaded_dtypes(model)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for name, shapes in zip(self._names, self._shapes, strict=True):
             layer = model.get_submodule(name)
             if _shapes_of(layer) != shapes or not _was_loaded(layer):
                 raise _refuse(f"the codes of `{name}` are missing, or do not fit its config")
-        # transformers 5.17 does not convert what it loads under another name, as for another head.
-        for name, parameter in model.named_parameters():
-            parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
-        # From here on it is as after quantize_model. These would forbid .half() and .float().
-        del model.hf_quantizer, model.is_quantized, model.quantization_method
-        for module in model.modules():
-            vars(getattr(module, "config", module)).pop("_is_quantized", None)
-        make_saveable(model)
-        return model
+        return leave_as_after_quantize_model(model, self._dtypes)
+
+
+def loaded_dtype(model: Any, name: str, tensor: torch.Tensor) -> torch.dtype:
+    """Some models keep a few weights wider than the rest."""
+    wider = model._get_dtype_plan(torch.get_default_dtype())
+    return next((x for key, x in wider.items() if re.search(key, name)), tensor.dtype)
+
+
+def loaded_dtypes(model: Any) -> dict[str, torch.dtype]:
+    floats = ((name, x) for name, x in model.named_parameters() if x.is_floating_point())
+    return {name: loaded_dtype(model, name, x) for name, x in floats}
+
+
+def leave_as_after_quantize_model(model: Any, dtypes: dict[str, torch.dtype]) -> Any:
+    # transformers 5.17 does not convert what it loads under another name, as for another head.
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(dtypes.get(name, parameter.dtype))
+    # These would forbid .half() and .float().
+    del model.hf_quantizer, model.is_quantized, model.quantization_method
+    for module in model.modules():
+        vars(getattr(module, "config", module)).pop("_is_quantized", None)
+    make_saveable(model)
+    return model
+
+
+def _parts_of(layer: nn.Module) -> list[torch.Tensor]:
+    is_quantized = isinstance(layer, QuantizedLinear)
+    return [x for name, x in layer.named_buffers() if is_quantized and name != "weight_like"]
 
 
 def _shapes_of(layer: nn.Module) -> list[tuple[torch.Size, torch.dtype]]:
-    parts = (layer.codes, layer.groups) if isinstance(layer, QuantizedLinear) else ()
-    return [(part.shape, part.dtype) for part in parts]
+    return [(part.shape, part.dtype) for part in _parts_of(layer)]
 
 
 def _was_loaded(layer: nn.Module) -> bool:
     """transformers marks what it loads, and only reports the rest. accelerate drops the marks."""
-    parts = layer.codes, layer.groups
-    return hasattr(layer, "_hf_hook") or all(hasattr(x, "_is_hf_initialized") for x in parts)
+    is_marked = all(hasattr(x, "_is_hf_initialized") for x in _parts_of(layer))
+    return is_marked or hasattr(layer, "_hf_hook")

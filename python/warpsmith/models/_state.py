@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..quantization.format import description_of
 from ._quantized_linear import QuantizedLinear
 
 # Of torch.compile, checkpoint_wrapper and FSDP.
@@ -30,9 +31,7 @@ def is_sharded(value: object) -> bool:
 
 def formats_of(model: nn.Module) -> dict[str, dict[str, int]]:
     return {
-        plain_name(name): {
-            key: getattr(layer, key) for key in ("bits", "group_size", "in_features")
-        }
+        plain_name(name): description_of(layer.quantized)
         for name, layer in model.named_modules(remove_duplicate=False)
         if isinstance(layer, QuantizedLinear)
     }

@@ -16,11 +16,10 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from ..ops._checks import BadArgument
-from ..ops.quantized import check_format
+from ..quantization.format import VERSION, check_description
 from ._patching import check_model
 from ._state import formats_of, is_sharded, plain_name, unwrapped, whole_state
 
-FORMAT_VERSION = 1
 _VERSION_KEY = "warpsmith_format_version"
 _CONTENTS_KEY = "warpsmith_contents"
 _CHECKSUM_KEY = "warpsmith_checksum"
@@ -106,7 +105,7 @@ def _write(file: Path, layers: dict[str, Any], state: dict[str, Tensor]) -> None
     contents = json.dumps({"layers": layers, "aliases": aliases})
     metadata = {
         "format": "pt",
-        _VERSION_KEY: str(FORMAT_VERSION),
+        _VERSION_KEY: str(VERSION),
         _CONTENTS_KEY: contents,
         _CHECKSUM_KEY: _checksum(contents, tensors),
     }
@@ -148,9 +147,9 @@ def read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             version = metadata.get(_VERSION_KEY)
             if version is None:
                 raise MisfitError("was not written by save_quantized")
-            if version.isdecimal() and int(version) > FORMAT_VERSION:
+            if version.isdecimal() and int(version) > VERSION:
                 raise MisfitError(
-                    f"has format version {version}, and this release reads up to {FORMAT_VERSION};"
+                    f"has format version {version}, and this release reads up to {VERSION};"
                     " upgrade warpsmith"
                 )
             names = list(opened.keys())
@@ -163,14 +162,14 @@ def read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     except safetensors.SafetensorError as error:
         raise MisfitError(f"is damaged, or is no safetensors file ({error})") from None
     contents = metadata.get(_CONTENTS_KEY, "")
-    if version != "1" or metadata.get(_CHECKSUM_KEY) != _checksum(contents, tensors):
+    is_known = version.isdecimal() and int(version) >= 1
+    if not is_known or metadata.get(_CHECKSUM_KEY) != _checksum(contents, tensors):
         raise MisfitError("is damaged: its checksum or its version is wrong")
     try:
         described = json.loads(contents)
         tensors |= {name: tensors[first] for name, first in described["aliases"].items()}
         for layer in described["layers"].values():
-            check_format(layer["bits"], layer["group_size"])
-            int(layer["in_features"])
+            check_description(layer)
     except (AttributeError, BadArgument, KeyError, TypeError, ValueError) as error:
         raise MisfitError(f"is damaged: its list of contents makes no sense ({error})") from None
     layers = {plain_name(name): layer for name, layer in described["layers"].items()}

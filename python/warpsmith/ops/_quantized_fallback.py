@@ -11,6 +11,7 @@ from torch import Tensor
 from .._native import cpu
 from . import _checks
 from ._op import is_exporting_onnx
+from ._rounding import FP8
 
 # Weights that are unpacked at a time: on a CPU about its cache's worth.
 _AT_ONCE = {True: 2**20, False: 2**24}
@@ -20,30 +21,43 @@ _LEAST_FOR_COMPILED = 2**16
 _MANY_ROWS = {4: 16, 2: 32}
 
 
-def _halves_of(words: Tensor) -> list[Tensor]:
-    """The two bfloat16 numbers of each int32, as float32."""
-    if not is_exporting_onnx():
-        return [(words << 16).view(torch.float32), (words & -65536).view(torch.float32)]
-    # ONNX cannot read bits as another type.
-    halves = []
-    for bits in (words % 65536, words // 65536 % 65536):
-        exponent = bits // 128 % 256
-        size = (bits % 128 + 128 * (exponent > 0)) * 2.0 ** (exponent.clamp(min=1) - 134.0)
-        halves.append(size.where(bits < 32768, -size))
-    return halves
+def _as_float(bits: Tensor, exponent_bits: int, fraction_bits: int) -> Tensor:
+    """By arithmetic, since ONNX cannot read bits as another type. `bits` is not negative."""
+    exponent = bits // 2**fraction_bits % 2**exponent_bits
+    fraction = (bits % 2**fraction_bits + 2**fraction_bits * (exponent > 0)) * 2.0**-fraction_bits
+    size = fraction * 2.0 ** (exponent.clamp(min=1) - (2.0 ** (exponent_bits - 1) - 1))
+    return size.where(bits < 2 ** (exponent_bits + fraction_bits), -size)
+
+
+def _scales_and_zeros(words: Tensor) -> tuple[Tensor, Tensor]:
+    """In float32. A negative word's scale is float16."""
+    if is_exporting_onnx():
+        lower, upper = words % 65536, words // 65536 % 32768
+        scales = _as_float(lower, 8, 7).where(words >= 0, _as_float(lower, 5, 10))
+        return scales, _as_float(upper, 8, 7)
+    lower = words.to(torch.int16)
+    scales = lower.view(torch.bfloat16).float().where(words >= 0, lower.view(torch.float16))
+    return scales, (words & 0x7FFF0000).view(torch.float32)
 
 
 def unpacked(
     codes: Tensor, groups: Tensor, bits: int, group_size: int, depth: int, dtype: torch.dtype
 ) -> Tensor:
-    if is_exporting_onnx():
+    is_fp8 = codes.dtype == FP8
+    if is_fp8:
+        codes = codes.float()
+    elif is_exporting_onnx():
         codes = codes.int()  # the exporter makes signed bytes of shifted ones
     if bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
     size = min(group_size, codes.shape[1])
     codes = F.pad(codes, (0, groups.shape[1] * size - codes.shape[1]))
-    scales, zeros = (half[..., None] for half in _halves_of(groups))
-    weights = (codes.unflatten(1, (groups.shape[1], size)) - zeros) * scales
+    codes = codes.unflatten(1, (groups.shape[1], size))
+    if is_fp8:
+        weights = codes * groups.view(torch.float32)[..., None]
+    else:
+        scales, zeros = _scales_and_zeros(groups)
+        weights = (codes - zeros[..., None]) * scales[..., None]
     return weights.flatten(1)[:, :depth].to(dtype)
 
 
@@ -67,7 +81,8 @@ class Codes(NamedTuple):
         codes = self.codes.data_ptr() + first * row_bytes
         groups = self.groups.data_ptr() + first * row_groups * 4
         size = min(self.group_size, self.depth)
-        return cpu.Weight(codes, groups, count, row_bytes, row_groups, self.bits, size)
+        is_fp8 = self.codes.dtype == FP8
+        return cpu.Weight(codes, groups, count, row_bytes, row_groups, self.bits, size, is_fp8)
 
     def _blocks(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         """Each holds until the next."""

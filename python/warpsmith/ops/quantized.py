@@ -1,22 +1,22 @@
-"""Weights of 4 or 8 bits, and products with them. docs/quantization.md has the layout."""
+"""Weights in int4, int8 or fp8, and products with them. docs/quantization.md has the layout."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _checks
+from . import _checks, _rounding
 from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output
 from ._quantized_fallback import product, unpacked
+from ._rounding import FP8, FP8_BLOCK, ROW_MULTIPLE
 
-_ROW_MULTIPLE = 32
+SCHEMES = ("int", "fp8", "fp8_block")
 # Bounds the float32 copies that quantising makes.
 _WEIGHTS_AT_ONCE = 2**24
-# A group's range is tried at each of these shares of its full width.
-_CLIPPINGS = {4: (1.0, 0.975, 0.95, 0.925, 0.9, 0.85), 8: (1.0,)}
 
 VARIANTS = {
     "unpacked": "writes the weight out, for `linear`: many rows, float32, any group size",
@@ -28,7 +28,9 @@ VARIANTS = {
 class QuantizedWeight:
     """A matrix whose weights are `(code - zero) * scale`, with a scale and a zero for each group.
 
-    `codes` is uint8. `groups` is int32, so that no change of a model's dtype rounds it.
+    `codes` is uint8, or float8_e4m3fn with no zero. `groups` is int32, so that no change of a
+    model's dtype rounds it. If there is an `order`, column `i` of the codes is column `order[i]` of
+    the matrix.
     """
 
     codes: Tensor
@@ -37,6 +39,7 @@ class QuantizedWeight:
     group_size: int
     in_features: int
     dtype: torch.dtype  # of the weight that it was made from
+    order: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -48,16 +51,24 @@ class QuantizedWeight:
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.groups.nbytes
+        return (
+            self.codes.nbytes
+            + self.groups.nbytes
+            + (0 if self.order is None else self.order.nbytes)
+        )
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
         device = torch.device(device)
-        return replace(self, codes=self.codes.to(device), groups=self.groups.to(device))
+        order = None if self.order is None else self.order.to(device)
+        return replace(
+            self, codes=self.codes.to(device), groups=self.groups.to(device), order=order
+        )
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The matrix that this stands for. In float32 it is exact."""
+        """The matrix that this stands for. In float32 it is exact, but for fp8's one rounding."""
         format = self.bits, self.group_size, self.in_features
-        return _DEQUANTIZE.call(self.codes, self.groups, *format, dtype or self.dtype, None)
+        matrix = _DEQUANTIZE.call(self.codes, self.groups, *format, dtype or self.dtype, None)
+        return matrix if self.order is None else matrix.index_select(1, self.order.argsort())
 
 
 torch.export.register_dataclass(QuantizedWeight, serialized_type_name="warpsmith.QuantizedWeight")
@@ -67,7 +78,7 @@ def stored_shapes(
     out_features: int, in_features: int, bits: int, group_size: int
 ) -> tuple[tuple[int, int], tuple[int, int]]:
     """Of the codes, and of the groups."""
-    padded = (in_features + _ROW_MULTIPLE - 1) // _ROW_MULTIPLE * _ROW_MULTIPLE
+    padded = (in_features + ROW_MULTIPLE - 1) // ROW_MULTIPLE * ROW_MULTIPLE
     groups = (in_features + group_size - 1) // group_size
     return (out_features, padded * bits // 8), (out_features, groups)
 
@@ -92,55 +103,68 @@ def check_weight(name: str, weight: Tensor) -> None:
             raise BadArgument(ValueError, name, "holds NaN or infinity", "numbers below 2**120")
 
 
-def quantize(weight: Tensor, bits: int = 4, group_size: int = 128) -> QuantizedWeight:
+class Format(NamedTuple):
+    """How to quantise a matrix. An fp8 scheme has its own bits and groups."""
+
+    bits: int
+    group_size: int
+    scheme: str
+
+    def check(self) -> None:
+        check_format(self.bits, self.group_size)
+        if self.scheme not in SCHEMES:
+            raise BadArgument(ValueError, "scheme", f"is {self.scheme!r}", f"one of {SCHEMES}")
+        if self.scheme != "int" and self.group_size != FP8_BLOCK:
+            came = f"is {self.group_size}"
+            raise BadArgument(ValueError, "group_size", came, f"none with {self.scheme!r}")
+
+    def blank(self, weight: Tensor) -> QuantizedWeight:
+        """Of zeros, with that shape, dtype and device."""
+        rows, depth = weight.shape
+        whole_row = max(depth + -depth % 8, 8)
+        bits, size = {"fp8": (8, whole_row), "fp8_block": (8, FP8_BLOCK)}.get(self.scheme, self[:2])
+        shapes = stored_shapes(rows, depth, bits, size)
+        codes = weight.new_zeros(shapes[0], dtype=torch.uint8 if self.scheme == "int" else FP8)
+        groups = weight.new_zeros(shapes[1], dtype=torch.int32)
+        return QuantizedWeight(codes, groups, bits, size, depth, weight.dtype)
+
+    def grid(
+        self, values: Tensor, dtype: torch.dtype, importance: Tensor | None = None
+    ) -> _rounding.Grid:
+        if self.scheme == "int":
+            return _rounding.integer_grid(values, self.bits, dtype, importance)
+        return _rounding.fp8_grid(values, FP8_BLOCK if self.scheme == "fp8_block" else 1)
+
+
+def row_parts(weight: Tensor, weights_at_once: int = _WEIGHTS_AT_ONCE) -> list[slice]:
+    """Each is whole blocks of rows."""
+    rows, depth = weight.shape
+    step = max(1, weights_at_once // max(depth, 1) // FP8_BLOCK) * FP8_BLOCK
+    return [slice(first, first + step) for first in range(0, rows if depth else 0, step)]
+
+
+def quantize(
+    weight: Tensor, bits: int = 4, group_size: int = 128, *, scheme: str = "int"
+) -> QuantizedWeight:
     """Rounds `[out_features, in_features]` to `bits` bits, in groups along each row.
 
     A row's last group may be short. At 4 bits a group's outliers are clipped where that lowers its
-    squared error. It waits for the GPU, to refuse a weight that is not finite.
+    squared error. The schemes "fp8" and "fp8_block" round to e4m3 instead, with a scale for each
+    row or for each block of 128×128. It waits for the GPU, to refuse a weight that is not finite.
     """
+    format = Format(bits, group_size, scheme)
     try:
-        check_format(bits, group_size)
+        format.check()
         check_weight("weight", weight)
     except BadArgument as bad:
         raise bad.kind(f"warpsmith.quantize: {bad}") from None
-    rows, depth = weight.shape
-    shapes = stored_shapes(rows, depth, bits, group_size)
-    codes = weight.new_zeros(shapes[0], dtype=torch.uint8)
-    groups = weight.new_zeros(shapes[1], dtype=torch.int32)
-    step = max(1, _WEIGHTS_AT_ONCE // max(depth, 1))
-    for start in range(0, rows if depth else 0, step):
-        part = slice(start, start + step)
-        codes[part], groups[part] = _quantize_rows(weight.detach()[part], bits, group_size)
-    return QuantizedWeight(codes, groups, bits, group_size, depth, weight.dtype)
-
-
-def _quantize_rows(weight: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor]:
-    depth, top = weight.shape[1], 2**bits - 1
-    size, largest = min(group_size, depth), min(torch.finfo(weight.dtype).max, 2.0**127)
-    values = F.pad(weight.float(), (0, -depth % size)).unflatten(1, (-1, size))
-    # The range holds 0, so that a weight of 0 stays 0.
-    low, high = values.amin(2, True).clamp(max=0), values.amax(2, True).clamp(min=0)
-
-    def rounded(scale: Tensor, zero: Tensor) -> Tensor:
-        # Rounding up must not leave the weight's dtype.
-        most = (largest / scale).floor()
-        return ((values / scale).round_().clamp_(-most, most) + zero).clamp_(0, top)
-
-    best = None
-    for share in _CLIPPINGS[bits]:
-        # A little more, so that rounding to bfloat16 does not narrow the range.
-        scale = ((high - low) * (share * (1 + 2**-8) / top)).clamp(min=2.0**-126).bfloat16().float()
-        zero = (-low * share / scale).round().clamp(0, top).abs()
-        error = (rounded(scale, zero) - zero).mul_(scale).sub_(values)
-        error = error.div_((high - low).clamp(min=2.0**-126)).square_().sum(2, True)
-        tried = torch.stack([scale, zero, error])
-        best = tried if best is None else tried.where(error < best[2], best)
-    assert best is not None
-    codes = rounded(best[0], best[1]).to(torch.uint8).flatten(1)[:, :depth]
-    codes = F.pad(codes, (0, -depth % _ROW_MULTIPLE))
-    scale_bits, zero_bits = best[:2, ..., 0].view(torch.int32)
-    packed = codes if bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4
-    return packed, scale_bits >> 16 | zero_bits
+    result = format.blank(weight)
+    for part in row_parts(weight):
+        values = _rounding.grouped(weight.detach()[part], result.group_size)
+        grid = format.grid(values, weight.dtype)
+        levels = grid.nearest(values, _rounding.EVERY_GROUP)
+        result.codes[part], result.groups[part] = grid.pack(levels, result.in_features)
+    return result
 
 
 def quantized_linear(
@@ -171,6 +195,8 @@ def linear_arguments(
         raise RuntimeError(
             f"warpsmith.quantized_linear: {_checks.bad_shape('input', input, wanted)}"
         )
+    if weight.order is not None and isinstance(input, Tensor) and input.device == weight.device:
+        input = input.index_select(-1, weight.order)
     return [input, weight.codes, weight.groups, bias, weight.bits, weight.group_size, variant]
 
 
@@ -183,7 +209,7 @@ def _describe_unpacked(
     _checks.floating("dtype", dtype)
     shapes = stored_shapes(codes.shape[0] if codes.dim() else 0, depth, bits, group_size)
     for name, tensor, shape, kind in (
-        ("codes", codes, shapes[0], torch.uint8),
+        ("codes", codes, shapes[0], FP8 if codes.dtype == FP8 and bits == 8 else torch.uint8),
         ("groups", groups, shapes[1], torch.int32),
     ):
         if tensor.dtype != kind:
