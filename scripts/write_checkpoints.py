@@ -103,7 +103,7 @@ def llmcompressor(work: Path) -> Written:
         "fp8_channel": (torch.bfloat16, {"scheme": "FP8_DYNAMIC"}),
         "fp8_block": (torch.bfloat16, {"scheme": "FP8_BLOCK"}),
     }.items():
-        plain = _plain(work, dtype, *((128, 256) if name == "fp8_block" else ()))
+        plain = _plain(work, dtype, *((128, 256) if name in ("fp8_block", "w8a16") else ()))
         model = transformers.AutoModelForCausalLM.from_pretrained(plain)
         rows = [{"input_ids": x, "attention_mask": [1] * len(x)} for x in _samples()]
         targets = {"targets": "Linear"} if "scheme" in options else {}

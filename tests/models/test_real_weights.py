@@ -2,6 +2,7 @@
 folders of their names in WARPSMITH_TEST_MODELS.
 """
 
+import copy
 import os
 import pydoc_data.topics
 import re
@@ -137,6 +138,25 @@ def test_gpt2_survives_the_default_quantisation(any_device):
     ids = ids.input_ids.to(any_device)
     before = model.to(any_device)(ids, labels=ids).loss
     assert ws.quantize_model(model)(ids, labels=ids).loss < before + 0.3
+
+
+@torch.no_grad()
+def test_calibration_halves_what_4_bits_cost_gpt2(any_device):
+    tokenizer, model = load("openai-community/gpt2")
+    texts = (
+        " ".join(pydoc_data.topics.topics[x].split()) for x in ("specialnames", "string-methods")
+    )
+    seen, unseen = (tokenizer(x, return_tensors="pt").input_ids.to(any_device) for x in texts)
+    ids = unseen[:, :1024]
+    # The first blocks alone, for the time that it takes.
+    options = {"skip": [f"h.{i}" for i in range(3, 12)]}
+    exact = model.to(any_device)(ids).logits.log_softmax(-1)
+
+    def divergence(**more):
+        found = ws.quantize_model(copy.deepcopy(model), **options, **more)(ids).logits
+        return (exact.exp() * (exact - found.log_softmax(-1))).sum()
+
+    assert divergence(calibration=seen[:, :4096].view(8, 512)) < 0.5 * divergence()
 
 
 def test_the_readmes_example():
