@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import contextlib
 import ctypes
 import gc
 import math
@@ -15,6 +16,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
+import warpsmith as ws
 from warpsmith._native import loader
 from warpsmith.specs import FAMILIES, SPECS
 from warpsmith.testing import random_tensor
@@ -51,6 +53,20 @@ def gpu_facts():
 
 def on_hopper():
     return gpu_facts()["has_hopper_kernels"]
+
+
+def variants_may_not_fit():
+    """Turing's 64 KiB of shared memory refuse some calls of a forced variant."""
+    return gpu_facts()["shared_memory_per_block"] < 99 << 10
+
+
+@contextlib.contextmanager
+def where_it_fits():
+    try:
+        yield
+    except ws.UnsupportedError as refusal:
+        if not (variants_may_not_fit() and "does not fit" in str(refusal)):
+            raise
 
 
 def has_mma(dtype):

@@ -48,7 +48,8 @@ void accumulate(Call& call, const Tensor& left, const Tensor& right, int kept, T
     const Tensor part = new_tensor(total.sizes(), at::kHalf);
     multiply(call, left, right, {}, part);
     kept != 0 ? total.add_(part) : total.copy_(part);
-  } else if (left.scalar_type() != at::kFloat && call.facts().compute_capability >= 80) {
+  } else if (left.scalar_type() == at::kHalf ||
+             (left.scalar_type() == at::kBFloat16 && call.facts().compute_capability >= 80)) {
     at::addmm_out(total, total, left, right, at::kFloat, kept);
   } else {
     total.addmm_(left.to(at::kFloat), right.to(at::kFloat), kept);

@@ -25,6 +25,8 @@ struct DeviceFacts {
   const char* name = "";  // lives as long as the process
 
   bool has_mma(DType dtype) const { return warpsmith::has_mma(code_capability, dtype); }
+  // Whether a kernel can start before the one ahead of it has finished.
+  bool has_dependent_launch() const { return code_capability >= 90; }
   // The shared memory that the driver keeps for itself beside each block's.
   int reserved_bytes() const { return compute_capability >= 80 ? 1024 : 0; }
   int64_t resident_threads() const { return int64_t{sm_count} * threads_per_sm; }

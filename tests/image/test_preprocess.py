@@ -11,6 +11,7 @@ from torchvision import transforms
 
 import warpsmith as ws
 from image_support import CAMERA, FILTERS, MATRIX, assert_within, by_each_variant, by_pillow, noise
+from support import variants_may_not_fit
 from warpsmith import image
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -88,7 +89,7 @@ def test_composed_weights_are_the_lens_and_then_the_filter(lens):
             found = by(variant="composed")
             assert_within(levels_of(found), levels_of(by(variant="direct")), 1, mean=0.1)
             checked += 1
-    assert checked >= (7 if lens in ("barrel", "perfect") else 2)
+    assert checked >= (7 - 2 * variants_may_not_fit() if lens in ("barrel", "perfect") else 2)
 
 
 @pytest.mark.parametrize("width", [200, 202])

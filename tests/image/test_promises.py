@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from image_support import CAMERA, FILTERS, MATRIX, assert_within, noise
-from support import IMAGE_SPECS, assert_close, drawing, strided
+from support import IMAGE_SPECS, assert_close, drawing, strided, where_it_fits
 from warpsmith import image
 from warpsmith.specs.spec import Sample
 from warpsmith.testing import LAYOUTS, check_sample, random_tensor
@@ -155,13 +155,14 @@ def test_a_replayed_graph_sees_new_pixels(spec):
     _, _, tensors = example(spec, "cuda", torch.uint8)
     for variant in spec.op.variants:
         ours = spec.ours(spec.samples[0], variant)
-        ours(*tensors)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            captured = ours(*tensors)
-        tensors[0].random_(256)
-        graph.replay()
-        assert torch.equal(captured, ours(*tensors))
+        with where_it_fits():
+            ours(*tensors)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                captured = ours(*tensors)
+            tensors[0].random_(256)
+            graph.replay()
+            assert torch.equal(captured, ours(*tensors))
 
 
 @pytest.mark.gpu
@@ -190,7 +191,8 @@ def test_70000_images_past_two_to_the_31_bytes():
         (image.convert, {"source": "rgb", "target": "bgr"}),
     ]:
         for variant in ws.variants(op).keys() - {"texture"}:
-            found, expected = (
-                op(x, **options, variant=variant)[-8:] for x in (frames, frames[-8:])
-            )
-            assert torch.equal(found, expected) and found.any()
+            with where_it_fits():
+                found, expected = (
+                    op(x, **options, variant=variant)[-8:] for x in (frames, frames[-8:])
+                )
+                assert torch.equal(found, expected) and found.any()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import warpsmith as ws
-from support import assert_close, drawing, gradients, strided
+from support import assert_close, drawing, gradients, strided, where_it_fits
 from warpsmith.specs import SPECS
 from warpsmith.specs.spec import Sample
 from warpsmith.testing import LAYOUTS, check_sample
@@ -101,8 +101,9 @@ def test_an_infinity_never_meets_the_padding(variant, taps, stride, infinite):
     # Without cuDNN, PyTorch leaves the padding out in every layout.
     with torch.backends.cudnn.flags(enabled=False):
         expected = results(F.conv2d, torch.float64)
-    found = results(lambda *a, **k: ws.conv2d(*a, **k, variant=variant), torch.float32)
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    with where_it_fits():
+        found = results(lambda *a, **k: ws.conv2d(*a, **k, variant=variant), torch.float32)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_nan_spoils_only_the_results_that_read_it(device):

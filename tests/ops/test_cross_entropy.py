@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support import assert_close, drawing, gradients, strided
+from support import assert_close, drawing, gradients, has_mma, strided
 from warpsmith.specs import SPECS
 from warpsmith.specs.cross_entropy import Labelled, Projected
 from warpsmith.testing import LAYOUTS, assert_right, check_sample
@@ -213,7 +213,8 @@ class TestOnAGpu:
         torch.cuda.empty_cache()
 
     def test_a_head_holds_no_more_than_it_needs(self):
-        input, weight, target = head_tensors(8192, 256, 65536, "cuda", torch.bfloat16)
+        dtype = torch.bfloat16 if has_mma(torch.bfloat16) else torch.float16
+        input, weight, target = head_tensors(8192, 256, 65536, "cuda", dtype)
         chunk, gradient = 2**27, 4 * weight.numel()
 
         def peak(work):

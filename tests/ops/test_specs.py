@@ -15,6 +15,7 @@ from support import (
     each_op_of_any_shape,
     on_hopper,
     strided,
+    variants_may_not_fit,
 )
 from warpsmith.specs import SPECS
 from warpsmith.specs.spec import Sample
@@ -53,7 +54,7 @@ def test_variants(name, variant):
             continue
         assert calls[0] == (name, variant, None)
         checked += 1
-    assert checked >= 4 * len(spec.dtypes)
+    assert checked >= (2 if variants_may_not_fit() else 4) * len(spec.dtypes)
 
 
 SIZES = st.one_of(

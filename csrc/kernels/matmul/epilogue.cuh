@@ -45,28 +45,31 @@ WS_DEVICE Pack<T, Width> load_strip(const T* from, int count) {
   return Pack<T, Width>::of(elements);
 }
 
+// What is added to a strip of sums. It can be asked for before they are ready.
 template <class T, int Width>
-WS_DEVICE Pack<T, Width> load_residual(const Problem& problem, int batch, int row, int column) {
-  const auto* residual = static_cast<const T*>(problem.epilogue.residual);
-  if (residual == nullptr || row >= problem.m) return {};
-  return load_strip<Width>(residual + (int64_t{batch} * problem.m + row) * problem.n + column,
-                           problem.n - column);
-}
+struct Addends {
+  Pack<T, Width> bias{};
+  Pack<T, Width> residual{};
+
+  WS_DEVICE void load(const Problem& problem, int batch, int row, int column) {
+    const int count = problem.n - column;
+    if (const auto* all = static_cast<const T*>(problem.epilogue.bias))
+      bias = load_strip<Width>(all + column, count);
+    if (const auto* all = static_cast<const T*>(problem.epilogue.residual); all && row < problem.m)
+      residual =
+          load_strip<Width>(all + (int64_t{batch} * problem.m + row) * problem.n + column, count);
+  }
+};
 
 // The place of `Width` adjacent sums of one row.
 template <class T, int Width>
 struct Strip {
-  const Epilogue& epilogue;
-  T* results;  // of all rows
-  int64_t offset;
-  int column;
+  const Addends<T, Width>& addends;
+  T* to;
   int count;  // up to the end of the row
-  const Pack<T, Width>& residual;
 
-  WS_DEVICE void add_bias(float (&sums)[Width]) const {
-    add(sums, load_strip<Width>(static_cast<const T*>(epilogue.bias) + column, count));
-  }
-  WS_DEVICE void add_residual(float (&sums)[Width]) const { add(sums, residual); }
+  WS_DEVICE void add_bias(float (&sums)[Width]) const { add(sums, addends.bias); }
+  WS_DEVICE void add_residual(float (&sums)[Width]) const { add(sums, addends.residual); }
 
   static WS_DEVICE void add(float (&sums)[Width], const Pack<T, Width>& pack) {
 #pragma unroll
@@ -74,7 +77,6 @@ struct Strip {
   }
 
   WS_DEVICE void store(const float (&sums)[Width]) const {
-    T* to = results + offset;
     if (count >= Width && is_aligned(to, Width * sizeof(T))) return store_pack(to, narrow<T>(sums));
 #pragma unroll
     for (int i = 0; i < Width; ++i) {
@@ -87,13 +89,13 @@ struct Strip {
 template <class T, int Width>
 WS_DEVICE void finish_strip(const Problem& problem, int batch, int row, int column,
                             const Pack<float, Width>& strip, const Pack<float, Width>& ups,
-                            const Pack<T, Width>& residual) {
+                            const Addends<T, Width>& addends) {
   const Epilogue& epilogue = problem.epilogue;
   const int64_t offset = (int64_t{batch} * problem.m + row) * problem.n + column;
   const auto run = [&](Target target, T* results, const Pack<float, Width>& pack) {
     float sums[Width];
     widen(pack, sums);
-    const Strip<T, Width> place{epilogue, results, offset, column, problem.n - column, residual};
+    const Strip<T, Width> place{addends, results + offset, problem.n - column};
     run_epilogue<T>(epilogue, target, place, sums, [&](auto& values) { widen(ups, values); });
   };
   // Out of line: a short kernel spends more time fetching this code than running it.
@@ -111,19 +113,17 @@ WS_DEVICE float* partial_row(const Problem& problem, int partial, int row) {
          (int64_t{partial} * problem.tiling.tile_rows + row) * 2 * problem.half_width();
 }
 
-// The residual at (row, column) of a job's tile, and at the same place in its second half.
+// For (row, column) of a job's tile, and for the same place in its second half.
 template <class T, int Width>
-struct Residuals {
-  Pack<T, Width> first{};
-  Pack<T, Width> second{};
+struct TileAddends {
+  Addends<T, Width> first;
+  Addends<T, Width> second;
 
-  WS_DEVICE Residuals(const Problem& problem, const Job& job, int row, int column) {
-    if (problem.epilogue.residual == nullptr || job.partial >= 0) return;
-    row += job.row;
-    column += job.column;
-    first = load_residual<T, Width>(problem, job.batch, row, column);
+  WS_DEVICE TileAddends(const Problem& problem, const Job& job, int row, int column) {
+    if (job.partial >= 0) return;
+    first.load(problem, job.batch, job.row + row, job.column + column);
     if (problem.epilogue.gated) return;
-    second = load_residual<T, Width>(problem, job.batch, row, column + problem.half_width());
+    second.load(problem, job.batch, job.row + row, job.column + column + problem.half_width());
   }
 };
 
@@ -131,7 +131,7 @@ struct Residuals {
 template <class T, int Width>
 WS_DEVICE void finish_strips(const Problem& problem, const Job& job, int row, int column,
                              const Pack<float, Width>& first, const Pack<float, Width>& second,
-                             const Residuals<T, Width>& residuals) {
+                             const TileAddends<T, Width>& addends) {
   if (job.row + row >= problem.m || job.column + column >= problem.n) return;
   if (job.partial >= 0) {
     float* partials = partial_row(problem, job.partial, row) + column;
@@ -140,10 +140,10 @@ WS_DEVICE void finish_strips(const Problem& problem, const Job& job, int row, in
     return;
   }
   column += job.column;
-  finish_strip<T>(problem, job.batch, job.row + row, column, first, second, residuals.first);
+  finish_strip<T>(problem, job.batch, job.row + row, column, first, second, addends.first);
   if (problem.epilogue.gated) return;
   finish_strip<T>(problem, job.batch, job.row + row, column + problem.half_width(), second, second,
-                  residuals.second);
+                  addends.second);
 }
 
 template <class T, int Width>
@@ -183,15 +183,15 @@ struct AccumulatorTile {
     const int column = threadIdx.x % kStrips * Width;
     const int stride = blockDim.x / kStrips;
     int row = threadIdx.x / kStrips;
-    // The residual is loaded a row ahead, since a store keeps later loads behind it.
-    Residuals<T, Width> next(problem, job, first_row + row, column);
+    // They are loaded a row ahead, since a store keeps later loads behind it.
+    TileAddends<T, Width> next(problem, job, first_row + row, column);
     __syncthreads();
 #pragma unroll 1
     for (; row < Rows; row += stride) {
-      const Residuals<T, Width> residuals = next;
+      const TileAddends<T, Width> addends = next;
       if (row + stride < Rows) next = {problem, job, first_row + row + stride, column};
       finish_strips<T>(problem, job, first_row + row, column, load_pack<Width>(&at(row, column)),
-                       load_pack<Width>(&at(row, Columns / 2 + column)), residuals);
+                       load_pack<Width>(&at(row, Columns / 2 + column)), addends);
     }
   }
 };

@@ -13,6 +13,7 @@
 namespace warpsmith::matmul {
 
 constexpr MmaShape kMma = mma_shape(kCodeCapability);
+constexpr int kRingBytes = kMma.shared_bytes();
 constexpr int kWarpSide = 64;
 
 template <class T>
@@ -41,22 +42,25 @@ struct Fragments {
   }
 };
 
-// The accumulators go through shared memory to the epilogue, 64 rows at a time.
+// The accumulators go through shared memory to the epilogue, in as few turns as fit.
 template <class T>
 WS_DEVICE void finish(const Problem& problem, const Job& job, const float (&sums)[4][8][4], int row,
                       int column) {
-  using Accumulators = AccumulatorTile<kWarpSide, kMma.columns>;
+  constexpr bool kFits = AccumulatorTile<kMma.rows, kMma.columns>::kBytes <= kRingBytes;
+  constexpr int kRows = kFits ? kMma.rows : kWarpSide;
+  using Accumulators = AccumulatorTile<kRows, kMma.columns>;
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll 1
-  for (int first_row = 0; first_row < kMma.rows; first_row += kWarpSide) {
+  for (int first_row = 0; first_row < kMma.rows; first_row += kRows) {
     __syncthreads();
-    if (row == first_row) {
+    if (row / kRows * kRows == first_row) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
           const float* pair = sums[i / 2][j] + i % 2 * 2;
-          float& target = Accumulators::at(8 * i + lane / 4, column + 8 * j + lane % 4 * 2);
+          float& target =
+              Accumulators::at(row % kRows + 8 * i + lane / 4, column + 8 * j + lane % 4 * 2);
           reinterpret_cast<float2&>(target) = {pair[0], pair[1]};
         }
       }

@@ -30,8 +30,9 @@ __global__ void __launch_bounds__(kElementThreads) naive(const __grid_constant__
   const Panels<T> panels(problem, {batch, row, column});
   const float sum = dot(panels.a, panels.b[0]);
   const float up = problem.epilogue.gated ? dot(panels.a, panels.b[1]) : 0.0F;
-  finish_strip<T, 1>(problem, batch, row, column, {sum}, {up},
-                     load_residual<T, 1>(problem, batch, row, column));
+  Addends<T, 1> addends;
+  addends.load(problem, batch, row, column);
+  finish_strip<T, 1>(problem, batch, row, column, {sum}, {up}, addends);
 }
 
 Status launch_naive(const Plan& plan, Stream stream) {

@@ -188,8 +188,15 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
   // Each thread finishes at most one pair for one row.
   problem.turns =
       smaller(kSummedRows, problem.splits * kWarpSize / kTilePairs) / problem.block_rows;
-  problem.prefetched_steps =
-      (problem.bits == 16 ? kPrefetchedSteps : 0) + (args.weights_are_settled ? 0 : stages);
+  problem.prefetched_steps = problem.bits == 16 ? kPrefetchedSteps : 0;
+  if (facts.has_dependent_launch()) {
+    problem.prefetched_steps += args.weights_are_settled ? 0 : stages;
+  } else {
+    // The input goes first, and the prefetch keeps memory busy only while a norm is computed. As
+    // an RTX 4090 on an H100, that takes 2.5% off a decoding step.
+    problem.weights_are_settled = false;
+    if (args.prologue.norm.weight == nullptr) problem.prefetched_steps = 0;
+  }
   if (!segment.is_last_segment)
     plan.workspace_bytes = sizeof(float) * 2 * problem.rows * problem.pairs;
   return plan;

@@ -51,7 +51,12 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     staging.fetch_gains();
     fill_ring();
   }
-  WeightReader<Bits, RunUnits>(reader).prefetch(problem.prefetched_steps);
+  // Without dependent launch nothing runs early, and the input must not queue behind the weights.
+  constexpr bool kStartsEarly = kCodeCapability >= 90;
+  const auto prefetch = [&] {
+    WeightReader<Bits, RunUnits>(reader).prefetch(problem.prefetched_steps);
+  };
+  if (kStartsEarly) prefetch();
 
   // In each round a thread ends one pair for one row.
   const int own_row = threadIdx.x / kTilePairs % rows;
@@ -71,6 +76,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
   staging.fetch();
   if (!problem.weights_are_settled) fill_ring();
   PairEpilogue<T> epilogue = epilogue_of(first_pair);
+  if (!kStartsEarly) prefetch();
   problem.weights_are_settled ? ptx::wait_for_copies() : ptx::wait_for_copy_groups<kStages>();
   staging.prepare();
 

@@ -54,15 +54,17 @@ Status request_resources(const char* name, const void* kernel, const LaunchShape
   return {};
 }
 
+int64_t shared_bytes_taken(const KernelReport& report, const DeviceFacts& facts) {
+  return round_up(report.shared_bytes + facts.reserved_bytes(), 128);
+}
+
 // The resource of which one more block would need more than the SM has.
 const char* limit_of(const KernelReport& report, const DeviceFacts& facts) {
   const int64_t blocks = report.blocks_per_sm + 1;
   const int64_t threads = blocks * round_up(report.threads, kWarpSize);
   if (threads > facts.threads_per_sm) return "threads";
-  if (blocks * round_up(report.shared_bytes + facts.reserved_bytes(), 128) >
-      facts.shared_bytes_per_sm) {
+  if (blocks * shared_bytes_taken(report, facts) > facts.shared_bytes_per_sm)
     return "shared memory";
-  }
   // Registers are handed out eight a thread, from four files that each serve a quarter of the
   // warps.
   const int64_t padded_threads = round_up(threads, int64_t{4} * kWarpSize);
@@ -81,7 +83,13 @@ Status describe(const char* name, const void* kernel, const LaunchShape& shape,
       check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&report.blocks_per_sm, kernel,
                                                                shape.threads, shape.shared_bytes),
                  name));
-  const int64_t resident = report.blocks_per_sm * round_up(shape.threads, kWarpSize);
+  // The driver answers for the real GPU, and an imitated one may hold fewer.
+  const int64_t threads = round_up(shape.threads, kWarpSize);
+  const int64_t bytes = larger<int64_t>(shared_bytes_taken(report, facts), 1);
+  report.blocks_per_sm = static_cast<int>(
+      smaller<int64_t>(report.blocks_per_sm,
+                       smaller(facts.threads_per_sm / threads, facts.shared_bytes_per_sm / bytes)));
+  const int64_t resident = report.blocks_per_sm * threads;
   report.occupancy = static_cast<double>(resident) / facts.threads_per_sm;
   report.limited_by = limit_of(report, facts);
   reports.push_back(report);
@@ -123,7 +131,7 @@ Status launch_untyped(const char* name, const void* kernel, const LaunchShape& s
     attribute.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
   // Code built for an older GPU lacks the wait, whatever GPU it runs on.
-  if (shape.early && facts.code_capability >= 90) {
+  if (shape.early && facts.has_dependent_launch()) {
     cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
