@@ -55,11 +55,12 @@ def _samples() -> list[list[int]]:
 
 def gptqmodel(work: Path) -> Written:
     tool = importlib.import_module("gptqmodel")
-    for name, options in {
+    kinds: dict[str, dict[str, Any]] = {
         "gptq": {"bits": 4, "group_size": 32, "desc_act": False},
         "gptq_act_order": {"bits": 4, "group_size": 32, "desc_act": True, "sym": False},
         "gptq_v2_int8": {"bits": 8, "group_size": -1, "sym": False, "format": "gptq_v2"},
-    }.items():
+    }
+    for name, options in kinds.items():
         config = tool.QuantizeConfig(
             **options, act_group_aware=False, device="cpu", offload_to_disk=False
         )

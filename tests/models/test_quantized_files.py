@@ -84,8 +84,9 @@ def test_a_plain_model_never_takes_its_state_in_silence(tmp_path):
 
 
 def test_fp8_codes_never_pass_for_int8():
+    ints = ws.quantize_model(build("llama"), bits=8)
     with pytest.raises(RuntimeError, match="fp8 in only one"):
-        quantised(bits=8).load_state_dict(quantised(scheme="fp8_block").state_dict())
+        ints.load_state_dict(ws.quantize_model(build("llama"), scheme="fp8_block").state_dict())
 
 
 @pytest.mark.parametrize("damage", ["codes", "bits", "version"])

@@ -83,8 +83,8 @@ def checked_modules(model: Any, device: torch.device) -> list[nn.Module]:
                 met.add(id(child))
                 modules.append(child)
     kinds = dict(zip(map(type, modules), modules, strict=True))
-    for kind, module in kinds.items():
-        if not is_original(kind.forward):
+    for module in kinds.values():
+        if not is_original(type(module).forward):
             raise _refusal(model, module, _REPLACED, _UNDO)
     for name, function in functions_of(kinds):
         if not is_original(function):
