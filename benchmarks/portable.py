@@ -9,6 +9,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -31,6 +32,8 @@ _GEMM_SIZE = 4096
 _GEMM_BAR_TERAFLOPS = 420
 # A GEMM has no peer here to share the GPU's heat with, so each starts from the same state.
 _SECONDS_TO_COOL = 0.5
+# One measurement still moves by about 8% with the GPU's clock.
+_GEMM_TURNS = 5
 
 
 def _random(*shape: int) -> Tensor:
@@ -78,7 +81,7 @@ def _gemms() -> Iterator[Row]:
     x, residual = (_random(_GEMM_SIZE, _GEMM_SIZE) for _ in range(2))
     weight, bias = _random(_GEMM_SIZE, _GEMM_SIZE) / _GEMM_SIZE**0.5, _random(_GEMM_SIZE)
     linear = partial(ws.linear, x, weight)
-    for epilogue, call in {
+    calls = {
         "plain": linear,
         "with a bias": partial(linear, bias),
         "with a bias and GELU": partial(linear, bias, activation="gelu"),
@@ -87,14 +90,21 @@ def _gemms() -> Iterator[Row]:
             linear, bias, activation="gelu", residual=residual
         ),
         "gated": partial(ws.gated_linear, x, *weight.chunk(2)),
-    }.items():
+    }
+    for call in calls.values():
         with ws.backend("reference"):
             expected = call()
         _check(call(), expected)
+
+    def rate_of(call: Callable[[], Tensor]) -> float:
         time.sleep(_SECONDS_TO_COOL)
-        rate = measure({OURS: call}, flops=2 * _GEMM_SIZE**3)[OURS].teraflops or 0
+        return measure({OURS: call}, flops=2 * _GEMM_SIZE**3)[OURS].teraflops or 0
+
+    turns = [{name: rate_of(call) for name, call in calls.items()} for _ in range(_GEMM_TURNS)]
+    for epilogue in calls:
+        rate = round(statistics.median(turn[epilogue] for turn in turns))
         case = f"GEMM {_GEMM_SIZE}³, {epilogue}"
-        yield {"case": case, "teraflops": round(rate), "bar": _GEMM_BAR_TERAFLOPS}
+        yield {"case": case, "teraflops": rate, "bar": _GEMM_BAR_TERAFLOPS}
 
 
 def _kernels() -> list[Row]:

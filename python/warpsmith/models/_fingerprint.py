@@ -2,10 +2,9 @@
 
 import functools
 import inspect
-import itertools
 import operator
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -96,21 +95,31 @@ def fingerprint(modules: list[nn.Module], ignored: Iterable[str] = ()) -> Hashab
 class Watch:
     """Tells whether a model has changed, some ten times faster than a new fingerprint would.
 
-    It has live views of the modules' dictionaries, and compares what is in them by identity.
+    It holds the modules' dictionaries, and compares what is in them by identity.
     """
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
         self._kinds = tuple(dict.fromkeys(map(type, modules)))
-        self._views: list[Iterable[Any]] = []
+        self._containers: list[Any] = []
+        self._readers: list[Callable[[], Iterable[Any]]] = []
         for owner in (*modules, *_configs_of(modules)):
+            state = vars(owner)
+            names = [name for name in state if name not in _BOOKKEEPING]
             # The model's own dictionary holds this object.
-            self._views += [vars(owner).values()] if owner is not model else []
-            for name, value in vars(owner).items():
-                if isinstance(value, dict | list) and name not in _BOOKKEEPING:
-                    self._views.append(value.values() if isinstance(value, dict) else value)
+            if owner is not model and names:
+                self._containers.append(state)
+                # With one name twice, it gives a tuple however few there are.
+                self._readers.append(
+                    functools.partial(operator.itemgetter(names[0], *names), state)
+                )
+            for value in (x for x in map(state.get, names) if isinstance(x, dict | list)):
+                self._containers.append(value)
+                # Most are empty, and their lengths say all.
+                if value:
+                    self._readers.append(value.values if isinstance(value, dict) else value.copy)
         self._model = weakref.ref(model)
-        self._values = list(itertools.chain.from_iterable(self._views))
+        self._lengths, self._values = list(map(len, self._containers)), self._read()
         self._tensors = [x for x in self._values if isinstance(x, Tensor)]
         self._rest = self._cheap_facts(model)
 
@@ -120,13 +129,21 @@ class Watch:
         own = [x for x in vars(model).values() if type(x) in _CONSTANTS]
         return places, own, list(functions_of(self._kinds)), settings()
 
+    def _read(self) -> list[Any]:
+        values: list[Any] = []
+        for read in self._readers:
+            values += read()
+        return values
+
     def is_same(self, model: nn.Module) -> bool:
-        values = list(itertools.chain.from_iterable(self._views))
+        if self._model() is not model or list(map(len, self._containers)) != self._lengths:
+            return False
+        try:
+            values = self._read()
+        except KeyError:
+            return False
         return (
-            self._model() is model
-            and len(values) == len(self._values)
-            and all(map(operator.is_, values, self._values))
-            and self._cheap_facts(model) == self._rest
+            all(map(operator.is_, values, self._values)) and self._cheap_facts(model) == self._rest
         )
 
 
