@@ -128,3 +128,10 @@ def test_a_quantised_model(bits):
     x = torch.randn(3, 256)
     assert model[0].quantized.bits == bits
     torch.testing.assert_close(exported(model, [x])(x)[0], model(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_layer_with_act_order_and_float16_scales():
+    model = ws.load_model(ROOT / "tests/models/checkpoints/gptq_act_order", device="cpu")
+    mlp, x = model.model.layers[0].mlp.float(), torch.randn(3, 64)
+    torch.testing.assert_close(exported(mlp, [x])(x)[0], mlp(x), rtol=1e-4, atol=1e-4)

@@ -224,11 +224,9 @@ class TestOnAGpu:
             return torch.cuda.max_memory_allocated() - before
 
         ws.linear_cross_entropy(input, weight, target)  # cuBLAS takes its workspace
-        assert (
-            chunk + gradient
-            < peak(lambda: ws.linear_cross_entropy(input, weight, target))
-            < 2 * chunk
-        )
+        # In float16 the gradients wait for the backward pass, which brings the loss scale.
+        least = chunk + gradient * (dtype == torch.bfloat16)
+        assert least < peak(lambda: ws.linear_cross_entropy(input, weight, target)) < 2 * chunk
         assert (
             peak(lambda: ws.linear_cross_entropy(input, weight.detach(), target)) < chunk + gradient
         )

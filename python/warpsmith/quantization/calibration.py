@@ -2,7 +2,8 @@
 
 The model's own forward does the running, so each block gets its masks and positions as usual. The
 blocks that are done return a kept output at once, and an exception ends the pass after the block
-at hand. So the time grows with the number of blocks, and not with its square.
+at hand. So each batch passes through each block twice. Only the first also runs from the start,
+to check that the shortcut changes nothing.
 """
 
 import contextlib

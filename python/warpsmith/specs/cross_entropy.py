@@ -160,8 +160,8 @@ def _head_grad_atols(call: Evidence) -> list[Tensor]:
     # That gradient is rounded too, in float16 perhaps to a subnormal number.
     subnormal = 2**-25 if call.eps == torch.finfo(torch.float16).eps else 0
     atol.add_(sizes, alpha=call.eps / 2 + 8 * EPS32).add_(subnormal)
-    # The input's gradient sums over the classes, in few slices on a small GPU.
-    of_input = atol.add(sizes, alpha=len(weight) ** 0.5 / 2 * EPS32) @ weight.float().abs()
+    # The input's gradient is a float32 sum over the classes, in few slices on a small GPU.
+    of_input = atol.add(sizes, alpha=len(weight) ** 0.5 * EPS32) @ weight.float().abs()
     atols = [of_input.view(input.shape), atol.T @ rows.abs(), atol.sum(0)]
     return atols[: 2 + len(extras[:1])]
 
