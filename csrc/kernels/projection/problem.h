@@ -34,9 +34,11 @@ WS_HOST_DEVICE constexpr int step_depth(int bits) {
   return 8 * kLineBytes / bits;
 }
 
-// Units that are summed before a scale is applied.
+// Units that are summed before a scale is applied. With 8 bits, runs of two would spill registers.
 constexpr int run_units(int bits, int group_shift) {
-  return bits == 16 ? step_depth(bits) / kUnitDepth : (1 << smaller(group_shift, 7)) / kUnitDepth;
+  if (bits == 16) return step_depth(bits) / kUnitDepth;
+  const int units = (1 << smaller(group_shift, 7)) / kUnitDepth;
+  return bits == 8 && units == 2 ? 1 : units;
 }
 
 // The lines, and then a word for each run of each row.

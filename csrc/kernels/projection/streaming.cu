@@ -127,9 +127,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
 template <class T, int Bits>
 auto streaming_for(int group_shift) {
   const int units = run_units(Bits, group_shift);
-  return units == 1   ? streaming<T, Bits, 1>
-         : units == 2 ? streaming<T, Bits, 2>
-                      : streaming<T, Bits, 4>;
+  if constexpr (Bits == 4) {
+    if (units == 2) return streaming<T, Bits, 2>;
+  }
+  return units == 1 ? streaming<T, Bits, 1> : streaming<T, Bits, 4>;
 }
 
 template <class T>
