@@ -13,13 +13,13 @@ from safetensors import safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..quantization.foreign import Layer, RefusedError, reader_for
 from ..quantization.format import blank_parts, weight_from
 from ._quantize import matrix_of, replace_layer
-from ._quantizer import leave_as_after_quantize_model, loaded_dtype, loaded_dtypes
+from ._quantizer import LoadingQuantizer
+from ._storage import read_tensor
 
 METHOD = "warpsmith_foreign"
 # A layer holds nothing until it is read.
@@ -50,20 +50,8 @@ def _files_by_layer(files: list[str], marks: tuple[str, ...]) -> dict[str, dict[
     return marked
 
 
-def _read(file: str, key: str, device: torch.device) -> torch.Tensor:
-    """Mapped anew for each tensor, the file does not count as memory in use."""
-    with safe_open(file, "pt") as opened:
-        return opened.get_tensor(key).to(device, copy=True)
-
-
 @register_quantizer(METHOD)
-class ForeignQuantizer(HfQuantizer):
-    requires_calibration = True  # which is how it says that it only loads
-    is_trainable = True
-
-    def is_serializable(self) -> bool:
-        return True
-
+class ForeignQuantizer(LoadingQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         self._reader = reader_for(self.quantization_config.original)
         self._files = _files_by_layer(options["checkpoint_files"], self._reader.marks)
@@ -82,11 +70,10 @@ class ForeignQuantizer(HfQuantizer):
             replace_layer(
                 model,
                 [name],
-                weight_from(blank_parts(_EMPTY, 0, 0), _EMPTY, 0, loaded_dtype(model, name, old)),
+                weight_from(blank_parts(_EMPTY, 0, 0), _EMPTY, 0, self._dtype_for(name, old)),
             )
         if not self._layers:
             raise RefusedError("its config says that it is quantised, and no layer is")
-        self._dtypes = loaded_dtypes(model)
         names = {*self._layers, *(stored for stored, _ in self._layers.values())}
         layers = "|".join(map(re.escape, names))
         for kind, parts_of in (
@@ -100,7 +87,9 @@ class ForeignQuantizer(HfQuantizer):
     def _fill(self, model: Any, name: str) -> None:
         (stored, shape), layer = self._layers[name], model.get_submodule(name)
         files, device = self._files[stored], layer.codes.device
-        tensors = {part: _read(file, f"{stored}.{part}", device) for part, file in files.items()}
+        tensors = {
+            part: read_tensor(file, f"{stored}.{part}", device) for part, file in files.items()
+        }
         # AutoGPTQ gives every layer a bias, which is zero where the model has none.
         if layer.bias is None and "bias" in tensors and tensors["bias"].any():
             raise RefusedError("it has a bias, and the model's layer has none")
@@ -115,4 +104,4 @@ class ForeignQuantizer(HfQuantizer):
                 raise RefusedError(f"in `{stored}`, {refused}") from None
         for config in (model.config, model.config.get_text_config()):
             vars(config).pop("quantization_config", None)
-        return leave_as_after_quantize_model(model, self._dtypes)
+        return super()._process_model_after_weight_loading(model)

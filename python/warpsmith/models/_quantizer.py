@@ -38,14 +38,39 @@ class WarpsmithConfig(QuantizationConfigMixin):
         self.quant_method, self.format_version, self.layers = METHOD, format_version, layers
 
 
-@register_quantizer(METHOD)
-class WarpsmithQuantizer(HfQuantizer):
+class LoadingQuantizer(HfQuantizer):
+    """It only loads, and leaves a model that is as after `quantize_model`."""
+
     requires_calibration = True  # which is how it says that it only loads
     is_trainable = True
 
     def is_serializable(self) -> bool:
         return True
 
+    def preprocess_model(self, model: Any, *args: Any, **options: Any) -> None:
+        # Some models keep a few weights wider than the rest.
+        self._wider = model._get_dtype_plan(torch.get_default_dtype())
+        super().preprocess_model(model, *args, **options)
+        floats = ((name, x) for name, x in model.named_parameters() if x.is_floating_point())
+        self._dtypes = {name: self._dtype_for(name, x) for name, x in floats}
+
+    def _dtype_for(self, name: str, tensor: torch.Tensor) -> torch.dtype:
+        return next((x for key, x in self._wider.items() if re.search(key, name)), tensor.dtype)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        # transformers 5.17 does not convert what it loads under another name, as for another head.
+        for name, parameter in model.named_parameters():
+            parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
+        # These would forbid .half() and .float().
+        del model.hf_quantizer, model.is_quantized, model.quantization_method
+        for module in model.modules():
+            vars(getattr(module, "config", module)).pop("_is_quantized", None)
+        make_saveable(model)
+        return model
+
+
+@register_quantizer(METHOD)
+class WarpsmithQuantizer(LoadingQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         """The model is on the meta device, and may have another head than the saved one."""
         prefix = f"{model.base_model_prefix}."
@@ -56,7 +81,7 @@ class WarpsmithQuantizer(HfQuantizer):
                 continue
             if (old := matrix_of(model.get_submodule(names[0]))) is None:
                 raise _refuse(f"`{names[0]}` is not a linear layer in this {type(model).__name__}")
-            parts, dtype = blank_parts(layer, *old.shape), loaded_dtype(model, names[0], old)
+            parts, dtype = blank_parts(layer, *old.shape), self._dtype_for(names[0], old)
             replace_layer(model, names, weight_from(parts, layer, old.shape[1], dtype))
             self._names.append(names[0])
             marks |= {re.escape(f"{name.removeprefix(prefix)}.weight") + "$" for name in names}
@@ -64,37 +89,13 @@ class WarpsmithQuantizer(HfQuantizer):
             model._keys_to_ignore_on_load_unexpected or ()
         )
         self._shapes = [_shapes_of(model.get_submodule(name)) for name in self._names]
-        self._dtypes = loaded_dtypes(model)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for name, shapes in zip(self._names, self._shapes, strict=True):
             layer = model.get_submodule(name)
             if _shapes_of(layer) != shapes or not _was_loaded(layer):
                 raise _refuse(f"the codes of `{name}` are missing, or do not fit its config")
-        return leave_as_after_quantize_model(model, self._dtypes)
-
-
-def loaded_dtype(model: Any, name: str, tensor: torch.Tensor) -> torch.dtype:
-    """Some models keep a few weights wider than the rest."""
-    wider = model._get_dtype_plan(torch.get_default_dtype())
-    return next((x for key, x in wider.items() if re.search(key, name)), tensor.dtype)
-
-
-def loaded_dtypes(model: Any) -> dict[str, torch.dtype]:
-    floats = ((name, x) for name, x in model.named_parameters() if x.is_floating_point())
-    return {name: loaded_dtype(model, name, x) for name, x in floats}
-
-
-def leave_as_after_quantize_model(model: Any, dtypes: dict[str, torch.dtype]) -> Any:
-    # transformers 5.17 does not convert what it loads under another name, as for another head.
-    for name, parameter in model.named_parameters():
-        parameter.data = parameter.data.to(dtypes.get(name, parameter.dtype))
-    # These would forbid .half() and .float().
-    del model.hf_quantizer, model.is_quantized, model.quantization_method
-    for module in model.modules():
-        vars(getattr(module, "config", module)).pop("_is_quantized", None)
-    make_saveable(model)
-    return model
+        return super()._process_model_after_weight_loading(model)
 
 
 def _parts_of(layer: nn.Module) -> list[torch.Tensor]:

@@ -138,6 +138,14 @@ def save_quantized(model: nn.Module, path: str | os.PathLike[str]) -> None:
         torch.distributed.barrier()
 
 
+def read_tensor(file: Path | str, name: str, device: torch.device | str = "cpu") -> Tensor:
+    """A copy, so that the model does not depend on a mapped file. Mapped anew for each tensor, the
+    file does not count as memory in use.
+    """
+    with _safetensors().safe_open(file, "pt") as opened:
+        return opened.get_tensor(name).to(device, copy=True)
+
+
 def read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Each layer's format, and the state dict."""
     safetensors = _safetensors()
@@ -153,12 +161,7 @@ def read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
                     " upgrade warpsmith"
                 )
             names = list(opened.keys())
-        tensors = {}
-        for name in names:
-            # Copies, so that the model does not depend on a mapped file. Mapped anew for each, the
-            # file does not count as memory in use.
-            with safetensors.safe_open(file, "pt") as opened:
-                tensors[name] = opened.get_tensor(name).clone()
+        tensors = {name: read_tensor(file, name) for name in names}
     except safetensors.SafetensorError as error:
         raise MisfitError(f"is damaged, or is no safetensors file ({error})") from None
     contents = metadata.get(_CONTENTS_KEY, "")
