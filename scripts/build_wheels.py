@@ -22,7 +22,7 @@ from environment import ROOT, checkout_variables, say
 
 # Machine code also runs on later minor versions, except on a Jetson. Later GPUs compile the PTX.
 ARCHITECTURES = {
-    "x86_64": "7.5;8.0;9.0a;10.0;12.0+PTX",
+    "x86_64": "7.5;8.0;8.9;9.0a;10.0;12.0+PTX",
     "aarch64": "8.0;8.7;9.0a;10.0;11.0;12.0+PTX",
 }
 OLDEST_TORCH = (2, 11)

@@ -28,6 +28,8 @@ _OPTIONS = {
     "mistral": _DECODER | {"sliding_window": 6},
     "qwen2": _DECODER | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     "qwen3": _DECODER | {"head_dim": 32},
+    "phi3": _DECODER,
+    "starcoder2": _DECODER,
     "gpt2": {"vocab_size": VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 4, "pad_token_id": 0}
     | {"bos_token_id": 1, "eos_token_id": 1, **_NO_DROPOUT},
 }
@@ -37,7 +39,7 @@ each_family = pytest.mark.parametrize("family", [*CAUSAL, "bert", "vit", "convne
 
 
 def _untrained(family, options):
-    if family in CAUSAL:
+    if family in _OPTIONS:
         config = transformers.AutoConfig.for_model(family, **_OPTIONS[family] | options)
         return transformers.AutoModelForCausalLM.from_config(config)
     if family == "bert":

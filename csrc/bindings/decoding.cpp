@@ -1,9 +1,9 @@
 // The private ops of generate's decoding step. None has gradients.
 #include "bindings/elementwise.h"
 #include "bindings/layout.h"
-#include "bindings/op.h"
+#include "bindings/quantized_product.h"
 #include "kernels/attention/step.h"
-#include "kernels/projection/projection.h"
+#include "kernels/quantized/quantized.h"
 #include "kernels/sampling/sampling.h"
 
 namespace warpsmith::binding {
@@ -61,7 +61,7 @@ struct Project
       args.weights.push_back(weight);
       if (i == 0 || !gated) columns += values[i].size(0);
     }
-    args.format = {static_cast<int>(bits), group_size, values[0].dtype() == at::kFloat8_e4m3fn};
+    args.format = format_of(values[0], bits, group_size);
     const auto data_of = [&](const OptionalTensor& tensor, Ints sizes) {
       return tensor ? dense_data(*tensor, input, input.scalar_type(), sizes) : nullptr;
     };
@@ -79,9 +79,17 @@ struct Project
     args.epilogue = {activation.has_value(), *known, gated, data_of(residual, output.sizes())};
     args.weights_are_settled = true;
     args.output = view_of(output);
-    if (!call.variant() && input.size(0) > projection::most_fused_rows(args.format.bits))
-      throw Declined{"matmul is faster for so many rows"};
-    call.run(args, projection::kVariants);
+    if (call.variant() ? call.variant() == "streaming"
+                       : input.size(0) <= projection::kMostFusedRows) {
+      call.run(args, projection::kVariants);
+      return {output, sum};
+    }
+    if (norm_weight || skip || bits == 16 ||
+        quantized::multiplies_in_fp8(args.format, input.size(1), call.facts()))
+      throw Declined{"separate kernels are faster for so many rows"};
+    call.run(quantized::Args{args.input, args.weights, args.format, args.output, args.epilogue,
+                             false, args.weights_are_settled},
+             quantized::kVariants);
     return {output, sum};
   }
 };

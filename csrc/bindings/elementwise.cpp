@@ -262,6 +262,15 @@ struct GeluMul : Gate<GeluMul, Name> {
 
 }  // namespace
 
+Tensor activate(const Tensor& input, const Tensor& up, Name activation) {
+  if (activation == "relu") return up.defined() ? input.relu().mul_(up) : input.relu();
+  if (activation == "silu")
+    return up.defined() ? SiluMul::call(input, up, std::nullopt) : Silu::call(input, std::nullopt);
+  const Name approximate = activation == "gelu" ? "none" : "tanh";
+  return up.defined() ? GeluMul::call(input, up, approximate, std::nullopt)
+                      : Gelu::call(input, approximate, std::nullopt);
+}
+
 Tensor activation_gradient(const Tensor& grad, const Tensor& input, Name activation) {
   return ActivationBackward::call(grad, input, activation, std::nullopt);
 }

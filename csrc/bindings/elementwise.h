@@ -13,6 +13,8 @@ void run_elementwise(Call& call, const elementwise::Formula& formula, Tensors in
                      Tensors outputs);
 
 // Ops of this family, through the dispatcher, for other families' autograd and autocast.
+// activation(input), times `up` if that is defined.
+Tensor activate(const Tensor& input, const Tensor& up, std::string_view activation);
 Tensor activation_gradient(const Tensor& grad, const Tensor& input, std::string_view activation);
 std::tuple<Tensor, Tensor> gate_gradients(const Tensor& grad, const Tensor& gate, const Tensor& up,
                                           std::string_view activation);

@@ -40,11 +40,12 @@ inline float scale_for(const Tensor& query, OptionalScale scale) {
 }
 
 inline const char* heads_refusal(const Tensor& query, const Tensor& key, const Tensor& value,
-                                 OptionalScale scale, OptionalWindow window) {
+                                 OptionalScale scale, OptionalWindow window, bool is_fp8 = false) {
   if (!is_kernel_float(query.scalar_type())) return kNotKernelFloat;
   for (const Tensor* other : {&key, &value}) {
     if (other->device() != query.device()) return kDifferentDevices;
-    if (other->dtype() != query.dtype()) return "the tensors have different dtypes";
+    if (other->dtype() != (is_fp8 ? at::kFloat8_e4m3fn : query.scalar_type()))
+      return "the tensors have different dtypes";
   }
   if (query.dim() < 2 || key.dim() < 2 || key.dim() != value.dim() ||
       !may_equal(query.sym_size(-1), key.sym_size(-1)) ||

@@ -194,10 +194,10 @@ py::dict device_facts(int index) {
   DeviceFacts facts;
   const Status found = current_device_facts(facts);
   if (!found.ok()) throw std::runtime_error(found.message());
-  return py::dict("name"_a = facts.name, "compute_capability"_a = facts.compute_capability,
-                  "sms"_a = facts.sm_count,
-                  "shared_memory_per_block"_a = facts.shared_bytes_per_block,
-                  "has_hopper_kernels"_a = facts.has_hopper_kernels);
+  return py::dict(
+      "name"_a = facts.name, "compute_capability"_a = facts.compute_capability,
+      "sms"_a = facts.sm_count, "shared_memory_per_block"_a = facts.shared_bytes_per_block,
+      "has_hopper_kernels"_a = facts.has_hopper_kernels, "has_fp8_mma"_a = facts.has_fp8_mma());
 }
 
 // Each has the fields of Crossovers, with a torch.dtype.

@@ -4,18 +4,44 @@
 namespace warpsmith::binding {
 namespace {
 
+bool is_fp8_cache(const Tensor& cache) {
+  return cache.dtype() == at::kFloat8_e4m3fn;
+}
+
+const char* cache_scale_refusal(const Tensor& cache, const OptionalTensor& scale) {
+  if (!scale) return nullptr;
+  if (scale->device() != cache.device()) return kDifferentDevices;
+  const bool fits = is_fp8_cache(cache) && scale->dtype() == at::kFloat && cache.dim() == 4 &&
+                    scale->dim() == 1 && may_equal(scale->sym_size(0), cache.sym_size(2));
+  return fits ? nullptr : "a scale is not one float32 for each head of an fp8 cache";
+}
+
+// Keeps a contiguous copy alive.
+struct CacheScale {
+  Tensor dense;
+
+  explicit CacheScale(const OptionalTensor& scale)
+      : dense(scale ? scale->contiguous() : Tensor()) {}
+  const float* data() const { return dense.defined() ? dense.const_data_ptr<float>() : nullptr; }
+};
+
 struct PagedAttention
     : Op<PagedAttention,
          Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                OptionalScale, OptionalWindow, OptionalScale, const OptionalTensor&)> {
+                OptionalScale, OptionalWindow, OptionalScale, const OptionalTensor&,
+                const OptionalTensor&, const OptionalTensor&)> {
   static constexpr const char* kName = "paged_attention";
   static constexpr const char* kWithoutBackward = "its gradients come from PyTorch";
 
   static const char* refusal(const Tensor& query, const Tensor& keys, const Tensor& values,
                              const Tensor& table, const Tensor& lengths, OptionalScale scale,
                              OptionalWindow window, OptionalScale softcap,
-                             const OptionalTensor& sinks) {
-    if (const char* reason = heads_refusal(query, keys, values, scale, window)) return reason;
+                             const OptionalTensor& sinks, const OptionalTensor& key_scale,
+                             const OptionalTensor& value_scale) {
+    if (const char* reason = heads_refusal(query, keys, values, scale, window, is_fp8_cache(keys)))
+      return reason;
+    if (const char* reason = cache_scale_refusal(keys, key_scale)) return reason;
+    if (const char* reason = cache_scale_refusal(values, value_scale)) return reason;
     if (const char* reason = indices_refusal(query, table, 2)) return reason;
     if (const char* reason = indices_refusal(query, lengths, 1)) return reason;
     const bool fits = query.dim() == 3 && keys.dim() == 4 &&
@@ -27,7 +53,8 @@ struct PagedAttention
 
   static Tensor run(Call& call, const Tensor& query, const Tensor& keys, const Tensor& values,
                     const Tensor& table, const Tensor& lengths, OptionalScale scale,
-                    OptionalWindow window, OptionalScale softcap, const OptionalTensor& sinks) {
+                    OptionalWindow window, OptionalScale softcap, const OptionalTensor& sinks,
+                    const OptionalTensor& key_scale, const OptionalTensor& value_scale) {
     Tensor output = new_tensor({query.size(0), query.size(1), values.size(3)}, query.scalar_type());
     // A cache is too large to copy for the sake of its alignment.
     const auto readable = [](const Tensor& cache) {
@@ -43,8 +70,13 @@ struct PagedAttention
                          scale_for(query, scale),
                          /*causal=*/true,
                          window.value_or(0)};
-    args.pages = {ready[3].const_data_ptr<int>(), ready[3].stride(0), table.size(1),
-                  ready[4].const_data_ptr<int>()};
+    const CacheScale of_keys(key_scale);
+    const CacheScale of_values(value_scale);
+    args.pages = {ready[3].const_data_ptr<int>(),
+                  ready[3].stride(0),
+                  table.size(1),
+                  ready[4].const_data_ptr<int>(),
+                  {of_keys.data(), of_values.data()}};
     args.softcap = static_cast<float>(softcap.value_or(0));
     const Tensor dense_sinks = sinks ? sinks->contiguous() : Tensor();
     if (sinks) args.sinks = view_of(dense_sinks);
@@ -54,27 +86,36 @@ struct PagedAttention
 };
 
 struct AppendKv : Op<AppendKv, void(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                                    const Tensor&)> {
+                                    const Tensor&, const OptionalTensor&, const OptionalTensor&)> {
   static constexpr const char* kName = "append_kv";
   static constexpr const char* kWithoutBackward = "its gradients come from PyTorch";
 
   static const char* refusal(const Tensor& keys, const Tensor& values, const Tensor& key_cache,
-                             const Tensor& value_cache, const Tensor& slots) {
+                             const Tensor& value_cache, const Tensor& slots,
+                             const OptionalTensor& key_scale, const OptionalTensor& value_scale) {
     for (const Tensor* tensor : {&keys, &values, &key_cache, &value_cache}) {
+      const bool is_cache = tensor != &keys && tensor != &values;
+      if (is_cache && is_fp8_cache(*tensor) && tensor->device() == keys.device()) continue;
       if (const char* reason = refusal_beside(keys, *tensor)) return reason;
     }
+    if (const char* reason = cache_scale_refusal(key_cache, key_scale)) return reason;
+    if (const char* reason = cache_scale_refusal(value_cache, value_scale)) return reason;
     return indices_refusal(keys, slots, 1);
   }
 
   static void run(Call& call, const Tensor& keys, const Tensor& values, const Tensor& key_cache,
-                  const Tensor& value_cache, const Tensor& slots) {
+                  const Tensor& value_cache, const Tensor& slots, const OptionalTensor& key_scale,
+                  const OptionalTensor& value_scale) {
     for (const Tensor* cache : {&key_cache, &value_cache}) {
       cache->mutable_data_ptr();  // parts it from any tensor that shares it copy-on-write
       cache->unsafeGetTensorImpl()->bump_version();
     }
+    const CacheScale of_keys(key_scale);
+    const CacheScale of_values(value_scale);
     call.run(attention::AppendArgs{{view_of(keys), view_of(values)},
                                    {view_of(key_cache), view_of(value_cache)},
-                                   view_of(slots)},
+                                   view_of(slots),
+                                   {of_keys.data(), of_values.data()}},
              attention::kAppendVariants);
   }
 };

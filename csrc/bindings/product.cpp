@@ -41,18 +41,6 @@ Tensor with_every_batch(const Tensor& tensor, at::DimVector batch) {
   return tensor.expand(batch).contiguous();
 }
 
-// `source` as a contiguous, aligned tensor like `model`: itself, or else a copy in `model`.
-Tensor laid_out_as(Call& call, const Tensor& source, const Tensor& model) {
-  if (source.sizes() == model.sizes() && source.is_contiguous() &&
-      is_aligned(source.const_data_ptr(), kVectorBytes)) {
-    return source;
-  }
-  const TensorView target = view_of(model);
-  if (!call.try_prepare(transpose::Args{broadcast_view(view_of(source), target.sizes), target}))
-    model.copy_(source);
-  return model;
-}
-
 struct MatmulBackward
     : Op<MatmulBackward, Tensor(const Tensor&, const Tensor&, const OptionalTensor&)> {
   static constexpr const char* kName = "_matmul_backward";
@@ -92,6 +80,17 @@ TensorPair by_pytorch(const Product& product, bool keep) {
 }
 
 }  // namespace
+
+Tensor laid_out_as(Call& call, const Tensor& source, const Tensor& model) {
+  if (source.sizes() == model.sizes() && source.is_contiguous() &&
+      is_aligned(source.const_data_ptr(), kVectorBytes)) {
+    return source;
+  }
+  const TensorView target = view_of(model);
+  if (!call.try_prepare(transpose::Args{broadcast_view(view_of(source), target.sizes), target}))
+    model.copy_(source);
+  return model;
+}
 
 bool tf32_is_allowed() {
   return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==

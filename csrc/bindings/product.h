@@ -7,6 +7,9 @@ namespace warpsmith::binding {
 
 bool tf32_is_allowed();
 
+// `source` as a contiguous, aligned tensor like `model`: itself, or else a copy in `model`.
+Tensor laid_out_as(Call& call, const Tensor& source, const Tensor& model);
+
 // As torch.matmul(input, other), with the epilogue of kernels/matmul/matmul.h. Undefined tensors
 // are absent.
 struct Product {

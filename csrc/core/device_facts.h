@@ -25,6 +25,7 @@ struct DeviceFacts {
   const char* name = "";  // lives as long as the process
 
   bool has_mma(DType dtype) const { return warpsmith::has_mma(code_capability, dtype); }
+  bool has_fp8_mma() const { return code_capability >= 89; }
   // Whether a kernel can start before the one ahead of it has finished.
   bool has_dependent_launch() const { return code_capability >= 90; }
   // The shared memory that the driver keeps for itself beside each block's.

@@ -1,8 +1,9 @@
-// The kernels of a decoding step, but its attention: projection and sampling.
+// Products with quantised weights, and the rest of a decoding step but its attention.
 #include "kernels/projection/projection.h"
 
 #include <algorithm>
 
+#include "kernels/quantized/quantized.h"
 #include "kernels/sampling/sampling.h"
 #include "verify/checker.h"
 
@@ -125,6 +126,30 @@ void check_product(Checker& checker, DType dtype, projection::Format format, Kin
   checker.check(test, args, projection::kVariants);
 }
 
+// The tiled kernels round each weight, which these weights are too short to feel.
+void check_tiles(Checker& checker, projection::Format format, bool transposed, int64_t rows,
+                 int64_t outputs, int64_t depth) {
+  constexpr DType kDType = DType::kFloat16;
+  const StoredWeight weight = random_weight(kDType, format, outputs, depth);
+  const int64_t length = transposed ? outputs : depth;
+  const int64_t columns = transposed ? depth : outputs;
+  std::vector<double> numbers = weight.numbers;
+  for (int64_t i = 0; transposed && i < outputs * depth; ++i)
+    numbers[i % depth * outputs + i / depth] = weight.numbers[i];
+  const Tensor input = Tensor::random(kDType, {{rows, length}}, 0.25);
+  const Case test{
+      (transposed ? "gradient through " : "tiles of ") + std::to_string(format.bits) + " bits",
+      kDType,
+      Layout{{rows, outputs, depth}}.describe(),
+      outputs * depth,
+      {{Tensor::poisoned(kDType, {rows, columns}), products(input.values(), numbers, length, 0)}}};
+  checker.check(
+      test,
+      quantized::Args{
+          input.view(), {weight.view()}, format, test.outputs[0].tensor.view(), {}, transposed},
+      quantized::kVariants);
+}
+
 void check_unpacking(Checker& checker, DType dtype, projection::Format format) {
   const StoredWeight weight = random_weight(dtype, format, 37, 264);
   const Case test{"unpack " + std::to_string(format.bits) + " bits",
@@ -164,6 +189,10 @@ void check_sampling(Checker& checker, int64_t vocabulary) {
 void check_projection(Checker& checker) {
   const projection::Format formats[] = {{16, 128}, {8, 32}, {8, 128}, {4, 32}, {4, 64}, {4, 256}};
   for (const projection::Format format : formats) {
+    for (const int64_t rows : {11, 30, 50, 100, 300}) {
+      if (format.bits < 16)
+        check_tiles(checker, format, rows == 100 && format.group_size != 64, rows, 136, 1160);
+    }
     for (const DType dtype : kFloatingTypes) {
       if (format.bits < 16) check_unpacking(checker, dtype, format);
       if (dtype == DType::kFloat32) continue;

@@ -23,7 +23,8 @@ from .ops.linear_cross_entropy import linear_cross_entropy
 from .ops.matmul import gated_linear, linear, matmul
 from .ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .ops.paged_attention import append_kv, paged_attention
-from .ops.quantized import QuantizedWeight, quantize, quantized_linear
+from .ops.quantized import QuantizedWeight, quantize
+from .ops.quantized_linear import quantized_linear
 from .ops.reduction import amax, argmax, mean, sum
 from .ops.rope import rope
 from .ops.softmax import log_softmax, softmax

@@ -1,9 +1,8 @@
 #include "kernels/matmul/matmul.h"
 
-#include <map>
 #include <set>
 
-#include "gpus.h"
+#include "gemm_jobs.h"
 #include "kernels/matmul/wgmma_shapes.h"
 
 namespace warpsmith::matmul {
@@ -23,55 +22,6 @@ Args gated(Args args) {
 
 Variant chosen(const Args& args, const DeviceFacts& gpu) {
   return select(args, gpu).plan().variant;
-}
-
-// Each job, beside the block that takes it.
-std::vector<std::pair<int, Job>> jobs_of(const Plan& plan) {
-  const Tiling& tiling = plan.problem.tiling;
-  std::vector<std::pair<int, Job>> jobs;
-  for (int block = 0; block < plan.blocks; ++block) {
-    if (plan.variant != Variant::kWgmma) {
-      jobs.emplace_back(block, tiling.job(block));
-      continue;
-    }
-    JobQueue queue(tiling, plan.schedule, block / tiling.cluster(), block % tiling.cluster());
-    while (!queue.empty()) jobs.emplace_back(block, queue.pop());
-  }
-  return jobs;
-}
-
-// Every tile has each step once, and stream-K's helpers are the blocks that its finisher waits for.
-void expect_covered(const Plan& plan) {
-  const Problem& problem = plan.problem;
-  const Tiling& tiling = problem.tiling;
-  std::map<std::array<int, 3>, std::map<int, std::pair<int, Job>>> tiles;
-  std::set<int> partials;
-  for (const auto& [block, job] : jobs_of(plan)) {
-    ASSERT_GT(job.steps, 0);
-    ASSERT_TRUE(job.partial < 0 || partials.insert(job.partial).second);
-    if (job.row >= problem.m || job.column >= problem.n) continue;
-    ASSERT_TRUE((tiles[{job.batch, job.row, job.column}]
-                     .emplace(job.first_step, std::pair(block, job))
-                     .second));
-  }
-  ASSERT_EQ(tiles.size(), problem.batches * ceil_div(problem.m, tiling.tile_rows) *
-                              ceil_div(problem.n, tiling.tile_columns));
-  for (const auto& [corner, parts] : tiles) {
-    const auto& [finisher, last] = parts.rbegin()->second;
-    int step = 0;
-    int back = last.helpers;
-    for (const auto& [first, part] : parts) {
-      ASSERT_EQ(first, step);
-      step += part.second.steps;
-      if (plan.variant != Variant::kWgmma) continue;
-      if (plan.schedule.paired) {
-        ASSERT_TRUE(parts.size() == 2 && part.first / 2 == finisher / 2);
-      }
-      ASSERT_EQ(part.first, finisher - back * tiling.cluster());
-      ASSERT_EQ(part.second.partial, back-- > 0 ? part.first : -1);
-    }
-    ASSERT_EQ(step, tiling.steps);
-  }
 }
 
 TEST(MatmulSelection, TakesEveryProductOnEveryGpu) {
@@ -120,10 +70,54 @@ TEST(MatmulSelection, JobsCoverTheProductOnce) {
       }
     }
   }
-  EXPECT_GE(shapes.size(), kWgmmaShapeCount - 3);
+  EXPECT_GE(shapes.size(), kWgmmaShapeCount - 6);
   EXPECT_GT(shared_out, 20);
   EXPECT_GT(paired, 10);
   EXPECT_GT(swapped, 10);
+}
+
+Args in_fp8(int64_t m, int64_t n, int64_t k) {
+  static constexpr float kScale = 1;
+  Args args = linear(DType::kBits8, m, n, k);
+  args.output.dtype = DType::kBFloat16;
+  args.scales = {{&kScale}, {{&kScale}, {&kScale}}};
+  return args;
+}
+
+TEST(MatmulSelection, Fp8TakesItsOwnShapesAndIsNeverSwapped) {
+  std::set<int> shapes;
+  for (const int64_t m : {1, 24, 136, 788, 8192}) {
+    for (const int64_t n : {40, 771, 14336}) {
+      for (const int64_t k : {32, 1056, 16384}) {
+        const Plan plan = select(in_fp8(m, n, k), kHopper).plan();
+        ASSERT_TRUE(kWgmmaShapes[plan.shape].is_fp8 && !plan.shared.swapped);
+        ASSERT_EQ(plan.problem.tiling.steps, ceil_div(k, kFp8Block));
+        ASSERT_LE(shared_bytes_of(plan.shared, kWgmmaShapes[plan.shape]),
+                  kHopper.shared_bytes_per_block);
+        expect_covered(plan);
+        expect_covered(select(in_fp8(m, n, k), kRtx5090).plan());
+        shapes.insert(plan.shape);
+      }
+    }
+  }
+  EXPECT_EQ(shapes.size(), 3);
+  EXPECT_EQ(chosen(in_fp8(4, 64, 64), kRtx5090), Variant::kMma);
+  EXPECT_FALSE(select(in_fp8(4, 64, 64), kAmpere));
+  EXPECT_FALSE(select(in_fp8(4, 64, 72), kHopper));
+  EXPECT_FALSE(select(in_fp8(4, 64, 64), kHopper, Variant::kStreaming));
+}
+
+TEST(MatmulSelection, LongDotProductsAndSmallBatchesDoNotStream) {
+  const Plan dot = select(linear(DType::kBFloat16, 1, 1, 1 << 24), kHopper).plan();
+  EXPECT_NE(dot.variant, Variant::kStreaming);
+  EXPECT_NE(slower_than_cublas(dot, kHopper), nullptr);
+  const auto batched = [](int64_t keys) {
+    return Args{tensor(DType::kFloat16, {999, 1, 128}),
+                swapped(tensor(DType::kFloat16, {999, keys, 128}), 1, 2),
+                tensor(DType::kFloat16, {999, 1, keys})};
+  };
+  EXPECT_EQ(chosen(batched(64), kAmpere), Variant::kMma);
+  EXPECT_EQ(chosen(batched(4096), kAmpere), Variant::kStreaming);
 }
 
 TEST(MatmulSelection, SwapsOperandsOnlyWhereTheEpilogueAllows) {

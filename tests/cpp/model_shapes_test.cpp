@@ -93,7 +93,7 @@ TEST(ModelShapes, DecodingStreamsItsWeights) {
   for_every_model([](const Model& model, DType dtype, const DeviceFacts& gpu) {
     for (const auto& [outputs, inputs] : model.layers()) {
       for (const int bits : {4, 8, 16}) {
-        for (const int64_t rows : {1, 4, projection::most_fused_rows(bits)}) {
+        for (const int64_t rows : {1, 4, projection::kMostFusedRows}) {
           projection::Args args{tensor(dtype, {rows, inputs})};
           args.weights.push_back({bits == 16 ? tensor(dtype, {outputs, inputs})
                                              : tensor(DType::kBits8, {outputs, inputs * bits / 8}),

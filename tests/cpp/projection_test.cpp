@@ -84,7 +84,7 @@ TEST(ProjectionSegments, CoverALongRowInWholeGroups) {
         part.keep_segment(depth, plan.segment);
         EXPECT_EQ(part.weights[0].values, whole.weights[0].values + bytes);
         EXPECT_TRUE(bits == 16 || group_size > whole.depth || depth % group_size == 0);
-        EXPECT_LT(2 * part.block_rows * part.staged_pitch(), plan.shared_bytes);
+        EXPECT_LT(2 * part.block_rows * part.staged_pitch, plan.shared_bytes);
         depth += part.depth;
         bytes += part.row_bytes;
         EXPECT_EQ(part.is_last_segment, depth == whole.depth);

@@ -1,6 +1,7 @@
 """generate: on the reference ops without a GPU, and on the kernels with one."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import weakref
@@ -12,7 +13,7 @@ import transformers
 
 import warpsmith as ws
 from model_support import LLAMA_LIKE, build, distance, padded_left, tokens, with_lora
-from warpsmith.engine import _session, _state
+from warpsmith.engine import _session, _sessions, _state
 from warpsmith.engine._own_loop import within_own_loop
 from warpsmith.engine._request import read_request
 from warpsmith.engine._runner import Runner
@@ -197,23 +198,63 @@ def test_each_steps_logits_against_float32(loop, family, bits, dtype):
     if bits:
         ws.quantize_model(model, bits=bits, group_size=32, include="lm_head")
     prompts, steps = padded_left(tokens(2, 9, loop), 0, 4), 300 if loop == "cuda" else 12
+    for ours_errors, own_errors in errors_of_steps(model, prompts, steps):
+        assert max(ours_errors) < 2 * max(own_errors)
+
+
+@torch.no_grad()
+def errors_of_steps(model, prompts, steps, kv_dtype=None, **options):
+    """For the first and the last sequence: from float32's logits to ours, and to the model's."""
+    runner, session, (ids, mask) = Runner(model), _session.Session(), prompts.values()
+    request = read_request(model, ids, {"attention_mask": mask, "max_new_tokens": steps, **options})
+    request = dataclasses.replace(request, kv_dtype=kv_dtype)
+    batch = session.state_for(runner, session.survey(runner), request)
+    batch.prefill(runner, request, 0)
+    found, errors = [batch.logits.clone()], []
+    for _ in range(steps - 1):
+        batch.step(runner)
+        found.append(batch.logits.clone())
+    for row in (0, -1):
+        text = torch.cat([ids[row][mask[row].bool()], batch.tokens[: steps - 1, row]])
+        with ws.backend("reference"):
+            rounded = model(text[None]).logits[0, -steps:]
+            exact = copy.deepcopy(model).float()(text[None]).logits[0, -steps:]
+        own = [x[row] for x in found]
+        errors.append([list(map(distance, logits, exact)) for logits in (own, rounded)])
+    return errors
+
+
+@pytest.mark.parametrize("family", ["qwen2", "phi3"])
+@pytest.mark.parametrize("scheme", ["int", "fp8", "fp8_block"])
+def test_a_large_batch_on_quantised_weights(loop, family, scheme):
+    model = build(family, loop, torch.float16, hidden_size=256, intermediate_size=384).eval()
+    ws.quantize_model(model, scheme=scheme)
+    prompts = padded_left(tokens(20, 9, loop), *[0] * 19, 4)
+    for ours_errors, own_errors in errors_of_steps(model, prompts, 5):
+        # In fp8, a GPU may round the inputs of the products too.
+        assert max(ours_errors) < (3 * max(own_errors) if scheme == "int" else 0.2)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+@pytest.mark.parametrize("chunk", [None, 4])
+def test_an_fp8_cache_holds_values_past_448_too(loop, family, chunk):
+    model = build(family, loop).eval()
     with torch.no_grad():
-        runner, session = Runner(model), _session.Session()
-        options = {"attention_mask": prompts["attention_mask"], "max_new_tokens": steps}
-        request = read_request(model, prompts["input_ids"], options)
-        batch = session.state_for(runner, session.survey(runner), request)
-        batch.prefill(runner, request, 0)
-        found = [batch.logits.clone()]
-        for _ in range(steps - 1):
-            batch.step(runner)
-            found.append(batch.logits.clone())
-        for row, start in enumerate((0, 4)):
-            text = torch.cat([prompts["input_ids"][row, start:], batch.tokens[: steps - 1, row]])
-            with ws.backend("reference"):
-                rounded = model(text[None]).logits[0, -steps:]
-                exact = copy.deepcopy(model).float()(text[None]).logits[0, -steps:]
-            errors = [distance(a[row], b) for a, b in zip(found, exact, strict=True)]
-            assert max(errors) < 2 * max(map(distance, rounded, exact))
+        for layer in model.model.layers:
+            for parameter in layer.self_attn.v_proj.parameters():
+                parameter *= 2**12
+            layer.self_attn.o_proj.weight /= 2**12
+    prompts = padded_left(tokens(2, 9, loop), 0, 4)
+    options = {"kv_dtype": torch.float8_e4m3fn, "prefill_chunk_size": chunk}
+    for errors, _ in errors_of_steps(model.bfloat16(), prompts, 12, **options):
+        assert max(errors) < 0.15
+    ids = prompts["input_ids"][:1]
+    plain = ours(model, ids, max_new_tokens=5)
+    assert ours(model, ids, max_new_tokens=5, **options).shape == plain.shape
+    assert _sessions.session_of(model, _session.Session)._caches[0].keys.dtype.itemsize == 1
+    assert torch.equal(ours(model, ids, max_new_tokens=5), plain)
+    with pytest.raises(ValueError, match=r"`kv_dtype` is torch\.int8"):
+        ws.generate(model, ids, kv_dtype=torch.int8)
 
 
 @pytest.mark.parametrize("family", LLAMA_LIKE)

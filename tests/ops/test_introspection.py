@@ -9,15 +9,20 @@ from warpsmith.ops import decoding
 from warpsmith.specs import FAMILIES
 
 
-@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
-def test_variants_are_those_of_the_library(family):
-    headers = "".join(
-        path.read_text() for path in (ROOT / "csrc/kernels" / family.name).glob("*.h")
-    )
-    lists = [
+def variants_in(folder):
+    headers = "".join(path.read_text() for path in (ROOT / "csrc/kernels" / folder).glob("*.h"))
+    return [
         re.findall(r'"(\w+)"', names)
         for names in re.findall(r"k\w*Variants\{(.*?)\};", headers, re.DOTALL)
     ]
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_variants_are_those_of_the_library(family):
+    lists = variants_in(family.name)
+    if family.name == "projection":  # its op also leads to the tiled kernels, and to matmul's fp8
+        tiled = next(x for x in variants_in("quantized") if "wgmma" in x)
+        lists = [[*lists[0], *tiled, *(f"fp8_{name}" for name in tiled)]]
     found = [list(ws.variants(spec.function)) for spec in family.specs]
     if family.name == "attention":  # generate's private op has no spec
         found.append(list(decoding.ATTEND.variants))

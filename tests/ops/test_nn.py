@@ -41,3 +41,10 @@ def test_a_module_takes_pytorchs_state_and_gives_its_results(device, name, op, a
     assert_close(
         gradients(found, [x, *ours.parameters()]), gradients(expected, [x, *theirs.parameters()])
     )
+
+
+@pytest.mark.parametrize("kind", [ws.nn.Linear, ws.nn.RMSNorm, ws.nn.LayerNorm])
+def test_a_model_of_stand_ins_can_be_restored(kind):
+    layer, x = kind(4, 4), torch.randn(2, 4)
+    model = torch.nn.Sequential(layer)
+    assert torch.equal(ws.restore(ws.optimize(model))(x), layer(x))

@@ -5,11 +5,12 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support import drawing, each_float, strided
+from support import drawing, each_float, has_mma, on_hopper, strided
 from warpsmith.ops._rounding import pack_codes, pack_groups
 from warpsmith.specs import SPECS
 from warpsmith.specs.quantized import Quantized
@@ -71,10 +72,13 @@ def test_products_with_fp8_and_with_float16_scales(device, dtype, kind, rows, ou
     weight, exact = unusual_weight(kind, outputs, depth, device)
     assert torch.equal(weight.dequantize(), exact)
     x = torch.randn(rows, depth, device=device, dtype=dtype, requires_grad=True)
+    # Each row has scales of its own, so in fp8 these groups must not be taken for blocks.
+    is_tiled = device == "cuda" and rows > 8 and dtype != torch.float32
+    variant = ("mma" if has_mma(dtype) else "streaming") if is_tiled and kind == "fp8" else None
     with ws.record() as calls:
-        output = ws.quantized_linear(x, weight)
-    if device == "cuda":
-        assert (calls[0].variant == "streaming") == (rows < 32 and dtype != torch.float32)
+        output = ws.quantized_linear(x, weight, variant=variant)
+    if device == "cuda" and has_mma(dtype):
+        assert calls[0].variant.endswith("mma") == is_tiled
     (grad,) = torch.autograd.grad(output, x, output.detach())
     for found, left, right in ((output, x, exact.T), (grad, output, exact)):
         left, right = left.detach().double(), right.double()
@@ -162,6 +166,57 @@ def test_bad_products(device):
         torch.ops.warpsmith.quantized_linear(x, weight.codes, weight.groups[1:], None, 4, 128)
 
 
+@pytest.mark.parametrize("scheme", ["int", "fp8_block"])
+def test_each_expert_of_a_stack_is_rounded_alone(device, scheme):
+    experts = (
+        torch.randn(3, 130, 200, device=device)
+        * torch.tensor([1, 0, 99], device=device)[:, None, None]
+    )
+    weight = ws.quantize(experts, scheme=scheme)
+    assert weight.shape == experts.shape
+    alone = torch.stack([ws.quantize(x, scheme=scheme).dequantize() for x in experts])
+    assert torch.equal(weight.dequantize(), alone)
+    with pytest.raises(RuntimeError, match=r"`weight` is \(3, 130, 200\); wanted one matrix"):
+        ws.quantized_linear(experts[0], weight)
+
+
+def assert_near(found, expected):
+    eps = max(torch.finfo(found.dtype).eps, 1e-6)
+    assert ((found - expected).abs() <= 4 * eps * expected.abs().amax(-1, keepdim=True)).all()
+
+
+@each_float
+@pytest.mark.parametrize("kinds", [(4, 4), (8, 8), (4, 8), (4, None), (None, 8)], ids=str)
+@pytest.mark.parametrize(("rows", "outputs"), [(2, 77), (27, 200), (300, 131)])
+def test_gated_linear_takes_either_kind_of_weight(device, dtype, kinds, rows, outputs):
+    matrices = torch.randn(2, outputs, 328, device=device).div(16).to(dtype)
+    weights = [
+        x if bits is None else ws.quantize(x, bits) for x, bits in zip(matrices, kinds, strict=True)
+    ]
+    gate, up = ((x if torch.is_tensor(x) else x.dequantize()).double() for x in weights)
+    x = torch.randn(rows, 328, device=device, dtype=dtype, requires_grad=True)
+    expected = F.gelu(x.double() @ gate.T) * (x.double() @ up.T)
+    with torch.no_grad(), ws.record() as calls:
+        assert_near(ws.gated_linear(x, *weights, activation="gelu"), expected)
+    assert [call.op for call in calls] == ["gated_linear"] or kinds[0] != kinds[1]
+    found = ws.gated_linear(x, *weights, activation="gelu")
+    assert_near(found, expected)
+    assert_near(*(torch.autograd.grad(y, x, found.detach().to(y))[0] for y in (found, expected)))
+
+
+def test_bad_gated_products(device):
+    x, matrix = torch.ones(2, 40, device=device), torch.ones(3, 40, device=device)
+    for up in (ws.quantize(matrix[:1]), ws.quantize(matrix[:1], 8), matrix[:1]):
+        with pytest.raises(RuntimeError, match=r"gated_linear: `up_weight`.*`gate_weight`"):
+            ws.gated_linear(x, ws.quantize(matrix), up)
+    with pytest.raises(ValueError, match="gated_linear: `activation` is 'tanh'"):
+        ws.gated_linear(x, *[ws.quantize(matrix)] * 2, activation="tanh")
+
+
+def tiled_variants(dtype):
+    return ["mma"] * has_mma(dtype) + ["wgmma"] * on_hopper()
+
+
 def test_drawn_shapes_and_strides(device):
     @drawing(device)
     @given(st.data())
@@ -170,7 +225,7 @@ def test_drawn_shapes_and_strides(device):
         draw = data.draw
         depth = draw(st.one_of(st.integers(1, 600), st.sampled_from([2048, 4099, 14336])))
         sample = Quantized(
-            (draw(st.one_of(st.integers(1, 17), st.integers(40, 60))), depth),
+            (draw(st.one_of(st.integers(1, 17), st.integers(30, 300))), depth),
             draw(
                 st.one_of(
                     st.integers(1, 40), st.sampled_from([2113, 4500 * 2048 // max(depth, 2048)])
@@ -196,6 +251,23 @@ class TestOnAGpu:
     def test_many_rounds_of_tiles(self, rows):
         check_sample(SPEC, Quantized((rows, 256), 150_001), torch.bfloat16, "cuda")
 
+    @each_width
+    @pytest.mark.parametrize("rows", [16, 17, 64, 100, 256, 700])
+    @pytest.mark.parametrize(("outputs", "depth"), [(1024, 8192), (17000, 1160), (35001, 264)])
+    def test_every_tile_and_schedule(self, bits, rows, outputs, depth):
+        sample = Quantized((rows, depth), outputs, bits, activation="silu")
+        for variant in tiled_variants(torch.float16):
+            check_sample(SPEC, sample, torch.float16, "cuda", variant=variant)
+
+    @pytest.mark.parametrize("scheme", ["int", "fp8_block"])
+    def test_neither_pass_writes_an_unpacked_weight(self, scheme):
+        weight = ws.quantize(torch.randn(16384, 4096, device="cuda"), scheme=scheme)
+        x = torch.randn(256, 4096, device="cuda", dtype=torch.float16, requires_grad=True)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        ws.quantized_linear(x, weight).sum().backward()
+        assert torch.cuda.max_memory_allocated() - before < weight.shape.numel()
+
     def test_training_keeps_the_codes_and_no_unpacked_weight(self):
         weight = ws.quantize(torch.randn(2048, 2048, device="cuda"))
         x = torch.randn(64, 2048, device="cuda", dtype=torch.bfloat16, requires_grad=True)
@@ -211,7 +283,7 @@ class TestOnAGpu:
         codes[-1], groups[-1] = last.codes, last.groups
         weight = ws.QuantizedWeight(codes, groups, 8, 128, 4096, torch.bfloat16)
         x = torch.randn(1, 4096, device="cuda", dtype=torch.bfloat16)
-        for variant in ws.variants(ws.quantized_linear):
+        for variant in ["unpacked", "streaming", *tiled_variants(x.dtype)]:
             found = ws.quantized_linear(x, weight, variant=variant)
             assert not found[0, :-1].any()
             expected = x.float() @ last.dequantize().T

@@ -13,6 +13,7 @@ from support import (
     drawing,
     each_op,
     each_op_of_any_shape,
+    gpu_facts,
     on_hopper,
     strided,
     variants_may_not_fit,
@@ -41,8 +42,10 @@ def test_samples(spec, layout, device):
 )
 def test_variants(name, variant):
     spec = SPECS[name]
-    if variant in ("cluster", "wgmma") and not on_hopper():
+    if variant in ("cluster", "wgmma", "fp8_wgmma") and not on_hopper():
         pytest.skip("needs Hopper")
+    if variant == "fp8_mma" and not gpu_facts()["has_fp8_mma"]:
+        pytest.skip("needs fp8 products")
     checked = 0
     for sample, dtype, layout in itertools.product(
         spec.samples, spec.dtypes, ["contiguous", "sliced"]

@@ -34,12 +34,4 @@ WS_DEVICE void await_without_admitting() {
 #endif
 }
 
-// Keeps the arithmetic behind a pointer to global memory before that wait, where it costs no time.
-template <class T>
-WS_DEVICE T* computed_early(T* pointer) {
-  asm volatile("" : "+l"(pointer));
-  __builtin_assume(__isGlobal(pointer));
-  return pointer;
-}
-
 }  // namespace warpsmith::ptx

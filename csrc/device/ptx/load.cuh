@@ -40,11 +40,4 @@ WS_DEVICE void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// The same for an aligned range of whole vectors. Before Hopper it does nothing.
-WS_DEVICE void prefetch_range_to_l2(const void* global, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
-}
-
 }  // namespace warpsmith::ptx

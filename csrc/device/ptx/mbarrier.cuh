@@ -30,6 +30,12 @@ WS_DEVICE void mbarrier_arrive(uint64_t* barrier) {
                : "memory");
 }
 
+// Arrives once all of this thread's cp.async so far have landed.
+WS_DEVICE void mbarrier_arrive_after_copies(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
 // As mbarrier_arrive_at() if `wanted`, with no branch.
 WS_DEVICE void mbarrier_arrive_at_if(bool wanted, uint32_t barrier) {
   asm volatile(

@@ -76,6 +76,16 @@ WS_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32
 #endif
 }
 
+// The same for 32 of K in e4m3, on Ada and later.
+WS_DEVICE void mma_fp8(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 890
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
+}
+
 // 8 x 8 sums over 16 bytes of K, which are signed in a and unsigned in b. It runs on Turing too.
 //   a      row g                      at K = t
 //   b      column g                   at K = t

@@ -36,6 +36,14 @@ WS_DEVICE void tma_load_once(void* shared, const TensorMap& map, Corner at, uint
       : "memory");
 }
 
+// Only asks L2 for the box. That is safe even while another kernel may still write there.
+WS_DEVICE void tma_prefetch(const TensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               :
+               : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+               : "memory");
+}
+
 // One read from L2 lands at the same place, and counts on the same barrier, in each block of the
 // cluster whose bit is set in `blocks`.
 WS_DEVICE void tma_multicast(void* shared, const TensorMap& map, Corner at, uint64_t* barrier,

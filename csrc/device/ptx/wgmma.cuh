@@ -29,6 +29,21 @@ WS_DEVICE float finished(float sum) {
   return sum;
 }
 
+// Reads one of the equal parts into which `values` divides finished sums. Branches stand in for an
+// index, which would move the sums to local memory.
+template <int Blocks, int Count, int Size, int First = 0, int End = Blocks * Count / Size>
+WS_DEVICE void read_part(float (&sums)[Blocks][Count], int part, float (&values)[Size]) {
+  if constexpr (End - First > 1) {
+    constexpr int kMiddle = (First + End) / 2;
+    part < kMiddle ? read_part<Blocks, Count, Size, First, kMiddle>(sums, part, values)
+                   : read_part<Blocks, Count, Size, kMiddle, End>(sums, part, values);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Size; ++i)
+      values[i] = finished(sums[First * Size / Count][First * Size % Count + i]);
+  }
+}
+
 // Adds to a finished sum in its own register, which the next product needs it to stay in.
 WS_DEVICE void add_in_place(float& sum, float value) {
   asm volatile("add.f32 %0, %0, %1;" : "+f"(sum) : "f"(value));
@@ -107,30 +122,42 @@ WS_DEVICE void wgmma(float (&sums)[Count], uint64_t a, uint64_t b, bool add) {
   WS_WGMMA(256, "%128", "%129", "%130", "%131, %132");
 }
 
-#define WS_WGMMA_FROM_REGISTERS_OF(TYPES, N, A, B, ADD)                                         \
+// The same for 64 x 32 by 32 x 128 of e4m3. K is contiguous in both.
+WS_DEVICE void wgmma_fp8(float (&sums)[64], uint64_t a, uint64_t b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;"
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" WS_NAMES_128 "}, "
+               "%64, %65, add, 1, 1; }"
+               : WS_SUMS_128
+               : "l"(a), "l"(b), "r"(int{add}));
+}
+
+#define WS_WGMMA_FROM_REGISTERS_OF(TYPES, N, A, B, ADD, TRANSPOSE)                              \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " ADD ", 0;"                                 \
                "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32" TYPES " {" WS_NAMES_##N "}, {"  \
-               A "}, " B ", add, 1, 1, 1; }"                                                    \
+               A "}, " B ", add, 1, 1, " TRANSPOSE "; }"                                        \
                : WS_SUMS_##N                                                                    \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}))
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}),             \
+                 "n"(int{TransposeB}))
 #define WS_WGMMA_FROM_REGISTERS(N, ...)                                                         \
   if constexpr (2 * Count == (N) && kIsHalf)                                                    \
     WS_WGMMA_FROM_REGISTERS_OF(".f16.f16", N, __VA_ARGS__);                                     \
   if constexpr (2 * Count == (N) && !kIsHalf)                                                   \
     WS_WGMMA_FROM_REGISTERS_OF(".bf16.bf16", N, __VA_ARGS__)
 
-// The same with `a` in registers, as ptx::mma takes it, and a transposed `b`. The registers must
-// keep their values until the product has been waited for.
-template <class T, int Count>
+// The same with `a` in registers, as ptx::mma takes it. The registers must keep their values until
+// the product has been waited for.
+template <class T, bool TransposeB = true, int Count>
 WS_DEVICE void wgmma_from_registers(float (&sums)[Count], const uint32_t (&a)[4], uint64_t b,
                                     bool add) {
-  static_assert(Count == 32 || Count == 48 || Count == 64 || Count == 96 || Count == 128);
+  static_assert(Count == 8 || Count == 16 || Count == 48 || (Count % 32 == 0 && Count <= 128));
   constexpr bool kIsHalf = kDTypeOf<T> == DType::kFloat16;
-  WS_WGMMA_FROM_REGISTERS(64, "%32, %33, %34, %35", "%36", "%37");
-  WS_WGMMA_FROM_REGISTERS(96, "%48, %49, %50, %51", "%52", "%53");
-  WS_WGMMA_FROM_REGISTERS(128, "%64, %65, %66, %67", "%68", "%69");
-  WS_WGMMA_FROM_REGISTERS(192, "%96, %97, %98, %99", "%100", "%101");
-  WS_WGMMA_FROM_REGISTERS(256, "%128, %129, %130, %131", "%132", "%133");
+  WS_WGMMA_FROM_REGISTERS(16, "%8, %9, %10, %11", "%12", "%13", "%14");
+  WS_WGMMA_FROM_REGISTERS(32, "%16, %17, %18, %19", "%20", "%21", "%22");
+  WS_WGMMA_FROM_REGISTERS(64, "%32, %33, %34, %35", "%36", "%37", "%38");
+  WS_WGMMA_FROM_REGISTERS(96, "%48, %49, %50, %51", "%52", "%53", "%54");
+  WS_WGMMA_FROM_REGISTERS(128, "%64, %65, %66, %67", "%68", "%69", "%70");
+  WS_WGMMA_FROM_REGISTERS(192, "%96, %97, %98, %99", "%100", "%101", "%102");
+  WS_WGMMA_FROM_REGISTERS(256, "%128, %129, %130, %131", "%132", "%133", "%134");
 }
 // clang-format on
 

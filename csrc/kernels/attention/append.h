@@ -2,7 +2,8 @@
 //
 // The tokens are [T, H, D] and the caches [pages, page size, H, D], all of one floating dtype and
 // with any strides. Token t goes to slots[t] = page * page size + offset. A slot outside the cache
-// is skipped. If two tokens have one slot, each element there is either's.
+// is skipped. Both caches may instead be fp8 (e4m3), as kBits8. An element is then divided by its
+// head's scale, and saturates. If two tokens have one slot, each element there is either's.
 #pragma once
 
 #include "core/device_facts.h"
@@ -20,7 +21,8 @@ inline constexpr VariantNames<AppendVariant, 2> kAppendVariants{{"scalar", "vect
 struct AppendArgs {
   TensorView tokens[2];
   TensorView caches[2];
-  TensorView slots;  // kInt64, or kBits32 for int32
+  TensorView slots;             // kInt64, or kBits32 for int32
+  const float* scales[2] = {};  // [H], or null for ones
 };
 
 // Sizes and strides count units: vectors, or single elements.
@@ -30,6 +32,7 @@ struct Appended {
   int64_t token_strides[3] = {};
   int64_t cache_strides[4] = {};
   Divisor width;
+  const float* scales = nullptr;
 };
 
 struct AppendProblem {
@@ -42,12 +45,14 @@ struct AppendProblem {
   Divisor heads;
   int64_t key_units = 0;  // the values' come after them
   int64_t units = 0;
+  DType dtype = DType::kFloat32;  // of the tokens
 };
 
 struct AppendPlan {
   AppendVariant variant = AppendVariant::kScalar;
   AppendProblem problem;
-  int unit_bytes = 0;
+  int unit_bytes = 0;  // in the cache
+  bool is_fp8 = false;
   size_t workspace_bytes = 0;
 };
 

@@ -40,6 +40,9 @@ struct Pages {
   int64_t table_pitch = 0;
   int64_t table_width = 0;
   const int* lengths = nullptr;
+  // The keys and values may both be fp8 (e4m3), as kBits8. These then multiply each head's, unless
+  // they are null.
+  const float* scales[2] = {};
 };
 
 struct Args {

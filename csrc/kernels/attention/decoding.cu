@@ -80,8 +80,14 @@ Status launch_decoding(const Plan& plan, Stream stream) {
                          plan.problem, plan.paging, plan.split);
   };
   const DType dtype = plan.problem.dtype;
-  WS_RETURN_IF_FAILED(plan.tensor_cores ? dispatch_engine<true>(dtype, plan.width, launch_for)
-                                        : dispatch_engine<false>(dtype, plan.width, launch_for));
+  const auto launch_on_tensor_cores = [&](auto tag) {
+    using Engine = typename decltype(tag)::Type;
+    if (plan.paging.dtype != DType::kBits8) return launch_for(tag);
+    return launch_for(Tag<Fp8Engine<typename Engine::Element, Engine::kWidth>>());
+  };
+  WS_RETURN_IF_FAILED(plan.tensor_cores
+                          ? dispatch_engine<true>(dtype, plan.width, launch_on_tensor_cores)
+                          : dispatch_engine<false>(dtype, plan.width, launch_for));
   return launch_merge(plan, stream);
 }
 

@@ -6,7 +6,7 @@
 
 #include "device/block.cuh"
 #include "kernels/attention/decoded_rows.cuh"
-#include "kernels/attention/engines.cuh"
+#include "kernels/attention/fp8_engine.cuh"
 #include "kernels/attention/masking.cuh"
 
 namespace warpsmith::attention {
@@ -36,19 +36,21 @@ struct SeenKeys {
 inline constexpr int kRowLanes = 8;
 inline constexpr int kLaneRows = kChunkKeys * kRowLanes / kWarpSize;
 
-WS_DEVICE int copied_row(int i) {
-  return lane() / kRowLanes + i * (kWarpSize / kRowLanes);
+WS_DEVICE int copied_row(int i, int own_lane = lane()) {
+  return own_lane / kRowLanes + i * (kWarpSize / kRowLanes);
 }
 
 template <class Engine, bool Once = true>
 WS_DEVICE void copy_row(typename Engine::Element* tile, int i, const Heads& heads, DType dtype,
                         int64_t offset, bool exists) {
   constexpr int N = kVectorWidth<typename Engine::Element>;
+  // The widest fp8 heads leave no registers to keep these addresses in.
+  const int own = N == kVectorBytes && Engine::kWidth == 256 ? ptx::opaque(lane()) : lane();
 #pragma unroll(Engine::kTensorCores ? 4 : 1)
   for (int first = 0; first < Engine::kWidth; first += kRowLanes * N) {
-    const int column = first + lane() % kRowLanes * N;
-    Engine::template copy<Once>(tile + Engine::place(copied_row(i), column), heads, dtype, offset,
-                                column, exists);
+    const int column = first + own % kRowLanes * N;
+    Engine::template copy<Once>(tile + Engine::place(copied_row(i, own), column), heads, dtype,
+                                offset, column, exists);
   }
 }
 
@@ -72,9 +74,9 @@ class ChunkReader {
         const bool is_there =
             paging_.lengths == nullptr || (pages_[i] >= 0 && pages_[i] < paging_.pages);
         met_bad_page_ = met_bad_page_ || (is_needed && !is_there);
-        copy_row<Engine>(stage, i, problem_.key, problem_.dtype,
+        copy_row<Engine>(stage, i, problem_.key, paging_.dtype,
                          problem_.key.offset(pages_[i], head_, tokens_[i]), is_needed && is_there);
-        copy_row<Engine>(stage + kElements, i, problem_.value, problem_.dtype,
+        copy_row<Engine>(stage + kElements, i, problem_.value, paging_.dtype,
                          problem_.value.offset(pages_[i], head_, tokens_[i]),
                          is_needed && is_there);
       }
@@ -132,15 +134,20 @@ template <class Engine>
 WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split& split,
                       const Segment& segment) {
   using T = typename Engine::Element;
-  constexpr int kStageElements = 2 * ChunkReader<Engine>::kElements;
-  const int stages = split.stages;
-  T* const queries = shared_of_warp<Engine>(threadIdx.x / kWarpSize, stages);
-  T* const ring = queries + kWarpRows * Engine::kPitch;
+  using Cache = typename CacheOf<Engine>::Type;
+  constexpr bool kWidens = !std::is_same_v<Cache, Engine>;
+  constexpr int kStageElements = 2 * ChunkReader<Cache>::kElements;
+  // Where fp8's lines are half as long, the ring has room for twice the stages.
+  constexpr bool kIsDeeper = kWidens && Cache::kPitch == Engine::kWidth;
+  const int stages = split.stages * (kIsDeeper ? 2 : 1);
+  T* const queries = shared_of_warp<Engine>(threadIdx.x / kWarpSize, split.stages);
+  auto* const ring =
+      reinterpret_cast<typename Cache::Element*>(queries + kWarpRows * Engine::kPitch);
   const int sample = segment.sample;
   const SeenKeys seen(problem, paging, sample);
   const int first = seen.begin + segment.first_chunk * kChunkKeys;
   const int end = smaller(seen.end, seen.begin + segment.end_chunk * kChunkKeys);
-  ChunkReader<Engine> reader(problem, paging, sample, segment.key_head, first, end);
+  ChunkReader<Cache> reader(problem, paging, sample, segment.key_head, first, end);
   __syncwarp();
 #pragma unroll 1
   for (int i = 0; i < kLaneRows; ++i) {
@@ -160,6 +167,11 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
   const Exponents exponents(problem);
   float output[1][Engine::kWidth / 2] = {};
   OnlineSoftmax softmax;
+  Engine engine;
+  constexpr bool kMayBeScaled = kWidens || !Engine::kTensorCores;
+  const auto scale_of = [&](const float* scales) {
+    return kMayBeScaled && scales != nullptr ? scales[segment.key_head] : 1.0F;
+  };
   // The first turns only fill the ring.
   for (int key = first - (stages - 1) * kChunkKeys, stage = 0; key < end; key += kChunkKeys) {
     __syncwarp();
@@ -167,7 +179,7 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
     stage = stage + 1 < stages ? stage + 1 : 0;
     if (key < first) continue;
     float biases[kChunkKeys / 2] = {};
-    if (problem.mask.data != nullptr) {
+    if (!kWidens && problem.mask.data != nullptr) {
 #pragma unroll
       for (int i = 0; i < kChunkKeys / 2; ++i) {
         biases[i] =
@@ -175,30 +187,37 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
                     smaller(key + lane_column() + column_of(i), end - 1));
       }
     }
-    stages == 2 ? ptx::wait_for_copy_groups<1>() : ptx::wait_for_copy_groups<2>();
+    stages == 2 ? ptx::wait_for_copy_groups<1>() : ptx::wait_for_copy_groups<kIsDeeper ? 3 : 2>();
     __syncwarp();
 
-    const T* keys = ring + stage * kStageElements;
+    const auto* keys = ring + stage * kStageElements;
     float scores[1][kChunkKeys / 2];
-    Engine::multiply(scores, queries, keys);
+    engine.multiply(scores, queries, keys);
+    if (kMayBeScaled)
+      scale_rows(scores[0], {scale_of(paging.scales[0]), scale_of(paging.scales[0])});
     cap_scores<T>(scores[0], problem.cap);
 #pragma unroll
     for (int i = 0; i < kChunkKeys / 2; ++i) {
       const int column = key + lane_column() + column_of(i);
       const int ahead = column - places[half_of(i)];
-      const bool shown = column < end && ahead <= problem.reach_ahead &&
-                         -ahead <= problem.reach_back && biases[i] != minus_infinity();
+      // An fp8 cache is paged, and its one query sees all from `first` to `end`.
+      const bool shown = column < end && (kWidens || (ahead <= problem.reach_ahead &&
+                                                      -ahead <= problem.reach_back &&
+                                                      biases[i] != minus_infinity()));
       const float score = fmaf(scores[0][i], exponents.biased ? problem.scale : 1.0F, biases[i]);
       scores[0][i] = shown ? score : minus_infinity();
     }
     float corrections[2];
     if (softmax.weigh(scores[0], exponents, corrections)) scale_rows(output[0], corrections);
-    Engine::accumulate(output, scores, keys + kStageElements / 2);
+    engine.accumulate(output, scores, keys + kStageElements / 2);
   }
   ptx::wait_for_copies();
   __syncwarp();  // the partial results may take the ring's place
 
-  softmax.finish(reader.met_bad_page() || seen.spoiled);
+  bool is_spoiled = reader.met_bad_page() || seen.spoiled;
+  if constexpr (kWidens) is_spoiled = engine.met_nan() || is_spoiled;
+  if (kMayBeScaled) scale_rows(output[0], {scale_of(paging.scales[1]), scale_of(paging.scales[1])});
+  softmax.finish(is_spoiled);
   if (segment.first_chunk == 0 && segment.end_chunk > 0) {
     softmax.add_sinks(problem.sinks, {rows[0] / problem.queries, rows[1] / problem.queries},
                       exponents, output[0]);
@@ -207,6 +226,17 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (segment.first_row + lane_row(half) >= segment.end_row) continue;
+    if constexpr (kWidens) {
+      float* partial = segment.partials + lane_row(half) * split.pitch();
+      T* row = static_cast<T*>(problem.output.data) +
+               offset_of_row(problem, problem.output, sample, rows[half]);
+      engine.each_four(output[0], half, [&](int column, const float (&values)[4]) {
+        if (segment.partials != nullptr) return store_pack(partial + column, narrow<float>(values));
+        if (column < problem.output.width) store_pack(row + column, narrow<T>(values));
+      });
+      if (segment.partials != nullptr) softmax.leave_totals(half, partial + Engine::kWidth);
+      continue;
+    }
     if (segment.partials != nullptr) {
       softmax.leave_partial(output[0], half, segment.partials + lane_row(half) * split.pitch(),
                             Engine::kWidth);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "device/ptx/async_copy.cuh"
+#include "device/ptx/fp8.cuh"
 #include "device/ptx/matrix_move.cuh"
 #include "device/ptx/mma.cuh"
 #include "kernels/attention/fragment.cuh"
@@ -34,7 +35,15 @@ struct ScalarEngine {
     }
 #pragma unroll 1
     for (int i = column; i < column + 4; ++i)
-      *target++ = exists && i < heads.width ? load_as(dtype, heads.data, offset + i) : 0.0F;
+      *target++ = exists && i < heads.width ? element<Once>(heads, dtype, offset + i) : 0.0F;
+  }
+
+  // Only a cache, which is read once, can be of fp8.
+  template <bool MayBeFp8>
+  static WS_DEVICE float element(const Heads& heads, DType dtype, int64_t offset) {
+    if (!MayBeFp8 || dtype != DType::kBits8) return load_as(dtype, heads.data, offset);
+    const uint32_t code = static_cast<const uint8_t*>(heads.data)[offset];
+    return (code & 0x7fU) == 0x7fU ? not_a_number() : ptx::widen_e4m3(code);
   }
 
   static WS_DEVICE void store(const Heads& heads, DType dtype, int64_t offset, int column,

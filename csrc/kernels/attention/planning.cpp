@@ -19,7 +19,10 @@ int64_t stride_of(const TensorView& view, int dim) {
 
 const char* shape_refusal(const Args& args) {
   for (const TensorView* view : {&args.query, &args.key, &args.value, &args.output}) {
-    if (!is_floating(view->dtype) || !is_heads(*view, args.query.dtype))
+    const bool is_cache = args.pages && (view == &args.key || view == &args.value);
+    const bool is_fp8 = is_cache && args.key.dtype == DType::kBits8;
+    if (!is_floating(args.query.dtype) ||
+        !is_heads(*view, is_fp8 ? DType::kBits8 : args.query.dtype))
       return "the tensors are not [B, H, S, D] of one floating dtype, with D contiguous";
     if (view->sizes[3] > kWidestHead) return "the head size is above 256";
     if (larger(view->sizes[0], larger(view->sizes[1], view->sizes[2])) > kLongest)
@@ -64,6 +67,8 @@ Selection<Problem> describe(const Args& args) {
   if (const char* reason = shape_refusal(args)) return Refusal{reason};
   if (!(args.scale > kLeastScale && args.scale < 1 / kLeastScale))
     return Refusal{"the scale is not positive and finite"};
+  if (args.key.dtype == DType::kBits8 && args.statistics != nullptr)
+    return Refusal{"an fp8 cache has no gradients"};
   if (args.window < 0 || (args.window > 0 && !args.causal))
     return Refusal{"a window is positive, and causal"};
   if (int{args.mask.has_value()} + int{args.packing.has_value()} + int{args.pages.has_value()} > 1)

@@ -221,6 +221,8 @@ struct Paging {
   const int* lengths = nullptr;
   int pages = 0;
   Divisor page_size;
+  DType dtype = DType::kFloat32;  // of the keys and values, paged or not: kBits8 is fp8
+  const float* scales[2] = {};
 };
 
 // `total` chunks of keys, in `count` ranges that differ by at most one.

@@ -128,10 +128,18 @@ Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& fa
   if (problem.is_packed()) return Refusal{"it takes no packed sequences"};
   if (problem.queries > kMostDecodingQueries) return Refusal{"there are more than 16 queries"};
   if (const auto& pages = args.pages) {
-    plan.paging = {pages->table, pages->table_pitch, pages->lengths,
-                   static_cast<int>(args.key.sizes[0]), Divisor(problem.keys)};
+    plan.paging = {pages->table,
+                   pages->table_pitch,
+                   pages->lengths,
+                   static_cast<int>(args.key.sizes[0]),
+                   Divisor(problem.keys),
+                   {},
+                   {pages->scales[0], pages->scales[1]}};
     problem.keys = static_cast<int>(smaller<int64_t>(pages->table_width * problem.keys, kLongest));
   }
+  plan.paging.dtype = args.key.dtype;
+  if (plan.variant == Variant::kBlockDecoding && args.key.dtype == DType::kBits8)
+    return Refusal{"it takes no fp8 cache"};
   const char* no_tensor_cores = tensor_core_refusal(Variant::kMma, problem, {}, facts);
   plan.tensor_cores = no_tensor_cores == nullptr;
   if (plan.variant == Variant::kBlockDecoding && !plan.tensor_cores)

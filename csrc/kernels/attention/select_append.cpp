@@ -18,7 +18,8 @@ bool fits(const AppendArgs& args, int i) {
   return tokens.size() == 3 && keys.size() == 4 && args.slots.sizes == Dims{tokens[0]} &&
          tokens[1] == keys[2] &&
          args.caches[i].sizes == Dims{keys[0], keys[1], keys[2], tokens[2]} && is_floating(dtype) &&
-         args.tokens[i].dtype == dtype && args.caches[i].dtype == dtype;
+         args.tokens[i].dtype == dtype &&
+         args.caches[i].dtype == (args.caches[0].dtype == DType::kBits8 ? DType::kBits8 : dtype);
 }
 
 void strides_in_units(const TensorView& view, int unit, int64_t* strides) {
@@ -42,13 +43,15 @@ Selection<AppendPlan> select(const AppendArgs& args, const DeviceFacts& /*facts*
   if (is_vectorized && !in_vectors)
     return Refusal{"the heads are not whole, aligned 16-byte vectors"};
 
-  const DType dtype = args.tokens[0].dtype;
-  const int unit = is_vectorized ? vector_width(dtype) : 1;
-  plan.unit_bytes = unit * size_of(dtype);
   AppendProblem& problem = plan.problem;
+  problem.dtype = args.tokens[0].dtype;
+  plan.is_fp8 = args.caches[0].dtype == DType::kBits8;
+  const int unit = !is_vectorized ? 1 : plan.is_fp8 ? 4 : vector_width(problem.dtype);
+  plan.unit_bytes = unit * size_of(args.caches[0].dtype);
   for (int i = 0; i < 2; ++i) {
     Appended& tensor = problem.tensors[i];
     tensor.tokens = args.tokens[i].data;
+    tensor.scales = args.scales[i];
     tensor.cache = args.caches[i].data;
     strides_in_units(args.tokens[i], unit, tensor.token_strides);
     strides_in_units(args.caches[i], unit, tensor.cache_strides);

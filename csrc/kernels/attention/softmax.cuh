@@ -137,7 +137,11 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int i = 2 * half; i < Count; i += 4)
       pairs[(lane_column() + column_of(i)) / 2] = {output[i], output[i + 1]};
-    if (lane() % kLanesInRow == 0) pairs[width / 2] = {tops[half], sums[half]};
+    leave_totals(half, partial + width);
+  }
+
+  WS_DEVICE void leave_totals(int half, float* totals) const {
+    if (lane() % kLanesInRow == 0) *reinterpret_cast<float2*>(totals) = {tops[half], sums[half]};
   }
 
   // `row` is the warp's first.

@@ -169,6 +169,7 @@ WS_DEVICE void prefetch_residual(const Problem& problem, const Job& job) {
 // leave in whole rows, from one short loop.
 template <int Rows, int Columns>
 struct AccumulatorTile {
+  static constexpr int kRows = Rows;
   static constexpr int kBytes = Rows * Columns * sizeof(float);
 
   // Swizzled, so that eight columns of four rows lie in different banks.

@@ -3,6 +3,15 @@
 namespace warpsmith::matmul {
 namespace {
 
+// The operands may have been repacked since the plan was made.
+Status launch_streaming(const Plan& plan, Stream stream) {
+  projection::Plan few_rows = plan.few_rows;
+  few_rows.problem.input = plan.problem.a.data;
+  for (int i = 0; i < (plan.problem.epilogue.gated ? 2 : 1); ++i)
+    few_rows.problem.weights[i].values = static_cast<const char*>(plan.problem.b[i].data);
+  return launch(few_rows, plan.problem.partials, stream);
+}
+
 Status launch_product(const Plan& plan, Stream stream) {
   // With no K, all that is left is the epilogue.
   switch (plan.problem.k == 0 ? Variant::kCoalesced : plan.variant) {
@@ -20,7 +29,7 @@ Status launch_product(const Plan& plan, Stream stream) {
     case Variant::kPipelined:
       return launch_pipelined(plan, stream);
     case Variant::kMma:
-      return launch_mma(plan, stream);
+      return plan.problem.scales.exist() ? launch_fp8_mma(plan, stream) : launch_mma(plan, stream);
     case Variant::kWgmma:
       return launch_wgmma(plan, stream);
     default:

@@ -7,6 +7,14 @@
 
 namespace warpsmith::matmul {
 
+uint64_t new_token() {
+  thread_local uint64_t token = [] {
+    std::random_device entropy;
+    return uint64_t{entropy()} << 32 | entropy() | 1;
+  }();
+  return token += 2;
+}
+
 #if WS_HOPPER_KERNELS
 namespace {
 
@@ -58,15 +66,6 @@ Status encode_maps(const Plan& plan, TensorMaps& maps) {
   return encode_tensor_map(boxed_results(plan, epilogue.kept, weights), maps.kept);
 }
 
-// Never 0, and never repeated by this thread.
-uint64_t new_token() {
-  thread_local uint64_t token = [] {
-    std::random_device entropy;
-    return uint64_t{entropy()} << 32 | entropy() | 1;
-  }();
-  return token += 2;
-}
-
 template <int... Index>
 constexpr auto launchers_of(std::integer_sequence<int, Index...> /*shapes*/) {
   return std::array{launch_wgmma_shape<Index>...};
@@ -76,11 +75,11 @@ constexpr auto launchers_of(std::integer_sequence<int, Index...> /*shapes*/) {
 
 Status launch_wgmma(const Plan& plan, Stream stream) {
   constexpr auto kLaunchers = launchers_of(std::make_integer_sequence<int, kWgmmaShapeCount>());
-  TensorMaps maps{};
-  if (const Status encoded = encode_maps(plan, maps); !encoded.ok()) {
+  WgmmaParams<TensorMaps> params{plan.problem, plan.schedule, plan.shared, new_token(), {}};
+  if (const Status encoded = encode_maps(plan, params.operands); !encoded.ok()) {
     return Status::failure("matmul::wgmma: " + encoded.message());
   }
-  return kLaunchers[plan.shape](plan, maps, new_token(), stream);
+  return kLaunchers[plan.shape](plan, params, stream);
 }
 
 #else

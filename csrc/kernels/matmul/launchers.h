@@ -17,24 +17,19 @@ inline constexpr TileSize kRegisters4x4Tile{64, 64, 32};
 inline constexpr TileSize kRegisters8x8Tile{128, 64, 32};
 inline constexpr TileSize kPipelinedTile{128, 128, 16};
 inline constexpr int kStreamingRows = 16;
-inline constexpr int kStreamingBytes = 256;  // of each row, in a warp's step
-// Half as many without tensor cores, whose sums take more registers.
-inline constexpr int kMostStreamingWarps = 16;
 
-// The streaming kernel is built for these numbers of rows.
-constexpr int streaming_rows_for(int m) {
-  return m <= 4 ? 4 : m <= 8 ? 8 : kStreamingRows;
-}
-
-// Of kMma. Each warp has 64 x 64 results.
+// Of kMma.
 struct MmaShape {
   int rows;
   int columns;
   int depth_bytes;
   int stages;
-  int blocks_an_sm;  // that the registers allow
+  int blocks_an_sm;       // that the registers allow
+  int warp_columns = 64;  // of a warp's results, which have 64 rows
 
-  WS_HOST_DEVICE constexpr int threads() const { return rows / 64 * columns / 64 * kWarpSize; }
+  WS_HOST_DEVICE constexpr int threads() const {
+    return rows / 64 * columns / warp_columns * kWarpSize;
+  }
   constexpr int shared_bytes() const { return stages * (rows + columns) * depth_bytes; }
   constexpr TileSize tile(int element_bytes) const {
     return {rows, columns, depth_bytes / element_bytes};
@@ -48,6 +43,9 @@ WS_HOST_DEVICE constexpr MmaShape mma_shape(int capability) {
   return capability < 80 ? MmaShape{128, 128, 64, 2, 2} : MmaShape{128, 128, 128, 3, 2};
 }
 
+// A step of fp8 has sums of its own, which leaves registers for half as many results.
+inline constexpr MmaShape kFp8Mma{128, 128, 128, 3, 1, 32};
+
 Status launch_naive(const Plan& plan, Stream stream);
 Status launch_coalesced(const Plan& plan, Stream stream);
 Status launch_shared(const Plan& plan, Stream stream);
@@ -55,8 +53,8 @@ Status launch_registers(const Plan& plan, Stream stream);
 Status launch_vectorized(const Plan& plan, Stream stream);
 Status launch_pipelined(const Plan& plan, Stream stream);
 Status launch_mma(const Plan& plan, Stream stream);
+Status launch_fp8_mma(const Plan& plan, Stream stream);
 Status launch_wgmma(const Plan& plan, Stream stream);
-Status launch_streaming(const Plan& plan, Stream stream);
 Status launch_repack(const Repack& repack, DType dtype, void* target, Stream stream);
 Status launch_merge_slices(const Plan& plan, Stream stream);
 

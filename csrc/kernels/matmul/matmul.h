@@ -4,6 +4,9 @@
 // operand broadcasts through a stride of 0. Operands have any strides, and M, N and K are below
 // 2^31 - 4096. The output is contiguous and 16-byte aligned. Sums are float32, rounded once, and
 // the same on every run.
+//
+// With `scales`, a and b are instead single matrices of fp8 (e4m3), as kBits8. K is contiguous in
+// both, and their rows are whole, aligned 16-byte vectors. The output has 16 bits.
 #pragma once
 
 #include "core/activation.h"
@@ -13,6 +16,7 @@
 #include "core/selection.h"
 #include "core/status.h"
 #include "core/tensor_view.h"
+#include "kernels/projection/projection.h"
 #include "kernels/runtime/stream.h"
 
 namespace warpsmith::matmul {
@@ -33,6 +37,29 @@ inline constexpr VariantNames<Variant, 10> kVariants{
     {"naive", "coalesced", "shared", "registers_4x4", "registers_8x8", "vectorized", "pipelined",
      "mma", "wgmma", "streaming"}};
 
+inline constexpr int kFp8Block = 128;
+
+// A float32 for each row of an fp8 operand, and for each kFp8Block of K.
+struct ScaleTable {
+  const float* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t step_stride = 0;
+
+  WS_HOST_DEVICE const float* at(int row, int step) const {
+    return data + row * row_stride + step * step_stride;
+  }
+};
+
+// By block, the rows of b have the same scales in each kFp8Block of them. Otherwise every row of a
+// and of b has one scale.
+struct Scales {
+  ScaleTable a;
+  ScaleTable b[2];  // the second is up's, with the same step_stride
+  bool by_block = false;
+
+  WS_HOST_DEVICE bool exist() const { return a.data != nullptr; }
+};
+
 struct Args {
   TensorView a;                  // [..., M, K]
   TensorView b;                  // [..., K, N]
@@ -44,6 +71,7 @@ struct Args {
   // For a gradient: gets the activation's input, laid out as the output, and after it `a up`.
   void* kept = nullptr;
   bool allow_tf32 = false;  // float32 operands may be rounded to 10 bits for the tensor cores
+  Scales scales;
 };
 
 // a as [M, K], or b as [N, K], with two axes of batches.
@@ -76,13 +104,14 @@ struct Problem {
   Operand b[2];
   int m = 0;
   int n = 0;
-  int k = 0;
+  int k = 0;  // of fp8, in pairs, so that its loads are those of a 16-bit product
   int64_t batches = 0;
   Divisor inner_batches;
   Epilogue epilogue;
   Tiling tiling;
   // A tile of sums, both halves wide, for each job that has a slice of K.
   float* partials = nullptr;
+  Scales scales;
 
   WS_HOST_DEVICE int half_width() const { return tiling.tile_columns >> (epilogue.gated ? 0 : 1); }
   // From the first half's first column to the second's.
@@ -126,11 +155,10 @@ struct Plan {
   Problem problem;
   Repack repacks[3];  // of a, b[0] and b[1]
   int64_t blocks = 0;
-  int shape = 0;           // kWgmma: its place in kWgmmaShapes. kMma: mma_shape's argument.
-  SharedLayout shared;     // kWgmma
-  Schedule schedule;       // kWgmma
-  int warps = 0;           // kStreaming
-  int prefetch_bytes = 0;  // kStreaming: of each row of b
+  int shape = 0;              // kWgmma: its place in kWgmmaShapes. kMma: mma_shape's argument.
+  SharedLayout shared;        // kWgmma
+  Schedule schedule;          // kWgmma
+  projection::Plan few_rows;  // kStreaming
   size_t partials_offset = 0;
   size_t workspace_bytes = 0;
 };

@@ -7,13 +7,13 @@
 // shared memory.
 #include "device/fragment_tile.cuh"
 #include "kernels/matmul/layouts.cuh"
+#include "kernels/matmul/mma.cuh"
 #include "kernels/matmul/stages.cuh"
 #include "kernels/runtime/dispatch.cuh"
 
 namespace warpsmith::matmul {
 
 constexpr MmaShape kMma = mma_shape(kCodeCapability);
-constexpr int kRingBytes = kMma.shared_bytes();
 constexpr int kWarpSide = 64;
 
 template <class T>
@@ -42,55 +42,31 @@ struct Fragments {
   }
 };
 
-// The accumulators go through shared memory to the epilogue, in as few turns as fit.
-template <class T>
-WS_DEVICE void finish(const Problem& problem, const Job& job, const float (&sums)[4][8][4], int row,
-                      int column) {
-  constexpr bool kFits = AccumulatorTile<kMma.rows, kMma.columns>::kBytes <= kRingBytes;
-  constexpr int kRows = kFits ? kMma.rows : kWarpSide;
-  using Accumulators = AccumulatorTile<kRows, kMma.columns>;
-  const int lane = threadIdx.x % kWarpSize;
-#pragma unroll 1
-  for (int first_row = 0; first_row < kMma.rows; first_row += kRows) {
-    __syncthreads();
-    if (row / kRows * kRows == first_row) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-#pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          const float* pair = sums[i / 2][j] + i % 2 * 2;
-          float& target =
-              Accumulators::at(row % kRows + 8 * i + lane / 4, column + 8 * j + lane % 4 * 2);
-          reinterpret_cast<float2&>(target) = {pair[0], pair[1]};
-        }
-      }
-    }
-    Accumulators::template finish<T, kVectorWidth<T>>(problem, job, first_row);
-  }
-}
-
 template <class T, bool TransposedA, bool TransposedB>
-__global__ void __launch_bounds__(kMma.threads(), kMma.blocks_an_sm)
-    mma(const __grid_constant__ Problem problem) {
-  if constexpr (ptx::kHasMma<T>) {
-    constexpr int kDepth = kMma.depth_bytes / sizeof(T);
+class MmaMainloop {
+ public:
+  using Operands = NoOperands;
+  using Accumulators = float[4][8][4];
+  static constexpr bool kIsSupported = ptx::kHasMma<T>;
+  static constexpr int kRows = kMma.rows;
+  static constexpr int kThreads = kMma.threads();
+  static constexpr int kBlocksAnSm = kMma.blocks_an_sm;
+  static constexpr int kRingBytes = kMma.shared_bytes();
+
+  WS_DEVICE MmaMainloop(const Problem& problem, NoOperands /*operands*/, const Job& job)
+      : row_(threadIdx.x / kWarpSize / (kMma.columns / kWarpSide) * kWarpSide),
+        column_(threadIdx.x / kWarpSize % (kMma.columns / kWarpSide) * kWarpSide),
+        loader_(problem, job) {}
+
+  WS_DEVICE void multiply(const Problem& problem, const Job& job, Accumulators& sums) {
     constexpr int kStride = 2 * kVectorWidth<T>;
     constexpr int kParts = kDepth / kStride;
     // The last part's copies would have too little time to land.
     constexpr int kCopyParts = kParts - 1;
-    using A = FragmentTile<T, kMma.rows, kDepth, TransposedA>;
-    using B = FragmentTile<T, kMma.columns, kDepth, TransposedB>;
-    const Job job = problem.tiling.job(blockIdx.x);
-    const int row = threadIdx.x / kWarpSize / (kMma.columns / kWarpSide) * kWarpSide;
-    const int column = threadIdx.x / kWarpSize % (kMma.columns / kWarpSide) * kWarpSide;
-    StageLoader<A, TransposedA, B, TransposedB, kMma.threads()> loader(problem, job);
     auto* const ring = dynamic_shared<Stage<A, B>>();
-    ptx::await_previous_grid();
-
 #pragma unroll 1
-    for (int step = 0; step < kMma.stages - 1; ++step) loader.fetch(ring[step]);
+    for (int step = 0; step < kMma.stages - 1; ++step) loader_.fetch(ring[step]);
     prefetch_residual<T>(problem, job);
-    float sums[4][8][4] = {};
     Fragments<T> fragments[2];
     int current = 0;
     int last = kMma.stages - 1;
@@ -99,16 +75,16 @@ __global__ void __launch_bounds__(kMma.threads(), kMma.blocks_an_sm)
     const auto enter_stage = [&] {
       ptx::wait_for_copy_groups<kMma.stages - 2>();
       __syncthreads();
-      fragments[0].load(ring[current], row, column, 0);
-      loader.fetch(ring[last], 0, kCopyParts);
+      fragments[0].load(ring[current], row_, column_, 0);
+      loader_.fetch(ring[last], 0, kCopyParts);
     };
     enter_stage();
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step) {
 #pragma unroll
       for (int part = 1; part < kParts; ++part) {
-        fragments[part % 2].load(ring[current], row, column, part * kStride);
-        if (part < kCopyParts) loader.fetch(ring[last], part, kCopyParts);
+        fragments[part % 2].load(ring[current], row_, column_, part * kStride);
+        if (part < kCopyParts) loader_.fetch(ring[last], part, kCopyParts);
         fragments[1 - part % 2].multiply(sums);
       }
       last = current;
@@ -118,9 +94,28 @@ __global__ void __launch_bounds__(kMma.threads(), kMma.blocks_an_sm)
     }
     // The last steps fetched past the job's end, which spares the loop a branch.
     ptx::wait_for_copies();
-    finish<T>(problem, job, sums, row, column);
   }
-}
+
+  template <class Tile>
+  WS_DEVICE void write(const Accumulators& sums, int first_row) const {
+    write_warp_tile<Tile>(sums, row_, column_, first_row);
+  }
+
+ private:
+  static constexpr int kDepth = kMma.depth_bytes / sizeof(T);
+  using A = FragmentTile<T, kMma.rows, kDepth, TransposedA>;
+  using B = FragmentTile<T, kMma.columns, kDepth, TransposedB>;
+
+  int row_;
+  int column_;
+  StageLoader<A, TransposedA, B, TransposedB, kThreads> loader_;
+};
+
+// All of the tile at once, where the ring has room for it.
+template <class T>
+struct MmaEpilogue
+    : SharedEpilogue<T, kMma.shared_bytes() >= 4 * kMma.rows * kMma.columns ? kMma.rows
+                                                                            : kWarpSide> {};
 
 Status launch_mma(const Plan& plan, Stream stream) {
   const MmaShape built = mma_shape(plan.shape);
@@ -128,8 +123,9 @@ Status launch_mma(const Plan& plan, Stream stream) {
   return dispatch_floating(plan.dtype, [&](auto tag) {
     return with_layouts(plan.problem, [&](auto a, auto b) {
       using T = typename decltype(tag)::Type;
-      return launch_kernel("matmul::mma", mma<T, decltype(a)::value, decltype(b)::value>,
-                           shape.starting_early(), stream, plan.problem);
+      using Mainloop = MmaMainloop<T, decltype(a)::value, decltype(b)::value>;
+      return launch_kernel("matmul::mma", mma<Mainloop, SplitKScheduler, MmaEpilogue<T>>,
+                           shape.starting_early(), stream, plan.problem, NoOperands());
     });
   });
 }

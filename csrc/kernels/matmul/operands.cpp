@@ -1,5 +1,7 @@
 #include "kernels/matmul/operands.h"
 
+#include <utility>
+
 #include "core/walk.h"
 
 namespace warpsmith::matmul {
@@ -120,9 +122,39 @@ void plan_repack(Plan& plan, Repack& copy, Operand& operand, int rows, bool tran
   operand.depth_stride = transposed ? pitch : 1;
 }
 
+// Pairs of fp8 codes as elements of the output's size. `depth_dim` is the axis of K.
+bool pair_codes(TensorView& view, int depth_dim, DType dtype) {
+  if (view.rank() != 2 || view.dtype != DType::kBits8 || view.strides[depth_dim] != 1) return false;
+  int64_t& pitch = view.strides[1 - depth_dim];
+  if (view.sizes[depth_dim] % kVectorBytes != 0 || pitch % kVectorBytes != 0) return false;
+  view.sizes[depth_dim] /= 2;
+  pitch /= 2;
+  view.dtype = dtype;
+  return view.sizes[depth_dim] > 0 && is_aligned(view.data, kVectorBytes);
+}
+
+Selection<Plan> describe_fp8(Args args) {
+  const DType dtype = args.output.dtype;
+  if (size_of(dtype) != 2) return Refusal{"an fp8 product's output has 16 bits"};
+  if (!pair_codes(args.a, 1, dtype) || !pair_codes(args.b, 0, dtype) ||
+      (args.up && !pair_codes(*args.up, 0, dtype))) {
+    return Refusal{"fp8 operands must be matrices whose K is whole, aligned 16-byte vectors"};
+  }
+  if (args.up && args.scales.b[1].step_stride != args.scales.b[0].step_stride)
+    return Refusal{"the scales of b and of up are laid out differently"};
+  const Scales scales = std::exchange(args.scales, {});
+  const auto described = describe(args);
+  if (!described) return described;
+  Plan plan = described.plan();
+  plan.problem.scales = scales;
+  if (!args.up) plan.problem.scales.b[1] = scales.b[0];
+  return plan;
+}
+
 }  // namespace
 
 Selection<Plan> describe(const Args& args) {
+  if (args.scales.exist()) return describe_fp8(args);
   if (const char* complaint = complaint_about(args)) return Refusal{complaint};
   Plan plan;
   plan.dtype = args.output.dtype;

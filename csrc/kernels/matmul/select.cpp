@@ -10,8 +10,8 @@ constexpr int64_t kTinyProduct = 4096;
 constexpr int64_t kFewestWeightsForWgmma = 3 << 20;
 constexpr int kBandTiles = 16;
 constexpr int kFewestStepsInSlice = 4;
-// Of b, before the streaming kernel may start. It measured up to 5% faster, and more slower.
-constexpr int64_t kPrefetchBytes = 2 << 20;
+// With less of b for each block, the streaming kernel's start is most of its time.
+constexpr int64_t kFewestStreamedBytes = 64 << 10;
 
 constexpr Refusal kTooManyBlocks{"a block for every tile is more than a grid holds"};
 
@@ -54,30 +54,46 @@ Selection<Plan> plan_mma(Plan plan, const DeviceFacts& facts) {
                      smaller(shape.blocks_an_sm, fitting) * facts.sm_count);
 }
 
-// Where an SM's share is a few blocks, it should have room for just that many: with more, the GPU
-// starts them unevenly, which measured up to 15% slower.
-int streaming_warps(const Plan& plan, int64_t blocks_an_sm, const DeviceFacts& facts) {
-  if (size_of(plan.dtype) != 2 || !facts.has_mma(plan.dtype)) return kMostStreamingWarps / 2;
-  // As many as each kernel's registers allow.
-  const int rows = streaming_rows_for(plan.problem.m);
-  const int resident = rows == 4 ? 24 : rows == 8 ? 20 : 16;
-  if (blocks_an_sm > 4) return rows == 4 ? 8 : 4;
-  return smaller(resident / static_cast<int>(blocks_an_sm), kMostStreamingWarps);
+// One matrix of an operand whose lines are aligned by the time of the launch.
+TensorView first_matrix(const Plan& plan, const Operand& operand, int rows) {
+  return {nullptr, plan.dtype, {rows, plan.problem.k}, {operand.row_stride, 1}};
 }
 
 Selection<Plan> plan_streaming(Plan plan, const DeviceFacts& facts) {
   const Problem& problem = plan.problem;
+  const Epilogue& work = problem.epilogue;
   if (problem.m > kStreamingRows) return Refusal{"it is for at most 16 rows"};
   if (problem.k % vector_width(plan.dtype) != 0) return Refusal{"K is not whole 16-byte vectors"};
   align_operands(plan, Lines::kAlongK);
-  const TileSize tile{kStreamingRows, 16, kStreamingBytes / size_of(plan.dtype)};
-  const int64_t tiles =
-      problem.batches * ceil_div(problem.n, tile.columns / (problem.epilogue.gated ? 2 : 1));
-  plan.warps = streaming_warps(plan, ceil_div(tiles, facts.sm_count), facts);
-  plan.warps = static_cast<int>(smaller<int64_t>(plan.warps, ceil_div(problem.k, tile.depth)));
-  plan.prefetch_bytes = static_cast<int>(kPrefetchBytes / (tiles * tile.columns) / 128 * 128);
-  return plan_tiles(plan, tile, tiles < facts.sm_count ? facts.sm_count : 0,
-                    2 * kMostStreamingWarps);
+  const int64_t* strides = problem.b[0].batch_strides;
+  projection::Args args{first_matrix(plan, problem.a, problem.m)};
+  args.weights.push_back({first_matrix(plan, problem.b[0], problem.n), {}, work.bias});
+  if (work.gated) {
+    if (!std::equal(strides, strides + 2, problem.b[1].batch_strides))
+      return Refusal{"the batches of b and of up are not equally far apart"};
+    args.weights.push_back({first_matrix(plan, problem.b[1], problem.n)});
+  }
+  args.format.bits = 8 * size_of(plan.dtype);
+  args.output =
+      TensorView::contiguous(work.output, plan.dtype, {problem.batches * problem.m, problem.n});
+  args.epilogue = {work.activates, work.activation, work.gated, work.residual, work.kept};
+  args.batches = {static_cast<int>(problem.batches),
+                  problem.inner_batches,
+                  {problem.a.batch_strides[0], problem.a.batch_strides[1]},
+                  {strides[0], strides[1]}};
+  const auto planned = select(args, facts);
+  if (!planned) return Refusal{planned.reason()};
+  plan.few_rows = planned.plan();
+  plan.blocks = plan.few_rows.blocks;
+  return plan;
+}
+
+// A block takes whole rows of b, and the SMs take one block at a time.
+bool streams_well(const Plan& plan, const DeviceFacts& facts) {
+  const Problem& problem = plan.problem;
+  const int64_t bytes = int64_t{problem.n} * problem.k * size_of(plan.dtype);
+  if (plan.blocks > facts.sm_count) return bytes >= kFewestStreamedBytes;
+  return plan.few_rows.segment >= problem.k || 2 * plan.blocks > facts.sm_count;
 }
 
 Selection<Plan> plan_hopper(Plan plan, const DeviceFacts& facts) {
@@ -100,6 +116,12 @@ Selection<Plan> plan_variant(Plan plan, Variant variant, const Args& args,
   plan.variant = variant;
   if (plan.problem.batches == 0) return plan;
   if (plan.problem.k == 0) return plan_elements(plan);
+  if (plan.problem.scales.exist() && variant != Variant::kWgmma) {
+    if (variant != Variant::kMma) return Refusal{"it does not take fp8"};
+    if (!facts.has_fp8_mma())
+      return Refusal{"fp8 products need Ada or later, and code built for it"};
+    return plan_staged(plan, kFp8Mma.tile(2), facts.sm_count);
+  }
   switch (variant) {
     case Variant::kShared:
       return plan_tiles(plan, kSharedTile);
@@ -140,13 +162,19 @@ bool outruns_streaming(const Plan& plan, const DeviceFacts& facts) {
 
 Selection<Plan> plan_fastest(const Plan& plan, const Args& args, const DeviceFacts& facts) {
   const Problem& problem = plan.problem;
+  if (problem.scales.exist()) {
+    const Variant variant = facts.has_hopper_kernels ? Variant::kWgmma : Variant::kMma;
+    return plan_variant(plan, variant, args, facts);
+  }
   const int64_t results = int64_t{problem.m} * problem.n;
   if (problem.k == 0 || results <= kTinyProduct / problem.k)
     return plan_variant(plan, Variant::kCoalesced, args, facts);
   // Copying b would triple the traffic that streaming is there to save.
   if (!outruns_streaming(plan, facts) && !problem.b[0].transposed &&
       has_aligned_lines(plan, problem.b[0], problem.n)) {
-    if (auto streaming = plan_variant(plan, Variant::kStreaming, args, facts)) return streaming;
+    if (auto streaming = plan_variant(plan, Variant::kStreaming, args, facts);
+        streaming && streams_well(streaming.plan(), facts))
+      return streaming;
   }
   for (const Variant variant : {Variant::kWgmma, Variant::kMma, Variant::kPipelined}) {
     if (auto tiled = plan_variant(plan, variant, args, facts)) return tiled;
@@ -191,6 +219,7 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   Plan plan = chosen.plan();
   const Tiling& tiling = plan.problem.tiling;
   plan.partials_offset = plan.workspace_bytes;
+  plan.workspace_bytes += plan.few_rows.workspace_bytes;
   if (plan.schedule.shared_steps > 0 && !plan.schedule.paired)
     plan.workspace_bytes += plan.blocks * kWgmmaShapes[plan.shape].fixup_bytes();
   plan.workspace_bytes += sizeof(float) * tiling.split_tiles() * tiling.slices * tiling.tile_rows *
@@ -221,6 +250,10 @@ const char* slower_than_cublas(const Plan& plan, const DeviceFacts& facts) {
     return is_sure_to_win(plan, facts) ? nullptr
                                        : "nothing makes our win over cuBLAS certain on this GPU, "
                                          "and `warpsmith tune` has not measured it";
+  }
+  if (plan.variant != Variant::kStreaming && problem.m <= kStreamingRows &&
+      problem.batches * problem.n < facts.sm_count) {
+    return "a few long dot products leave most of a tile empty";
   }
   if (plan.variant == Variant::kMma && plan.dtype == DType::kFloat32)
     return "cuBLAS measured faster in TF32";

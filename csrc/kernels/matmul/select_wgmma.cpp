@@ -55,18 +55,6 @@ Tiling tiles_for(const Choice& choice, const Problem& problem) {
           static_cast<int>(ceil_div(problem.k, kWgmmaDepth))};
 }
 
-Shares shares_for(const Choice& choice, int patches, int steps, int resident) {
-  if (choice.tail == Tail::kWhole) return {smaller(patches, resident), patches};
-  const int shared = patches % resident + (choice.tail == Tail::kSharedWithWave ? resident : 0);
-  const bool sliced = choice.has_equal_slices();
-  const auto quota = static_cast<int>(sliced ? ceil_div(steps, choice.slices)
-                                             : ceil_div(int64_t{shared} * steps, resident));
-  const auto span = static_cast<int>(sliced ? round_up(steps, quota) : steps);
-  Shares shares{resident, patches - shared, shared, span, quota};
-  if (patches <= resident) shares.clusters = shares.sharing_clusters();
-  return shares;
-}
-
 // The transposed store adds a bias and no more.
 bool may_swap(const Plan& plan) {
   const Epilogue& work = plan.problem.epilogue;
@@ -84,7 +72,7 @@ void swap_operands(Plan& plan) {
 bool is_worth_estimating(const Choice& choice, const Problem& problem, int patches, int resident) {
   const WgmmaShape& shape = kWgmmaShapes[choice.shape];
   if (resident == 0 || (problem.epilogue.gated && !shape.can_gate())) return false;
-  if (choice.swapped && !shape.has_spare_registers()) return false;
+  if ((choice.swapped && !shape.can_swap()) || shape.is_fp8 != problem.scales.exist()) return false;
   if (choice.shares_sm) return shape.shares_sm() && patches <= resident;
   if (choice.cluster_columns > 1) return problem.n > tiles_for(choice, problem).tile_columns;
   if (choice.cluster_rows == 1) return true;
@@ -158,7 +146,7 @@ Choice remembered_choice(const Plan& plan, const DeviceFacts& facts) {
   const Epilogue& work = problem.epilogue;
   int64_t flags = 0;
   for (const bool flag : {problem.a.transposed, problem.b[0].transposed, work.gated, work.activates,
-                          work.residual != nullptr, work.kept != nullptr}) {
+                          work.residual != nullptr, work.kept != nullptr, problem.scales.exist()}) {
     flags = 2 * flags + int{flag};
   }
   const Key key{problem.m,
@@ -191,6 +179,18 @@ int band_for(const Tiling& tiling, const WgmmaShape& shape, int64_t patches,
 
 }  // namespace
 
+Shares shares_for(const Choice& choice, int patches, int steps, int resident) {
+  if (choice.tail == Tail::kWhole) return {smaller(patches, resident), patches};
+  const int shared = patches % resident + (choice.tail == Tail::kSharedWithWave ? resident : 0);
+  const bool sliced = choice.has_equal_slices();
+  const auto quota = static_cast<int>(sliced ? ceil_div(steps, choice.slices)
+                                             : ceil_div(int64_t{shared} * steps, resident));
+  const auto span = static_cast<int>(sliced ? round_up(steps, quota) : steps);
+  Shares shares{resident, patches - shared, shared, span, quota};
+  if (patches <= resident) shares.clusters = shares.sharing_clusters();
+  return shares;
+}
+
 void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
   const Choice choice = remembered_choice(plan, facts);
   if (choice.swapped) swap_operands(plan);
@@ -202,8 +202,7 @@ void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
 
   const Shares shares =
       shares_for(choice, tiling.patches, tiling.steps, facts.sm_count / tiling.cluster());
-  plan.schedule = {shares.clusters,      shares.whole_patches,  shares.shared_patches * shares.span,
-                   Divisor(shares.span), Divisor(shares.quota), choice.tail == Tail::kPaired};
+  plan.schedule = shares.schedule(choice.tail == Tail::kPaired);
   plan.blocks = int64_t{shares.clusters} * tiling.cluster();
   plan.shape = choice.shape;
   plan.shared = layout_for(choice, plan, facts);

@@ -37,7 +37,13 @@ struct Shares {
   int sharing_clusters() const {
     return static_cast<int>(ceil_div(int64_t{shared_patches} * span, quota));
   }
+  Schedule schedule(bool paired) const {
+    return {clusters, whole_patches, shared_patches * span, Divisor(span), Divisor(quota), paired};
+  }
 };
+
+// How the choice's tail divides `patches` of `steps` each among `resident` clusters.
+Shares shares_for(const Choice& choice, int patches, int steps, int resident);
 
 // In microseconds. If the choice swaps the operands, `problem` has them swapped already.
 WS_API double estimate(const Choice& choice, const Problem& problem, const SharedLayout& layout,

@@ -7,6 +7,7 @@
 #include "device/ptx/matrix_move.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/warpgroup.cuh"
+#include "device/ptx/wgmma.cuh"
 #include "kernels/matmul/epilogue.cuh"
 #include "kernels/matmul/wgmma_ragged.cuh"
 #include "kernels/matmul/wgmma_shapes.h"
@@ -35,7 +36,7 @@ class WarpEpilogue {
         staging_(staging),
         job_(job),
         top_(job.row + tile_row) {
-    if (S::kHasSpareRegisters && layout.swapped) return;
+    if (S::kCanSwap && layout.swapped) return;
     if (const T* bias = static_cast<const T*>(problem.epilogue.bias)) {
 #pragma unroll
       for (int i = 0; i < 2 * kBiasPairs; ++i) {
@@ -65,9 +66,9 @@ class WarpEpilogue {
       take(box, index < kBoxes ? Target::kKept : Target::kOutput);
       if (is_up() && target_ == Target::kOutput) continue;
       Box values;
-      read_box(sums, box, values);
+      ptx::read_part(sums, box, values);
       run_epilogue<T>(epilogue, target_, *this, values, [&](Box& ups) {
-        if constexpr (S::kCanGate) read_box(sums, box + kBoxesAcross / 2, ups);
+        if constexpr (S::kCanGate) ptx::read_part(sums, box + kBoxesAcross / 2, ups);
       });
     }
   }
@@ -129,25 +130,9 @@ class WarpEpilogue {
     for (int box = 0; box < kBoxes; ++box) {
       take(box, Target::kOutput);
       Box values;
-      read_box(sums, box, values);
+      ptx::read_part(sums, box, values);
       if (problem_.epilogue.bias != nullptr) add_bias(values);
       store(values);
-    }
-  }
-
-  // Branches stand in for an index, which would move the sums to local memory.
-  template <int First = 0, int End = kBoxes>
-  static WS_DEVICE void read_box(typename S::Accumulators& sums, int box, Box& values) {
-    if constexpr (End - First > 1) {
-      constexpr int kMiddle = (First + End) / 2;
-      box < kMiddle ? read_box<First, kMiddle>(sums, box, values)
-                    : read_box<kMiddle, End>(sums, box, values);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4 * kEights; ++i) {
-        values[i] =
-            ptx::finished(sums[First / kBoxesAcross][First % kBoxesAcross * 4 * kEights + i]);
-      }
     }
   }
 

@@ -7,13 +7,16 @@
 #include "device/pipeline.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "device/ptx/tma.cuh"
+#include "device/ptx/warpgroup.cuh"
 #include "kernels/matmul/wgmma_shapes.h"
 
 namespace warpsmith::matmul {
 
-template <class S>
-WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const SharedLayout& layout,
-                       JobQueue& jobs, Pipeline& pipeline, char* ring, int rank, int producer) {
+template <class S, class TileScheduler>
+WS_DEVICE void load_operands(const Problem& problem, const TensorMaps& maps,
+                             const SharedLayout& layout, TileScheduler& jobs, Pipeline& pipeline,
+                             char* ring, int producer) {
+  const int rank = jobs.rank();
   const Tiling& tiling = problem.tiling;
   const bool is_b = producer % 2 == 1;
   const Boxes boxes = is_b ? layout.b : layout.a;
@@ -73,5 +76,20 @@ WS_DEVICE void produce(const Problem& problem, const TensorMaps& maps, const Sha
   // Of a's two producers, the one whose turn would be next.
   if (!is_b && step == 0) pipeline.outlast_readers();
 }
+
+// The loading half of a main loop whose operands both go to shared memory as they are.
+template <class S>
+struct TmaProducer {
+  using Shape = S;
+  using Params = WgmmaParams<TensorMaps>;
+  static constexpr int kProducerArrivals = 2;
+
+  template <class TileScheduler>
+  static WS_DEVICE void produce(const Params& params, TileScheduler& jobs, Pipeline& pipeline,
+                                char* ring, int warp) {
+    if (!ptx::is_elected()) return;
+    load_operands<S>(params.problem, params.operands, params.layout, jobs, pipeline, ring, warp);
+  }
+};
 
 }  // namespace warpsmith::matmul

@@ -23,6 +23,7 @@ struct WgmmaShape {
   int group_rows;
   int columns;
   bool alternating;
+  bool is_fp8 = false;
 
   constexpr int groups_a_tile() const { return alternating ? 1 : groups; }
   constexpr int rows() const { return groups_a_tile() * group_rows; }
@@ -43,6 +44,8 @@ struct WgmmaShape {
   constexpr bool can_pair() const { return !alternating && rows() * columns <= 128 * 192; }
   // For a second epilogue, such as that of swapped operands.
   constexpr bool has_spare_registers() const { return columns < 256; }
+  // The scales of fp8 belong to one operand each.
+  constexpr bool can_swap() const { return has_spare_registers() && !is_fp8; }
   // Of the box in which a warp stores its results.
   constexpr int store_columns() const { return smaller(columns & -columns, 64); }
   constexpr int store_bytes() const { return kWarpRows * store_columns() * 2; }
@@ -69,7 +72,11 @@ inline constexpr WgmmaShape kWgmmaShapes[] = {
     {1, 64, 112, false},
     {1, 64, 96, false},
     {1, 64, 64, false},
-    {1, 64, 32, false}};
+    {1, 64, 32, false},
+    // wgmma_fp8_sm90a.cu
+    {2, 128, 128, false, true},
+    {2, 64, 128, false, true},
+    {1, 64, 128, false, true}};
 inline constexpr int kWgmmaShapeCount = std::size(kWgmmaShapes);
 
 // The tensor cores read a whole tile of a, also from the last stage of one that has fewer rows.
@@ -94,9 +101,22 @@ struct TensorMaps {
   TensorMap kept;
 };
 
+// The kernel's argument. `Operands` is what its main loop and its epilogue need beyond the rest.
+template <class Operands>
+struct WgmmaParams {
+  Problem problem;
+  Schedule schedule;
+  SharedLayout layout;
+  uint64_t token;
+  Operands operands;
+};
+
+// For a launch's StreamKFixup. It is never 0, and never repeated by this thread.
+uint64_t new_token();
+
 // Each wgmma_*_sm90a.cu builds some of the shapes, so that none takes long.
 template <int Index>
-Status launch_wgmma_shape(const Plan& plan, const TensorMaps& maps, uint64_t token, Stream stream);
+Status launch_wgmma_shape(const Plan& plan, const WgmmaParams<TensorMaps>& params, Stream stream);
 
 // Sets the plan's shape, layout, tiling and blocks, by an estimate of each choice's time.
 WS_API void plan_wgmma(Plan& plan, const DeviceFacts& facts);

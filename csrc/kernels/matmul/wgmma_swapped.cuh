@@ -80,4 +80,49 @@ class SwappedEpilogue {
   T bias_[S::kBlocks][2] = {};
 };
 
+// The kernel's Epilogue, for results that leave by TMA: transposed if the plan swapped the
+// operands.
+template <class T, class S>
+class StagedEpilogue {
+ public:
+  using Params = WgmmaParams<TensorMaps>;
+
+  static WS_DEVICE void prepare(const Params& params) {
+    if (!params.layout.ragged && threadIdx.x == 0) ptx::tma_prefetch_map(params.operands.output);
+  }
+  static WS_DEVICE void drain() { wait_for_staging(); }
+
+  // `staging` is this warp's part of `stagings`.
+  WS_DEVICE StagedEpilogue(const Params& params, const Job& job, char* stagings, char* staging,
+                           int warp)
+      : params_(params),
+        job_(job),
+        stagings_(stagings),
+        warp_(warp),
+        plain_(params.problem, params.operands, params.layout, staging, job, warp_row()),
+        swapped_(params.problem, params.layout, job, S::group_row(warp), warp) {}
+
+  WS_DEVICE bool is_outside() const {
+    const int first_row = job_.row + (is_swapped() ? S::group_row(warp_) : warp_row());
+    return first_row >= params_.problem.m || job_.column >= params_.problem.n;
+  }
+
+  WS_DEVICE void finish(typename S::Accumulators& sums) {
+    if (!is_swapped()) return plain_.finish(sums);
+    swapped_.finish(sums, stagings_ + warp_ / 4 * 4 * params_.layout.staging_bytes,
+                    params_.operands.output);
+  }
+
+ private:
+  WS_DEVICE bool is_swapped() const { return S::kCanSwap && params_.layout.swapped; }
+  WS_DEVICE int warp_row() const { return S::group_row(warp_) + warp_ % 4 * kWarpRows; }
+
+  const Params& params_;
+  const Job& job_;
+  char* stagings_;
+  int warp_;
+  WarpEpilogue<T, S> plain_;
+  SwappedEpilogue<T, S> swapped_;
+};
+
 }  // namespace warpsmith::matmul

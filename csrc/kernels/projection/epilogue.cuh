@@ -7,7 +7,7 @@
 namespace warpsmith::projection {
 
 // It is made before the sums, so that its loads are not waited for.
-template <class T>
+template <class T, bool MayKeep>
 class PairEpilogue {
  public:
   PairEpilogue() = default;
@@ -34,6 +34,8 @@ class PairEpilogue {
   WS_DEVICE void finish(const Problem& problem, float2 sums) const {
     float first = sums.x + to_float(biases_[0]);
     float second = sums.y + to_float(biases_[1]);
+    if (MayKeep && __builtin_expect(problem.epilogue.kept != nullptr, 0))
+      keep(problem, first, second);
     if (problem.epilogue.activates) {
       with_activation<T>(problem.epilogue.activation, [&](auto activation) {
         first = activation.value(first);
@@ -46,6 +48,13 @@ class PairEpilogue {
   }
 
  private:
+  WS_DEVICE void keep(const Problem& problem, float first, float second) const {
+    T* kept = static_cast<T*>(problem.epilogue.kept) + (target_ - static_cast<T*>(problem.output));
+    const int64_t results = int64_t{problem.batches.count} * problem.rows * problem.output_pitch;
+    kept[problem.epilogue.gated ? results : distance_] = from_float<T>(second);
+    kept[0] = from_float<T>(first);
+  }
+
   T* target_ = nullptr;
   int distance_ = 0;  // to the second result, if there is one
   T biases_[2] = {};

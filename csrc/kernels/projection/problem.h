@@ -25,7 +25,7 @@ WS_HOST_DEVICE constexpr int ring_stages(int capability) {
 }
 
 struct Format {
-  int bits = 16;
+  int bits = 16;           // 16 or 32 if the weights are plain, and of the input's dtype
   int64_t group_size = 0;  // a multiple of 8, if quantised
   bool is_fp8 = false;     // with 8 bits
 };
@@ -36,19 +36,19 @@ WS_HOST_DEVICE constexpr int step_depth(int bits) {
 
 // Units that are summed before a scale is applied. With 8 bits, runs of two would spill registers.
 constexpr int run_units(int bits, int group_shift) {
-  if (bits == 16) return step_depth(bits) / kUnitDepth;
+  if (bits >= 16) return step_depth(bits) / kUnitDepth;
   const int units = (1 << smaller(group_shift, 7)) / kUnitDepth;
   return bits == 8 && units == 2 ? 1 : units;
 }
 
 // The lines, and then a word for each run of each row.
 WS_HOST_DEVICE constexpr int stage_bytes(int bits, int units) {
-  return kTileRows * (kLineBytes + (bits == 16 ? 0 : 4 * step_depth(bits) / (units * kUnitDepth)));
+  return kTileRows * (kLineBytes + (bits >= 16 ? 0 : 4 * step_depth(bits) / (units * kUnitDepth)));
 }
 
 // Where a line's vector goes, so that neighbouring rows of one unit fall in different banks.
 WS_HOST_DEVICE constexpr int swizzled(int bits, int row, int vector) {
-  return vector ^ row * (bits / 4) % 8;
+  return vector ^ row * (smaller(bits, 16) / 4) % 8;
 }
 
 // An RMS norm, whose scale is offset + weight.
@@ -75,6 +75,23 @@ struct Epilogue {
   Activation activation = Activation::kSilu;
   bool gated = false;
   const void* residual = nullptr;  // as the output; added last
+  // For a gradient: gets the activation's input, laid out as the output, and after it the other
+  // factor. Only plain weights have it.
+  void* kept = nullptr;
+};
+
+// Products with plain weights, along two axes, whose outputs follow each other. Strides count
+// elements.
+struct Batches {
+  int count = 1;
+  Divisor inner;
+  int64_t input_strides[2] = {};
+  int64_t weight_strides[2] = {};
+
+  WS_HOST_DEVICE int64_t offset(const int64_t (&strides)[2], uint32_t batch) const {
+    const auto [outer, within] = inner.divide_as(batch);
+    return within * strides[0] + outer * strides[1];
+  }
 };
 
 // One weight's. Pitches are in bytes and in words.
@@ -99,6 +116,7 @@ struct Problem {
   bool input_in_vectors = false;
   int rows = 0;
   int depth = 0;
+  Batches batches;
   Prologue prologue;
 
   Rows weights[kMostWeights];
@@ -117,10 +135,12 @@ struct Problem {
   // and its factor.
   Divisor span;
   int pairs = 0;
-  int steps = 0;  // of a row
+  int steps = 0;         // of a row
+  int staged_pitch = 0;  // of the input in shared memory, in elements
 
-  // A block has a slice of the pairs, and some of the input's rows.
+  // A block has a slice of the pairs, and some of one batch's rows.
   int slices = 0;
+  Divisor batch_blocks;
   int block_rows = 0;
   // Warps that share a tile's steps, a power of two. They meet after `turns` tiles.
   int splits = 0;
@@ -134,12 +154,14 @@ struct Problem {
   bool is_first_segment = true;
   bool is_last_segment = true;
 
+  WS_HOST_DEVICE int input_bytes() const { return bits == 32 ? 4 : 2; }
+
   // Narrows the problem to `length` of K from `first` on, which is whole steps and whole groups.
   WS_HOST_DEVICE void keep_segment(int first, int length) {
     is_first_segment = first == 0;
     is_last_segment = length >= depth - first;
     const int skipped_bytes = first / 8 * bits;
-    input = static_cast<const char*>(input) + int64_t{2} * first;
+    input = static_cast<const char*>(input) + int64_t{input_bytes()} * first;
     for (Rows& weight : weights) {
       if (weight.values != nullptr) weight.values += skipped_bytes;
       if (weight.groups != nullptr) weight.groups += first >> group_shift;
@@ -147,6 +169,8 @@ struct Problem {
     row_bytes = is_last_segment ? row_bytes - skipped_bytes : length / 8 * bits;
     depth = smaller(length, depth - first);
     steps = static_cast<int>(ceil_div(row_bytes, kLineBytes));
+    // Half a line more keeps two rows in different banks.
+    staged_pitch = steps * step_depth(bits) + kLineBytes / 4;
   }
 
   WS_HOST_DEVICE int first_pair(int slice) const {
@@ -164,9 +188,7 @@ struct Problem {
     return {column, 2, past_first - weights[1].count};
   }
 
-  // Of the staged input, in elements. Half a line more keeps two rows in different banks.
-  WS_HOST_DEVICE int staged_pitch() const { return steps * step_depth(bits) + kLineBytes / 4; }
-  // Of that pitch. A post_norm also needs the skip's rows, and its weight.
+  // Of staged_pitch. A post_norm also needs the skip's rows, and its weight.
   WS_HOST_DEVICE int staged_rows(int input_rows) const {
     return prologue.post_norm.weight == nullptr ? input_rows : 2 * input_rows + 1;
   }

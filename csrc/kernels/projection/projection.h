@@ -1,4 +1,5 @@
-// A few rows times weights that may be quantised: all of a decoding step but its attention.
+// A few rows times weights that may be quantised. It is matmul's kernel for a few rows, and all of
+// a decoding step but its attention.
 //
 //   output = epilogue(prologue(input) weightsᵀ + bias)
 //
@@ -29,15 +30,16 @@ struct Weight {
 };
 
 struct Args {
-  TensorView input;  // [rows, K], float16 or bfloat16
+  TensorView input;  // [rows, K], float16 or bfloat16; or float32, with plain weights and no norm
   SmallVector<Weight, kMostWeights> weights;
   Format format;
-  TensorView output;  // [rows, columns], contiguous
+  TensorView output;  // [batches * rows, columns], contiguous
   Prologue prologue;
   Epilogue epilogue;
   // A promise that no kernel still in the stream writes to the weights, so that they may be read
   // while the previous one runs.
   bool weights_are_settled = false;
+  Batches batches;
 };
 
 struct Plan {
@@ -55,17 +57,14 @@ WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
                               std::optional<Variant> variant = std::nullopt);
 WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
-// With more rows, unpacking once for matmul beats streaming the codes for every eight. Measured on
-// an H200, with sides of 2048 to 14336.
+// Where no tiled kernel takes the codes: with more rows, unpacking once for matmul beats streaming
+// them for every eight. Measured on an H200, with sides of 2048 to 14336.
 constexpr int most_streamed_rows(int bits) {
   return bits == 4 ? 40 : 32;
 }
 
-// The same for a decoding step, where the alternative is matmul and a kernel for each norm. A block
-// takes eight rows, and codes are few enough to be read twice.
-constexpr int most_fused_rows(int bits) {
-  return bits == 16 ? kMostBlockRows : 2 * kMostBlockRows;
-}
+// Where one does, and in a decoding step: the rows of one block.
+inline constexpr int kMostFusedRows = kMostBlockRows;
 
 struct UnpackArgs {
   Weight weight;

@@ -1,10 +1,8 @@
-#include "kernels/projection/projection.h"
+#include "kernels/projection/weights.h"
 
 namespace warpsmith::projection {
 namespace {
 
-constexpr int64_t kLargest = 1 << 28;
-constexpr int kOneGroup = 30;
 // The share of a step that starting a tile takes: an estimate, from its instructions.
 constexpr double kStepsToStartTile = 0.3;
 // The warps' sums for this many rows of the input, over all their turns, take 8 KiB.
@@ -13,58 +11,6 @@ constexpr int kStaticSharedBytes = 256;
 constexpr int64_t kReservedSharedBytes = 1024 + kStaticSharedBytes;
 // In a decoding step on an H200, 0 and 6 are 1 to 2% slower. With codes, none is fastest.
 constexpr int kPrefetchedSteps = 2;
-
-bool is_matrix(const TensorView& view) {
-  return view.rank() == 2 && (view.strides[1] == 1 || view.sizes[1] <= 1 || view.count() == 0);
-}
-
-bool in_vectors(const TensorView& view) {
-  if (view.count() == 0) return true;
-  return is_aligned(view.data, kVectorBytes) &&
-         (view.sizes[0] <= 1 || view.strides[0] % vector_width(view.dtype) == 0);
-}
-
-int64_t row_bytes(int bits, int64_t depth) {
-  return bits == 16 ? 2 * depth : round_up(depth, kUnitDepth) * bits / 8;
-}
-
-const char* weight_refusal(const Weight& weight, const Format& format, int64_t depth) {
-  const TensorView& values = weight.values;
-  if (!is_matrix(values) ||
-      values.sizes[1] * size_of(values.dtype) != row_bytes(format.bits, depth))
-    return "a weight is not a matrix with contiguous rows of the input's length";
-  if (larger(values.sizes[0], depth) > kLargest) return "a dimension has more than 2^28 entries";
-  if (!in_vectors(values) || row_bytes(format.bits, depth) % kVectorBytes != 0)
-    return "a weight's rows are not whole, aligned 16-byte vectors";
-  if (format.is_fp8 && format.bits != 8) return "fp8 codes have 8 bits";
-  if (format.bits == 16) return nullptr;
-  if ((format.bits != 4 && format.bits != 8) || format.group_size <= 0 ||
-      format.group_size % 8 != 0) {
-    return "the codes are not of 4 or 8 bits, in groups of a multiple of 8";
-  }
-  const bool fits =
-      is_matrix(weight.groups) && weight.groups.dtype == DType::kBits32 &&
-      weight.groups.sizes == Dims{values.sizes[0], ceil_div(depth, format.group_size)};
-  return fits ? nullptr : "the groups do not fit the codes";
-}
-
-Rows rows_of(const Weight& weight, int bits) {
-  return {static_cast<const char*>(weight.values.data),
-          weight.values.strides[0] * size_of(weight.values.dtype),
-          static_cast<const uint32_t*>(weight.groups.data),
-          bits == 16 ? 0 : weight.groups.strides[0],
-          weight.bias,
-          static_cast<int>(weight.values.sizes[0])};
-}
-
-// Negative if the kernel has no such groups.
-int group_shift(const Format& format, int64_t depth) {
-  if (format.bits == 16 || format.group_size >= depth) return kOneGroup;
-  for (int shift = 5; shift < kOneGroup; ++shift) {
-    if (format.group_size == int64_t{1} << shift) return shift;
-  }
-  return -1;
-}
 
 // Sets the span and the output's width, and returns whether the weights suit the epilogue.
 bool pair_up(const Args& args, Problem& problem) {
@@ -89,16 +35,22 @@ const char* prologue_refusal(const Prologue& prologue, int64_t depth) {
 
 Selection<Problem> describe(const Args& args) {
   const TensorView& input = args.input;
-  if (size_of(input.dtype) != 2 || !is_floating(input.dtype))
-    return Refusal{"it takes float16 and bfloat16"};
-  if (!is_matrix(input) || input.sizes[1] == 0 || input.sizes[0] > kLargest)
+  const bool is_plain = args.format.bits >= 16;
+  const bool has_norm = args.prologue.norm.weight != nullptr || args.prologue.skip != nullptr;
+  if (!is_floating(input.dtype) || 8 * size_of(input.dtype) != larger(args.format.bits, 16) ||
+      (args.format.bits == 32 && has_norm)) {
+    return Refusal{"it takes float16 and bfloat16, and float32 with plain weights and no norm"};
+  }
+  if ((args.batches.count != 1 || args.epilogue.kept != nullptr) && (has_norm || !is_plain))
+    return Refusal{"batches and kept sums need plain weights and no norm"};
+  if (!is_matrix(input) || input.sizes[1] == 0 || args.batches.count * input.sizes[0] > kLargest)
     return Refusal{"the input is not a matrix with contiguous rows that hold something"};
   const int64_t depth = input.sizes[1];
   Problem problem;
   for (int i = 0; i < args.weights.size(); ++i) {
     const Weight& weight = args.weights[i];
     if (const char* reason = weight_refusal(weight, args.format, depth)) return Refusal{reason};
-    if (weight.values.dtype != (args.format.bits == 16 ? input.dtype : DType::kBits8))
+    if (weight.values.dtype != (is_plain ? input.dtype : DType::kBits8))
       return Refusal{"a weight is neither codes nor of the input's dtype"};
     problem.weights[i] = rows_of(weight, args.format.bits);
     problem.columns += problem.weights[i].count;
@@ -109,12 +61,13 @@ Selection<Problem> describe(const Args& args) {
     return Refusal{"an fp8 group is shorter than 128"};
   if (const char* reason = prologue_refusal(args.prologue, depth)) return Refusal{reason};
   if (!pair_up(args, problem) || args.output.dtype != input.dtype || !args.output.is_contiguous() ||
-      !(args.output.sizes == Dims{input.sizes[0], problem.output_pitch})) {
+      !(args.output.sizes == Dims{args.batches.count * input.sizes[0], problem.output_pitch})) {
     return Refusal{"the shapes do not fit each other"};
   }
   problem.input = input.data;
   problem.input_pitch = input.strides[0];
-  problem.input_in_vectors = in_vectors(input) && depth % 8 == 0;
+  problem.input_in_vectors = in_vectors(input) && depth % vector_width(input.dtype) == 0;
+  problem.batches = args.batches;
   problem.rows = static_cast<int>(input.sizes[0]);
   problem.depth = static_cast<int>(depth);
   problem.prologue = args.prologue;
@@ -151,7 +104,7 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
   const int stages = ring_stages(facts.code_capability);
   const int ring_bytes =
       stages * stage_bytes(problem.bits, run_units(problem.bits, problem.group_shift));
-  const int64_t line_bytes = int64_t{2} * segment.staged_pitch();
+  const int64_t line_bytes = int64_t{problem.input_bytes()} * segment.staged_pitch;
   const int64_t input_bytes = (problem.staged_rows(1) - problem.staged_rows(0)) * line_bytes;
   const auto bytes_beside_input = [&](int64_t warps) {
     const int64_t sums = warps * kSummedRows * kTileRows * static_cast<int>(sizeof(float));
@@ -181,14 +134,15 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
 
   // All passes run at once, so that one read from memory serves them all.
   // With a block on every SM, the next kernel's cannot fall two to one.
-  const int64_t most = larger<int64_t>(1, facts.sm_count / passes);
+  const int64_t most = larger<int64_t>(1, facts.sm_count / (passes * problem.batches.count));
   problem.slices = static_cast<int>(smaller<int64_t>(problem.pairs, most));
-  plan.blocks = static_cast<int>(problem.slices * passes);
+  problem.batch_blocks = Divisor(problem.slices * passes);
+  plan.blocks = static_cast<int>(problem.slices * passes * problem.batches.count);
   problem.splits = fastest_splits(problem, segment.steps, plan.warps);
   // Each thread finishes at most one pair for one row.
   problem.turns =
       smaller(kSummedRows, problem.splits * kWarpSize / kTilePairs) / problem.block_rows;
-  problem.prefetched_steps = problem.bits == 16 ? kPrefetchedSteps : 0;
+  problem.prefetched_steps = problem.bits >= 16 ? kPrefetchedSteps : 0;
   if (facts.has_dependent_launch()) {
     problem.prefetched_steps += args.weights_are_settled ? 0 : stages;
   } else {
@@ -198,7 +152,7 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
     if (args.prologue.norm.weight == nullptr) problem.prefetched_steps = 0;
   }
   if (!segment.is_last_segment)
-    plan.workspace_bytes = sizeof(float) * 2 * problem.rows * problem.pairs;
+    plan.workspace_bytes = sizeof(float) * 2 * problem.batches.count * problem.rows * problem.pairs;
   return plan;
 }
 
@@ -230,7 +184,7 @@ Selection<UnpackPlan> select(const UnpackArgs& args, const DeviceFacts& /*facts*
       (output.sizes[0] > 0 && output.strides[0] < round_up(output.sizes[1], 8))) {
     return Refusal{"the output's rows are not floating, aligned and padded to 8 elements"};
   }
-  if (args.format.bits == 16) return Refusal{"the weight is not quantised"};
+  if (args.format.bits >= 16) return Refusal{"the weight is not quantised"};
   if (const char* reason = weight_refusal(args.weight, args.format, output.sizes[1]))
     return Refusal{reason};
   if (args.weight.values.sizes[0] != output.sizes[0])

@@ -4,25 +4,26 @@
 
 #include "device/ptx/async_copy.cuh"
 #include "device/reducers.cuh"
-#include "kernels/projection/codes.cuh"
+#include "kernels/projection/formats.cuh"
 #include "kernels/projection/problem.h"
 
 namespace warpsmith::projection {
 
 // Each row has its own warps, and a thread keeps to the same vectors, so only the norm has a
 // barrier.
-template <class T, int Bits>
+template <class T, class Format>
 class StagedInput {
  public:
   // `gains` is room for the norm's weight. The skip's rows follow the input's, and then the post
   // norm's weight.
-  WS_DEVICE StagedInput(const Problem& problem, int first_row, int rows, T* staged, T* gains)
+  WS_DEVICE StagedInput(const Problem& problem, int64_t batch_offset, int first_row, int rows,
+                        T* staged, T* gains)
       : problem_(problem), gains_(gains), threads_(blockDim.x / lanes_for(rows)) {
     const int row = threadIdx.x / threads_;
-    first_ = row < rows ? threadIdx.x % threads_ * 8 : end();
+    first_ = row < rows ? threadIdx.x % threads_ * N : end();
     row_ = first_row + row;
-    source_ = static_cast<const T*>(problem.input) + row_ * problem.input_pitch;
-    target_ = staged + row * problem.staged_pitch();
+    source_ = static_cast<const T*>(problem.input) + batch_offset + row_ * problem.input_pitch;
+    target_ = staged + row * problem.staged_pitch;
   }
 
   // These copies join the next group.
@@ -51,26 +52,27 @@ class StagedInput {
 
   // Once that group has arrived.
   WS_DEVICE void prepare() const {
-    __shared__ float squares[2][kMostWarps];
-    if (problem_.prologue.skip != nullptr) add_to_skip(squares[0]);
-    if (problem_.prologue.norm.weight != nullptr) return normalise(squares[1]);
-    if constexpr (Bits == 4) {
+    if constexpr (sizeof(T) == 2) {
+      __shared__ float squares[2][kMostWarps];
+      if (problem_.prologue.skip != nullptr) add_to_skip(squares[0]);
+      if (problem_.prologue.norm.weight != nullptr) return normalise(squares[1]);
+    }
+    if constexpr (Format::kBits == 4) {
 #pragma unroll 2
-      for (int k = first_; k < problem_.depth; k += stride())
-        at(k) = Codes<T, Bits>::reordered(at(k));
+      for (int k = first_; k < problem_.depth; k += stride()) at(k) = Format::reordered(at(k));
     }
   }
 
  private:
-  WS_DEVICE int end() const { return problem_.steps * step_depth(Bits); }
-  WS_DEVICE int stride() const { return threads_ * 8; }
+  static constexpr int N = kVectorWidth<T>;
+
+  WS_DEVICE int end() const { return problem_.steps * step_depth(Format::kBits); }
+  WS_DEVICE int stride() const { return threads_ * N; }
   WS_DEVICE Pack<T>& at(int k) const { return *reinterpret_cast<Pack<T>*>(target_ + k); }
 
   WS_DEVICE int64_t in_sum(int k) const { return int64_t{row_} * problem_.depth + k; }
-  WS_DEVICE T* staged_skip() const {
-    return target_ + problem_.block_rows * problem_.staged_pitch();
-  }
-  WS_DEVICE T* post_gains() const { return gains_ - problem_.staged_pitch(); }
+  WS_DEVICE T* staged_skip() const { return target_ + problem_.block_rows * problem_.staged_pitch; }
+  WS_DEVICE T* post_gains() const { return gains_ - problem_.staged_pitch; }
 
   WS_DEVICE void fetch_weight(const Norm& norm, T* room) const {
     const auto* weight = static_cast<const T*>(norm.weight);
@@ -80,9 +82,9 @@ class StagedInput {
   }
 
   WS_DEVICE Pack<T> gathered(int k) const {
-    T elements[8];
+    T elements[N];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) elements[i] = k + i < problem_.depth ? source_[k + i] : T{};
+    for (int i = 0; i < N; ++i) elements[i] = k + i < problem_.depth ? source_[k + i] : T{};
     return Pack<T>::of(elements);
   }
 
@@ -125,7 +127,7 @@ class StagedInput {
 
   WS_DEVICE void normalise(float* squares) const {
     each_normalised(problem_.prologue.norm, gains_, squares, [&](int k, float (&values)[8]) {
-      at(k) = Codes<T, Bits>::reordered(narrow<T>(values));
+      at(k) = Format::reordered(narrow<T>(values));
     });
   }
 

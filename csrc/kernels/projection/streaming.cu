@@ -16,36 +16,46 @@
 
 namespace warpsmith::projection {
 
-template <class T, int Bits, int RunUnits, bool IsFp8 = false>
+template <class T, class Format, int RunUnits>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     streaming(const __grid_constant__ Problem problem) {
+  using Weights = StepWeights<T, Format, RunUnits>;
+  constexpr int kBits = Format::kBits;
+  constexpr bool kIsPlain = kBits >= 16;
+  using OwnEpilogue = PairEpilogue<T, kIsPlain>;
   constexpr int kStages = ring_stages(kCodeCapability);
-  constexpr int kStageBytes = stage_bytes(Bits, RunUnits);
+  constexpr int kStageBytes = stage_bytes(kBits, RunUnits);
   const int lane = threadIdx.x % kWarpSize;
   const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);
   const int warps = blockDim.x / kWarpSize;
   const int splits = problem.splits;
   const int teams = warps / splits;
-  const int slice = blockIdx.x % problem.slices;
-  const int first_row = blockIdx.x / problem.slices * problem.block_rows;
+  const Batches& batches = problem.batches;
+  const uint32_t batch = kIsPlain ? problem.batch_blocks.divide_as(blockIdx.x).quotient : 0;
+  const uint32_t block = blockIdx.x - batch * static_cast<uint32_t>(problem.batch_blocks.value());
+  const int slice = block % problem.slices;
+  const int first_row = block / problem.slices * problem.block_rows;
+  const int first_output_row = batch * problem.rows + first_row;
   const int rows = smaller(problem.block_rows, problem.rows - first_row);
   const int first_pair = problem.first_pair(slice);
   const Share share{first_pair + warp / splits * kTilePairs, problem.first_pair(slice + 1),
-                    teams * kTilePairs, warp % splits};
+                    teams * kTilePairs, warp % splits,
+                    kIsPlain ? batches.offset(batches.weight_strides, batch) * (kBits / 8) : 0};
 
   char* const ring = dynamic_shared<char>() + warp * kStages * kStageBytes;
   T* const staged = reinterpret_cast<T*>(dynamic_shared<char>() + warps * kStages * kStageBytes);
   // [turn][warp][row of the input][pair]. Until the first sums, the norm's weight is here.
   auto* const all_sums = reinterpret_cast<float2*>(
-      staged + problem.staged_rows(problem.block_rows) * problem.staged_pitch());
+      staged + problem.staged_rows(problem.block_rows) * problem.staged_pitch);
 
-  WeightReader<Bits, RunUnits> reader(problem, share);
+  WeightReader<kBits, RunUnits> reader(problem, share);
   const auto fill_ring = [&] {
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) reader.fetch(ring + stage * kStageBytes);
   };
-  const StagedInput<T, Bits> staging(problem, first_row, rows, staged,
-                                     reinterpret_cast<T*>(all_sums));
+  const StagedInput<T, Format> staging(problem,
+                                       kIsPlain ? batches.offset(batches.input_strides, batch) : 0,
+                                       first_row, rows, staged, reinterpret_cast<T*>(all_sums));
   if (problem.weights_are_settled) {
     if (problem.admits_next) ptx::admit_next_grid();
     staging.fetch_gains();
@@ -54,7 +64,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
   // Without dependent launch nothing runs early, and the input must not queue behind the weights.
   constexpr bool kStartsEarly = kCodeCapability >= 90;
   const auto prefetch = [&] {
-    WeightReader<Bits, RunUnits>(reader).prefetch(problem.prefetched_steps);
+    WeightReader<kBits, RunUnits>(reader).prefetch(problem.prefetched_steps);
   };
   if (kStartsEarly) prefetch();
 
@@ -63,19 +73,18 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
   const int own_tile = threadIdx.x / kTilePairs / rows;
   const float2* const own_sums =
       all_sums + (own_tile * splits * rows + own_row) * kTilePairs + lane % kTilePairs;
-  // The products of rows that do not exist are dropped.
-  const T* const input = staged + smaller(lane / 4, rows - 1) * problem.staged_pitch();
+  const T* const input = staged + ptx::opaque(Weights::first_element(problem.staged_pitch, rows));
   const auto pair_of = [&](int round) { return round + own_tile * kTilePairs + lane % kTilePairs; };
   const auto epilogue_of = [&](int round) {
     const int own_pair = pair_of(round);
     const bool ends = own_tile < problem.turns * teams && own_pair < share.end_pair;
-    return ends ? PairEpilogue<T>(problem, own_pair, first_row + own_row) : PairEpilogue<T>();
+    return ends ? OwnEpilogue(problem, own_pair, first_output_row + own_row) : OwnEpilogue();
   };
   problem.admits_next ? ptx::await_previous_grid() : ptx::await_without_admitting();
   if (!problem.weights_are_settled) staging.fetch_gains();
   staging.fetch();
   if (!problem.weights_are_settled) fill_ring();
-  PairEpilogue<T> epilogue = epilogue_of(first_pair);
+  OwnEpilogue epilogue = epilogue_of(first_pair);
   if (!kStartsEarly) prefetch();
   problem.weights_are_settled ? ptx::wait_for_copies() : ptx::wait_for_copy_groups<kStages>();
   staging.prepare();
@@ -86,17 +95,18 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     if (round > first_pair) epilogue = epilogue_of(round);
     __syncthreads();
     for (int turn = 0; turn < problem.turns && pair < share.end_pair; ++turn) {
-      float sums[4] = {};
+      typename Weights::Sums parts = {};
 #pragma unroll 1
       for (int step = share.first_step; step < problem.steps; step += splits) {
         ptx::wait_for_copy_groups<kStages - 1>();
         __syncwarp();
-        const StepWeights<T, Bits, RunUnits, IsFp8> weights(ring + stage * kStageBytes);
+        const Weights weights(ring + stage * kStageBytes);
         __syncwarp();
         reader.fetch(ring + stage * kStageBytes);
-        weights.add_products(sums, input + step * step_depth(Bits));
+        weights.add_products(parts, input + step * step_depth(kBits), problem.staged_pitch, rows);
         stage = stage + 1 < kStages ? stage + 1 : 0;
       }
+      const auto& sums = Weights::of_lane(parts);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int row = lane % 4 * 2 + i;
@@ -115,7 +125,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     }
     if (__builtin_expect(problem.carried != nullptr, 0)) {
       float2& carried = reinterpret_cast<float2*>(
-          problem.carried)[int64_t{first_row + own_row} * problem.pairs + pair_of(round)];
+          problem.carried)[int64_t{first_output_row + own_row} * problem.pairs + pair_of(round)];
       if (!problem.is_first_segment) total = SumOfPairs::merge(total, carried);
       carried = total;
       if (!problem.is_last_segment) continue;
@@ -128,22 +138,23 @@ template <class T, int Bits>
 auto streaming_for(int group_shift) {
   const int units = run_units(Bits, group_shift);
   if constexpr (Bits == 4) {
-    if (units == 2) return streaming<T, Bits, 2>;
+    if (units == 2) return streaming<T, IntFormat<T, Bits>, 2>;
   }
-  return units == 1 ? streaming<T, Bits, 1> : streaming<T, Bits, 4>;
+  return units == 1 ? streaming<T, IntFormat<T, Bits>, 1> : streaming<T, IntFormat<T, Bits>, 4>;
 }
 
 template <class T>
 auto streaming_for(const Problem& problem) {
-  if (problem.bits == 16) return streaming<T, 16, 2>;
-  if (problem.is_fp8) return streaming<T, 8, 4, true>;
+  if (problem.bits == 16) return streaming<T, PlainFormat<T>, 2>;
+  if (problem.is_fp8) return streaming<T, Fp8Format<T>, 4>;
   return problem.bits == 8 ? streaming_for<T, 8>(problem.group_shift)
                            : streaming_for<T, 4>(problem.group_shift);
 }
 
 Status launch(const Plan& plan, void* workspace, Stream stream) {
-  const auto kernel = plan.dtype == DType::kFloat16 ? streaming_for<Half>(plan.problem)
-                                                    : streaming_for<BFloat16>(plan.problem);
+  const auto kernel = plan.dtype == DType::kFloat32   ? streaming<float, PlainFormat<float>, 1>
+                      : plan.dtype == DType::kFloat16 ? streaming_for<Half>(plan.problem)
+                                                      : streaming_for<BFloat16>(plan.problem);
   const LaunchShape shape{plan.blocks, plan.warps * kWarpSize, plan.shared_bytes};
   for (int first = 0; plan.blocks > 0 && first < plan.problem.depth; first += plan.segment) {
     Problem problem = plan.problem;

@@ -1,7 +1,7 @@
-// Writes a quantised weight out in full, for products with many rows. A thread takes eight codes,
-// and the writing bounds it.
+// Writes a quantised weight out in full, for `dequantize` and for products that no other kernel
+// takes. A thread takes eight codes, and the writing bounds it.
 #include "device/ptx/dependent_launch.cuh"
-#include "kernels/projection/codes.cuh"
+#include "kernels/projection/formats.cuh"
 #include "kernels/projection/projection.h"
 #include "kernels/runtime/dispatch.cuh"
 #include "kernels/runtime/launch.h"
@@ -11,24 +11,10 @@ namespace warpsmith::projection {
 inline constexpr int kUnpackThreads = 256;
 inline constexpr int kEightsAThread = 4;
 
-// Code j of eight, as the weight that it stands for.
-template <int Bits, bool IsFp8, class Word>
-WS_DEVICE float weight_of(Word word, int j, uint32_t group) {
-  if constexpr (IsFp8) {
-    const uint2 words{static_cast<uint32_t>(word), static_cast<uint32_t>(word >> 32)};
-    const Pack<Half, 2> pair{{Codes<Half, 8, true>(group).pair(words, j / 2)}};
-    return to_float(pair[j % 2]) * __uint_as_float(group);
-  } else {
-    constexpr float kWhole = Codes<Half, 8>::kWhole;
-    const uint32_t bits =
-        ptx::masked_onto(word >> Bits * j, (1 << Bits) - 1, __float_as_uint(kWhole));
-    return (__uint_as_float(bits) - (kWhole + zero_of(group))) * scale_of(group);
-  }
-}
-
-template <class T, int Bits, bool IsFp8 = false>
+template <class T, class Format>
 __global__ void __launch_bounds__(kUnpackThreads) unpack(const __grid_constant__ UnpackPlan plan) {
-  using Word = std::conditional_t<Bits == 4, uint32_t, uint64_t>;
+  constexpr int kBits = Format::kBits;
+  using Word = std::conditional_t<kBits == 4, uint32_t, uint64_t>;
   constexpr int N = kVectorWidth<T>;
   const int64_t first = int64_t{blockIdx.x} * kUnpackThreads * kEightsAThread + threadIdx.x;
   Word words[kEightsAThread];
@@ -51,7 +37,8 @@ __global__ void __launch_bounds__(kUnpackThreads) unpack(const __grid_constant__
     for (int part = 0; part < 8; part += N) {
       float values[N];
 #pragma unroll
-      for (int j = 0; j < N; ++j) values[j] = weight_of<Bits, IsFp8>(words[i], part + j, groups[i]);
+      for (int j = 0; j < N; ++j)
+        values[j] = Format::weight(words[i] >> kBits * (part + j), groups[i]);
       store_pack(targets[i] + part, narrow<T>(values));
     }
   }
@@ -61,9 +48,9 @@ Status launch(const UnpackPlan& plan, void* /*workspace*/, Stream stream) {
   const LaunchShape shape{ceil_div(plan.eights, kUnpackThreads * kEightsAThread), kUnpackThreads};
   return dispatch_floating(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    const auto kernel = plan.is_fp8      ? unpack<T, 8, true>
-                        : plan.bits == 4 ? unpack<T, 4>
-                                         : unpack<T, 8>;
+    const auto kernel = plan.is_fp8      ? unpack<T, Fp8Format<Half>>
+                        : plan.bits == 4 ? unpack<T, IntFormat<Half, 4>>
+                                         : unpack<T, IntFormat<Half, 8>>;
     return launch_kernel("projection::unpacked", kernel, shape.starting_early(), stream, plan);
   });
 }

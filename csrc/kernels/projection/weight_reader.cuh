@@ -13,6 +13,7 @@ struct Share {
   int end_pair;
   int pair_stride;
   int first_step;
+  int64_t batch_bytes;  // from the first batch's weights
 };
 
 template <int Bits, int RunUnits>
@@ -25,19 +26,22 @@ class WeightReader {
         share_(share),
         pair_(share.first_step < problem.steps ? share.first_pair : share.end_pair),
         step_(share.first_step) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = lane() / 8 + 4 * i;
+      targets_[i] = ptx::opaque(row * kLineBytes + swizzled(Bits, row, lane() % 8) * kVectorBytes);
+    }
     aim();
   }
 
   // Always makes one group of copies. What does not exist arrives as zeros.
   WS_DEVICE void fetch(char* stage) {
     if (pair_ < share_.end_pair) {
-      const int byte = step_ * kLineBytes + lane() % 8 * kVectorBytes;
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) {
-        const int row = lane() / 8 + 4 * i;
-        ptx::copy_async_once(
-            stage + row * kLineBytes + swizzled(Bits, row, lane() % 8) * kVectorBytes,
-            lines_[i] + byte, has(row) && byte < problem_.row_bytes);
+        ptx::copy_async_once(stage + targets_[i % 2] + i / 2 * kTilePairs * kLineBytes,
+                             lines_[i] + static_cast<uint32_t>(step_) * uint64_t{kLineBytes},
+                             step_ < own_steps_[i % 2]);
       }
       if constexpr (Bits < 16) fetch_groups(stage + kTileRows * kLineBytes);
       advance();
@@ -87,19 +91,27 @@ class WeightReader {
     const Place place = problem_.place(smaller(pair_ + lane() % kTilePairs, share_.end_pair - 1),
                                        lane() / kTilePairs % 2);
     const Rows& rows = problem_.weights[place.weight];
-    own_line_ = rows.values + place.row * rows.pitch;
+    own_line_ = rows.values + place.row * rows.pitch + share_.batch_bytes;
     if constexpr (Bits < 16) groups_ = rows.groups + place.row * rows.groups_pitch;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      lines_[i] = reinterpret_cast<const char*>(
-          __shfl_sync(0xffffffffU, reinterpret_cast<uint64_t>(own_line_), lane() / 8 + 4 * i));
+      lines_[i] = reinterpret_cast<const char*>(__shfl_sync(
+                      0xffffffffU, reinterpret_cast<uint64_t>(own_line_), lane() / 8 + 4 * i)) +
+                  lane() % 8 * kVectorBytes;
     }
+    const int steps =
+        (problem_.row_bytes - lane() % 8 * kVectorBytes + kLineBytes - 1) / kLineBytes;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) own_steps_[i] = ptx::opaque(has(lane() / 8 + 4 * i) ? steps : 0);
   }
 
   const Problem& problem_;
   const Share share_;
   int pair_;
   int step_;
+  // Of this lane's vectors. They are worked out for each tile, since a step has no time to spare.
+  int targets_[2];
+  int own_steps_[2];
   const char* lines_[kLaneRows];
   const char* own_line_;
   const uint32_t* groups_ = nullptr;

@@ -43,7 +43,9 @@ Status encode_tensor_map(const BoxedTensor& tensor, TensorMap& map) {
     return encode(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
                   const_cast<void*>(tensor.data), sizes.data(), stride_bytes.data(), box.data(),
                   every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  tensor.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();
   if (result == CUDA_ERROR_INVALID_CONTEXT) {

@@ -19,6 +19,7 @@ struct BoxedTensor {
   // A fifth axis, if it has a size.
   int64_t outer_size = 0;
   int64_t outer_stride = 0;
+  bool reads_ahead = false;  // L2 fetches 256 bytes of a line at a time, and not 128
 };
 
 Status encode_tensor_map(const BoxedTensor& tensor, TensorMap& map);

@@ -9,7 +9,11 @@ from collections.abc import Collection
 from .driver import visible_capabilities
 
 # The other GPUs that can be imitated take the usual library.
-_OLDER_CODE = {"t4": "7.5", **dict.fromkeys(["a100", "rtx3060", "orin", "l4", "rtx4090"], "8.0")}
+_OLDER_CODE = {
+    "t4": "7.5",
+    "l4": "8.9",
+    **dict.fromkeys(["a100", "rtx3060", "orin", "rtx4090"], "8.0"),
+}
 
 
 def gpu() -> str | None:

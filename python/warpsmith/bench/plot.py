@@ -99,3 +99,16 @@ def save_length_plot(results: Results, rows: Mapping[int, Row], path: Path) -> N
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
     figure.suptitle(f"{results['gpu']}, PyTorch {results['torch']}", fontsize=10)
     figure.savefig(path, dpi=110)
+
+
+def save_loss_plot(row: Row, path: Path) -> None:
+    """A curve for each run. Each point is the mean of some steps."""
+    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for (name, losses), style in zip(row["losses"].items(), ("-", "--"), strict=True):
+        steps = [row["steps_a_point"] * (i + 1) for i in range(len(losses))]
+        axes.plot(steps, losses, style, label=f"{name}, which ends at {losses[-1]:.3f}")
+    axes.set(xlabel="Step", ylabel="Training loss")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)

@@ -1,6 +1,7 @@
 """`generate`: our own decoding loop where it can stand in for the model's, else the model's."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..models._patching import METHODS, check_model
 from ..models._report import COSTS
 from ..models._rules import release_refusal
 from ..models._slower import warn_slower
+from ..ops._rounding import FP8
 from ._own_loop import Seeded, is_in_own_loop, own_generate, within_own_loop
 from ._sessions import forget_session, session_of
 from ._unsupported import Unsupported
@@ -27,6 +29,7 @@ def generate(
     input_ids: Tensor | None = None,
     *more: Any,
     seed: int | None = None,
+    kv_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Any:
     """As `model.generate(input_ids, generation_config, **options)`, on our decoding loop.
@@ -34,6 +37,8 @@ def generate(
     Each decode step is one CUDA graph. Sampling follows `seed` if it is given, and otherwise
     `torch.manual_seed`. Models and options that the loop does not know go through the model's own
     `generate`. Under `backend("native")` they raise an error instead, which gives the reason.
+
+    `kv_dtype=torch.float8_e4m3fn` keeps the KV cache of our loop in fp8.
     """
     check_model("generate", model)
     if not callable(getattr(model, "generate", None)):
@@ -41,6 +46,8 @@ def generate(
         raise TypeError(f"warpsmith.generate: `model` {came}; wanted a model of transformers")
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
         raise TypeError(f"warpsmith.generate: `seed` is {seed!r}; wanted an integer or None")
+    if kv_dtype not in (None, FP8):
+        raise ValueError(f"warpsmith.generate: `kv_dtype` is {kv_dtype!r}; wanted None or {FP8}")
     if len(more) > len(_BY_POSITION) or any(name in options for name in _BY_POSITION[: len(more)]):
         wanted = f"`input_ids`, then at most {', '.join(_BY_POSITION)}, each once"
         raise TypeError(f"warpsmith.generate: too many arguments by position; wanted {wanted}")
@@ -48,7 +55,7 @@ def generate(
     if input_ids is None:
         input_ids = options.pop("inputs", None)
     try:
-        return _generate(model, input_ids, seed, options)
+        return _generate(model, input_ids, seed, options, kv_dtype)
     except Unsupported as unsupported:
         reason, remedy = str(unsupported), unsupported.remedy
     if _backend.current() == "native":
@@ -110,7 +117,11 @@ def _cost_of_own_loop(model: nn.Module) -> str | None:
 
 
 def _generate(
-    model: nn.Module, input_ids: Tensor | None, seed: int | None, options: dict[str, Any]
+    model: nn.Module,
+    input_ids: Tensor | None,
+    seed: int | None,
+    options: dict[str, Any],
+    kv_dtype: torch.dtype | None = None,
 ) -> Tensor:
     model = _language_model_of(model)
     from ._request import read_request
@@ -121,7 +132,7 @@ def _generate(
         runner = Runner(model)
         with torch.autocast(runner.device.type, enabled=False):
             survey = session.survey(runner)
-            request = read_request(model, input_ids, options)
+            request = replace(read_request(model, input_ids, options), kv_dtype=kv_dtype)
             state = session.state_for(runner, survey, request)
             if seed is None and request.rule.temperature > 0:
                 # From the CPU's generator, which another thread's capture does not hold.

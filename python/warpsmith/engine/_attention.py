@@ -20,7 +20,7 @@ from ..models.recording import HANDLERS, METHOD_HANDLERS, Symbol
 from ..ops._attention_call import default_scale
 from ..ops.attention import varlen_attention
 from ..ops.decoding import Paged, Scoring
-from ..ops.paged_attention import append_kv, paged_attention
+from ._cache import KvCache
 
 NAME = "warpsmith_paged"
 
@@ -76,7 +76,7 @@ class Packing(NamedTuple):
 class Step:
     """One pass through the model. Its attention calls take the layers' caches in turn."""
 
-    caches: list[tuple[Tensor, Tensor]]
+    caches: list[KvCache]
     positions: Tensor
     # The rotary tables of all positions, by the call that makes them.
     tables: dict[Any, Tensor]
@@ -101,10 +101,12 @@ class Prefill(Step):
     keys: Packing | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        caches, queries = self.caches[self.layer], self.queries
-        append_kv(k, v, *caches, queries.slots)
-        if (keys := self.keys) is not None:
-            k, v = (cache.flatten(0, 1)[keys.slots] for cache in caches)
+        cache, queries, keys = self.caches[self.layer], self.queries, self.keys
+        if keys is None or len(keys.slots) == len(queries.slots):
+            cache.fit_scales(k, v)
+        cache.append(k, v, queries.slots)
+        if keys is not None:
+            k, v = cache.read(keys.slots, v.dtype)
         seen = keys or queries
         lengths = queries.starts, seen.starts, queries.longest, seen.longest
         return varlen_attention(q, k, v, *lengths, is_causal=True, **scoring._asdict())
@@ -120,13 +122,14 @@ class Decode(Step):
     arrivals: Tensor
 
     def paged(self) -> Paged:
-        keys, values = self.caches[self.layer]
+        keys, values, *_ = self.caches[self.layer]
         arrivals = self.arrivals[: len(self.pages) * keys.shape[2]].view(len(self.pages), -1)
         return Paged(keys, values, self.pages, self.lengths, arrivals)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        append_kv(k, v, *self.caches[self.layer], self.slots)
-        return paged_attention(q, *self.paged()[:4], **scoring._asdict())
+        cache = self.caches[self.layer]
+        cache.append(k, v, self.slots)
+        return cache.attend(q, self.pages, self.lengths, **scoring._asdict())
 
 
 current_step: ContextVar[Any] = ContextVar("step")

@@ -13,47 +13,29 @@ from torch.fx import Node
 
 from ..models import patterns
 from ..models.patterns import Part, Rewriting, residuals
-from ..models.patterns._nodes import is_parameter, is_sole, operands
-from ..models.patterns.mlp import PLAIN, GatedLinear, Linear
+from ..models.patterns._nodes import is_sole, operands
+from ..models.patterns.mlp import GatedLinear, Linear, join_products, siblings
 from ..models.patterns.norm import Norm
 from ..models.patterns.residuals import LinearResidual
 from ..models.patterns.rope import Rope
 from ..models.recording.facts import is_number
+from ..models.weights import resolved
 from ..ops import decoding
-from ..ops.decoding import Epilogue, HeadNorms, Rotation, Weights
+from ..ops.decoding import Epilogue, HeadNorms, Rotation
 from ._attention import PagedAttention, attend, by_token, current_step
-from ._deferred import DeferredNorm, DeferredSum, plain, prologue_for
+from ._deferred import DeferredNorm, DeferredSum, plain
+from ._products import project
 
 _MOST_WEIGHTS = 3
 
 
-def _weights_of(layers: Sequence[Any]) -> Weights | None:
-    """From each layer's weight and bias, if they are of one kind."""
-    weights = layers[::2]
-    if all(isinstance(x, Tensor) for x in weights):
-        found, biases = Weights(weights), layers[1::2]
-    elif any(isinstance(x, Tensor) for x in weights):
-        return None
-    else:
-        parts, biases = [x.quantized for x in weights], [x.bias for x in weights]
-        formats = {(x.bits, x.group_size) for x in parts}
-        if len(formats) > 1 or any(x.order is not None for x in parts):
-            return None
-        found = Weights([x.codes for x in parts], [x.groups for x in parts], (), *formats.pop())
-    given = [x for x in biases if x is not None]
-    return found._replace(biases=given) if len(given) in (0, len(biases)) else None
+def _resolved(layers: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return [resolved(*pair) for pair in zip(layers[::2], layers[1::2], strict=True)]
 
 
-def _project(value: Tensor, weights: Weights | None, epilogue: Epilogue) -> Tensor | None:
-    if weights is None or value.dim() < 2:
-        return None
-    input, prologue, pending = prologue_for(value)
-    results = decoding.project(input.flatten(0, -2), weights, prologue, epilogue)
-    if results is None:
-        return None
-    if pending is not None:
-        pending.value = results[1].view(input.shape)
-    return results[0].unflatten(0, value.shape[:-1])
+def _halves(weight: Any, bias: Tensor | None) -> list[tuple[Any, Any]]:
+    halves = weight.chunk(2) if isinstance(weight, Tensor) else weight.halves() or ()
+    return list(zip(halves, (None, None) if bias is None else bias.chunk(2), strict=False))
 
 
 class _Fused(Part):
@@ -68,10 +50,8 @@ class Projections(_Fused):
     linear: Linear
 
     def __call__(self, input: Tensor, *layers: Any) -> tuple[Tensor, ...]:
-        weights = _weights_of(layers)
-        output = _project(input, weights, Epilogue(self.linear.activation))
-        if weights is not None and output is not None:
-            return output.split([len(x) for x in weights.values], -1)
+        if outputs := project(input, _resolved(layers), Epilogue(self.linear.activation)):
+            return tuple(outputs)
         pairs = zip(layers[::2], layers[1::2], strict=True)
         return tuple(self.linear(plain(input), *pair) for pair in pairs)
 
@@ -81,13 +61,11 @@ class GatedProjection(_Fused):
     gated: GatedLinear
 
     def __call__(self, input: Tensor, *layers: Any) -> Tensor:
-        half = self.gated.gate_half
-        weights = _weights_of(layers if half is None else layers[:2])
-        if weights is not None and half is not None:
-            halves = (x and x[0].chunk(2)[:: -1 if half else 1] for x in weights[:3])
-            weights = Weights._make((*halves, *weights[3:]))
-        output = _project(input, weights, Epilogue(self.gated.activation, gated=True))
-        return self.gated(plain(input), *layers) if output is None else output
+        pairs = _resolved(layers)
+        if self.gated.gate_half is not None:
+            pairs = _halves(*pairs[0])[:: -1 if self.gated.gate_half else 1]
+        outputs = pairs and project(input, pairs, Epilogue(self.gated.activation, gated=True))
+        return outputs[0] if outputs else self.gated(plain(input), *layers)
 
 
 @dataclass(frozen=True)
@@ -95,11 +73,12 @@ class ResidualProjection(_Fused):
     added: LinearResidual
 
     def __call__(self, input: Tensor, weight: Any, bias: Any, scale: Any, residual: Any) -> Tensor:
-        residual, output = plain(residual), None
+        residual = plain(residual)
         if scale is None and residual.dim() > 1 and residual.shape[:-1] == input.shape[:-1]:
             epilogue = Epilogue(residual=residual.flatten(0, -2))
-            output = _project(input, _weights_of((weight, bias)), epilogue)
-        return self.added(plain(input), weight, bias, scale, residual) if output is None else output
+            if outputs := project(input, _resolved((weight, bias)), epilogue):
+                return outputs[0]
+        return self.added(plain(input), weight, bias, scale, residual)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +90,8 @@ class StepAttention(_Fused):
 
     def _fused(self, heads: Any, weights: Any, rotation: Any, options: Any) -> Tensor | None:
         step, (q, k, _) = current_step.get(), heads
+        if step.caches[step.layer].k_scale is not None:  # the kernel reads no fp8
+            return None
         norms, turn = HeadNorms(), Rotation()
         if (norm := self.norm) is not None:
             if not norm.keeps_dtype(q):
@@ -185,19 +166,6 @@ def _defer_norms(rewriting: Rewriting) -> None:
             rewriting.replace(node, DeferredNorm(node.target), *node.args)
 
 
-def _siblings(first: Node) -> list[Node]:
-    """The products of its input that can be computed with it."""
-    others = (
-        x
-        for x in first.graph.nodes
-        if x.target == first.target == PLAIN
-        and x.args[0] is first.args[0]
-        and x.meta["epoch"] == first.meta["epoch"]
-        and all(y is None or is_parameter(y) or y.op == "placeholder" for y in x.args[1:])
-    )
-    return list(dict.fromkeys([first, *others]))[:_MOST_WEIGHTS]
-
-
 def _fuse_products(rewriting: Rewriting) -> None:
     for node in rewriting.tape.graph.nodes:
         if isinstance(part := node.target, GatedLinear):
@@ -205,17 +173,11 @@ def _fuse_products(rewriting: Rewriting) -> None:
         elif isinstance(part, LinearResidual):
             rewriting.replace(node, ResidualProjection(part), *node.args)
         elif isinstance(part, Linear):
-            group = _siblings(node)
-            layers = (argument for x in group for argument in x.args[1:])
-            results = rewriting.insert(node, Projections(part), node.args[0], *layers)
-            items = [
-                rewriting.insert(node, operator.getitem, results, i) for i in range(len(group))
-            ]
-            for product, item in zip(group, items, strict=True):
-                # Side by side, the results are no longer contiguous.
-                for user in product.users if len(group) > 1 else ():
-                    user.target = "reshape" if user.target == "view" else user.target
-                rewriting.forward(product, item)
+            group = siblings(node)[:_MOST_WEIGHTS]
+            # Side by side, the results are no longer contiguous.
+            for user in (user for product in group for user in product.users if len(group) > 1):
+                user.target = "reshape" if user.target == "view" else user.target
+            join_products(rewriting, group, Projections(part))
 
 
 def _compute_for_others(rewriting: Rewriting) -> None:

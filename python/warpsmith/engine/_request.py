@@ -50,6 +50,7 @@ class Request:
     streamer: Any
     penalised: Tensor  # which of the prompts' tokens the repetition penalty counts
     chunk: int  # the most positions of each prompt to run at once
+    kv_dtype: torch.dtype | None = None
 
 
 def _rule_of(processors: Any, config: Any, prompt_length: int) -> Rule:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from .. import _observe
+from ._cache import KvCache
 from ._request import Request
 from ._runner import Runner
 from ._state import PAGE_SIZE, DecodingState, GraphKey, pages_of, power_of_two, prefilled_tokens
-from ._survey import LayerCache, Survey
+from ._survey import Survey
 from ._unsupported import Unsupported
 
 _MOST_STATES = 8
@@ -36,7 +37,8 @@ class Session:
         self._fingerprint: Hashable = None
         # Or why the engine cannot serve the model.
         self._survey: Survey | tuple[str, str] | None = None
-        self._caches: list[tuple[Tensor, Tensor]] = []
+        self._caches: list[KvCache] = []
+        self._kv_dtype: torch.dtype | None = None
         self._states: OrderedDict[GraphKey, DecodingState] = OrderedDict()
         self._side: torch.cuda.Stream | None = None
 
@@ -72,15 +74,18 @@ class Session:
 
     def _reserve(self, runner: Runner, survey: Survey, request: Request) -> None:
         """A cache that is large enough. It grows in powers of two, while there is room for that."""
+        if request.kv_dtype != self._kv_dtype:
+            self.clear()
+            self._kv_dtype = request.kv_dtype
         pages = int(pages_of(request).sum())
         of_layers = [
-            PAGE_SIZE * x.heads * (x.key_size + x.value_size) * x.dtype.itemsize
+            PAGE_SIZE * x.heads * (x.key_size + x.value_size) * (self._kv_dtype or x.dtype).itemsize
             for x in survey.layers
         ]
         page_bytes = sum(of_layers)
         working = runner.activation_bytes(survey, prefilled_tokens(request))
         if request.chunk < request.lengths.max():  # one layer's keys and values, read back
-            working += pages * max(of_layers)
+            working += pages * max(of_layers) * (1 if self._kv_dtype is None else 8)
         working += 16 * len(request.prompts) * survey.vocabulary
         held = len(self._caches[0][0]) if self._caches else 0
         free = free_bytes(runner.device) + held * page_bytes
@@ -95,12 +100,15 @@ class Session:
             self.clear()
             if 2 * (power_of_two(pages) * page_bytes + working) <= free:
                 pages = power_of_two(pages)
-
-            def cache(layer: LayerCache, size: int) -> Tensor:
-                shape = (pages, PAGE_SIZE, layer.heads, size)
-                return torch.empty(shape, dtype=layer.dtype, device=runner.device)
-
-            self._caches = [(cache(x, x.key_size), cache(x, x.value_size)) for x in survey.layers]
+            self._caches = [
+                KvCache.empty(
+                    (pages, PAGE_SIZE, x.heads),
+                    (x.key_size, x.value_size),
+                    self._kv_dtype or x.dtype,
+                    runner.device,
+                )
+                for x in survey.layers
+            ]
 
     def state_for(self, runner: Runner, survey: Survey, request: Request) -> DecodingState:
         known = len(runner.embedding)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..ops import decoding
 from ..ops.decoding import LENGTHS, SLOTS, STEPS
 from ._attention import Decode, Packing, Prefill
+from ._cache import KvCache
 from ._graphs import Graphs
 from ._request import Request
 from ._runner import Runner
@@ -50,7 +51,7 @@ def _starts_of(lengths: Tensor) -> Tensor:
 
 class DecodingState:
     def __init__(
-        self, runner: Runner, survey: Survey, key: GraphKey, caches: list[tuple[Tensor, Tensor]]
+        self, runner: Runner, survey: Survey, key: GraphKey, caches: list[KvCache]
     ) -> None:
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=runner.device)

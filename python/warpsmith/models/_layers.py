@@ -7,12 +7,22 @@ from torch import Tensor, nn
 from .. import nn as ours
 from ..ops.convolution import conv2d
 from ..ops.elementwise import gelu, silu
+from ..ops.matmul import linear
 from ..ops.softmax import log_softmax, softmax
+from . import weights
+from ._fp8 import USES_FP8, trains_in_fp8
 from ._patching import as_forward
 from ._rules import Rule
 from .patterns.convolution import Patches, is_depthwise, takes_patches
 
 _PATCHES = Patches(may_relayout=False)
+as_forward(ours.Linear.forward)  # like the other stand-ins, it is ours without `optimize`
+
+
+def _linear(self: nn.Linear, input: Tensor) -> Tensor:
+    if trains_in_fp8(self):
+        return weights.linear(input, self, None)
+    return linear(input, self.weight, self.bias)
 
 
 def _gelu(self: nn.GELU, input: Tensor) -> Tensor:
@@ -55,7 +65,9 @@ def _rule(forward: Any, gives: str, **options: Any) -> Rule:
 
 
 RULES: dict[type, Rule] = {
-    nn.Linear: _rule(ours.Linear.forward, "linear"),
+    nn.Linear: Rule(
+        as_forward(_linear), lambda x: "linear" + ", in fp8 while training" * (USES_FP8 in vars(x))
+    ),
     nn.LayerNorm: _rule(ours.LayerNorm.forward, "layer_norm"),
     nn.RMSNorm: _rule(ours.RMSNorm.forward, "rms_norm"),
     nn.GELU: _rule(_gelu, "gelu"),

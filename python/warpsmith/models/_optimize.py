@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from . import _layers, _patching
+from . import _fp8, _layers, _patching
 from ._bound import USES_GRAPHS, unsharded
 from ._graphs import forget_graphs, replayed
 from ._patching import Model, as_forward
@@ -125,7 +125,12 @@ def _set_generate(module: nn.Module, is_ours: bool) -> None:
 
 
 def optimize(
-    model: Model, *, fused_loss: bool = True, cuda_graphs: bool = False, generate: bool = True
+    model: Model,
+    *,
+    fused_loss: bool = True,
+    cuda_graphs: bool = False,
+    fp8: bool = False,
+    generate: bool = True,
 ) -> Model:
     """Puts our fused ops into this one model, in place, and returns it. Nothing is compiled.
 
@@ -137,6 +142,8 @@ def optimize(
             only if they are read.
         cuda_graphs: In evaluation mode and without gradients, a call is replayed as a CUDA graph
             from the second time that its shapes come.
+        fp8: In training mode, the large linear layers compute their three products in fp8, on Ada
+            and later GPUs. Weights and gradients keep their dtype.
         generate: `model.generate` uses our decoding loop where it can, as `warpsmith.generate`.
     """
     _patching.check_model("optimize", model)
@@ -147,7 +154,13 @@ def optimize(
             attention.install(module)
     _mark(model, USES_GRAPHS, cuda_graphs)
     forget_graphs(model)
+    fp8_layers = _fp8.choose_layers(model) if fp8 else set()
+    if fp8 and not fp8_layers:
+        warnings.warn(
+            "warpsmith.optimize: no linear layer is plain and large enough for fp8", stacklevel=2
+        )
     for module in modules:
+        _mark(module, _fp8.USES_FP8, module in fp8_layers)
         for name in _RESETTING:
             if hasattr(type(module), name):
                 _patching.bind(module, name)
@@ -173,7 +186,7 @@ def restore(model: Model) -> Model:
     _patching.check_model("restore", model)
     for module in model.modules():
         _patching.uninstall(module)
-        for attribute in (FUSES_LOSS, USES_GRAPHS):
+        for attribute in (FUSES_LOSS, USES_GRAPHS, _fp8.USES_FP8):
             _mark(module, attribute, False)
         if attention := attention_in(module):
             attention.uninstall(module)

@@ -203,7 +203,7 @@ def install(module: nn.Module, forward: Callable[..., Any]) -> None:
 
 def uninstall(module: nn.Module) -> None:
     slot = _slot(module)
-    if _function_in(module) in _OURS:
+    if slot in module.__dict__ and _function_in(module) in _OURS:
         del module.__dict__[slot]
         if slot == _INNER:
             module.__dict__[slot] = MethodType(type(module).forward, module)

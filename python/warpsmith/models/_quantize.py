@@ -57,7 +57,7 @@ def names_by_module(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
-def _is_within(name: str, part: str) -> bool:
+def is_within(name: str, part: str) -> bool:
     return f".{part}." in f".{name}."
 
 
@@ -76,7 +76,7 @@ def _parts_that_give_results(module: nn.Module) -> Iterator[object]:
     yield from (x for name, x in children.items() if name in _HEADS or name.endswith("_head"))
 
 
-def _heads_of(model: nn.Module) -> set[nn.Module]:
+def heads_of(model: nn.Module) -> set[nn.Module]:
     """No later layer evens out a head's rounding errors, and it is what fine-tuning trains."""
     modules = list(model.modules())
     tables = {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
@@ -102,7 +102,7 @@ def _warn_of_other_weights(model: nn.Module, skip: list[str]) -> None:
         for name, owner in owners.items()
         if matrix_of(owner) is None
         and not isinstance(owner, kinds)
-        and not any(_is_within(name, part) for part in skip)
+        and not any(is_within(name, part) for part in skip)
     }
     total = sum(x.nbytes for x in (*model.parameters(), *model.buffers()))
     if 2 * sum(others.values()) > total:
@@ -115,10 +115,10 @@ def _warn_of_other_weights(model: nn.Module, skip: list[str]) -> None:
 
 
 def _choose_layers(model: nn.Module, skip: list[str], include: list[str]) -> list[list[str]]:
-    everything, heads = names_by_module(model), _heads_of(model)
+    everything, heads = names_by_module(model), heads_of(model)
     for argument, parts in (("skip", skip), ("include", include)):
         for part in parts:
-            if not any(_is_within(name, part) for names in everything for name in names):
+            if not any(is_within(name, part) for names in everything for name in names):
                 wanted = "names of the model's modules"
                 raise BadArgument(ValueError, argument, f"has {part!r}", wanted)
     adapters = [
@@ -130,9 +130,9 @@ def _choose_layers(model: nn.Module, skip: list[str], include: list[str]) -> lis
     for names in everything:
         module = model.get_submodule(names[0])
         weight = matrix_of(module)
-        if weight is None or any(_is_within(n, part) for n in names for part in skip + adapters):
+        if weight is None or any(is_within(n, part) for n in names for part in skip + adapters):
             continue
-        if module in heads and not any(_is_within(n, part) for n in names for part in include):
+        if module in heads and not any(is_within(n, part) for n in names for part in include):
             continue
         if names == [""]:
             wanted = "a module that holds it, such as nn.Sequential"

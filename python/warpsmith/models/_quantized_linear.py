@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ..ops._rounding import FP8
-from ..ops.quantized import QuantizedWeight, quantized_linear
+from ..ops.quantized import QuantizedWeight
+from ..ops.quantized_linear import quantized_linear
 from ..quantization.format import stored_parts
 from ._deferred import DeferredTensor
 

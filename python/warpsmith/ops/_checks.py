@@ -126,3 +126,21 @@ def beside(
 
 def bad_shape(name: str, tensor: Tensor, wanted: str) -> BadArgument:
     return BadArgument(RuntimeError, name, f"has shape {tuple(tensor.shape)}", wanted)
+
+
+def broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or not all(size in (wanted, 1) for size, wanted in pairs):
+        raise bad_shape(name, tensor, f"one that broadcasts to the output's, {tuple(shape)}")
+
+
+def dtype_with_residual(
+    input: Tensor, residual: Tensor | None, shape: Sequence[int]
+) -> torch.dtype:
+    """Of a product with that shape, once the residual has been checked and added."""
+    dtype = product_dtype(input)
+    if residual is None:
+        return dtype
+    beside(input, "residual", residual, promotes=is_autocast(input))
+    broadcasts("residual", residual, shape)
+    return torch.promote_types(dtype, residual.dtype) if residual.dim() else dtype

@@ -11,8 +11,8 @@ FP8_BLOCK = 128
 ROW_MULTIPLE = 32
 # Set in a group's word if its scale is float16.
 _HALF_SCALE = -(2**31)
-_LEAST_SCALE = 2.0**-126
-_LARGEST_FP8 = 448.0
+LEAST_SCALE = 2.0**-126
+LARGEST_FP8 = 448.0
 # A group's range is tried at each of these shares of its full width.
 _CLIPPINGS = {4: (1.0, 0.975, 0.95, 0.925, 0.9, 0.85), 8: (1.0,)}
 
@@ -80,12 +80,12 @@ def integer_grid(
     best = None
     for share in _CLIPPINGS[bits]:
         # A little more, so that rounding to bfloat16 does not narrow the range.
-        scales = ((high - low) * (share * (1 + 2**-8) / top)).clamp(min=_LEAST_SCALE)
+        scales = ((high - low) * (share * (1 + 2**-8) / top)).clamp(min=LEAST_SCALE)
         scales = scales.bfloat16().float()
         zeros = (-low * share / scales).round().clamp(0, top).abs()
         errors = grid_of(scales, zeros).nearest(values, EVERY_GROUP)
         errors = errors.mul_(scales[..., None]).sub_(values)
-        errors = errors.div_((high - low).clamp(min=_LEAST_SCALE)[..., None]).square_()
+        errors = errors.div_((high - low).clamp(min=LEAST_SCALE)[..., None]).square_()
         error = (errors if importance is None else errors.mul_(importance)).sum(2)
         tried = torch.stack([scales, zeros, error])
         best = tried if best is None else tried.where(error < best[2], best)
@@ -97,6 +97,6 @@ def fp8_grid(values: Tensor, block_rows: int) -> Grid:
     """Each group of `block_rows` rows shares a scale, which takes its largest value to 448."""
     largest = F.pad(values.abs().amax(2), (0, 0, 0, -len(values) % block_rows))
     shared = largest.unflatten(0, (-1, block_rows)).amax(1).repeat_interleave(block_rows, 0)
-    scales = (shared[: len(values)] / _LARGEST_FP8).clamp(min=_LEAST_SCALE)
-    highest = torch.full_like(scales, _LARGEST_FP8)
+    scales = (shared[: len(values)] / LARGEST_FP8).clamp(min=LEAST_SCALE)
+    highest = torch.full_like(scales, LARGEST_FP8)
     return Grid(8, True, scales, -highest, highest, torch.zeros_like(scales))

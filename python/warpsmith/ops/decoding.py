@@ -13,7 +13,7 @@ from ._outputs import Output
 from ._quantized_fallback import unpacked
 from .elementwise import ACTIVATIONS
 from .paged_attention import APPEND, PAGED
-from .quantized import VARIANTS
+from .quantized_linear import VARIANTS
 from .rope import ROPE
 
 MOST_END_TOKENS = 8
@@ -267,7 +267,7 @@ PROJECT = Op(
     " Tensor? residual, *, str? variant=None) -> (Tensor, Tensor)",
     _describe_projection,
     _project,
-    {"streaming": VARIANTS["streaming"]},
+    {name: VARIANTS[name] for name in ("streaming", "mma", "wgmma")},
 )
 ATTEND = Op(
     "_attend(Tensor q, Tensor k, Tensor v, Tensor[] norm_weights, float norm_offset, float eps,"

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _checks
+from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output, layout_like
 from ._pytorch_calls import takes_calls_of
@@ -19,6 +20,15 @@ _VARIANTS = {
     "vectorized": "16-byte loads and stores",
 }
 _NUMBERS = (numbers.Number, torch.SymInt, torch.SymFloat)
+
+
+def check_activation(activation: object, *, optional: bool) -> None:
+    if optional and activation is None:
+        return
+    wanted = "None or " * optional + "one of " + ", ".join(map(repr, ACTIVATIONS))
+    _checks.instance("activation", activation, str, wanted)
+    if activation not in ACTIVATIONS:
+        raise BadArgument(ValueError, "activation", f"is {activation!r}", wanted)
 
 
 @takes_calls_of(torch.add)
@@ -186,7 +196,7 @@ Op(
     _activation_backward,
     _VARIANTS,
 )
-Op(
+GATE_BACKWARD = Op(
     "_gate_backward(Tensor grad, Tensor gate, Tensor up, str activation, *, str? variant=None)"
     " -> (Tensor, Tensor)",
     lambda grad, gate, up, _: [layout_like((gate, up), grad.shape, grad.dtype)] * 2,

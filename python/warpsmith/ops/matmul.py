@@ -1,6 +1,5 @@
 """Matrix products, with a bias, an activation, a residual or a gate fused into them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _checks
-from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output
 from ._pytorch_calls import takes_calls_of
-from .elementwise import ACTIVATIONS
+from .elementwise import ACTIVATIONS, check_activation
+from .quantized import QuantizedWeight
+from .quantized_linear import QUANTIZED_LINEAR, linear_arguments, quantized_linear
 
 _VARIANTS = {
     "naive": "one thread a result",
@@ -53,14 +53,33 @@ def linear(
 
 def gated_linear(
     input: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
+    gate_weight: Tensor | QuantizedWeight,
+    up_weight: Tensor | QuantizedWeight,
     *,
     activation: str = "silu",
     variant: str | None = None,
 ) -> Tensor:
-    """`activation(input @ gate_weight.T) * (input @ up_weight.T)` in one kernel, rounded once."""
-    return GATED_LINEAR.call(input, gate_weight, up_weight, activation, variant)
+    """`activation(input @ gate_weight.T) * (input @ up_weight.T)` in one kernel, rounded once.
+
+    The weights may be quantised. If they are of different kinds, each gets a kernel of its own.
+    """
+    gate, up = gate_weight, up_weight
+    if not isinstance(gate, QuantizedWeight) and not isinstance(up, QuantizedWeight):
+        return GATED_LINEAR.call(input, gate, up, activation, variant)
+    if isinstance(gate, QuantizedWeight) and isinstance(up, QuantizedWeight) and gate.is_like(up):
+        arguments = linear_arguments(input, gate, activation=activation, up=up, variant=variant)
+        return QUANTIZED_LINEAR.call(*arguments)
+    models = [
+        torch.empty(x.shape, device="meta") if hasattr(x, "shape") else x for x in (input, gate, up)
+    ]
+    GATED_LINEAR.outputs([*models, activation, None])
+    return any_linear(input, gate, activation=activation) * any_linear(input, up)
+
+
+def any_linear(input: Tensor, weight: Any, bias: Tensor | None = None, **epilogue: Any) -> Tensor:
+    """`linear` or `quantized_linear`, as the weight needs."""
+    multiply = quantized_linear if isinstance(weight, QuantizedWeight) else linear
+    return multiply(input, weight, bias, **epilogue)
 
 
 def _check_factors(input: Tensor, name: str, other: Tensor, depth_dim: int) -> None:
@@ -73,23 +92,6 @@ def _check_factors(input: Tensor, name: str, other: Tensor, depth_dim: int) -> N
         lines = "columns" if depth_dim == -1 else "rows"
         wanted = f"{input.shape[-1]} {lines}, to multiply `input`, {tuple(input.shape)}"
         raise _checks.bad_shape(name, other, wanted)
-
-
-def _check_broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > len(shape) or not all(size in (wanted, 1) for size, wanted in pairs):
-        raise _checks.bad_shape(
-            name, tensor, f"one that broadcasts to the output's, {tuple(shape)}"
-        )
-
-
-def _check_activation(activation: object, *, optional: bool) -> None:
-    if optional and activation is None:
-        return
-    wanted = "None or " * optional + "one of " + ", ".join(map(repr, ACTIVATIONS))
-    _checks.instance("activation", activation, str, wanted)
-    if activation not in ACTIVATIONS:
-        raise BadArgument(ValueError, "activation", f"is {activation!r}", wanted)
 
 
 def _describe_matmul(input: Tensor, other: Tensor) -> Output:
@@ -115,16 +117,12 @@ def _describe_linear(
         raise _checks.bad_shape(
             "weight", weight, f"a matrix, to multiply `input`, {tuple(input.shape)}"
         )
-    _check_activation(activation, optional=True)
-    shape, dtype = (*input.shape[:-1], *weight.shape[:-1]), _checks.product_dtype(input)
+    check_activation(activation, optional=True)
+    shape = (*input.shape[:-1], *weight.shape[:-1])
     if bias is not None:
         _checks.beside(input, "bias", bias)
-        _check_broadcasts("bias", bias, shape)
-    if residual is not None:
-        _checks.beside(input, "residual", residual, promotes=_checks.is_autocast(input))
-        _check_broadcasts("residual", residual, shape)
-        dtype = torch.promote_types(dtype, residual.dtype) if residual.dim() else dtype
-    return Output(shape, dtype)
+        _checks.broadcasts("bias", bias, shape)
+    return Output(shape, _checks.dtype_with_residual(input, residual, shape))
 
 
 def _describe_gated(input: Tensor, gate: Tensor, up: Tensor, activation: str) -> Output:
@@ -135,7 +133,7 @@ def _describe_gated(input: Tensor, gate: Tensor, up: Tensor, activation: str) ->
         raise _checks.bad_shape("gate_weight", gate, wanted)
     if up.shape != gate.shape:
         raise _checks.bad_shape("up_weight", up, f"that of `gate_weight`, {tuple(gate.shape)}")
-    _check_activation(activation, optional=False)
+    check_activation(activation, optional=False)
     return Output((*input.shape[:-1], gate.shape[0]), _checks.product_dtype(input))
 
 

@@ -21,6 +21,7 @@ from ._attention_call import (
 from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output
+from ._rounding import FP8, LARGEST_FP8
 from .attention import VARIANTS
 
 # The fallback gathers about this many elements of a cache at a time.
@@ -38,14 +39,17 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
     """Attends from each sequence's last query, `[B, H, D]`, to its tokens in a paged KV cache.
 
     The caches are `[pages, page size, H, D]`. `block_table` lists each sequence's pages, and
     `seq_lens` counts its tokens. The options are those of `scaled_dot_product_attention`.
+    Caches of `float8_e4m3fn` are multiplied by their scales, a float32 for each head.
     """
-    options = scale, window, softcap, sinks
+    options = scale, window, softcap, sinks, k_scale, v_scale
     return PAGED.call(q, k_cache, v_cache, block_table, seq_lens, *options, variant)
 
 
@@ -56,29 +60,50 @@ def append_kv(
     v_cache: Tensor,
     slots: Tensor,
     *,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     variant: str | None = None,
 ) -> None:
     """Writes keys and values, `[tokens, H, D]`, into a paged KV cache in place.
 
     A token's slot is `page * page_size + offset`. A slot outside the cache, such as -1, is skipped.
+    For caches of `float8_e4m3fn`, elements are divided by their head's scale, and saturate at ±448.
     """
     if not torch.compiler.is_compiling():
-        APPEND.call(k, v, k_cache, v_cache, slots, variant)
+        APPEND.call(k, v, k_cache, v_cache, slots, k_scale, v_scale, variant)
         return
     # If one op writes to two views of one tensor, Inductor copies the second, and wrongly.
     no_heads = (*k_cache.shape[:3], 0)
-    APPEND.call(k, v[..., :0], k_cache, v_cache.new_empty(no_heads), slots, variant)
-    APPEND.call(k[..., :0], v, k_cache.new_empty(no_heads), v_cache, slots, variant)
+    APPEND.call(k, v[..., :0], k_cache, v_cache.new_empty(no_heads), slots, k_scale, None, variant)
+    APPEND.call(k[..., :0], v, k_cache.new_empty(no_heads), v_cache, slots, None, v_scale, variant)
 
 
-def _check_caches(first: str, tokens: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+def _check_caches(
+    first: str, tokens: Tensor, k_cache: Tensor, v_cache: Tensor, *scales: Any
+) -> None:
     _checks.tensor(first, tokens)
     if tokens.dim() != 3:
         raise _checks.bad_shape(first, tokens, "[tokens, heads, head size]")
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        _check_alike(first, tokens, name, cache)
+    for name, cache, scale in zip(("k_cache", "v_cache"), (k_cache, v_cache), scales, strict=True):
+        if getattr(k_cache, "dtype", None) == FP8:
+            _checks.beside(tokens, name, cache, promotes=True, first=first)
+            _check_alike("k_cache", k_cache, name, cache)
+        else:
+            _check_alike(first, tokens, name, cache)
         if cache.dim() != 4 or cache.shape[:3] != k_cache.shape[:3]:
             raise _checks.bad_shape(name, cache, "[pages, page size, heads, head size], for both")
+        if scale is not None:
+            _check_scale(f"{name[0]}_scale", scale, name, cache)
+
+
+def _check_scale(name: str, scale: Tensor, cache_name: str, cache: Tensor) -> None:
+    _checks.beside(cache, name, scale, promotes=True, first=cache_name)
+    if cache.dtype != FP8:
+        raise BadArgument(ValueError, name, "is given", f"None with a cache of {cache.dtype}")
+    if scale.dtype != torch.float32:
+        raise BadArgument(RuntimeError, name, f"has dtype {scale.dtype}", "torch.float32")
+    if tuple(scale.shape) != (cache.shape[2],):
+        raise _checks.bad_shape(name, scale, f"one for each of the {cache.shape[2]} heads")
 
 
 def _check_alike(first: str, tokens: Tensor, name: str, other: Tensor) -> None:
@@ -112,8 +137,9 @@ def _describe(
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None,
+    *scales: Tensor | None,
 ) -> Output:
-    _check_caches("q", q, k_cache, v_cache)
+    _check_caches("q", q, k_cache, v_cache, *scales)
     _checks.floating("q", q.dtype)
     if k_cache.shape[3] != q.shape[2]:
         raise _checks.bad_shape("k_cache", k_cache, f"the head size of `q`, {q.shape[2]}")
@@ -142,9 +168,15 @@ def _visible(
     return seen, (lengths >= 0) & (lengths <= len(places)) & ~(seen & is_missing).any(1)
 
 
-def _gathered(cache: Tensor, table: Tensor, seen: Tensor) -> Tensor:
+def widened(tokens: Tensor, scale: Tensor | None) -> Tensor:
+    """What `[..., H, D]` of a cache stand for."""
+    wide = tokens.float() if tokens.dtype == FP8 else tokens
+    return wide if scale is None else wide * scale[:, None]
+
+
+def _gathered(cache: Tensor, table: Tensor, seen: Tensor, scale: Tensor | None = None) -> Tensor:
     cache = cache if cache.shape[0] > 0 else cache.new_zeros((1, *cache.shape[1:]))
-    tokens = cache[table.clamp(0, cache.shape[0] - 1)].flatten(1, 2)
+    tokens = widened(cache[table.clamp(0, cache.shape[0] - 1)].flatten(1, 2), scale)
     # Whatever else a page holds may be NaN.
     return tokens.where(seen[..., None, None], 0).transpose(1, 2)
 
@@ -179,6 +211,8 @@ def _attended(
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
     pages_at_once: int | None = None,
 ) -> Tensor:
     """Only the scores exist whole."""
@@ -192,14 +226,15 @@ def _attended(
     groups = q.unflatten(1, (heads, q.shape[1] // max(heads, 1))).to(wide)
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
         pieces = (
-            groups @ _gathered(k_cache, own, seen[:, span]).to(wide).mT for own, span in spans
+            groups @ _gathered(k_cache, own, seen[:, span], k_scale).to(wide).mT
+            for own, span in spans
         )
         scores = _joined(pieces, -1, seen.shape[1]) if pages_at_once else next(pieces)
         scores = capped(scores * (default_scale(q) if scale is None else scale), softcap)
         column = None if sinks is None else sinks.reshape(*groups.shape[1:3], 1)
         weights = weights_of(scores.where(seen[:, None, None], -math.inf), column)
         output: Any = sum(
-            weights[..., span] @ _gathered(v_cache, own, seen[:, span]).to(wide)
+            weights[..., span] @ _gathered(v_cache, own, seen[:, span], v_scale).to(wide)
             for own, span in spans
         )
     return output.flatten(1, 2).to(q.dtype).where(is_sound[:, None, None], math.nan)
@@ -225,9 +260,9 @@ def _in_pieces(
 
 
 def _describe_append(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *scales: Any
 ) -> list[Output]:
-    _check_caches("k", k, k_cache, v_cache)
+    _check_caches("k", k, k_cache, v_cache, *scales)
     _check_alike("k", k, "v", v)
     check_indices("k", k, "slots", slots)
     for name, tokens, cache in (("k", k, k_cache), ("v", v, v_cache)):
@@ -238,7 +273,15 @@ def _describe_append(
     return []
 
 
-def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+def _append(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    k_scale: Any = None,
+    v_scale: Any = None,
+) -> None:
     pages, page_size = k_cache.shape[:2]
     if pages * page_size == 0 or slots.shape[0] == 0:
         return
@@ -249,14 +292,18 @@ def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tenso
     sources = own.where(is_wanted, is_wanted.int().argmax())
     targets = slots[sources].clamp(0, pages * page_size - 1)
     place = (targets // page_size, targets % page_size)
-    for tokens, cache in ((k, k_cache), (v, v_cache)):
+    for tokens, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        if cache.dtype == FP8:
+            levels = tokens.float() if scale is None else tokens.float() / scale[:, None]
+            tokens = levels.clamp(-LARGEST_FP8, LARGEST_FP8).to(FP8).view(torch.uint8)
+            cache = cache.view(torch.uint8)
         cache.index_put_(place, tokens[sources].where(is_wanted.any(), cache[place]))
 
 
 PAGED = Op(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens,"
     " *, float? scale=None, int? window=None, float? softcap=None, Tensor? sinks=None,"
-    " str? variant=None) -> Tensor",
+    " Tensor? k_scale=None, Tensor? v_scale=None, str? variant=None) -> Tensor",
     _describe,
     _attended,
     {name: VARIANTS[name] for name in ("decoding", "block_decoding")},
@@ -264,7 +311,7 @@ PAGED = Op(
 )
 APPEND = Op(
     "append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, *,"
-    " str? variant=None) -> ()",
+    " Tensor? k_scale=None, Tensor? v_scale=None, str? variant=None) -> ()",
     _describe_append,
     _append,
     {"scalar": "a thread moves one element", "vectorized": "a thread moves 16 bytes"},

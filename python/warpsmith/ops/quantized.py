@@ -1,27 +1,22 @@
-"""Weights in int4, int8 or fp8, and products with them. docs/quantization.md has the layout."""
+"""Weights in int4, int8 or fp8. docs/quantization.md has the layout."""
 
+import itertools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from . import _checks, _rounding
 from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output
-from ._quantized_fallback import product, unpacked
+from ._quantized_fallback import unpacked
 from ._rounding import FP8, FP8_BLOCK, ROW_MULTIPLE
 
 SCHEMES = ("int", "fp8", "fp8_block")
 # Bounds the float32 copies that quantising makes.
 _WEIGHTS_AT_ONCE = 2**24
-
-VARIANTS = {
-    "unpacked": "writes the weight out, for `linear`: many rows, float32, any group size",
-    "streaming": "unpacks in registers, at the speed at which the codes are read (16 bits)",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +25,8 @@ class QuantizedWeight:
 
     `codes` is uint8, or float8_e4m3fn with no zero. `groups` is int32, so that no change of a
     model's dtype rounds it. If there is an `order`, column `i` of the codes is column `order[i]` of
-    the matrix.
+    the matrix. In fp8, groups of 128 are blocks: each 128 rows have the same scales. A stack of
+    experts' matrices has one more leading dimension.
     """
 
     codes: Tensor
@@ -43,7 +39,7 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self.codes.shape[0], self.in_features))
+        return torch.Size((*self.codes.shape[:-1], self.in_features))
 
     @property
     def device(self) -> torch.device:
@@ -67,8 +63,23 @@ class QuantizedWeight:
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The matrix that this stands for. In float32 it is exact, but for fp8's one rounding."""
         format = self.bits, self.group_size, self.in_features
-        matrix = _DEQUANTIZE.call(self.codes, self.groups, *format, dtype or self.dtype, None)
-        return matrix if self.order is None else matrix.index_select(1, self.order.argsort())
+        parts = self.codes.flatten(0, -2), self.groups.flatten(0, -2)
+        matrix = _DEQUANTIZE.call(*parts, *format, dtype or self.dtype, None).view(self.shape)
+        return matrix if self.order is None else matrix.index_select(-1, self.order.argsort())
+
+    def is_like(self, other: "QuantizedWeight") -> bool:
+        """Whether one kernel can take both, with the same input."""
+        formats = [(x.codes.dtype, x.bits, x.group_size, x.in_features) for x in (self, other)]
+        return formats[0] == formats[1] and self.order is other.order
+
+    def halves(self) -> tuple["QuantizedWeight", "QuantizedWeight"] | None:
+        """The upper and the lower rows as views, unless that would cut a row or a block."""
+        has_blocks = self.codes.dtype == FP8 and self.groups.shape[-1] > 1
+        if len(self.codes) % (2 * FP8_BLOCK if has_blocks else 2) or not len(self.codes):
+            return None
+        parts = zip(self.codes.chunk(2), self.groups.chunk(2), strict=True)
+        upper, lower = (replace(self, codes=codes, groups=groups) for codes, groups in parts)
+        return upper, lower
 
 
 torch.export.register_dataclass(QuantizedWeight, serialized_type_name="warpsmith.QuantizedWeight")
@@ -92,11 +103,12 @@ def check_format(bits: int, group_size: int) -> None:
         raise BadArgument(ValueError, "group_size", f"is {group_size}", "a positive multiple of 8")
 
 
-def check_weight(name: str, weight: Tensor) -> None:
+def check_weight(name: str, weight: Tensor, ranks: tuple[int, ...] = (2,)) -> None:
     _checks.tensor(name, weight)
     _checks.floating(name, weight.dtype)
-    if weight.dim() != 2:
-        raise _checks.bad_shape(name, weight, "[out_features, in_features]")
+    if weight.dim() not in ranks:
+        stack = ", or a stack of experts with that shape" * (3 in ranks)
+        raise _checks.bad_shape(name, weight, f"[out_features, in_features]{stack}")
     if weight.numel() and not weight.is_meta:
         low, high = weight.detach().aminmax()
         if not max(-float(low), float(high)) < 2.0**120 or bool(low.isnan()):
@@ -120,10 +132,10 @@ class Format(NamedTuple):
 
     def blank(self, weight: Tensor) -> QuantizedWeight:
         """Of zeros, with that shape, dtype and device."""
-        rows, depth = weight.shape
+        *experts, rows, depth = weight.shape
         whole_row = max(depth + -depth % 8, 8)
         bits, size = {"fp8": (8, whole_row), "fp8_block": (8, FP8_BLOCK)}.get(self.scheme, self[:2])
-        shapes = stored_shapes(rows, depth, bits, size)
+        shapes = [(*experts, *shape) for shape in stored_shapes(rows, depth, bits, size)]
         codes = weight.new_zeros(shapes[0], dtype=torch.uint8 if self.scheme == "int" else FP8)
         groups = weight.new_zeros(shapes[1], dtype=torch.int32)
         return QuantizedWeight(codes, groups, bits, size, depth, weight.dtype)
@@ -138,7 +150,7 @@ class Format(NamedTuple):
 
 def row_parts(weight: Tensor, weights_at_once: int = _WEIGHTS_AT_ONCE) -> list[slice]:
     """Each is whole blocks of rows."""
-    rows, depth = weight.shape
+    rows, depth = weight.shape[-2:]
     step = max(1, weights_at_once // max(depth, 1) // FP8_BLOCK) * FP8_BLOCK
     return [slice(first, first + step) for first in range(0, rows if depth else 0, step)]
 
@@ -151,15 +163,17 @@ def quantize(
     A row's last group may be short. At 4 bits a group's outliers are clipped where that lowers its
     squared error. The schemes "fp8" and "fp8_block" round to e4m3 instead, with a scale for each
     row or for each block of 128×128. It waits for the GPU, to refuse a weight that is not finite.
+    Of `[experts, out_features, in_features]`, each matrix is rounded on its own.
     """
     format = Format(bits, group_size, scheme)
     try:
         format.check()
-        check_weight("weight", weight)
+        check_weight("weight", weight, (2, 3))
     except BadArgument as bad:
         raise bad.kind(f"warpsmith.quantize: {bad}") from None
     result = format.blank(weight)
-    for part in row_parts(weight):
+    part: Any
+    for part in itertools.product(*map(range, weight.shape[:-2]), row_parts(weight)):
         values = _rounding.grouped(weight.detach()[part], result.group_size)
         grid = format.grid(values, weight.dtype)
         levels = grid.nearest(values, _rounding.EVERY_GROUP)
@@ -167,40 +181,7 @@ def quantize(
     return result
 
 
-def quantized_linear(
-    input: Tensor,
-    weight: QuantizedWeight,
-    bias: Tensor | None = None,
-    *,
-    variant: str | None = None,
-) -> Tensor:
-    """`input @ weight.dequantize().T + bias`, in the input's dtype. The input and the bias have
-    gradients.
-    """
-    return QUANTIZED_LINEAR.call(*linear_arguments(input, weight, bias, variant=variant))
-
-
-def linear_arguments(
-    input: Tensor,
-    weight: QuantizedWeight,
-    bias: Tensor | None = None,
-    *,
-    variant: str | None = None,
-) -> list[object]:
-    if not isinstance(weight, QuantizedWeight):
-        came = f"is of type {type(weight).__name__}; wanted the result of warpsmith.quantize"
-        raise TypeError(f"warpsmith.quantized_linear: `weight` {came}")
-    if isinstance(input, Tensor) and (input.dim() == 0 or input.shape[-1] != weight.in_features):
-        wanted = f"{weight.in_features} columns, to multiply `weight`, {tuple(weight.shape)}"
-        raise RuntimeError(
-            f"warpsmith.quantized_linear: {_checks.bad_shape('input', input, wanted)}"
-        )
-    if weight.order is not None and isinstance(input, Tensor) and input.device == weight.device:
-        input = input.index_select(-1, weight.order)
-    return [input, weight.codes, weight.groups, bias, weight.bits, weight.group_size, variant]
-
-
-def _describe_unpacked(
+def describe_unpacked(
     codes: Tensor, groups: Tensor, bits: int, group_size: int, depth: int, dtype: torch.dtype
 ) -> Output:
     check_format(bits, group_size)
@@ -219,42 +200,11 @@ def _describe_unpacked(
     return Output((codes.shape[0], depth), dtype)
 
 
-def _describe(
-    input: Tensor, codes: Tensor, groups: Tensor, bias: Tensor | None, bits: int, group_size: int
-) -> Output:
-    _checks.tensor("input", input)
-    _checks.floating("input", input.dtype)
-    _checks.beside(input, "weight", codes, promotes=True)
-    if input.dim() == 0:
-        raise _checks.bad_shape("input", input, "at least one dimension")
-    _describe_unpacked(codes, groups, bits, group_size, input.shape[-1], input.dtype)
-    if bias is not None:
-        _checks.beside(input, "bias", bias)
-        if tuple(bias.shape) != (codes.shape[0],):
-            raise _checks.bad_shape("bias", bias, f"({codes.shape[0]},)")
-    return Output((*input.shape[:-1], codes.shape[0]), _checks.product_dtype(input))
-
-
-def _reference(
-    input: Tensor, codes: Tensor, groups: Tensor, bias: Tensor | None, bits: int, group_size: int
-) -> Tensor:
-    dtype = _checks.product_dtype(input)
-    return F.linear(input, unpacked(codes, groups, bits, group_size, input.shape[-1], dtype), bias)
-
-
-QUANTIZED_LINEAR = Op(
-    "quantized_linear(Tensor input, Tensor codes, Tensor groups, Tensor? bias, int bits,"
-    " int group_size, *, str? variant=None) -> Tensor",
-    _describe,
-    _reference,
-    VARIANTS,
-    low_memory=product,
-)
 _DEQUANTIZE = Op(
     "_dequantize(Tensor codes, Tensor groups, int bits, int group_size, SymInt depth,"
     " ScalarType dtype, *, str? variant=None) -> Tensor",
-    _describe_unpacked,
+    describe_unpacked,
     unpacked,
-    {"unpacked": VARIANTS["unpacked"]},
+    {"unpacked": "a thread for each eight codes"},
     shown_as="dequantize",
 )

@@ -46,13 +46,13 @@ def _slope_error(call: Evidence, sums: Tensor, error_of_sums: Tensor) -> Tensor:
     return 2 * call.eps + error_of_sums
 
 
-def _linear_atol(call: Evidence) -> Tensor:
+def linear_atol(call: Evidence) -> Tensor:
     atol = _STEEPEST_SLOPE * product_atol(F.linear, call.inputs[:3])
     # A 16-bit activation is only as exact as its own rounding, which a residual may cancel.
     return atol + sum(call.eps / 8 * residual.abs() for residual in call.inputs[3:])
 
 
-def _linear_grad_atols(call: Evidence) -> list[Tensor]:
+def linear_grad_atols(call: Evidence) -> list[Tensor]:
     factors = call.inputs[:3]
     error = None
     if call.options.get("activation"):
@@ -222,8 +222,8 @@ FAMILY = Family(
             linear,
             _LINEAR_SAMPLES,
             count_flops=_flops(1),
-            atol=_linear_atol,
-            grad_atols=_linear_grad_atols,
+            atol=linear_atol,
+            grad_atols=linear_grad_atols,
         ),
         _spec(
             GATED_LINEAR,

@@ -1,7 +1,8 @@
 """The samples, error bounds and benchmark cases of `quantized_linear`."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,35 +11,41 @@ from torch import Tensor
 
 from ..ops._quantized_fallback import unpacked
 from ..ops.matmul import linear
-from ..ops.quantized import (
-    QUANTIZED_LINEAR,
-    QuantizedWeight,
-    linear_arguments,
-    quantize,
-    quantized_linear,
-    stored_shapes,
-)
-from ._tolerances import product_atol, sum_error
+from ..ops.quantized import Format, quantize
+from ..ops.quantized_linear import QUANTIZED_LINEAR, linear_arguments, quantized_linear
+from .matmul import linear_atol, linear_grad_atols
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec
 
 
 class Quantized(Sample):
-    """An input, the codes and the groups of a weight with `outputs` rows, and perhaps a bias."""
+    """An input, the codes and the groups of a weight with `outputs` rows, and perhaps a bias. With
+    an activation there is a bias and a residual.
+    """
 
     def __init__(
-        self, shape: Shape, outputs: int, bits: int = 4, group_size: int = 128, bias: bool = False
+        self,
+        shape: Shape,
+        outputs: int,
+        bits: int = 4,
+        group_size: int = 128,
+        bias: bool = False,
+        **options: str,
     ) -> None:
-        stored = stored_shapes(outputs, shape[-1], bits, group_size)
-        super().__init__(shape, *stored, *[(outputs,)] * bias, bits=bits, group_size=group_size)
+        self.format = Format(bits, group_size, options.get("scheme", "int"))
+        self.blank = self.format.blank(torch.empty(outputs, shape[-1], device="meta"))
+        stored = tuple(self.blank.codes.shape), tuple(self.blank.groups.shape)
+        added = [(outputs,), (*shape[:-1], outputs)][: 2 if "activation" in options else bias]
+        super().__init__(shape, *stored, *added, bits=bits, group_size=group_size, **options)
 
     def suited(self, tensors: list[Tensor]) -> list[Tensor]:
-        input, codes, _, *bias = tensors
+        input, codes, _, *added = tensors
         generator = torch.Generator(input.device).manual_seed(0)
         values = torch.randn(len(codes), input.shape[-1], generator=generator, device=input.device)
         # Groups differ in scale and in zero, so that taking the wrong one shows.
         ripple = torch.arange(input.shape[-1], device=input.device).div(37).sin()
-        weight = quantize((values + ripple) * (1.5 + ripple) / 4, **self.options)
-        return [input, weight.codes, weight.groups, *bias]
+        matrix = (values + ripple) * (1.5 + ripple) / 4
+        weight = quantize(matrix, *self.format[:2], scheme=self.format.scheme)
+        return [input, weight.codes, weight.groups, *added]
 
     def shrunk(self, elements: int, *, is_product: bool) -> tuple[Shape, ...]:
         most = round(elements ** (1 / 3))
@@ -50,9 +57,11 @@ class Quantized(Sample):
         return f"{math.prod(rows)}x{self.shapes[1][0]}x{depth}" + " bias" * (len(self.shapes) > 3)
 
 
-def _weight_of(tensors: Sequence[Tensor], bits: int, group_size: int) -> Tensor:
+def _weight_of(tensors: Sequence[Tensor], options: Mapping[str, Any]) -> Tensor:
     input, codes, groups = tensors[:3]
-    return unpacked(codes, groups, bits, group_size, input.shape[-1], input.dtype)
+    format = Format(options["bits"], options["group_size"], options.get("scheme", "int"))
+    blank = format.blank(torch.empty(0, input.shape[-1], device="meta"))
+    return unpacked(codes, groups, blank.bits, blank.group_size, input.shape[-1], input.dtype)
 
 
 class _QuantizedSpec(Spec):
@@ -60,17 +69,20 @@ class _QuantizedSpec(Spec):
         return linear_arguments(*args, **kwargs)
 
     def keywords(self, sample: Sample, tensors: Sequence[Any]) -> dict[str, Any]:
-        input, codes, groups, *bias = tensors
-        bits, group_size = sample.options["bits"], sample.options["group_size"]
-        depth = sample.shapes[0][-1]
-        weight = QuantizedWeight(codes, groups, bits, group_size, depth, torch.float32)
-        return {"input": input, "weight": weight, "bias": bias[0] if bias else None}
+        assert isinstance(sample, Quantized)
+        input, codes, groups, *added = tensors
+        return {
+            "input": input,
+            "weight": dataclasses.replace(sample.blank, codes=codes, groups=groups),
+            "activation": sample.options.get("activation"),
+            **dict(zip(("bias", "residual"), added, strict=False)),
+        }
 
     def rivals(
         self, sample: Sample, inputs: Sequence[Sequence[Tensor]]
     ) -> dict[str, Callable[..., Any]]:
         """The same product with a weight that was never quantised."""
-        weights = {x[1].data_ptr(): _weight_of(x, **sample.options) for x in inputs}
+        weights = {x[1].data_ptr(): _weight_of(x, sample.options) for x in inputs}
 
         def unquantised(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return lambda input, codes, _, *bias: product(input, weights[codes.data_ptr()], *bias)
@@ -78,15 +90,24 @@ class _QuantizedSpec(Spec):
         return {"eager": unquantised(F.linear), "ws.linear": unquantised(linear)}
 
 
+def _as_linear(call: Evidence) -> Evidence:
+    input, _, _, *added = call.inputs
+    return call._replace(inputs=[input, _weight_of(call.inputs, call.options), *added])
+
+
 def _atol(call: Evidence) -> Tensor:
-    return product_atol(F.linear, (call.inputs[0], _weight_of(call.inputs, **call.options)))
+    input, weight = (plain := _as_linear(call)).inputs[:2]
+    if call.options.get("scheme", "int") == "int" or not input.is_cuda:
+        return linear_atol(plain)
+    # An input in fp8 is off by up to 2**-4 of itself, evenly spread: this is five deviations.
+    return (
+        linear_atol(plain) + 5 * 2**-4 / 3**0.5 * F.linear(input.square(), weight.square()).sqrt()
+    )
 
 
 def _grad_atols(call: Evidence) -> list[Tensor]:
-    rows = call.grad.reshape(math.prod(call.grad.shape[:-1]), call.grad.shape[-1])
-    of_bias = sum_error(rows.sum(0), rows.abs().sum(0), len(rows))
-    of_input = product_atol(torch.matmul, (call.grad, _weight_of(call.inputs, **call.options)))
-    return [of_input, of_bias][: len(call.inputs) - 2]
+    of_input, _, *of_added = linear_grad_atols(_as_linear(call))
+    return [of_input, *of_added]
 
 
 _SAMPLES = [
@@ -101,6 +122,14 @@ _SAMPLES = [
     Quantized((9, 1000), 131, 8, 1024),
     Quantized((5, 200), 33, 4, 24),
     Quantized((3, 50, 264), 136, 4, 256, bias=True),
+    Quantized((3, 136), 72, 4, 64, activation="relu"),
+    Quantized((30, 1160), 301, 4, 128, activation="gelu"),
+    Quantized((300, 520), 200, 8, 128, activation="silu"),
+    *(
+        Quantized((rows, depth), 264, scheme=scheme, bias=rows > 9)
+        for rows, depth in ((3, 256), (20, 1001), (150, 384))
+        for scheme in ("fp8", "fp8_block")
+    ),
 ]
 
 

@@ -62,8 +62,13 @@ def _results(
     return [*(output.detach() for output in outputs), *gradients]
 
 
+def _holds_numbers(tensor: Tensor) -> bool:
+    """fp8 is codes, which the oracle takes as they are."""
+    return tensor.is_floating_point() and tensor.dtype.itemsize > 1
+
+
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
+    return tensor.double() if _holds_numbers(tensor) else tensor
 
 
 def check_tensors(
@@ -119,7 +124,7 @@ def check_tensors(
     wide_grads = [grad.double() for grad in grads]
     oracles = _results(spec, spec.reference(exact), wide_inputs, wide_grads)
 
-    floats = [tensor.dtype for tensor in (*inputs, results[0]) if tensor.is_floating_point()]
+    floats = [tensor.dtype for tensor in (*inputs, results[0]) if _holds_numbers(tensor)]
     eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
     first_grad = wide_grads[0] if grads else oracles[0]
     evidence = Evidence(wide_inputs, sample.options, oracles[0], first_grad, eps, wide_grads)

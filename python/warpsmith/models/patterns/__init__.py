@@ -48,5 +48,6 @@ EVERYTHING: Passes = (
     *BEFORE_RESIDUALS,
     residuals.fuse_residuals,
     residuals.fuse_gated_mlps,
+    mlp.share_fp8_inputs,
     norm.fuse_sums,
 )

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...ops.elementwise import GELU_MUL, SILU_MUL
-from ...ops.matmul import GATED_LINEAR, LINEAR
-from ...ops.quantized import quantized_linear
+from ...ops.matmul import GATED_LINEAR, gated_linear
+from .. import weights
 from ..recording.facts import name_of, rank_of
 from ..recording.forms import activate
 from ._nodes import Part, Rewriting, is_last_dim, is_parameter, is_sole, operands
@@ -20,7 +20,7 @@ from .activation import Activation
 
 @dataclass(frozen=True)
 class Linear(Part):
-    """The weight is a tensor, or a `QuantizedLinear`, which has its own bias."""
+    """It takes a layer as `weights` describes it."""
 
     activation: str | None = None
 
@@ -28,15 +28,21 @@ class Linear(Part):
         return "linear with its activation" if self.activation else "linear"
 
     def __call__(self, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-        if isinstance(weight, Tensor):
-            return LINEAR.call(input, weight, bias, self.activation, None, None)
-        output = quantized_linear(input, weight.quantized, weight.bias)
-        if self.activation in (None, "relu"):
-            return output if self.activation is None else F.relu(output)
-        return Activation(self.activation)(output)
+        return weights.linear(input, weight, bias, self.activation)
 
 
 PLAIN = Linear()
+
+
+@dataclass(frozen=True)
+class Fp8Linears(Part):
+    """Layers of one input that train in fp8."""
+
+    def gives(self) -> str:
+        return "linear layers that share an input in fp8"
+
+    def __call__(self, input: Tensor, *layers: Any) -> list[Tensor]:
+        return weights.linears(input, *layers)
 
 
 @dataclass(frozen=True)
@@ -68,23 +74,29 @@ class GatedLinear(Part):
     def gives(self) -> str:
         return "gated_linear"
 
-    def whole_weights(
-        self, first: Any, first_bias: Any, second: Any, second_bias: Any
-    ) -> tuple[Tensor, Tensor] | None:
+    def whole_weights(self, *layers: Any) -> tuple[Any, Any] | None:
         """The gate's and the other factor's, if `gated_linear` takes them."""
-        if not isinstance(first, Tensor) or first_bias is not None or second_bias is not None:
+        first, first_bias = weights.resolved(*layers[:2])
+        second, second_bias = weights.resolved(*layers[2:])
+        if first_bias is not None or second_bias is not None:
             return None
         if (half := self.gate_half) is None:
-            is_alike = isinstance(second, Tensor) and first.shape == second.shape
-            return (first, second) if is_alike else None
-        halves = first.chunk(2)
-        return (halves[half], halves[1 - half]) if len(first) % 2 == 0 else None
+            return (first, second) if first.shape == second.shape else None
+        if isinstance(first, Tensor):
+            halves = first.chunk(2) if len(first) % 2 == 0 else None
+        else:
+            halves = first.halves()
+        return None if halves is None else (halves[half], halves[1 - half])
 
     def __call__(self, input: Tensor, *layers: Any) -> Tensor:
-        if weights := self.whole_weights(*layers):
-            return GATED_LINEAR.call(input, *weights, self.activation, None)
+        if not any(map(weights.is_fp8_layer, layers[::2])) and (
+            both := self.whole_weights(*layers)
+        ):
+            if isinstance(both[0], Tensor) and isinstance(both[1], Tensor):
+                return GATED_LINEAR.call(input, *both, self.activation, None)
+            return gated_linear(input, *both, activation=self.activation)
         if (half := self.gate_half) is None:
-            return Gate(self.activation)(PLAIN(input, *layers[:2]), PLAIN(input, *layers[2:]))
+            return Gate(self.activation)(*weights.linears(input, *layers))
         halves = PLAIN(input, *layers[:2]).chunk(2, -1)
         return Gate(self.activation)(halves[half], halves[1 - half])
 
@@ -170,3 +182,38 @@ def fuse_activations(rewriting: Rewriting) -> None:
     for node in rewriting.nodes():
         if node.target is activate and is_product(product := node.args[0], node):
             rewriting.replace(node, Linear(str(node.args[1])), *product.args)  # type: ignore[union-attr]
+
+
+def siblings(first: Node) -> list[Node]:
+    """It and the other plain products of its input that can be computed with it."""
+    others = (
+        x
+        for x in first.graph.nodes
+        if x.target == first.target == PLAIN
+        and x.args[0] is first.args[0]
+        and x.meta["epoch"] == first.meta["epoch"]
+        and all(y is None or is_parameter(y) or y.op == "placeholder" for y in x.args[1:])
+    )
+    return list(dict.fromkeys([first, *others]))
+
+
+def join_products(rewriting: Rewriting, products: list[Node], part: Part) -> None:
+    """The part takes the input and each layer, and gives their results."""
+    first = products[0]
+    layers = (argument for x in products for argument in x.args[1:])
+    results = rewriting.insert(first, part, first.args[0], *layers)
+    items = [rewriting.insert(first, operator.getitem, results, i) for i in range(len(products))]
+    for product, item in zip(products, items, strict=True):
+        rewriting.forward(product, item)
+
+
+def _trains_in_fp8(product: Any) -> bool:
+    return weights.is_fp8_layer(product.args[1].meta.get("example"))
+
+
+def share_fp8_inputs(rewriting: Rewriting) -> None:
+    for node in rewriting.tape.graph.nodes:
+        if node.target == PLAIN and _trains_in_fp8(node):
+            group = list(filter(_trains_in_fp8, siblings(node)))
+            if len(group) > 1:
+                join_products(rewriting, group, Fp8Linears())

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...ops import _checks
+from ...ops import _checks, fp8_training
 from ...ops._gated_mlp import gated_mlp
 from ...ops.matmul import LINEAR
+from .. import _fp8, weights
 from ..recording.facts import dtype_of, is_number, rank_of
 from ._nodes import Part, Rewriting, is_parameter, is_sole, operands
 from .mlp import PLAIN, GatedLinear, is_product
@@ -33,9 +34,8 @@ class LinearResidual(Part):
 
     def fits(self, input: Tensor, weight: Any, residual: Tensor) -> bool:
         return (
-            isinstance(weight, Tensor)
-            and can_add(input, residual)
-            and residual.shape == (*input.shape[:-1], weight.shape[0])
+            can_add(input, residual)
+            and residual.shape == (*input.shape[:-1], weights.outputs_of(weight))
             and (self.may_relayout or not self.residual_first or residual.is_contiguous())
         )
 
@@ -44,7 +44,8 @@ class LinearResidual(Part):
     ) -> Tensor:
         fits = self.fits(input, weight, residual)
         if fits and scale is None:
-            return LINEAR.call(input, weight, bias, None, residual, None)
+            return weights.linear(input, weight, bias, None, residual)
+        fits = fits and isinstance(weight, Tensor)
         if fits and scale is not None and _folds(scale, input, residual):
             weight, bias = weight * scale[:, None], None if bias is None else bias * scale
             return LINEAR.call(input, weight, bias, None, residual, None)
@@ -67,10 +68,17 @@ class GatedMlp(Part):
 
     def __call__(self, gating: Any, weight: Any, bias: Any, residual: Any = None) -> Tensor:
         input, added = gating[0], self.added
-        weights = self.gated.whole_weights(*gating[1:])
-        is_whole = weights is not None and isinstance(weight, Tensor) and bias is None
-        if weights and is_whole and (added is None or added.fits(input, weight, residual)):
-            return gated_mlp(input, *weights, weight, residual, self.gated.activation)
+        layers = [x for x in (*gating[1::2], weight) if x is not None]
+        is_plain = all(isinstance(x, Tensor) for x in layers)
+        if is_plain or all(map(weights.is_fp8_layer, layers)):
+            both, (down, own_bias) = (
+                self.gated.whole_weights(*gating[1:]),
+                weights.resolved(weight, bias),
+            )
+            if both and own_bias is None and (added is None or added.fits(input, weight, residual)):
+                is_fp8 = not is_plain and _fp8.can_multiply(input, *both, down)
+                whole = fp8_training.gated_mlp if is_fp8 and len(both[0]) % 8 == 0 else gated_mlp
+                return whole(input, *both, down, residual, self.gated.activation)
         hidden = self.gated(*gating)
         return added(hidden, weight, bias, None, residual) if added else PLAIN(hidden, weight, bias)
 

@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ... import nn as ours
+from .._fp8 import trains_in_fp8
 from .._patching import has_global_hooks, is_bare
 from .._quantized_linear import QuantizedLinear
 from . import facts
@@ -192,7 +193,11 @@ class Recorder:
             guards = self.tape.guards
             guards.require(f"{guards.constant(_repeats_blocks)}({view._view_source})")
             raise Unrecognized("runs a stack of layers, each of which is recorded by itself")
-        if function is QuantizedLinear.forward:
+        is_whole = function is QuantizedLinear.forward
+        if function is nn.Linear.forward:
+            is_whole, guards = trains_in_fp8(module), self.tape.guards
+            guards.expect(f"{guards.constant(trains_in_fp8)}({view._view_source})", is_whole)
+        if is_whole:
             (input,) = self.tape.argument((*args, *kwargs.values()))
             return Symbol(self.tape, self.tape.add_form(F.linear, input, view._view_node(), None))
         if type(module) in _OUR_LAYERS and function is vars(type(module))["forward"]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops._rounding import FP8, pack_codes, pack_groups
+from ...ops._rounding import FP8, FP8_BLOCK, pack_codes, pack_groups
 from ...ops.quantized import QuantizedWeight
 
 
@@ -84,6 +84,10 @@ class Layer(NamedTuple):
         if not scales.isfinite().all() or (codes.view(torch.uint8) & 0x7F == 0x7F).any():
             raise RefusedError("it holds NaN or infinity")
         size = self._group_size(scales.shape[1], block[1])
+        if size == FP8_BLOCK < self.depth and block[0] % FP8_BLOCK:
+            # Our groups of 128 are whole blocks, so these become two groups each.
+            size //= 2
+            scales = scales.repeat_interleave(2, 1)[:, : -(self.depth // -size)]
         groups = scales.contiguous().view(torch.int32)
         return QuantizedWeight(pack_codes(codes, 8), groups, 8, size, self.depth, self.dtype)
 

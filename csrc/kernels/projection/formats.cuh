@@ -1,0 +1,163 @@
+// The weight formats: how stored bits become operands of the tensor cores, and what scales them.
+// Every kernel that reads quantised weights takes one of these.
+//
+// A format makes `levels`, which are exact in the input's type T, two to a register. A weight is
+// its level times scale(group). They come in two ways:
+//
+//   levels_of_eight   A lane has eight adjacent codes, and takes them in any order that suits. The
+//                     input is `reordered` to match. For kernels/projection.
+//   levels_of_two     A lane picks two of the eight with its `selector`. For kernels/quantized.
+#pragma once
+
+#include "device/pack.cuh"
+#include "device/ptx/fp8.cuh"
+#include "device/ptx/logic.cuh"
+
+namespace warpsmith::projection {
+
+// Two numbers of type T in one register.
+template <class T>
+using Pair = decltype(detail::round_pair(0, 0, T{}));
+
+template <class T>
+WS_DEVICE Pair<T> as_pair(uint32_t bits) {
+  Pair<T> pair;
+  memcpy(&pair, &bits, sizeof(bits));
+  return pair;
+}
+
+template <class AnyPair>
+WS_DEVICE uint32_t bits_of(AnyPair pair) {
+  uint32_t bits;
+  memcpy(&bits, &pair, sizeof(bits));
+  return bits;
+}
+
+template <class T>
+struct PlainFormat {
+  using Eight = uint4;
+  static constexpr int kBits = 8 * sizeof(T);
+
+  static WS_DEVICE int offset(uint32_t /*group*/) { return 0; }
+  static WS_DEVICE float scale(uint32_t /*group*/) { return 1; }
+  static WS_DEVICE uint32_t levels_of_eight(const Eight& codes, int i, int /*offset*/) {
+    return i == 0 ? codes.x : i == 1 ? codes.y : i == 2 ? codes.z : codes.w;
+  }
+  static WS_DEVICE Pack<T> reordered(const Pack<T>& input) { return input; }
+};
+
+// Conversion instructions are slow. So a code is masked into the low bits of T, where it is a
+// subnormal number, and one multiply-add makes the level `(code - zero) / kShrink` of it. An upper
+// nibble stays where it is, and is multiplied by 16 less.
+template <class T, int Bits>
+struct IntFormat {
+  using Eight = std::conditional_t<Bits == 4, uint32_t, uint2>;
+  static constexpr int kBits = Bits;
+
+  static WS_DEVICE Pair<T> offset(uint32_t group) {
+    if constexpr (kIsHalf) return both(zero_of(group) * (-1 / kShrink));
+    return __hmul2(__habs2(as_pair<T>(__byte_perm(group, 0, 0x3232))), both(-1 / kShrink));
+  }
+
+  static WS_DEVICE float scale(uint32_t group) { return scale_of(group) * kShrink; }
+
+  // The same in T. Returns whether that is exact.
+  static WS_DEVICE bool narrow_scale(uint32_t group, Pair<T>& narrowed) {
+    if constexpr (kIsHalf) {
+      narrowed = both(scale(group));
+      return __low2float(narrowed) == scale(group);
+    }
+    narrowed = __hmul2(as_pair<T>(__byte_perm(group, 0, 0x1010)), both(kShrink));
+    return static_cast<int>(group) >= 0;
+  }
+
+  // With 4 bits, one mask takes codes i and i + 4 from the two halves of the word.
+  static WS_DEVICE uint32_t levels_of_eight(const Eight& codes, int i, Pair<T> offset) {
+    if constexpr (Bits == 4) {
+      const uint32_t bytes = codes >> i / 2 * 8;
+      return i % 2 == 0 ? levels(bytes & 0x000f000fU, kLargest, kLargest, offset)
+                        : levels(bytes & 0x00f000f0U, kSixteenth, kSixteenth, offset);
+    } else {
+      const uint32_t bytes =
+          __byte_perm(i < 2 ? codes.x : codes.y, 0, i % 2 == 0 ? 0x4140 : 0x4342);
+      return levels(bytes, kLargest, kLargest, offset);
+    }
+  }
+
+  static WS_DEVICE Pack<T> reordered(const Pack<T>& input) {
+    if constexpr (Bits == 8) return input;
+    const auto& [a, b, c, d] = input.words;
+    return {{__byte_perm(a, c, 0x5410), __byte_perm(a, c, 0x7632), __byte_perm(b, d, 0x5410),
+             __byte_perm(b, d, 0x7632)}};
+  }
+
+  // With 4 bits it takes one byte twice.
+  static WS_DEVICE uint32_t selector(int pair) {
+    return Bits == 4 ? pair * 0x101 : pair * 0x202 + 0x100;
+  }
+
+  static WS_DEVICE uint32_t levels_of_two(uint32_t bytes, Pair<T> offset) {
+    return Bits == 4 ? levels(bytes & 0x00f0000fU, kLargest, kSixteenth, offset)
+                     : levels(bytes & 0x00ff00ffU, kLargest, kLargest, offset);
+  }
+
+  // One weight in float32, from the low bits of `code`. They are written into a float whose last
+  // place is worth 1.
+  static WS_DEVICE float weight(uint32_t code, uint32_t group) {
+    constexpr float kWhole = 1 << 23;
+    const uint32_t bits = ptx::masked_onto(code, (1 << Bits) - 1, __float_as_uint(kWhole));
+    return (__uint_as_float(bits) - (kWhole + zero_of(group))) * scale_of(group);
+  }
+
+ private:
+  static constexpr bool kIsHalf = kDTypeOf<T> == DType::kFloat16;
+  // The bits of T's largest power of two. Times the least subnormal number, it is 1 / kShrink.
+  static constexpr uint32_t kLargest = kIsHalf ? 0x7800 : 0x7f00;
+  static constexpr uint32_t kSixteenth = kIsHalf ? 0x6800 : 0x7d00;
+  static constexpr float kShrink = kIsHalf ? 512 : 64;
+
+  static WS_DEVICE float zero_of(uint32_t group) {
+    return fabsf(__uint_as_float(group & 0xffff0000U));
+  }
+
+  // The word's top bit says that it is float16.
+  static WS_DEVICE float scale_of(uint32_t group) {
+    return static_cast<int>(group) < 0
+               ? __half2float(__ushort_as_half(static_cast<uint16_t>(group)))
+               : __uint_as_float(group << 16);
+  }
+
+  static WS_DEVICE Pair<T> both(float value) { return detail::round_pair(value, value, T{}); }
+
+  static WS_DEVICE uint32_t levels(uint32_t codes, uint32_t low, uint32_t high, Pair<T> offset) {
+    return bits_of(__hfma2(as_pair<T>(codes), as_pair<T>(high << 16 | low), offset));
+  }
+};
+
+// It has no zero, and its scale is float32.
+template <class T>
+struct Fp8Format {
+  using Eight = uint2;
+  static constexpr int kBits = 8;
+
+  static WS_DEVICE int offset(uint32_t /*group*/) { return 0; }
+  static WS_DEVICE float scale(uint32_t group) { return __uint_as_float(group); }
+  static WS_DEVICE bool narrow_scale(uint32_t /*group*/, Pair<T>& /*narrowed*/) { return false; }
+
+  static WS_DEVICE uint32_t levels_of_eight(const Eight& codes, int i, int /*offset*/) {
+    return ptx::widen_e4m3<T>(
+        __byte_perm(i < 2 ? codes.x : codes.y, 0, i % 2 == 0 ? 0x1404 : 0x3424));
+  }
+  static WS_DEVICE Pack<T> reordered(const Pack<T>& input) { return input; }
+
+  static WS_DEVICE uint32_t selector(int pair) { return pair * 0x2020 + 0x1000; }
+  static WS_DEVICE uint32_t levels_of_two(uint32_t bytes, int /*offset*/) {
+    return ptx::widen_e4m3<T>(bytes);
+  }
+
+  static WS_DEVICE float weight(uint32_t code, uint32_t group) {
+    return ptx::widen_e4m3(code) * scale(group);
+  }
+};
+
+}  // namespace warpsmith::projection

@@ -1,0 +1,158 @@
+// Quantised weights through mma.sync, for every GPU but Hopper. The weights are the first operand,
+// and each of four warps unpacks 32 of the tile's 128 outputs, for all of its 32 or 128 tokens.
+// Memory bounds the smaller tile, and the tensor cores the larger.
+#include "kernels/matmul/mma.cuh"
+
+#include "device/fragment_tile.cuh"
+#include "device/padded_tile.cuh"
+#include "kernels/quantized/fragments.cuh"
+#include "kernels/quantized/shapes.h"
+#include "kernels/runtime/launch.h"
+
+namespace warpsmith::quantized {
+
+// A stage has the input's tile and then the CodeTile.
+template <class T, int Tokens, bool Transposed>
+class MmaMainloop {
+ public:
+  using Operands = Weights;
+  using Accumulators = float[2][Tokens / 8][4];
+  static constexpr bool kIsSupported = ptx::kHasMma<T>;
+  static constexpr int kRows = Tokens;
+  static constexpr int kThreads = kMmaThreads;
+  static constexpr int kBlocksAnSm = 2;
+  static constexpr int kStages = mma_stages(Tokens, kCodeCapability);
+  static constexpr int kLeastStageBytes = mma_stage_bytes(Tokens, 4);
+  static constexpr int kMostStageBytes = mma_stage_bytes(Tokens, 8);
+  static constexpr int kRingBytes = kStages * kLeastStageBytes;
+
+  WS_DEVICE MmaMainloop(const matmul::Problem& problem, const Weights& weights, const Job& job)
+      : weights_(weights),
+        tile_start_(weights.gated ? 2 * job.column : job.column),
+        input_(static_cast<const T*>(problem.a.data) + job.row * problem.a.row_stride +
+                   job.first_step * kChunkDepth,
+               problem.a.row_stride, problem.m - job.row,
+               problem.k - job.first_step * kChunkDepth) {}
+
+  WS_DEVICE void multiply(const matmul::Problem& problem, const Job& job, Accumulators& sums) {
+    char* const ring = dynamic_shared<char>();
+    const int stage_bytes = weights_.bits == 4 ? kLeastStageBytes : kMostStageBytes;
+    matmul::prefetch_residual<T>(problem, job);
+    int current = 1;
+    int last = 0;
+    // The first turns only fill the ring.
+#pragma unroll 1
+    for (int step = 1 - kStages; step < job.steps; ++step) {
+      ptx::wait_for_copy_groups<kStages - 2>();
+      __syncthreads();
+      if (const int ahead = step + kStages - 1; ahead < job.steps)
+        fetch(ring + last * stage_bytes, job.first_step + ahead);
+      ptx::commit_copies();
+      if (step >= 0) add_step(ring, current * stage_bytes, sums);
+      last = current;
+      current = current + 1 == kStages ? 0 : current + 1;
+    }
+  }
+
+  template <class Tile>
+  WS_DEVICE void write(const Accumulators& sums, int first_row) const {
+#pragma unroll
+    for (int j = 0; j < Tokens / 8; ++j) {
+      if (8 * j / Tile::kRows * Tile::kRows != first_row) continue;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        Tile::at(8 * j % Tile::kRows + threadIdx.x % 4 * 2 + i % 2,
+                 output_of<Transposed>(weights_, block(i / 4), i / 2 % 2)) = sums[i / 4][j][i % 4];
+      }
+    }
+  }
+
+ private:
+  using Input = FragmentTile<T, Tokens, kChunkDepth, false>;
+
+  static WS_DEVICE int block(int i) { return threadIdx.x / kWarpSize * 2 + i; }
+
+  WS_DEVICE void fetch(char* stage, int step) {
+    input_.copy(*reinterpret_cast<Input*>(stage), 0, 0, 1);
+    char* tile = stage + sizeof(Input);
+    weights_.bits == 4 ? fetch_codes<4>(tile, step * kChunkDepth)
+                       : fetch_codes<8>(tile, step * kChunkDepth);
+    copy_groups<Transposed, kThreads>(weights_, tile, tile_start_, step);
+  }
+
+  // Past a weight's edge it reads the edge again. Those codes meet zeros, or their sums are
+  // dropped.
+  template <int Bits>
+  WS_DEVICE void fetch_codes(char* tile, int k) const {
+    constexpr CodeTile kTile = code_tile(Bits, kChunkDepth, Transposed);
+    constexpr int kVectors = kTile.line_bytes / kVectorBytes;
+    const int along = threadIdx.x % kVectors * kVectorBytes;
+    const int byte = smaller((Transposed ? tile_start_ : k) / (8 / Bits) + along,
+                             weights_.row_bytes - kVectorBytes);
+#pragma unroll 1
+    for (int line = threadIdx.x / kVectors; line < kTile.lines; line += kThreads / kVectors) {
+      const HalfTile half =
+          Transposed ? HalfTile{0, k} : weights_.half_of(tile_start_, line / kHalfLines);
+      const projection::Rows& rows = weights_.rows[half.weight];
+      const int row = smaller(half.row + line % kHalfLines, rows.count - 1);
+      ptx::copy_async_in_run(
+          tile + swizzle_bytes(line * kTile.line_bytes + along, kTile.line_bytes),
+          rows.values + row * rows.pitch + byte);
+    }
+  }
+
+  WS_DEVICE void add_step(const char* ring, int stage, Accumulators& sums) const {
+    const int tile = stage + sizeof(Input);
+    Fragments left[2];
+    with_format<T>(weights_, [&](auto format) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const Unpacker<T, decltype(format), kChunkDepth, Transposed> weight(weights_,
+                                                                            ptx::opaque(block(i)));
+        weight.unpack(weight.load(ring, tile, 0), ring + tile, 0, left[i]);
+      }
+    });
+    const auto& input = *reinterpret_cast<const Input*>(ring + stage);
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+#pragma unroll
+      for (int j = 0; j < Tokens / 16; ++j) {
+        uint32_t right[4];
+        input.template load</*Right=*/true>(right, 0, 16 * j, 16 * k);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          ptx::mma<T>(sums[i % 2][2 * j + i / 2], left[i % 2][k], right[i / 2 * 2],
+                      right[i / 2 * 2 + 1]);
+      }
+    }
+  }
+
+  const Weights& weights_;
+  int tile_start_;
+  TileCopier<T, Tokens, kChunkDepth, false, kThreads> input_;
+};
+
+template <class T, int Tokens, bool Transposed>
+constexpr auto mma_kernel() {
+  return matmul::mma<MmaMainloop<T, Tokens, Transposed>, matmul::SplitKScheduler,
+                     matmul::SharedEpilogue<T, smaller(Tokens, 64)>>;
+}
+
+template <class T>
+auto mma_kernel(const Plan& plan) {
+  if (plan.weights.transposed) return mma_kernel<T, kMmaManyTokens, true>();
+  return plan.tokens == kMmaFewTokens ? mma_kernel<T, kMmaFewTokens, false>()
+                                      : mma_kernel<T, kMmaManyTokens, false>();
+}
+
+Status launch_mma(const Plan& plan, Stream stream) {
+  const matmul::Plan& product = plan.product;
+  const LaunchShape shape{product.blocks, kMmaThreads,
+                          product.shared.stages * product.shared.stage_bytes};
+  const auto kernel =
+      product.dtype == DType::kFloat16 ? mma_kernel<Half>(plan) : mma_kernel<BFloat16>(plan);
+  return launch_kernel("quantized::mma", kernel, shape.starting_early(), stream, product.problem,
+                       plan.weights);
+}
+
+}  // namespace warpsmith::quantized
