@@ -116,13 +116,16 @@ def test_activations(device, name, gated):
 
 @pytest.mark.gpu
 def test_the_binding_says_which_projections_it_takes():
-    def is_taken(rows, bits, dtype=torch.float16):
+    def is_taken(rows, bits, dtype=torch.float16, *, with_norm=True):
         layer = Layer("cuda", rows, 256, (64,), bits, dtype)
+        prologue = layer.prologue if with_norm else Prologue()
         with ws.backend("native"):
-            return decoding.project(layer.input, layer.weights, Prologue(), Epilogue()) is not None
+            return decoding.project(layer.input, layer.weights, prologue, Epilogue()) is not None
 
-    assert is_taken(8, 16) and is_taken(16, 4)
-    assert not (is_taken(9, 16) or is_taken(17, 4) or is_taken(1, 16, torch.float32))
+    assert is_taken(8, 16) and is_taken(8, 4) and is_taken(100, 4, with_norm=False)
+    assert not (
+        is_taken(9, 16, with_norm=False) or is_taken(9, 4) or is_taken(1, 16, torch.float32)
+    )
 
 
 class Step:

@@ -157,7 +157,9 @@ bool outruns_streaming(const Plan& plan, const DeviceFacts& facts) {
     return false;
   const int64_t rows_of_b = problem.batches * problem.n * (problem.epilogue.gated ? 2 : 1);
   if (problem.m > 8 && rows_of_b >= kFewestWeightsForWgmma / problem.k) return true;
-  return problem.m > 4 && rows_of_b > int64_t{2} * 16 * facts.sm_count;
+  // So long an input does not fit in shared memory, and b would be read in several passes.
+  const bool is_long = 2 * int64_t{problem.m} * problem.k > facts.shared_bytes_per_block / 2;
+  return problem.m > 4 && rows_of_b > int64_t{is_long ? 8 : 32} * facts.sm_count;
 }
 
 Selection<Plan> plan_fastest(const Plan& plan, const Args& args, const DeviceFacts& facts) {

@@ -54,21 +54,19 @@ struct IntFormat {
   using Eight = std::conditional_t<Bits == 4, uint32_t, uint2>;
   static constexpr int kBits = Bits;
 
-  static WS_DEVICE Pair<T> offset(uint32_t group) {
-    if constexpr (kIsHalf) return both(zero_of(group) * (-1 / kShrink));
-    return __hmul2(__habs2(as_pair<T>(__byte_perm(group, 0, 0x3232))), both(-1 / kShrink));
-  }
-
+  static WS_DEVICE Pair<T> offset(uint32_t group) { return offsets(group, group); }
   static WS_DEVICE float scale(uint32_t group) { return scale_of(group) * kShrink; }
 
-  // The same in T. Returns whether that is exact.
-  static WS_DEVICE bool narrow_scale(uint32_t group, Pair<T>& narrowed) {
-    if constexpr (kIsHalf) {
-      narrowed = both(scale(group));
-      return __low2float(narrowed) == scale(group);
-    }
-    narrowed = __hmul2(as_pair<T>(__byte_perm(group, 0, 0x1010)), both(kShrink));
+  // Whether T holds that scale.
+  static WS_DEVICE bool is_exact(uint32_t group) {
+    if constexpr (kIsHalf) return __low2float(both(scale(group))) == scale(group);
     return static_cast<int>(group) >= 0;
+  }
+
+  // Of two groups that are exact.
+  static WS_DEVICE Pair<T> scales(uint32_t low, uint32_t high) {
+    if constexpr (kIsHalf) return detail::round_pair(scale(low), scale(high), T{});
+    return __hmul2(as_pair<T>(__byte_perm(low, high, 0x5410)), both(kShrink));
   }
 
   // With 4 bits, one mask takes codes i and i + 4 from the two halves of the word.
@@ -101,6 +99,13 @@ struct IntFormat {
                      : levels(bytes & 0x00ff00ffU, kLargest, kLargest, offset);
   }
 
+  // From the low bits of each half of `codes`, where each has an exact group of its own.
+  static WS_DEVICE uint32_t weights_of_two(uint32_t codes, uint32_t low, uint32_t high) {
+    constexpr uint32_t kMask = ((1 << Bits) - 1) * 0x10001;
+    const uint32_t unscaled = levels(codes & kMask, kLargest, kLargest, offsets(low, high));
+    return bits_of(__hmul2(as_pair<T>(unscaled), scales(low, high)));
+  }
+
   // One weight in float32, from the low bits of `code`. They are written into a float whose last
   // place is worth 1.
   static WS_DEVICE float weight(uint32_t code, uint32_t group) {
@@ -118,6 +123,12 @@ struct IntFormat {
 
   static WS_DEVICE float zero_of(uint32_t group) {
     return fabsf(__uint_as_float(group & 0xffff0000U));
+  }
+
+  static WS_DEVICE Pair<T> offsets(uint32_t low, uint32_t high) {
+    if constexpr (kIsHalf)
+      return detail::round_pair(zero_of(low) * (-1 / kShrink), zero_of(high) * (-1 / kShrink), T{});
+    return __hmul2(__habs2(as_pair<T>(__byte_perm(low, high, 0x7632))), both(-1 / kShrink));
   }
 
   // The word's top bit says that it is float16.
@@ -142,7 +153,6 @@ struct Fp8Format {
 
   static WS_DEVICE int offset(uint32_t /*group*/) { return 0; }
   static WS_DEVICE float scale(uint32_t group) { return __uint_as_float(group); }
-  static WS_DEVICE bool narrow_scale(uint32_t /*group*/, Pair<T>& /*narrowed*/) { return false; }
 
   static WS_DEVICE uint32_t levels_of_eight(const Eight& codes, int i, int /*offset*/) {
     return ptx::widen_e4m3<T>(

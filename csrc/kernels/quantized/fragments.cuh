@@ -6,7 +6,6 @@
 #pragma once
 
 #include "core/swizzle.h"
-#include "device/ptx/async_copy.cuh"
 #include "device/ptx/matrix_move.cuh"
 #include "kernels/projection/formats.cuh"
 #include "kernels/quantized/problem.h"
@@ -27,6 +26,18 @@ WS_DEVICE void with_format(const Weights& weights, Body body) {
     if (weights.is_fp8) return body(Fp8Format<T>());
   }
   body(IntFormat<T, 8>());
+}
+
+// A weight is rounded once. That takes one product in T where T holds the scale, and float32
+// otherwise. A warp's lanes bring all of its groups in a tile, and it calls body(true_type()) if
+// the first way serves them all, or else body(false_type()).
+template <class T, class Format, class Body>
+WS_DEVICE void branch_on_exactness(uint32_t first, uint32_t second, bool is_allowed, Body body) {
+  if constexpr (!std::is_same_v<Format, Fp8Format<T>>) {
+    if (__all_sync(0xffffffffU, Format::is_exact(first) && Format::is_exact(second) && is_allowed))
+      return body(std::true_type());
+  }
+  body(std::false_type());
 }
 
 // For four products, each as ptx::mma takes it.
@@ -76,24 +87,28 @@ class Unpacker {
     return loaded;
   }
 
-  // A weight is rounded once. That takes one product in T where T holds the scale, and float32
-  // otherwise. Groups of 32 take the second way too.
-  WS_DEVICE void unpack(const Loaded& loaded, const char* tile, int k, Fragments& fragments) const {
-    Pair<T> scales[2];
-    const bool first_is_exact = Format::narrow_scale(loaded.groups[0], scales[0]);
-    const bool second_is_exact = Format::narrow_scale(loaded.groups[1], scales[1]);
-    const bool is_exact = first_is_exact && second_is_exact;
-    if (__builtin_expect(is_exact_everywhere(is_exact && group_shift_ > 5), 1)) {
+  // Groups of 32 count as not exact.
+  template <class Body>
+  WS_DEVICE void with_exactness(const char* tile, Body body) const {
+    const int k = threadIdx.x % (Depth / kChunkDepth) * kChunkDepth;
+    branch_on_exactness<T, Format>(group(tile, 0, k), group(tile, 1, k), group_shift_ > 5, body);
+  }
+
+  WS_DEVICE void unpack(std::true_type /*is_exact*/, const Loaded& loaded, const char* /*tile*/,
+                        int /*k*/, Fragments& fragments) const {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const auto offset = Format::offset(loaded.groups[i]);
+    for (int i = 0; i < 2; ++i) {
+      const Pair<T> scale = Format::scales(loaded.groups[i], loaded.groups[i]);
+      const auto offset = Format::offset(loaded.groups[i]);
 #pragma unroll
-        for (int j = 0; j < 8; ++j)
-          fragments[j / 2][j % 2 * 2 + i] =
-              bits_of(__hmul2(projection::as_pair<T>(levels(loaded, i, j, offset)), scales[i]));
-      }
-      return;
+      for (int j = 0; j < 8; ++j)
+        fragments[j / 2][j % 2 * 2 + i] =
+            bits_of(__hmul2(projection::as_pair<T>(levels(loaded, i, j, offset)), scale));
     }
+  }
+
+  WS_DEVICE void unpack(std::false_type /*is_exact*/, const Loaded& loaded, const char* tile, int k,
+                        Fragments& fragments) const {
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
       const int i = part % 2;
@@ -110,10 +125,6 @@ class Unpacker {
   }
 
  private:
-  static WS_DEVICE bool is_exact_everywhere(bool is_exact) {
-    return !std::is_same_v<Format, Fp8Format<T>> && __all_sync(0xffffffffU, is_exact);
-  }
-
   WS_DEVICE uint32_t group(const char* tile, int i, int k) const {
     return reinterpret_cast<const uint32_t*>(tile + words_[i])[k >> group_shift_];
   }
@@ -171,53 +182,43 @@ class Unpacker<T, Format, Depth, true> {
     return loaded;
   }
 
-  WS_DEVICE void unpack(const Loaded& loaded, const char* tile, int /*k*/,
-                        Fragments& fragments) const {
+  template <class Body>
+  WS_DEVICE void with_exactness(const char* tile, Body body) const {
+    const int j = threadIdx.x % kWarpSize / 4;
+    branch_on_exactness<T, Format>(group(tile, j, 0), group(tile, j, 1), true, body);
+  }
+
+  template <bool IsExact>
+  WS_DEVICE void unpack(std::bool_constant<IsExact> /*is_exact*/, const Loaded& loaded,
+                        const char* tile, int /*k*/, Fragments& fragments) const {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const uint32_t codes = loaded.words[j / 4][j % 4] >> shift_;
-      const auto group = [&](int row) {
-        return *reinterpret_cast<const uint32_t*>(tile + words_ + (8 * j + row) * word_pitch_);
-      };
+      const uint32_t low = group(tile, j, 0);
+      const uint32_t high = group(tile, j, 1);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        fragments[j / 2][j % 2 * 2 + i] = bits_of(
-            detail::round_pair(Format::weight(codes >> i * Format::kBits, group(0)),
-                               Format::weight(codes >> (16 + i * Format::kBits), group(1)), T{}));
+        const uint32_t codes = loaded.words[j / 4][j % 4] >> (shift_ + i * Format::kBits);
+        uint32_t& pair = fragments[j / 2][j % 2 * 2 + i];
+        if constexpr (IsExact) {
+          pair = Format::weights_of_two(codes, low, high);
+        } else {
+          pair = bits_of(detail::round_pair(Format::weight(codes, low),
+                                            Format::weight(codes >> 16, high), T{}));
+        }
       }
     }
   }
 
  private:
+  // Of one of this lane's two rows from 8 j on.
+  WS_DEVICE uint32_t group(const char* tile, int j, int row) const {
+    return *reinterpret_cast<const uint32_t*>(tile + words_ + (8 * j + row) * word_pitch_);
+  }
+
   int shift_;
   int line_;
   int words_;
   int word_pitch_;
 };
-
-// `Threads` threads copy a step's group words to its tile. Their rows need not be aligned, which
-// rules TMA out. Words that do not exist arrive as zeros.
-template <bool Transposed, int Threads>
-WS_DEVICE void copy_groups(const Weights& weights, char* tile, int tile_start, int step) {
-  const int thread = threadIdx.x % Threads;
-  const int shift = weights.tile.word_shift;
-  const int k = step * weights.depth;
-  const int group =
-      ((Transposed ? tile_start : k) >> weights.group_shift) + (thread & ((1 << shift) - 1));
-  const int words = kHalfLines << shift;  // of a half
-#pragma unroll
-  for (int half = 0; half < (Transposed ? 1 : 2); ++half) {
-    const HalfTile first = Transposed ? HalfTile{0, k} : weights.half_of(tile_start, half);
-    const projection::Rows& rows = weights.rows[first.weight];
-    auto* target = reinterpret_cast<float*>(tile + weights.tile.code_bytes()) + half * words;
-#pragma unroll 1
-    for (int i = thread; i < words; i += Threads) {
-      const int row = first.row + (i >> shift);
-      ptx::copy_async_or_zero(
-          target + i, reinterpret_cast<const float*>(rows.groups) + row * rows.groups_pitch + group,
-          row < rows.count && group < weights.row_groups);
-    }
-  }
-}
 
 }  // namespace warpsmith::quantized

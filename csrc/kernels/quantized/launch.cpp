@@ -18,8 +18,7 @@ Status encode_maps(const Plan& plan, WgmmaOperands& operands) {
   BoxedTensor input = boxed_matrix(plan.input, problem.k, problem.n, plan.input_pitch);
   input.box_width = kChunkDepth;
   // TMA is slow to fill missing rows with zeros, and only dropped sums would see them.
-  input.box_lines = operands.input_box_rows =
-      problem.tiling.cluster() == 1 ? smaller(plan.tokens, problem.n) : plan.tokens / 2;
+  input.box_lines = operands.input_box_rows = smaller(plan.tokens, problem.n);
   WS_RETURN_IF_FAILED(encode_tensor_map(input, operands.input));
   for (int i = 0; i < projection::kMostWeights && weights.rows[i].count > 0; ++i) {
     const projection::Rows& rows = weights.rows[i];

@@ -6,6 +6,7 @@
 #include "device/fragment_tile.cuh"
 #include "device/padded_tile.cuh"
 #include "kernels/quantized/fragments.cuh"
+#include "kernels/quantized/line_copier.cuh"
 #include "kernels/quantized/shapes.h"
 #include "kernels/runtime/launch.h"
 
@@ -28,7 +29,7 @@ class MmaMainloop {
 
   WS_DEVICE MmaMainloop(const matmul::Problem& problem, const Weights& weights, const Job& job)
       : weights_(weights),
-        tile_start_(weights.gated ? 2 * job.column : job.column),
+        lines_(weights, weights.gated ? 2 * job.column : job.column),
         input_(static_cast<const T*>(problem.a.data) + job.row * problem.a.row_stride +
                    job.first_step * kChunkDepth,
                problem.a.row_stride, problem.m - job.row,
@@ -75,30 +76,10 @@ class MmaMainloop {
   WS_DEVICE void fetch(char* stage, int step) {
     input_.copy(*reinterpret_cast<Input*>(stage), 0, 0, 1);
     char* tile = stage + sizeof(Input);
-    weights_.bits == 4 ? fetch_codes<4>(tile, step * kChunkDepth)
-                       : fetch_codes<8>(tile, step * kChunkDepth);
-    copy_groups<Transposed, kThreads>(weights_, tile, tile_start_, step);
-  }
-
-  // Past a weight's edge it reads the edge again. Those codes meet zeros, or their sums are
-  // dropped.
-  template <int Bits>
-  WS_DEVICE void fetch_codes(char* tile, int k) const {
-    constexpr CodeTile kTile = code_tile(Bits, kChunkDepth, Transposed);
-    constexpr int kVectors = kTile.line_bytes / kVectorBytes;
-    const int along = threadIdx.x % kVectors * kVectorBytes;
-    const int byte = smaller((Transposed ? tile_start_ : k) / (8 / Bits) + along,
-                             weights_.row_bytes - kVectorBytes);
-#pragma unroll 1
-    for (int line = threadIdx.x / kVectors; line < kTile.lines; line += kThreads / kVectors) {
-      const HalfTile half =
-          Transposed ? HalfTile{0, k} : weights_.half_of(tile_start_, line / kHalfLines);
-      const projection::Rows& rows = weights_.rows[half.weight];
-      const int row = smaller(half.row + line % kHalfLines, rows.count - 1);
-      ptx::copy_async_in_run(
-          tile + swizzle_bytes(line * kTile.line_bytes + along, kTile.line_bytes),
-          rows.values + row * rows.pitch + byte);
-    }
+    const int k = step * kChunkDepth;
+    weights_.bits == 4 ? lines_.template copy_codes<4>(tile, k)
+                       : lines_.template copy_codes<8>(tile, k);
+    lines_.copy_groups(tile, k);
   }
 
   WS_DEVICE void add_step(const char* ring, int stage, Accumulators& sums) const {
@@ -109,7 +90,10 @@ class MmaMainloop {
       for (int i = 0; i < 2; ++i) {
         const Unpacker<T, decltype(format), kChunkDepth, Transposed> weight(weights_,
                                                                             ptx::opaque(block(i)));
-        weight.unpack(weight.load(ring, tile, 0), ring + tile, 0, left[i]);
+        const auto loaded = weight.load(ring, tile, 0);
+        weight.with_exactness(ring + tile, [&](auto is_exact) {
+          weight.unpack(is_exact, loaded, ring + tile, 0, left[i]);
+        });
       }
     });
     const auto& input = *reinterpret_cast<const Input*>(ring + stage);
@@ -128,7 +112,7 @@ class MmaMainloop {
   }
 
   const Weights& weights_;
-  int tile_start_;
+  LineCopier<Transposed, kThreads> lines_;
   TileCopier<T, Tokens, kChunkDepth, false, kThreads> input_;
 };
 

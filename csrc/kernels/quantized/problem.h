@@ -54,7 +54,6 @@ struct Weights {
   int depth = 0;  // of a step
   CodeTile tile;
   bool are_settled = false;
-  int prefetched_steps = 0;  // that L2 is asked for while the previous kernel runs
 
   // Of the tile that begins at `tile_start`, a multiple of kTileOutputs.
   WS_HOST_DEVICE HalfTile half_of(int tile_start, int half) const {

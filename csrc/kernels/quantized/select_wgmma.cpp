@@ -15,7 +15,7 @@ constexpr int kBandTiles = 16;
 
 Tiling tiles_for(const Plan& plan, const WgmmaChoice& choice) {
   const int depth = wgmma_depth(choice.tokens, plan.weights.bits);
-  return {kTileOutputs, choice.tokens, choice.cluster, 1,
+  return {kTileOutputs, choice.tokens, 1, 1,
           static_cast<int>(ceil_div(plan.product.problem.k, depth))};
 }
 
@@ -28,7 +28,7 @@ Shares shares_of(const Plan& plan, const WgmmaChoice& choice, const DeviceFacts&
   matmul::Choice tail;
   tail.tail = choice.tail;
   tail.slices = choice.slices;
-  return shares_for(tail, patches_of(plan, tiling), tiling.steps, facts.sm_count / choice.cluster);
+  return shares_for(tail, patches_of(plan, tiling), tiling.steps, facts.sm_count);
 }
 
 // In microseconds.
@@ -36,8 +36,7 @@ double estimate(const Plan& plan, const WgmmaChoice& choice, const DeviceFacts& 
   const Shares shares = shares_of(plan, choice, facts);
   const Tiling tiling = tiles_for(plan, choice);
   const int chunks = wgmma_depth(choice.tokens, plan.weights.bits) / kChunkDepth;
-  const double from_l2 = 128.0 * choice.tokens / choice.cluster + 1024.0 * plan.weights.bits;
-  const double chunk = std::max({4.2 * choice.tokens, 250.0, from_l2 / 30});
+  const double chunk = 330 + 3.2 * choice.tokens;  // cycles, fitted on an H200
   const auto waves = static_cast<double>(ceil_div(shares.whole_patches, shares.clusters));
   const double area = choice.tokens / 128.0;
   double time = waves * (tiling.steps * chunks * chunk / kCyclesPerMicrosecond + area);
@@ -47,7 +46,7 @@ double estimate(const Plan& plan, const WgmmaChoice& choice, const DeviceFacts& 
     time += shares.quota * chunks * chunk / kCyclesPerMicrosecond + area;
     time += 0.72 + 0.43 * helpers + 0.71 * (helpers + 1) * area;
   }
-  return time + 0.3 * (choice.cluster - 1);
+  return time;
 }
 
 }  // namespace
@@ -67,22 +66,17 @@ WgmmaChoice fastest_choice(const Plan& plan, const DeviceFacts& facts) {
     if (plan.weights.transposed ? tokens != kWgmmaGradientTokens
                                 : tokens / 2 >= larger(plan.product.problem.n, 16))
       continue;
-    for (int cluster = 1; cluster <= smaller(facts.cluster_blocks, 2); ++cluster) {
-      const WgmmaChoice choice{tokens, cluster, tokens <= 32};
-      const Tiling tiling = tiles_for(plan, choice);
-      const int patches = patches_of(plan, tiling);
-      const int resident = facts.sm_count / cluster;
-      if (resident == 0) continue;
-      consider(choice, Tail::kWhole, 1);
-      const int tail = patches % resident;
-      if (tail == 0 || tiling.steps < 2 || int64_t{tiling.steps} * resident > INT32_MAX / 4)
-        continue;
-      for (int slices = 2; slices <= std::min({resident / tail, tiling.steps, kMostSlices});
-           ++slices)
-        consider(choice, Tail::kSliced, slices);
-      if (tail * kMostSlices >= resident) consider(choice, Tail::kShared, 1);
-      if (patches > resident) consider(choice, Tail::kSharedWithWave, 1);
-    }
+    const WgmmaChoice choice{tokens};
+    const Tiling tiling = tiles_for(plan, choice);
+    const int patches = patches_of(plan, tiling);
+    const int resident = facts.sm_count;
+    consider(choice, Tail::kWhole, 1);
+    const int tail = patches % resident;
+    if (tail == 0 || tiling.steps < 2 || int64_t{tiling.steps} * resident > INT32_MAX / 4) continue;
+    for (int slices = 2; slices <= std::min({resident / tail, tiling.steps, kMostSlices}); ++slices)
+      consider(choice, Tail::kSliced, slices);
+    if (tail * kMostSlices >= resident) consider(choice, Tail::kShared, 1);
+    if (patches > resident) consider(choice, Tail::kSharedWithWave, 1);
   }
   return best;
 }
@@ -93,22 +87,20 @@ void plan_wgmma(Plan& plan, const WgmmaChoice& choice, const DeviceFacts& facts)
   Weights& weights = plan.weights;
   plan.tokens = choice.tokens;
   problem.tiling = tiles_for(plan, choice);
-  problem.tiling.cover(1, problem.m, problem.n, kBandTiles / choice.cluster);
+  problem.tiling.cover(1, problem.m, problem.n, kBandTiles);
   const Shares shares = shares_of(plan, choice, facts);
   product.schedule = shares.schedule(false);
-  product.blocks = int64_t{shares.clusters} * choice.cluster;
+  product.blocks = shares.clusters;
 
   weights.depth = wgmma_depth(choice.tokens, weights.bits);
   weights.tile = code_tile(weights.bits, weights.depth, weights.transposed, weights.group_shift);
   matmul::SharedLayout& layout = product.shared;
   layout.a_bytes = 2 * choice.tokens * weights.depth;
   layout.stage_bytes = layout.a_bytes + weights.tile.bytes();
-  const int room = choice.shares_sm ? facts.shared_bytes_per_sm / 2 - facts.reserved_bytes()
-                                    : facts.shared_bytes_per_block;
+  const int room = facts.shared_bytes_per_block;
   layout.stages =
       smaller((room - matmul::kBarrierBytes) / layout.stage_bytes, matmul::kMostWgmmaStages);
   layout.streams_b = problem.tiling.patches_across == 1;
-  weights.prefetched_steps = layout.stages;
   const matmul::WgmmaShape shape{2, kTileOutputs / 2, choice.tokens, false};
   plan.workspace_bytes = shares.shared_patches > 0 ? product.blocks * shape.fixup_bytes() : 0;
 }

@@ -15,11 +15,6 @@ WS_HOST_DEVICE constexpr int wgmma_depth(int tokens, int bits) {
   return tokens <= 32 ? 1024 / bits : tokens <= 128 ? 128 : 64;
 }
 
-// Whether the next kernel's block can wait beside this one.
-WS_HOST_DEVICE constexpr bool can_share_sm(int tokens) {
-  return tokens <= 32;
-}
-
 struct WgmmaOperands {
   Weights weights;
   int input_box_rows = 0;
@@ -28,11 +23,9 @@ struct WgmmaOperands {
 };
 using WgmmaParams = matmul::WgmmaParams<WgmmaOperands>;
 
-// One way to run a product on the Hopper kernel. Blocks of a cluster share their input.
+// One way to run a product on the Hopper kernel. Sharing the input in a cluster gains nothing.
 struct WgmmaChoice {
   int tokens = 0;
-  int cluster = 1;
-  bool shares_sm = false;
   matmul::Tail tail = matmul::Tail::kWhole;
   int slices = 1;
 };

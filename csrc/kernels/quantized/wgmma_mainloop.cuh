@@ -8,6 +8,7 @@
 
 #include "device/ptx/wgmma.cuh"
 #include "device/swizzled_tile.cuh"
+#include "kernels/quantized/fragments.cuh"
 #include "kernels/quantized/wgmma_producer.cuh"
 
 namespace warpsmith::quantized {
@@ -20,7 +21,7 @@ struct TokenShape {
   static constexpr int kColumns = Tokens;
   static constexpr int kBlocks = 1;
   static constexpr int kThreads = kWgmmaThreads;
-  static constexpr int kBlocksAnSm = can_share_sm(Tokens) ? 2 : 1;
+  static constexpr int kBlocksAnSm = 1;
   static constexpr bool kAlternating = false;
   static constexpr bool kMovesRegisters = true;
   static constexpr bool kCanPair = false;
@@ -47,8 +48,6 @@ struct RegisterMainloop : CodeProducer<Tokens, Transposed> {
                             Pipeline& pipeline, const char* ring, int warp) {
     constexpr int kDepth = wgmma_depth(Tokens, Format::kBits);
     constexpr int kChunks = kDepth / kChunkDepth;
-    // Half an SM's registers do not hold the next chunk's bytes too.
-    constexpr bool kLoadsAhead = Format::kBits == 4 || !can_share_sm(Tokens);
     const Unpacker<T, Format, kDepth, Transposed> weight(params.operands.weights,
                                                          ptx::opaque(warp));
     Fragments fragments[2];
@@ -61,24 +60,26 @@ struct RegisterMainloop : CodeProducer<Tokens, Transposed> {
       const TileDescriptor<false, Tokens> input(ring + stage);
       pipeline.wait_until_full();
       auto loaded = weight.load(ring, tile, 0);
+      // One branch for the whole step: one in each chunk would cost a tenth of the time.
+      weight.with_exactness(ring + tile, [&](auto is_exact) {
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const int k = chunk * kChunkDepth;
-        if (!kLoadsAhead && chunk > 0) loaded = weight.load(ring, tile, k);
-        weight.unpack(loaded, ring + tile, k, fragments[chunk % 2]);
-        if (kLoadsAhead && chunk + 1 < kChunks) loaded = weight.load(ring, tile, k + kChunkDepth);
-        ptx::wgmma_fence();
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          const int k = chunk * kChunkDepth;
+          weight.unpack(is_exact, loaded, ring + tile, k, fragments[chunk % 2]);
+          if (chunk + 1 < kChunks) loaded = weight.load(ring, tile, k + kChunkDepth);
+          ptx::wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          ptx::wgmma_from_registers<T, false>(sums, fragments[chunk % 2][i],
-                                              input.at(0, k + 16 * i), step > 0 || k + i > 0);
+          for (int i = 0; i < 4; ++i) {
+            ptx::wgmma_from_registers<T, false>(sums, fragments[chunk % 2][i],
+                                                input.at(0, k + 16 * i), step > 0 || k + i > 0);
+          }
+          ptx::wgmma_commit();
+          // That frees the other fragments. With one chunk a step, the other warpgroup's products
+          // last long enough to hide the unpacking.
+          ptx::wgmma_wait<(kChunks > 1 ? 1 : 0)>();
+          if (chunk == 0) pipeline.release(kChunks > 1 ? last : pipeline.stage());
         }
-        ptx::wgmma_commit();
-        // That frees the other fragments. With one chunk a step, the other warpgroup's products
-        // last long enough to hide the unpacking.
-        ptx::wgmma_wait<(kChunks > 1 ? 1 : 0)>();
-        if (chunk == 0) pipeline.release(kChunks > 1 ? last : pipeline.stage());
-      }
+      });
       last = pipeline.stage();
       pipeline.advance();
     } while (++step < steps);

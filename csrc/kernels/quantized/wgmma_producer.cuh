@@ -6,7 +6,7 @@
 #include "device/ptx/dependent_launch.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/warpgroup.cuh"
-#include "kernels/quantized/fragments.cuh"
+#include "kernels/quantized/line_copier.cuh"
 #include "kernels/quantized/shapes.h"
 
 namespace warpsmith::quantized {
@@ -27,6 +27,9 @@ class CodeProducer {
   }
 
  private:
+  // That L2 is asked for while the previous kernel runs. On an H200, more are slower.
+  static constexpr int kPrefetchedSteps = 2;
+
   static WS_DEVICE void await_weights(const Weights& weights) {
     weights.are_settled ? ptx::admit_next_grid() : ptx::await_previous_grid();
   }
@@ -54,8 +57,7 @@ class CodeProducer {
       for (int step = 0; step < job.steps; ++step, pipeline.advance()) {
         if (step == waiting_step) {
 #pragma unroll 1
-          for (int ahead = step; ahead < smaller(job.steps, step + weights.prefetched_steps);
-               ++ahead)
+          for (int ahead = step; ahead < smaller(job.steps, step + kPrefetchedSteps); ++ahead)
             for_each_box(job, ahead, [](int, auto& map, auto at) { ptx::tma_prefetch(map, at); });
           await_weights(weights);
         }
@@ -71,15 +73,11 @@ class CodeProducer {
     }
   }
 
-  // In a cluster, each block loads half of the tokens for both.
   template <class TileScheduler>
   static WS_DEVICE void load_input(const Params& params, TileScheduler& jobs, Pipeline& pipeline,
                                    char* ring) {
     const Weights& weights = params.operands.weights;
     const TensorMap& map = params.operands.input;
-    const int cluster = params.problem.tiling.cluster_rows;
-    const int box_rows = params.operands.input_box_rows;
-    const int own = jobs.rank() * box_rows;
     ptx::tma_prefetch_map(map);
     for (bool is_first = true; !jobs.empty(); is_first = false) {
       const Job job = jobs.pop();
@@ -87,19 +85,15 @@ class CodeProducer {
 #pragma unroll 1
       for (int step = 0; step < job.steps; ++step, pipeline.advance()) {
         uint64_t* full = pipeline.acquire();
-        ptx::mbarrier_arrive_expecting(full, 2 * weights.depth * cluster * box_rows);
+        ptx::mbarrier_arrive_expecting(full, 2 * weights.depth * params.operands.input_box_rows);
         char* stage = ring + pipeline.stage() * params.layout.stage_bytes;
 #pragma unroll 1
         for (int i = 0; i * kChunkDepth < weights.depth; ++i) {
-          char* box = stage + (i * Tokens + own) * kSwizzledLineBytes;
           const int k = (job.first_step + step) * weights.depth + i * kChunkDepth;
-          const ptx::Corner at{k, job.column + own, 0, 0};
-          cluster == 1 ? ptx::tma_load(box, map, at, full)
-                       : ptx::tma_multicast(box, map, at, full, 3);
+          ptx::tma_load(stage + i * Tokens * kSwizzledLineBytes, map, {k, job.column, 0, 0}, full);
         }
       }
     }
-    pipeline.outlast_readers();
   }
 
   template <class TileScheduler>
@@ -113,11 +107,12 @@ class CodeProducer {
         if (!Transposed) prefetch_groups(weights, job, thread);
         await_weights(weights);
       }
+      const LineCopier<Transposed, kGroupThreads> lines(weights, job.row);
 #pragma unroll 1
       for (int step = 0; step < job.steps; ++step, pipeline.advance()) {
         uint64_t* full = pipeline.acquire();
         char* tile = ring + pipeline.stage() * params.layout.stage_bytes + params.layout.a_bytes;
-        copy_groups<Transposed, kGroupThreads>(weights, tile, job.row, job.first_step + step);
+        lines.copy_groups(tile, (job.first_step + step) * weights.depth);
         ptx::mbarrier_arrive_after_copies(full);
       }
     }

@@ -193,7 +193,7 @@ _PROJECTED = [
     _Projected(8, 72, (40,), residual=True),
     _Projected(3, 1152, (200, 200), norm=True, skip=True, activation="gelu_tanh", gated=True),
     _Projected(2, 576, (75,), activation="relu", bits=8),
-    _Projected(11, 4160, (130, 130), norm=True, activation="silu", gated=True, bits=4),
+    _Projected(7, 4160, (130, 130), norm=True, activation="silu", gated=True, bits=4),
 ]
 _ATTENDED = [
     _Attended([1, 2, 48, 385], (8, 2), 64),
