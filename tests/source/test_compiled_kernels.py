@@ -45,7 +45,7 @@ def hopper_usage():
 @pytest.fixture(scope="module")
 def hopper_code():
     """The instructions that the tests below ask about, by kernel."""
-    wanted = re.compile(r"ACQBULK|LDGSTS|LDG\S*CONSTANT|HGMMA[^;]*|desc\[UR\d*[13579]\]")
+    wanted = re.compile(r"ACQBULK|LDGSTS|LDG\S*CONSTANT|[HQ]GMMA[^;]*|desc\[UR\d*[13579]\]")
     kernels = hopper_dump("--dump-sass").split("Function : ")[1:]
     return {kernel.partition("\n")[0]: wanted.findall(kernel) for kernel in kernels}
 
@@ -73,7 +73,7 @@ def test_no_wgmma_is_serialised(hopper_code):
     products = {
         name: found
         for name, code in hopper_code.items()
-        if (found := [i for i in code if "HGMMA" in i])
+        if (found := [i for i in code if "GMMA" in i])
     }
     assert len(products) > 20
     assert [name for name, found in products.items() if all("gsb0" in i for i in found)] == []

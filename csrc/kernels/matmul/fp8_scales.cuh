@@ -33,24 +33,21 @@ class TileScales {
     next_b_ = scales_.by_block ? *of_b_ : 1.0F;
   }
 
+  // A whole warp calls it. Nothing reads the loaded registers again before the next call, so
+  // nothing waits for the loads.
   WS_DEVICE void begin_step(bool has_more) {
-    const bool loads = has_more && scales_.by_block;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      a_[i] = next_a_[i];
-      of_a_[i] += scales_.a.step_stride;
-      if (loads) next_a_[i] = *of_a_[i];
-    }
-    b_ = next_b_;
-    of_b_ += scales_.b[0].step_stride;
-    if (loads) next_b_ = *of_b_;
+    for (int i = 0; i < 2 * Blocks; ++i) rows_[i] = __shfl_sync(0xffffffffU, next_a_[i / 4], i, 4);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) halves_[i] = __shfl_sync(0xffffffffU, next_b_, i, 4);
+    if (!has_more || !scales_.by_block) return;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) next_a_[i] = *(of_a_[i] += scales_.a.step_stride);
+    next_b_ = *(of_b_ += scales_.b[0].step_stride);
   }
 
-  // A whole warp calls these.
-  WS_DEVICE float of_row(int block, int lower) const {
-    return __shfl_sync(0xffffffffU, a_[block / 2], block % 2 * 2 + lower, 4);
-  }
-  WS_DEVICE float of_half(int half) const { return __shfl_sync(0xffffffffU, b_, half, 4); }
+  WS_DEVICE float of_row(int block, int lower) const { return rows_[2 * block + lower]; }
+  WS_DEVICE float of_half(int half) const { return half == 0 ? halves_[0] : halves_[1]; }
 
  private:
   static constexpr int kLoads = (Blocks + 1) / 2;
@@ -58,8 +55,8 @@ class TileScales {
   const Scales& scales_;
   const float* of_a_[kLoads];
   const float* of_b_;
-  float a_[kLoads];
-  float b_;
+  float rows_[2 * Blocks];
+  float halves_[2];
   float next_a_[kLoads];
   float next_b_;
 };

@@ -64,28 +64,30 @@ class Fp8MmaMainloop {
 
   WS_DEVICE void add_step(const Stage<Tile, Tile>& stage, const Scaling& scales,
                           Accumulators& sums) const {
-    uint32_t right[4][2][4];
+    Accumulators products = {};
+    // Hopper's mma.sync widens fp8 first, which leaves no registers for unrolling.
+#pragma unroll(kCodeCapability == 90 ? 1 : 4)
+    for (int k = 0; k < 64; k += 16) {
+      uint32_t right[2][4];
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      stage.b.template load</*Right=*/true>(right[i / 2][i % 2], column_, i % 2 * 16, i / 2 * 16);
+      for (int j = 0; j < 2; ++j)
+        stage.b.template load</*Right=*/true>(right[j], column_, 16 * j, k);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        uint32_t left[4];
+        stage.a.load(left, row_, 16 * i, k);
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          ptx::mma_fp8(products[i][j], left, right[j / 2][j % 2 * 2], right[j / 2][j % 2 * 2 + 1]);
+      }
+    }
     const float of_b = scales.of_half(column_ / 64);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float factors[] = {scales.of_row(i, 0) * of_b, scales.of_row(i, 1) * of_b};
-      float products[4][4] = {};
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        uint32_t left[4];
-        stage.a.load(left, row_, 16 * i, 16 * k);
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-          ptx::mma_fp8(products[j], left, right[k][j / 2][j % 2 * 2],
-                       right[k][j / 2][j % 2 * 2 + 1]);
-      }
 #pragma unroll
       for (int j = 0; j < 16; ++j) {
         float& sum = sums[i][j / 4][j % 4];
-        sum = fmaf(products[j / 4][j % 4], factors[j / 2 % 2], sum);
+        sum = fmaf(products[i][j / 4][j % 4], scales.of_row(i, j / 2 % 2) * of_b, sum);
       }
     }
   }

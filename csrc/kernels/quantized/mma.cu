@@ -21,7 +21,7 @@ class MmaMainloop {
   static constexpr bool kIsSupported = ptx::kHasMma<T>;
   static constexpr int kRows = Tokens;
   static constexpr int kThreads = kMmaThreads;
-  static constexpr int kBlocksAnSm = 2;
+  static constexpr int kBlocksAnSm = mma_blocks_an_sm(Tokens);
   static constexpr int kStages = mma_stages(Tokens, kCodeCapability);
   static constexpr int kLeastStageBytes = mma_stage_bytes(Tokens, 4);
   static constexpr int kMostStageBytes = mma_stage_bytes(Tokens, 8);

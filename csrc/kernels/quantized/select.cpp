@@ -108,8 +108,8 @@ Selection<Plan> plan_mma(Plan plan, const DeviceFacts& facts) {
   product.shared.stage_bytes = mma_stage_bytes(plan.tokens, weights.bits);
   const int block_bytes =
       product.shared.stages * product.shared.stage_bytes + facts.reserved_bytes();
-  const int resident =
-      facts.sm_count * smaller(facts.shared_bytes_per_sm / block_bytes, is_few ? 4 : 2);
+  const int resident = facts.sm_count * smaller(facts.shared_bytes_per_sm / block_bytes,
+                                                mma_blocks_an_sm(plan.tokens));
 
   Tiling& tiling = problem.tiling;
   tiling = {plan.tokens, kTileOutputs / (weights.gated ? 2 : 1), 1, 1,

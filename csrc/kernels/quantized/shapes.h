@@ -12,7 +12,7 @@ inline constexpr int kWgmmaThreads = 384;
 
 // With few tokens a stage has whole 128-byte lines of codes. With many, the input fills it.
 WS_HOST_DEVICE constexpr int wgmma_depth(int tokens, int bits) {
-  return tokens <= 32 ? 1024 / bits : tokens <= 128 ? 128 : 64;
+  return tokens <= 64 ? 1024 / bits : tokens <= 128 ? 128 : 64;
 }
 
 struct WgmmaOperands {
@@ -37,6 +37,10 @@ WS_API void plan_wgmma(Plan& plan, const WgmmaChoice& choice, const DeviceFacts&
 inline constexpr int kMmaFewTokens = 32;
 inline constexpr int kMmaManyTokens = 128;
 inline constexpr int kMmaThreads = 128;
+
+WS_HOST_DEVICE constexpr int mma_blocks_an_sm(int tokens) {
+  return tokens == kMmaFewTokens ? 3 : 2;
+}
 
 // Turing has no cp.async, so more stages would gain nothing.
 WS_HOST_DEVICE constexpr int mma_stages(int tokens, int capability) {
