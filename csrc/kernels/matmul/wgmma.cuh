@@ -7,8 +7,8 @@
 //   Mainloop       loads and multiplies one job: wgmma_mainloop.cuh, wgmma_fp8.cuh, or
 //                  quantized/wgmma_mainloop.cuh
 //   TileScheduler  says which job is next, and adds up a split tile: wgmma_scheduler.cuh
-//   Epilogue       turns accumulators into results: wgmma_swapped.cuh or
-//   quantized/wgmma_epilogue.cuh
+//   Epilogue       turns accumulators into results: wgmma_swapped.cuh, or
+//                  quantized/wgmma_epilogue.cuh
 #pragma once
 
 #include "device/pipeline.cuh"
@@ -73,8 +73,8 @@ __global__ void __launch_bounds__(Mainloop::Shape::kThreads, Mainloop::Shape::kB
   extern __shared__ __align__(1024) char ring[];
   constexpr int kConsumerWarps = 4 * S::kGroups;
   // The block's share of an SM's 65,536 registers is divided unevenly.
-  constexpr int kProducerRegisters = S::kGroups * S::kBlocksAnSm == 4 ? 32 : 40;
-  constexpr int kConsumerRegisters = S::kGroups == 1 ? 216 : S::kBlocksAnSm == 1 ? 232 : 104;
+  constexpr int kProducerRegisters = 40;
+  constexpr int kConsumerRegisters = S::kGroups == 1 ? 216 : 232;
   const SharedLayout& layout = params.layout;
   auto& barriers = *reinterpret_cast<Barriers*>(ring + layout.stages * layout.stage_bytes +
                                                 kConsumerWarps * layout.staging_bytes);

@@ -2,8 +2,8 @@
 // registers, so that is the weights, and the input's rows (the tokens) are its N, from 16 to 256.
 //
 // Each consumer warp unpacks 16 of the tile's 128 outputs, 64 of K at a time, while the products of
-// the 64 before them run. Memory bounds it up to about 32 tokens, and the tensor cores from about
-// 128.
+// the 64 before them run. The unpacking bounds it up to about 64 tokens, where twice as many warps
+// gain nothing, and the tensor cores from about 256.
 #pragma once
 
 #include "device/ptx/wgmma.cuh"
