@@ -42,7 +42,7 @@ double estimate(const Plan& plan, const WgmmaChoice& choice, const DeviceFacts& 
   double time = waves * (tiling.steps * chunks * chunk / kCyclesPerMicrosecond + area);
   if (shares.shared_patches > 0) {
     const auto helpers = static_cast<double>(ceil_div(shares.span, shares.quota) -
-                                             (shares.span % shares.quota == 0));
+                                             int{shares.span % shares.quota == 0});
     time += shares.quota * chunks * chunk / kCyclesPerMicrosecond + area;
     time += 0.72 + 0.43 * helpers + 0.71 * (helpers + 1) * area;
   }
