@@ -141,7 +141,16 @@ struct IntFormat {
   static WS_DEVICE Pair<T> both(float value) { return detail::round_pair(value, value, T{}); }
 
   static WS_DEVICE uint32_t levels(uint32_t codes, uint32_t low, uint32_t high, Pair<T> offset) {
-    return bits_of(__hfma2(as_pair<T>(codes), as_pair<T>(high << 16 | low), offset));
+    const Pair<T> factors = as_pair<T>(high << 16 | low);
+    if constexpr (kIsHalf || kCodeCapability >= 80) {
+      return bits_of(__hfma2(as_pair<T>(codes), factors, offset));
+    } else {
+      // Turing has no arithmetic for bfloat16. Levels are exact, so they need no rounding.
+      const float2 a = detail::widen_pair(codes, T{});
+      const float2 b = detail::widen_pair(bits_of(factors), T{});
+      const float2 c = detail::widen_pair(bits_of(offset), T{});
+      return __byte_perm(__float_as_uint(fmaf(a.x, b.x, c.x)), __float_as_uint(fmaf(a.y, b.y, c.y)), 0x7632);
+    }
   }
 };
 
