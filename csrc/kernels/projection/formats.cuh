@@ -149,7 +149,8 @@ struct IntFormat {
       const float2 a = detail::widen_pair(codes, T{});
       const float2 b = detail::widen_pair(bits_of(factors), T{});
       const float2 c = detail::widen_pair(bits_of(offset), T{});
-      return __byte_perm(__float_as_uint(fmaf(a.x, b.x, c.x)), __float_as_uint(fmaf(a.y, b.y, c.y)), 0x7632);
+      return __byte_perm(__float_as_uint(fmaf(a.x, b.x, c.x)), __float_as_uint(fmaf(a.y, b.y, c.y)),
+                         0x7632);
     }
   }
 };
