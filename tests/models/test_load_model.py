@@ -60,11 +60,16 @@ def test_it_runs_as_its_unpacked_twin(name, any_device):
         if isinstance(layer, QuantizedLinear):
             layer.unpack()
     ids = IDS.to(any_device)
-    assert distance(ws.optimize(ours)(ids).logits, twin(ids).logits) < 5e-3
+    ws.optimize(ours)
+    if "fp8" in name and any_device == "cuda":
+        # More than 8 rows are rounded to fp8 too, which costs each product about 2.5%.
+        assert distance(ours(ids).logits, twin(ids).logits) < 0.12
+        ids = ids[:, :4]
+    assert distance(ours(ids).logits, twin(ids).logits) < 5e-3
     with ws.backend("native" if any_device == "cuda" else "reference"):
         made = ws.generate(ours, ids, max_new_tokens=6, min_new_tokens=6)
-    logits = twin(made).logits[:, 11:-1].index_fill(-1, ids.new_tensor(2), -torch.inf)
-    assert (logits.amax(-1) - logits.gather(-1, made[:, 12:, None])[..., 0]).max() < 0.03
+    logits = twin(made).logits[:, -7:-1].index_fill(-1, ids.new_tensor(2), -torch.inf)
+    assert (logits.amax(-1) - logits.gather(-1, made[:, -6:, None])[..., 0]).max() < 0.03
 
 
 @pytest.mark.parametrize("name", ["gptq_act_order", "awq", "fp8_block"])

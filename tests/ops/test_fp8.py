@@ -87,8 +87,8 @@ def test_a_norm_is_rounded_by_its_own_kernel(device, dtype, scaling):
 
 
 def assert_product(found, expected, magnitudes):
-    """The tensor cores add each 128 of K with about 13 bits."""
-    bound = torch.finfo(found.dtype).eps * expected.abs() + 2**-11 * magnitudes + 1e-6
+    """The tensor cores add up to 256 of K with about 13 bits."""
+    bound = torch.finfo(found.dtype).eps * expected.abs() + 2**-10 * magnitudes + 1e-6
     assert ((found - expected).abs() <= bound).all()
 
 
