@@ -129,8 +129,8 @@ def ladder(family: str, index: str, steps: str, *figures: str) -> str:
     timed = {step: cells for step, *cells in table.lines}
     lines = []
     for step in steps.split(","):
-        counters = _counters_of(row["launched"][step])
-        lines.append([f"`{step}`", *timed[step], *(_FIGURES[f][1](counters, row) for f in figures)])
+        counted = [_FIGURES[f][1](_counters_of(row["launched"][step]), row) for f in figures]
+        lines.append([f"`{step}`", *timed[step], *counted])
     lines.append(["PyTorch eager", *timed["eager"], *[""] * len(figures)])
     header = [*table.header, *(_FIGURES[figure][0] for figure in figures)]
     return f"{row['case']}:\n\n{_markdown(header, lines)}"
@@ -222,6 +222,26 @@ def portable() -> str:
     return _markdown([f"On an {results['gpu'].split()[1]}", "TFLOP/s", "Speed"], lines)
 
 
+def _low_precision_cells(row: Row) -> list[str]:
+    if "tokens_per_second" in row:
+        ours = f"{row['tokens_per_second'][OURS]:,} tokens/s"
+    elif "milliseconds" in row:
+        ours = f"{row['milliseconds'][OURS]:.1f} ms"
+    else:
+        ours = f"{report.format_time(row['microseconds'][OURS])} µs"
+    return [row["case"], ours, f"{row['ratio']:.2f}× {row['peer']}"]
+
+
+def low_precision() -> str:
+    results = _results("low_precision")
+    rows, gpu = [row for row in results["rows"] if "ratio" in row], results["gpu"].split()[1]
+    table = _markdown([f"On an {gpu}", OURS, "Speed"], list(map(_low_precision_cells, rows)))
+    products = [row for row in rows if row["case"].startswith("int4")]
+    names = list(products[0]["microseconds"])
+    lines = [[x["case"], *map(report.format_time, x["microseconds"].values())] for x in products]
+    return f"{table}\n{_markdown(['µs', *names], lines)}"
+
+
 def perplexity() -> str:
     results = _results("perplexity")
     rows = results["rows"]
@@ -266,7 +286,7 @@ def families() -> str:
 
 
 _OF_OPS = (machines, peers, headline, ladder, ops, variants)
-_OF_MODELS = (models, decoding_limits, perplexity, cpu_quantized, families)
+_OF_MODELS = (models, decoding_limits, low_precision, perplexity, cpu_quantized, families)
 _TABLES: dict[str, Callable[..., str]] = {
     table.__name__: table for table in (*_OF_OPS, *_OF_MODELS, workbench, transfers, portable)
 }
@@ -292,8 +312,10 @@ def _steps_shown(family: str, index: int) -> list[str]:
 
 
 def draw_plots() -> None:
-    from warpsmith.bench.plot import save_length_plot, save_plot
+    from warpsmith.bench.plot import save_length_plot, save_loss_plot, save_plot
 
+    curves = next(row for row in _results("low_precision")["rows"] if "losses" in row)
+    save_loss_plot(curves, ROOT / "docs/images/fp8_loss.png")
     swept = {row["case"]: row for row in _rows("attention", "sweep")}
     lengths = {case.sample.shapes[0][2]: swept[str(case)] for case in LENGTHS}
     save_length_plot(_results("attention"), lengths, ROOT / "docs/images/attention_lengths.png")
