@@ -24,14 +24,22 @@ FAMILIES = sorted(
     path.stem for path in CSRC.glob("verify/*.cpp") if (CSRC / "kernels" / path.stem).is_dir()
 )
 HOPPER = "9.0a"
+# These call each other, so they are compiled together or not at all.
+PRODUCTS = {"matmul", "projection", "quantized"}
 
 
 def files_for(families: list[str], *folders: str) -> list[Path]:
-    left_out = set(FAMILIES) - set(families)
+    unchecked = set(FAMILIES) - set(families)
+    unused = unchecked | PRODUCTS if PRODUCTS.isdisjoint(families) else unchecked - PRODUCTS
     return [
         path
         for path in sources.source_files(CSRC, *folders)
-        if path.suffix in (".cpp", ".cu") and left_out.isdisjoint([path.parent.name, path.stem])
+        if path.suffix in (".cpp", ".cu")
+        and (
+            path.stem not in unchecked
+            if path.parent.name == "verify"
+            else path.parent.name not in unused
+        )
     ]
 
 
