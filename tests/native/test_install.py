@@ -36,7 +36,7 @@ def copy_project(target, *, kernels=True):
     shutil.copytree(
         ROOT / "csrc",
         target / "csrc",
-        ignore=shutil.ignore_patterns(*([] if kernels else FAMILIES)),
+        ignore=shutil.ignore_patterns(*([] if kernels else [*FAMILIES, "quantized"])),
     )
     shutil.copytree(ROOT / "python", target / "python", ignore=ignore)
     for name in ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py"):

@@ -1,9 +1,7 @@
 // Conversions between floats and e4m3, the fp8 format whose largest number is 448.
 #pragma once
 
-#include <type_traits>
-
-#include "device/numeric.cuh"
+#include "device/pack.cuh"
 
 namespace warpsmith::ptx {
 
@@ -35,7 +33,7 @@ WS_DEVICE uint32_t round_to_e4m3(float low, float high) {
 template <class T>
 WS_DEVICE uint32_t widen_e4m3(uint32_t bytes) {
   constexpr bool kIsHalf = kDTypeOf<T> == DType::kFloat16;
-  using Pair = std::conditional_t<kIsHalf, __half2, __nv_bfloat162>;
+  using Pair = decltype(detail::round_pair(0, 0, T{}));
   uint32_t words[] = {(bytes & 0x80008000U) | (bytes & 0x7f007f00U) >> (kIsHalf ? 1 : 4),
                       kIsHalf ? 0x5c005c00U : 0x7b807b80U};
   Pair pairs[2];
