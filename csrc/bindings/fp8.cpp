@@ -1,4 +1,4 @@
-// The private ops of fp8 products. Their gradients are put together in ops/fp8.py.
+// The private ops of fp8 products. Their gradients are put together in ops/fp8_training.py.
 #include "bindings/fp8.h"
 
 #include <ATen/ops/constant_pad_nd.h>

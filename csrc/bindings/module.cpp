@@ -10,6 +10,7 @@
 #include "bindings/attention.h"
 #include "bindings/backend.h"
 #include "bindings/call.h"
+#include "bindings/contents.h"
 #include "bindings/criterion.h"
 #include "kernels/runtime/devices.h"
 
@@ -235,6 +236,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   });
   module.def("pytorch_attends", pytorch_attends);
   module.def("check_earlier_targets", torch::wrap_pybind_function(check_earlier_targets));
+  py::class_<Contents>(module, "Contents", py::module_local())
+      .def(py::init<py::list, py::list>())
+      .def("is_same", &Contents::is_same);
 }
 
 }  // namespace warpsmith::binding

@@ -12,6 +12,7 @@ from torch import nn
 
 import warpsmith as ws
 from model_support import assert_same, build, padded_left, results, tokens, with_lora
+from warpsmith._native import loader
 from warpsmith.models import _slower
 from warpsmith.models._fingerprint import Watch
 
@@ -38,6 +39,7 @@ def test_training_and_copies_are_as_before(family, any_device):
 CHANGES = [
     lambda m, _: setattr(m.model.norm, "weight", nn.Parameter(-m.model.norm.weight)),
     lambda m, _: setattr(m.model.norm.weight, "data", -m.model.norm.weight.data),
+    lambda m, _: setattr(m.lm_head.weight, "data", m.lm_head.weight.data.T.contiguous().T * 2),
     lambda m, _: setattr(m.model.norm, "variance_epsilon", 9.0),
     lambda m, _: setattr(m.config, "num_hidden_layers", 1),
     lambda m, _: m.model.set_submodule("layers.1.mlp", nn.Identity()),
@@ -55,11 +57,14 @@ CHANGES = [
 def test_a_change_is_noticed(change, any_device, monkeypatch):
     (plain, ours), ids = graphed("qwen2", any_device), tokens(device=any_device)
     before = [ours(ids, use_cache=False).logits for _ in range(3)][-1]
-    watch = Watch(ours)
-    assert watch.is_same(ours)
+    watches = [Watch(ours)]
+    with monkeypatch.context() as without_binding:
+        without_binding.setattr(loader, "module", None)
+        watches.append(Watch(ours))
+    assert all(watch.is_same(ours) for watch in watches)
     for model in (plain, ours):
         change(model, monkeypatch)
-    assert not watch.is_same(ours)
+    assert not any(watch.is_same(ours) for watch in watches)
     for _ in range(3):
         assert_same(ours(ids, use_cache=False).logits, plain(ids, use_cache=False).logits)
     assert not torch.allclose(before, plain(ids, use_cache=False).logits)

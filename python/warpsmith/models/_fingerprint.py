@@ -4,13 +4,14 @@ import functools
 import inspect
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _backend
+from .._native import loader
 from ._patching import behind_hub
 
 _CONSTANTS = {type(None), bool, int, float, str, torch.dtype}
@@ -92,8 +93,30 @@ def fingerprint(modules: list[nn.Module], ignored: Iterable[str] = ()) -> Hashab
     return tuple(states), tuple(functions_of(kinds)), configs, settings()
 
 
+def _values_in(containers: list[Any]) -> list[Any]:
+    values: list[Any] = []
+    for container in filter(None, containers):
+        values += container.values() if isinstance(container, dict) else container
+    return values
+
+
+class _Contents:
+    """What dictionaries and lists hold, by identity, and where tensors lie."""
+
+    def __init__(self, containers: list[Any], tensors: list[Tensor]) -> None:
+        self._containers, self._tensors = containers, tensors
+        self._values, self._facts = _values_in(containers), self._read_facts()
+
+    def _read_facts(self) -> Any:
+        return list(map(len, self._containers)), list(map(_place_of, self._tensors))
+
+    def is_same(self) -> bool:
+        values = _values_in(self._containers)
+        return all(map(operator.is_, values, self._values)) and self._read_facts() == self._facts
+
+
 class Watch:
-    """Tells whether a model has changed, some ten times faster than a new fingerprint would.
+    """Tells whether a model has changed, much faster than a new fingerprint would.
 
     It holds the modules' dictionaries, and compares what is in them by identity.
     """
@@ -101,50 +124,25 @@ class Watch:
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
         self._kinds = tuple(dict.fromkeys(map(type, modules)))
-        self._containers: list[Any] = []
-        self._readers: list[Callable[[], Iterable[Any]]] = []
+        containers: list[Any] = []
         for owner in (*modules, *_configs_of(modules)):
             state = vars(owner)
-            names = [name for name in state if name not in _BOOKKEEPING]
-            # The model's own dictionary holds this object.
-            if owner is not model and names:
-                self._containers.append(state)
-                # With one name twice, it gives a tuple however few there are.
-                self._readers.append(
-                    functools.partial(operator.itemgetter(names[0], *names), state)
-                )
-            for value in (x for x in map(state.get, names) if isinstance(x, dict | list)):
-                self._containers.append(value)
-                # Most are empty, and their lengths say all.
-                if value:
-                    self._readers.append(value.values if isinstance(value, dict) else value.copy)
-        self._model = weakref.ref(model)
-        self._lengths, self._values = list(map(len, self._containers)), self._read()
-        self._tensors = [x for x in self._values if isinstance(x, Tensor)]
+            # The model's own dictionary may refer to the model, which must not be kept alive.
+            containers += [state] if owner is not model else []
+            containers += [
+                value
+                for name, value in state.items()
+                if name not in _BOOKKEEPING and isinstance(value, dict | list)
+            ]
+        tensors = [x for x in _values_in(containers) if isinstance(x, Tensor)]
+        contents = _Contents if loader.module is None else loader.module.Contents
+        self._model, self._contents = weakref.ref(model), contents(containers, tensors)
         self._rest = self._cheap_facts(model)
 
     def _cheap_facts(self, model: nn.Module) -> Any:
-        tensors = self._tensors
-        places = [list(map(read, tensors)) for read in (Tensor.data_ptr, Tensor.stride, _DTYPE)]
         own = [x for x in vars(model).values() if type(x) in _CONSTANTS]
-        return places, own, list(functions_of(self._kinds)), settings()
-
-    def _read(self) -> list[Any]:
-        values: list[Any] = []
-        for read in self._readers:
-            values += read()
-        return values
+        return own, list(functions_of(self._kinds)), settings()
 
     def is_same(self, model: nn.Module) -> bool:
-        if self._model() is not model or list(map(len, self._containers)) != self._lengths:
-            return False
-        try:
-            values = self._read()
-        except KeyError:
-            return False
-        return (
-            all(map(operator.is_, values, self._values)) and self._cheap_facts(model) == self._rest
-        )
-
-
-_DTYPE = operator.attrgetter("dtype")
+        is_kept = self._model() is model and self._contents.is_same()
+        return is_kept and self._cheap_facts(model) == self._rest

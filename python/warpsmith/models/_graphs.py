@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from torch.utils import _pytree as pytree
 
 from .._capture import CaptureError
+from .._native import loader
 from .._replay import Replayer
 from ._fingerprint import Watch
 from ._patching import has_global_hooks, has_hooks, own_tensors
@@ -21,6 +22,7 @@ from ._slower import warn_slower
 class _Graphs:
     def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
         owner = weakref.ref(model)
+        loader.load()  # for the faster Watch; the first op would load it anyway
         self.watch, self.lock = Watch(model), threading.Lock()
         self.replayer = Replayer(lambda call: forward(owner(), *call[0], **call[1]), checks=True)
         self.obstacle = _obstacle_in(model)
