@@ -34,8 +34,8 @@ TEST(ProjectionSelection, PlansFitTheirGpuAndTheirThreads) {
             const Plan& plan = selection.plan();
             const Problem& problem = plan.problem;
             EXPECT_LT(plan.shared_bytes, gpu.shared_bytes_per_block);
-            EXPECT_GE(int64_t{plan.blocks} / problem.slices * problem.block_rows, rows);
-            EXPECT_EQ(problem.first_pair(problem.slices), problem.pairs);
+            EXPECT_GE(int64_t{plan.blocks} / problem.slices.value() * problem.block_rows, rows);
+            EXPECT_EQ(problem.first_pair(static_cast<int>(problem.slices.value())), problem.pairs);
             EXPECT_GE(problem.turns, 1);
             EXPECT_LE(problem.block_rows, plan.warps);
             EXPECT_LE(problem.turns * plan.warps / problem.splits * problem.block_rows * kTilePairs,
@@ -50,7 +50,7 @@ TEST(ProjectionSelection, PlansFitTheirGpuAndTheirThreads) {
 TEST(ProjectionSelection, TwoBlocksOfOneRowShareAnSm) {
   for (const int bits : {4, 8, 16}) {
     const Plan plan = select(args_of(1, {2048}, 8192, bits), kHopper).plan();
-    EXPECT_LE(2 * (plan.shared_bytes + 1024 + 256), kHopper.shared_bytes_per_sm);
+    EXPECT_LE(2 * (plan.shared_bytes + 1024 + 512), kHopper.shared_bytes_per_sm);
     EXPECT_EQ(plan.blocks, kHopper.sm_count);
   }
 }
@@ -59,7 +59,7 @@ TEST(ProjectionSelection, ABlockWithNoRoomBesideItAdmitsNoNextKernel) {
   for (const int64_t rows : {1, 2, 3, 7, 8}) {
     Args args = args_of(rows, {2048}, 8192, 16);
     args.weights_are_settled = true;
-    EXPECT_EQ(select(args, kHopper).plan().problem.admits_next, rows < 3 || rows == 8);
+    EXPECT_EQ(select(args, kHopper).plan().problem.admitting_step < INT32_MAX, rows < 3 || rows == 8);
   }
 }
 

@@ -2,7 +2,7 @@
 // Every kernel that reads quantised weights takes one of these.
 //
 // A format makes `levels`, which are exact in the input's type T, two to a register. A weight is
-// its level times scale(group). They come in two ways:
+// its level times scale(group), which is kShrink times the stored scale_of(group). They come in two ways:
 //
 //   levels_of_eight   A lane has eight adjacent codes, and takes them in any order that suits. The
 //                     input is `reordered` to match. For kernels/projection.
@@ -37,9 +37,10 @@ template <class T>
 struct PlainFormat {
   using Eight = uint4;
   static constexpr int kBits = 8 * sizeof(T);
+  static constexpr float kShrink = 1;
 
   static WS_DEVICE int offset(uint32_t /*group*/) { return 0; }
-  static WS_DEVICE float scale(uint32_t /*group*/) { return 1; }
+  static WS_DEVICE float scale_of(uint32_t /*group*/) { return 1; }
   static WS_DEVICE uint32_t levels_of_eight(const Eight& codes, int i, int /*offset*/) {
     return i == 0 ? codes.x : i == 1 ? codes.y : i == 2 ? codes.z : codes.w;
   }
@@ -53,8 +54,22 @@ template <class T, int Bits>
 struct IntFormat {
   using Eight = std::conditional_t<Bits == 4, uint32_t, uint2>;
   static constexpr int kBits = Bits;
+  static constexpr float kShrink = kDTypeOf<T> == DType::kFloat16 ? 512 : 64;
 
-  static WS_DEVICE Pair<T> offset(uint32_t group) { return offsets(group, group); }
+  static WS_DEVICE Pair<T> offset(uint32_t group) {
+    if constexpr (kIsHalf) {
+      return offsets(group, group);
+    } else {
+      return __hmul2(__high2bfloat162(as_pair<T>(group & 0x7fffffffU)), both(-1 / kShrink));
+    }
+  }
+
+  // The word's top bit says that it is float16.
+  static WS_DEVICE float scale_of(uint32_t group) {
+    return static_cast<int>(group) < 0
+               ? __half2float(__ushort_as_half(static_cast<uint16_t>(group)))
+               : __uint_as_float(group << 16);
+  }
   static WS_DEVICE float scale(uint32_t group) { return scale_of(group) * kShrink; }
 
   // Whether T holds that scale.
@@ -119,7 +134,6 @@ struct IntFormat {
   // The bits of T's largest power of two. Times the least subnormal number, it is 1 / kShrink.
   static constexpr uint32_t kLargest = kIsHalf ? 0x7800 : 0x7f00;
   static constexpr uint32_t kSixteenth = kIsHalf ? 0x6800 : 0x7d00;
-  static constexpr float kShrink = kIsHalf ? 512 : 64;
 
   static WS_DEVICE float zero_of(uint32_t group) {
     return fabsf(__uint_as_float(group & 0xffff0000U));
@@ -129,13 +143,6 @@ struct IntFormat {
     if constexpr (kIsHalf)
       return detail::round_pair(zero_of(low) * (-1 / kShrink), zero_of(high) * (-1 / kShrink), T{});
     return __hmul2(__habs2(as_pair<T>(__byte_perm(low, high, 0x7632))), both(-1 / kShrink));
-  }
-
-  // The word's top bit says that it is float16.
-  static WS_DEVICE float scale_of(uint32_t group) {
-    return static_cast<int>(group) < 0
-               ? __half2float(__ushort_as_half(static_cast<uint16_t>(group)))
-               : __uint_as_float(group << 16);
   }
 
   static WS_DEVICE Pair<T> both(float value) { return detail::round_pair(value, value, T{}); }
@@ -160,9 +167,11 @@ template <class T>
 struct Fp8Format {
   using Eight = uint2;
   static constexpr int kBits = 8;
+  static constexpr float kShrink = 1;
 
   static WS_DEVICE int offset(uint32_t /*group*/) { return 0; }
-  static WS_DEVICE float scale(uint32_t group) { return __uint_as_float(group); }
+  static WS_DEVICE float scale_of(uint32_t group) { return __uint_as_float(group); }
+  static WS_DEVICE float scale(uint32_t group) { return scale_of(group); }
 
   static WS_DEVICE uint32_t levels_of_eight(const Eight& codes, int i, int /*offset*/) {
     return ptx::widen_e4m3<T>(

@@ -139,14 +139,20 @@ struct Problem {
   int staged_pitch = 0;  // of the input in shared memory, in elements
 
   // A block has a slice of the pairs, and some of one batch's rows.
-  int slices = 0;
+  Divisor slices;
+  int slice_pairs = 0;
+  int longer_slices = 0;  // the first ones, which have one pair more
   Divisor batch_blocks;
   int block_rows = 0;
-  // Warps that share a tile's steps, a power of two. They meet after `turns` tiles.
+  // Warps that share a tile's steps, a power of two from 2 on. They meet after `turns` tiles.
   int splits = 0;
   int turns = 0;
+  // From one of a team's tiles to its next, in bytes and in words; 0 if the weights' pitches differ.
+  int64_t tile_jump = 0;
+  int64_t groups_jump = 0;
   int prefetched_steps = 0;  // that a warp asks L2 for, beyond its ring
-  bool admits_next = true;
+  // After this many of a warp's steps, the next kernel's block may start beside this one.
+  int admitting_step = 0;
 
   // A row of the input that exceeds shared memory is cut into segments, with a launch each. Each
   // pair's sums then pass from one to the next through `carried`: [rows][pairs][2].
@@ -174,7 +180,7 @@ struct Problem {
   }
 
   WS_HOST_DEVICE int first_pair(int slice) const {
-    return slice * (pairs / slices) + smaller(slice, pairs % slices);
+    return slice * slice_pairs + smaller(slice, longer_slices);
   }
 
   // An odd last column has itself for a partner.
@@ -186,6 +192,14 @@ struct Problem {
     if (past_first < 0) return {column, 0, column};
     if (past_first < weights[1].count) return {column, 1, past_first};
     return {column, 2, past_first - weights[1].count};
+  }
+
+  // From this pair up to the one returned, the rows are evenly spaced in memory.
+  WS_HOST_DEVICE int end_of_run(int pair) const {
+    if (tile_jump == 0) return 0;
+    if (epilogue.gated) return pairs;
+    const int second_end = weights[0].count + weights[1].count;
+    return (2 * pair < weights[0].count ? weights[0].count : 2 * pair < second_end ? second_end : columns) / 2;
   }
 
   // Of staged_pitch. A post_norm also needs the skip's rows, and its weight.

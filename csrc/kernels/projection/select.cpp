@@ -7,7 +7,7 @@ namespace {
 constexpr double kStepsToStartTile = 0.3;
 // The warps' sums for this many rows of the input, over all their turns, take 8 KiB.
 constexpr int kSummedRows = 16;
-constexpr int kStaticSharedBytes = 256;
+constexpr int kStaticSharedBytes = 512;
 constexpr int64_t kReservedSharedBytes = 1024 + kStaticSharedBytes;
 // In a decoding step on an H200, 0 and 6 are 1 to 2% slower. With codes, none is fastest.
 constexpr int kPrefetchedSteps = 2;
@@ -82,9 +82,25 @@ Selection<Problem> describe(const Args& args) {
   return problem;
 }
 
+constexpr int kLead = 1000000;
+int64_t tiles_of(const Problem& problem) {
+  return ceil_div(problem.first_pair(1), kTilePairs);
+}
+
+void set_jumps(Problem& problem, int teams) {
+  const Rows& first = problem.weights[0];
+  for (const Rows& other : problem.weights) {
+    const bool is_alike = other.pitch == first.pitch && other.groups_pitch == first.groups_pitch;
+    if (other.count > 0 && !is_alike) return;
+  }
+  const int rows = teams * (problem.epilogue.gated ? kTilePairs : kTileRows);
+  problem.tile_jump = rows * first.pitch;
+  problem.groups_jump = rows * first.groups_pitch;
+}
+
 // At least two, so that a block reads 256 bytes of a row together.
 int fastest_splits(const Problem& problem, int steps, int warps) {
-  const int64_t tiles = ceil_div(ceil_div(problem.pairs, problem.slices), kTilePairs);
+  const int64_t tiles = tiles_of(problem);
   const auto cost = [&](int splits) {
     return static_cast<double>(ceil_div(tiles, warps / splits)) *
            (static_cast<double>(ceil_div(steps, splits)) + kStepsToStartTile);
@@ -128,17 +144,25 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
   // and a step takes a fifth longer. Its input is about a quarter as long, and with all eight rows
   // too long for that.
   const int64_t next_bytes = bytes_beside_input(plan.warps) + problem.block_rows * input_bytes / 4;
-  problem.admits_next =
+  const bool admits_next =
       !args.weights_are_settled || problem.block_rows == kMostBlockRows ||
       plan.shared_bytes + next_bytes + 2 * kReservedSharedBytes <= facts.shared_bytes_per_sm;
 
   // All passes run at once, so that one read from memory serves them all.
   // With a block on every SM, the next kernel's cannot fall two to one.
   const int64_t most = larger<int64_t>(1, facts.sm_count / (passes * problem.batches.count));
-  problem.slices = static_cast<int>(smaller<int64_t>(problem.pairs, most));
-  problem.batch_blocks = Divisor(problem.slices * passes);
-  plan.blocks = static_cast<int>(problem.slices * passes * problem.batches.count);
+  const auto slices = static_cast<int>(smaller<int64_t>(problem.pairs, most));
+  problem.slices = Divisor(slices);
+  problem.slice_pairs = problem.pairs / slices;
+  problem.longer_slices = problem.pairs % slices;
+  problem.batch_blocks = Divisor(slices * passes);
+  plan.blocks = static_cast<int>(slices * passes * problem.batches.count);
   problem.splits = fastest_splits(problem, segment.steps, plan.warps);
+  const int teams = plan.warps / problem.splits;
+  set_jumps(problem, teams);
+  const int64_t warp_steps =
+      ceil_div(tiles_of(problem), teams) * ceil_div(segment.steps, problem.splits);
+  problem.admitting_step = admits_next ? static_cast<int>(std::clamp<int64_t>(warp_steps - kLead, 0, INT32_MAX)) : INT32_MAX;
   // Each thread finishes at most one pair for one row.
   problem.turns =
       smaller(kSummedRows, problem.splits * kWarpSize / kTilePairs) / problem.block_rows;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/ptx/async_copy.cuh"
+#include "device/ptx/load.cuh"
 #include "device/reducers.cuh"
 #include "kernels/projection/formats.cuh"
 #include "kernels/projection/problem.h"
@@ -10,42 +11,67 @@
 namespace warpsmith::projection {
 
 // Each row has its own warps, and a thread keeps to the same vectors, so only the norm has a
-// barrier.
+// barrier. The whole GPU waits for this work, so the constructor finds every address beforehand.
 template <class T, class Format>
 class StagedInput {
  public:
   // `gains` is room for the norm's weight. The skip's rows follow the input's, and then the post
-  // norm's weight.
+  // norm's weight. Every block makes the sum with the skip, and one writes it out.
   WS_DEVICE StagedInput(const Problem& problem, int64_t batch_offset, int first_row, int rows,
-                        T* staged, T* gains)
-      : problem_(problem), gains_(gains), threads_(blockDim.x / lanes_for(rows)) {
-    const int row = threadIdx.x / threads_;
-    first_ = row < rows ? threadIdx.x % threads_ * N : end();
-    row_ = first_row + row;
-    source_ = static_cast<const T*>(problem.input) + batch_offset + row_ * problem.input_pitch;
-    target_ = staged + row * problem.staged_pitch;
+                        bool writes_sum, T* staged, T* gains)
+      : problem_(problem), all_gains_(gains) {
+    __shared__ __align__(kVectorBytes) float squares[kMostBlockRows][2 * kMostWarps];
+    const int threads = blockDim.x >> (32 - __clz(rows - 1));
+    const int row = threadIdx.x >> (__ffs(threads) - 1);
+    const int first = (threadIdx.x & (threads - 1)) * N;
+    const T* input = static_cast<const T*>(problem.input) + batch_offset;
+    const int64_t in_sum = int64_t{first_row + row} * problem.depth + first;
+    stride_ = ptx::pinned(threads * N);
+    left_ = ptx::pinned(row < rows ? problem.depth - first : 0);
+    source_ = ptx::pinned_global(input + (first_row + row) * problem.input_pitch + first);
+    own_ = ptx::pinned_shared(staged + row * problem.staged_pitch + first);
+    if (row < rows) {
+      const int end = problem.steps * step_depth(Format::kBits) - first;
+#pragma unroll 1
+      for (int k = round_up(problem.depth, N); k < end; k += stride_) at(k) = {};
+    }
+    if constexpr (sizeof(T) == 2) {
+      if (problem.prologue.skip != nullptr) {
+        skip_ = ptx::pinned_global(static_cast<const T*>(problem.prologue.skip) + in_sum);
+        sum_ = ptx::pinned_global(static_cast<T*>(problem.prologue.sum) + in_sum);
+        summed_ = ptx::pinned(writes_sum ? left_ : 0);
+      }
+      gains_ = ptx::pinned_shared(gains + first);
+      squares_ = ptx::pinned_shared(squares[row]);
+      const int warps = threads / kWarpSize;
+      const int lane = threadIdx.x % kWarpSize;
+      const bool is_own = lane < kMostWarps && ((lane ^ threadIdx.x / kWarpSize) & (warps - 1)) == 0;
+      square_ = ptx::pinned(is_own ? lane : -1);
+      to_mean_ = ptx::pinned(__fdividef(warps, 1.0F * kMostWarps * problem.depth));
+    }
   }
 
   // These copies join the next group.
   WS_DEVICE void fetch_gains() const {
-    fetch_weight(problem_.prologue.norm, gains_);
-    fetch_weight(problem_.prologue.post_norm, post_gains());
+    fetch_weight(problem_.prologue.norm, all_gains_);
+    fetch_weight(problem_.prologue.post_norm, all_gains_ - problem_.staged_pitch);
   }
 
   // Makes one group of copies.
   WS_DEVICE void fetch() const {
-    if (problem_.input_in_vectors) {
+    if (__builtin_expect(problem_.input_in_vectors, 1)) {
 #pragma unroll 1
-      for (int k = first_; k < end(); k += stride())
-        ptx::copy_async_zero_filled(&at(k), source_ + k, k < problem_.depth ? kVectorBytes : 0);
+      for (int k = 0; k < left_; k += stride_) {
+        ptx::copy_async(&at(k), reinterpret_cast<const Pack<T>*>(source_ + k));
+      }
     } else {
 #pragma unroll 1
-      for (int k = first_; k < end(); k += stride()) at(k) = gathered(k);
+      for (int k = 0; k < left_; k += stride_) at(k) = gathered(k);
     }
-    if (const auto* skip = static_cast<const T*>(problem_.prologue.skip)) {
+    if (problem_.prologue.skip != nullptr) {
 #pragma unroll 1
-      for (int k = first_; k < problem_.depth; k += stride())
-        ptx::copy_async_zero_filled(staged_skip() + k, skip + in_sum(k), kVectorBytes);
+      for (int k = 0; k < left_; k += stride_)
+        ptx::copy_async(&at(k + to_skip()), reinterpret_cast<const Pack<T>*>(skip_ + k));
     }
     ptx::commit_copies();
   }
@@ -53,26 +79,37 @@ class StagedInput {
   // Once that group has arrived.
   WS_DEVICE void prepare() const {
     if constexpr (sizeof(T) == 2) {
-      __shared__ float squares[2][kMostWarps];
-      if (problem_.prologue.skip != nullptr) add_to_skip(squares[0]);
-      if (problem_.prologue.norm.weight != nullptr) return normalise(squares[1]);
+      const Prologue& prologue = problem_.prologue;
+      if (prologue.skip != nullptr || prologue.norm.weight != nullptr) {
+        Squares squares;
+#pragma unroll 1
+        for (int k = 0; k < left_; k += stride_) squares.add(load_pack<8>(own_ + k));
+        if (prologue.skip != nullptr) squares = add_to_skip(squares);
+        if (prologue.norm.weight != nullptr) return normalise(squares);
+      }
     }
     if constexpr (Format::kBits == 4) {
 #pragma unroll 2
-      for (int k = first_; k < problem_.depth; k += stride()) at(k) = Format::reordered(at(k));
+      for (int k = 0; k < left_; k += stride_) at(k) = Format::reordered(at(k));
     }
   }
 
  private:
   static constexpr int N = kVectorWidth<T>;
 
-  WS_DEVICE int end() const { return problem_.steps * step_depth(Format::kBits); }
-  WS_DEVICE int stride() const { return threads_ * N; }
-  WS_DEVICE Pack<T>& at(int k) const { return *reinterpret_cast<Pack<T>*>(target_ + k); }
+  struct Squares {
+    float sums[2] = {};
 
-  WS_DEVICE int64_t in_sum(int k) const { return int64_t{row_} * problem_.depth + k; }
-  WS_DEVICE T* staged_skip() const { return target_ + problem_.block_rows * problem_.staged_pitch; }
-  WS_DEVICE T* post_gains() const { return gains_ - problem_.staged_pitch; }
+    WS_DEVICE void add(const Pack<T> pack) {
+      float values[N];
+      widen(pack, values);
+#pragma unroll
+      for (int i = 0; i < N; ++i) sums[i % 2] = fmaf(values[i], values[i], sums[i % 2]);
+    }
+  };
+
+  WS_DEVICE Pack<T>& at(int k) const { return *reinterpret_cast<Pack<T>*>(own_ + k); }
+  WS_DEVICE int to_skip() const { return problem_.block_rows * problem_.staged_pitch; }
 
   WS_DEVICE void fetch_weight(const Norm& norm, T* room) const {
     const auto* weight = static_cast<const T*>(norm.weight);
@@ -84,75 +121,79 @@ class StagedInput {
   WS_DEVICE Pack<T> gathered(int k) const {
     T elements[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) elements[i] = k + i < problem_.depth ? source_[k + i] : T{};
+    for (int i = 0; i < N; ++i) elements[i] = k + i < left_ ? source_[k + i] : T{};
     return Pack<T>::of(elements);
   }
 
-  // One over the row's root mean square. Its barrier also makes the norms' weights visible.
-  WS_DEVICE float inverse_rms(float* squares, float eps) const {
-    float values[8];
-    float sums[2] = {};
-#pragma unroll 1
-    for (int k = first_; k < problem_.depth; k += stride()) {
-      widen(at(k), values);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i % 2] = fmaf(values[i], values[i], sums[i % 2]);
-    }
-    const int warp = threadIdx.x / kWarpSize;
-    const float own = warp_reduce<Sum>(sums[0] + sums[1]);
-    if (threadIdx.x % kWarpSize == 0) squares[warp] = own;
+  // One over the row's root mean square. A row with fewer warps than kMostWarps repeats their sums
+  // to fill its `slots`. The barrier also makes the norms' weights visible.
+  WS_DEVICE float inverse_rms(const Squares& own, float* slots, float eps) const {
+    const float of_warp = warp_reduce<Sum>(own.sums[0] + own.sums[1]);
+    if (square_ >= 0) slots[square_] = of_warp;
     __syncthreads();
-    float sum = 0;
-#pragma unroll
-    for (int other = 0; other < kMostWarps; ++other)
-      sum += (other ^ warp) * kWarpSize < threads_ ? squares[other] : 0.0F;
-    return rsqrtf(__fdividef(sum, problem_.depth) + eps);
+    const Pack<float> a = load_pack<4>(slots);
+    const Pack<float> b = load_pack<4>(slots + 4);
+    const float sum = ((a[0] + a[1]) + (a[2] + a[3])) + ((b[0] + b[1]) + (b[2] + b[3]));
+    return rsqrtf(fmaf(sum, to_mean_, eps));
   }
 
   // Calls put(k, values) with each of the thread's vectors, normalised.
   template <class Put>
-  WS_DEVICE void each_normalised(const Norm& norm, const T* weight, float* squares, Put put) const {
-    const float inverse = inverse_rms(squares, norm.eps);
+  WS_DEVICE void each_normalised(float inverse, float offset, const T* weight, Put put) const {
 #pragma unroll 1
-    for (int k = first_; k < problem_.depth; k += stride()) {
+    for (int k = 0; k < left_; k += stride_) {
       float gains[8];
       float values[8];
       widen(load_pack<8>(weight + k), gains);
-      widen(at(k), values);
+      widen(load_pack<8>(own_ + k), values);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = values[i] * inverse * (norm.offset + gains[i]);
+      for (int i = 0; i < 8; ++i) values[i] = values[i] * inverse * (offset + gains[i]);
       put(k, values);
     }
   }
 
-  WS_DEVICE void normalise(float* squares) const {
-    each_normalised(problem_.prologue.norm, gains_, squares, [&](int k, float (&values)[8]) {
+  WS_DEVICE void normalise(const Squares& squares) const {
+    const Norm& norm = problem_.prologue.norm;
+    const float inverse = inverse_rms(squares, squares_, norm.eps);
+    each_normalised(inverse, norm.offset, gains_, [&](int k, float (&values)[8]) {
       at(k) = Format::reordered(narrow<T>(values));
     });
   }
 
-  // Every block makes the sum, and the first of each pass writes it out.
-  WS_DEVICE void add_to_skip(float* squares) const {
-    const Prologue& prologue = problem_.prologue;
-    const bool writes = blockIdx.x % problem_.slices == 0;
-    each_normalised(prologue.post_norm, post_gains(), squares, [&](int k, float (&values)[8]) {
+  // Returns the squares of the sum.
+  WS_DEVICE Squares add_to_skip(const Squares& squares) const {
+    const Norm& norm = problem_.prologue.post_norm;
+    const float inverse = inverse_rms(squares, squares_ + kMostWarps, norm.eps);
+    Squares of_sum;
+    const T* gains = gains_ - problem_.staged_pitch;
+    each_normalised(inverse, norm.offset, gains, [&](int k, float (&values)[8]) {
       float skipped[8];
-      widen(load_pack<8>(staged_skip() + k), skipped);
+      widen(load_pack<8>(own_ + to_skip() + k), skipped);
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] += skipped[i];
       const Pack<T> sum = narrow<T>(values);
       at(k) = sum;
-      if (writes) store_pack(static_cast<T*>(prologue.sum) + in_sum(k), sum);
+      if (k < summed_) store_pack(sum_ + k, sum);
+      of_sum.add(sum);
     });
+    return of_sum;
   }
 
   const Problem& problem_;
-  T* gains_;
-  int threads_;  // of a row
-  int first_;
-  int row_;
+  T* all_gains_;
+  int stride_;
+  // These count from the thread's first vector.
+  int left_;
+  int summed_ = 0;
   const T* source_;
-  T* target_;
+  const T* skip_ = nullptr;
+  T* sum_ = nullptr;
+  T* own_;
+  const T* gains_ = nullptr;
+  // The row's slots, this lane's among them or -1, and what makes a mean of their sum.
+  float* squares_ = nullptr;
+  int square_ = -1;
+  float to_mean_ = 0;
 };
 
 }  // namespace warpsmith::projection

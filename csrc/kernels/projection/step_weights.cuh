@@ -16,7 +16,10 @@ class StepWeights {
  public:
   // A lane's sums are of its two rows of the tile, for the input's rows 2 (l % 4) and the next.
   using Sums = float[4];
-  static WS_DEVICE const Sums& of_lane(const Sums& sums) { return sums; }
+  static WS_DEVICE Pack<float> of_lane(const Sums& sums) {
+    constexpr float kShrink = Format::kShrink;
+    return Pack<float>::of({sums[0] * kShrink, sums[1] * kShrink, sums[2] * kShrink, sums[3] * kShrink});
+  }
 
   // In the staged input. The products of rows that do not exist are dropped.
   static WS_DEVICE int first_element(int pitch, int rows) {
@@ -58,8 +61,9 @@ class StepWeights {
     for (int run = 0; run < kRuns; ++run) {
       const auto upper = Format::offset(groups_[0][run]);
       const auto lower = Format::offset(groups_[1][run]);
-      // Two chains of products hide each other's latency.
-      float parts[2][4] = {};
+      // Two chains of products hide each other's latency: two runs, or the halves of one.
+      constexpr int kChains = kRuns == 1 ? 2 : 1;
+      float parts[kChains][4] = {};
 #pragma unroll
       for (int unit = run * RunUnits; unit < (run + 1) * RunUnits; ++unit) {
         const Words& above = words_[0][unit];
@@ -68,16 +72,18 @@ class StepWeights {
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
           ptx::mma<T>(
-              parts[i / 2],
+              parts[i / 2 % kChains],
               {Format::levels_of_eight(above, i, upper), Format::levels_of_eight(below, i, lower),
                Format::levels_of_eight(above, i + 1, upper),
                Format::levels_of_eight(below, i + 1, lower)},
               x.words[i], x.words[i + 1]);
         }
       }
+      const float scales[] = {Format::scale_of(groups_[0][run]), Format::scale_of(groups_[1][run])};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        sums[i] = fmaf(parts[0][i] + parts[1][i], Format::scale(groups_[i / 2][run]), sums[i]);
+        const float part = kChains == 1 ? parts[0][i] : parts[0][i] + parts[kChains - 1][i];
+        sums[i] = fmaf(part, scales[i / 2], sums[i]);
       }
     }
   }

@@ -16,6 +16,26 @@
 
 namespace warpsmith::projection {
 
+WS_DEVICE float2 sum_of_splits(const float2* first, int pitch, int splits) {
+  float2 parts[kMostWarps];
+#pragma unroll
+  for (int i = 0; i < kMostWarps; ++i) parts[i] = i < 2 || i < splits ? first[i * pitch] : float2{};
+#pragma unroll
+  for (int half = kMostWarps / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (int i = 0; i < half; ++i) parts[i] = SumOfPairs::merge(parts[i], parts[i + half]);
+  }
+  return parts[0];
+}
+
+// Adds the earlier segments' sums and hands the total on. Returns whether it is now whole.
+WS_DEVICE bool carry(const Problem& problem, int row, int pair, float2& total) {
+  float2& carried = reinterpret_cast<float2*>(problem.carried)[int64_t{row} * problem.pairs + pair];
+  if (!problem.is_first_segment) total = SumOfPairs::merge(total, carried);
+  carried = total;
+  return problem.is_last_segment;
+}
+
 template <class T, class Format, int RunUnits>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     streaming(const __grid_constant__ Problem problem) {
@@ -29,20 +49,20 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
   const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);
   const int warps = blockDim.x / kWarpSize;
   const int splits = problem.splits;
-  const int teams = warps / splits;
+  const int split_shift = __ffs(splits) - 1;
+  const int teams = warps >> split_shift;
   const Batches& batches = problem.batches;
   const uint32_t batch = kIsPlain ? problem.batch_blocks.divide_as(blockIdx.x).quotient : 0;
   const uint32_t block = blockIdx.x - batch * static_cast<uint32_t>(problem.batch_blocks.value());
-  const int slice = block % problem.slices;
-  const int first_row = block / problem.slices * problem.block_rows;
-  const int first_output_row = batch * problem.rows + first_row;
+  const auto [pass, slice] = problem.slices.divide_as(block);
+  const int first_row = pass * problem.block_rows;
   const int rows = smaller(problem.block_rows, problem.rows - first_row);
   const int first_pair = problem.first_pair(slice);
-  const Share share{first_pair + warp / splits * kTilePairs, problem.first_pair(slice + 1),
-                    teams * kTilePairs, warp % splits,
+  const Share share{first_pair + (warp >> split_shift) * kTilePairs, problem.first_pair(slice + 1),
+                    teams * kTilePairs, warp & (splits - 1),
                     kIsPlain ? batches.offset(batches.weight_strides, batch) * (kBits / 8) : 0};
 
-  char* const ring = dynamic_shared<char>() + warp * kStages * kStageBytes;
+  char* const ring = ptx::pinned_shared(dynamic_shared<char>() + warp * kStages * kStageBytes);
   T* const staged = reinterpret_cast<T*>(dynamic_shared<char>() + warps * kStages * kStageBytes);
   // [turn][warp][row of the input][pair]. Until the first sums, the norm's weight is here.
   auto* const all_sums = reinterpret_cast<float2*>(
@@ -53,11 +73,12 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) reader.fetch(ring + stage * kStageBytes);
   };
-  const StagedInput<T, Format> staging(problem,
-                                       kIsPlain ? batches.offset(batches.input_strides, batch) : 0,
-                                       first_row, rows, staged, reinterpret_cast<T*>(all_sums));
+  const StagedInput<T, Format> staging(
+      problem, kIsPlain ? batches.offset(batches.input_strides, batch) : 0, first_row, rows,
+      slice == 0, staged, reinterpret_cast<T*>(all_sums));
+  int until_admitting = problem.admitting_step;
   if (problem.weights_are_settled) {
-    if (problem.admits_next) ptx::admit_next_grid();
+    if (until_admitting == 0) ptx::admit_next_grid();
     staging.fetch_gains();
     fill_ring();
   }
@@ -68,22 +89,32 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
   };
   if (kStartsEarly) prefetch();
 
-  // In each round a thread ends one pair for one row.
-  const int own_row = threadIdx.x / kTilePairs % rows;
+  // A lane has the sums of one pair for two rows. In each round a thread ends one pair for one row.
+  const int warp_pitch = ptx::pinned(rows * kTilePairs);
+  const int lane_rows = ptx::pinned(rows - lane % 4 * 2);
+  float2* const lane_sums =
+      ptx::pinned_shared(all_sums + warp * warp_pitch + lane % 4 * 2 * kTilePairs + lane / 4);
   const int own_tile = threadIdx.x / kTilePairs / rows;
-  const float2* const own_sums =
-      all_sums + (own_tile * splits * rows + own_row) * kTilePairs + lane % kTilePairs;
-  const T* const input = staged + ptx::opaque(Weights::first_element(problem.staged_pitch, rows));
-  const auto pair_of = [&](int round) { return round + own_tile * kTilePairs + lane % kTilePairs; };
+  const int own_row = threadIdx.x / kTilePairs - own_tile * rows;
+  const float2* const own_sums = ptx::pinned_shared(all_sums + own_tile * splits * warp_pitch +
+                                                    own_row * kTilePairs + lane % kTilePairs);
+  const int output_row = batch * problem.rows + first_row + own_row;
+  const int own_pair =
+      own_tile < problem.turns * teams ? own_tile * kTilePairs + lane % kTilePairs : problem.pairs;
   const auto epilogue_of = [&](int round) {
-    const int own_pair = pair_of(round);
-    const bool ends = own_tile < problem.turns * teams && own_pair < share.end_pair;
-    return ends ? OwnEpilogue(problem, own_pair, first_output_row + own_row) : OwnEpilogue();
+    const bool ends = round + own_pair < share.end_pair;
+    return ends ? OwnEpilogue(problem, round + own_pair, output_row) : OwnEpilogue();
   };
-  problem.admits_next ? ptx::await_previous_grid() : ptx::await_without_admitting();
-  if (!problem.weights_are_settled) staging.fetch_gains();
+  const T* const input = ptx::pinned_shared(staged + Weights::first_element(problem.staged_pitch, rows));
+
+  ptx::await_without_admitting();
   staging.fetch();
-  if (!problem.weights_are_settled) fill_ring();
+  if (until_admitting == 0) ptx::admit_next_grid();
+  if (!problem.weights_are_settled) {
+    staging.fetch_gains();
+    ptx::commit_copies();
+    fill_ring();
+  }
   OwnEpilogue epilogue = epilogue_of(first_pair);
   if (!kStartsEarly) prefetch();
   problem.weights_are_settled ? ptx::wait_for_copies() : ptx::wait_for_copy_groups<kStages>();
@@ -91,46 +122,39 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
 
   int stage = 0;
   int pair = share.first_pair;
-  for (int round = first_pair; round < share.end_pair; round += problem.turns * share.pair_stride) {
-    if (round > first_pair) epilogue = epilogue_of(round);
+  for (int round = first_pair;;) {
     __syncthreads();
+    float2* target = lane_sums;
     for (int turn = 0; turn < problem.turns && pair < share.end_pair; ++turn) {
       typename Weights::Sums parts = {};
 #pragma unroll 1
       for (int step = share.first_step; step < problem.steps; step += splits) {
         ptx::wait_for_copy_groups<kStages - 1>();
         __syncwarp();
-        const Weights weights(ring + stage * kStageBytes);
+        const Weights weights(ring + stage);
         __syncwarp();
-        reader.fetch(ring + stage * kStageBytes);
+        reader.fetch(ring + stage);
         weights.add_products(parts, input + step * step_depth(kBits), problem.staged_pitch, rows);
-        stage = stage + 1 < kStages ? stage + 1 : 0;
+        stage = stage + kStageBytes < kStages * kStageBytes ? stage + kStageBytes : 0;
+        if (kStartsEarly && --until_admitting == 0) ptx::admit_next_grid();
       }
-      const auto& sums = Weights::of_lane(parts);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int row = lane % 4 * 2 + i;
-        if (row < rows)
-          all_sums[((turn * warps + warp) * rows + row) * kTilePairs + lane / 4] = {sums[i],
-                                                                                    sums[i + 2]};
-      }
+      const Pack<float> sums = Weights::of_lane(parts);
+      if (lane_rows > 0) target[0] = {sums[0], sums[2]};
+      if (lane_rows > 1) target[kTilePairs] = {sums[1], sums[3]};
+      target += warps * warp_pitch;
       pair += share.pair_stride;
     }
     __syncthreads();
-    if (epilogue.is_idle()) continue;
-    float2 total{};
-#pragma unroll
-    for (int split = 0; split < kMostWarps; ++split) {
-      if (split < splits) total = SumOfPairs::merge(total, own_sums[split * rows * kTilePairs]);
+    if (!epilogue.is_idle()) {
+      float2 total = sum_of_splits(own_sums, warp_pitch, splits);
+      if (__builtin_expect(problem.carried == nullptr, 1) ||
+          carry(problem, output_row, round + own_pair, total)) {
+        epilogue.finish(problem, total);
+      }
     }
-    if (__builtin_expect(problem.carried != nullptr, 0)) {
-      float2& carried = reinterpret_cast<float2*>(
-          problem.carried)[int64_t{first_output_row + own_row} * problem.pairs + pair_of(round)];
-      if (!problem.is_first_segment) total = SumOfPairs::merge(total, carried);
-      carried = total;
-      if (!problem.is_last_segment) continue;
-    }
-    epilogue.finish(problem, total);
+    round += problem.turns * share.pair_stride;
+    if (round >= share.end_pair) return;
+    epilogue = epilogue_of(round);
   }
 }
 

@@ -29,7 +29,7 @@ class WeightReader {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = lane() / 8 + 4 * i;
-      targets_[i] = ptx::opaque(row * kLineBytes + swizzled(Bits, row, lane() % 8) * kVectorBytes);
+      targets_[i] = ptx::pinned(row * kLineBytes + swizzled(Bits, row, lane() % 8) * kVectorBytes);
     }
     aim();
   }
@@ -83,7 +83,14 @@ class WeightReader {
     if (step_ < problem_.steps) return;
     step_ = share_.first_step;
     pair_ += share_.pair_stride;
-    if (pair_ < share_.end_pair) aim();
+    if (pair_ + kTilePairs <= end_of_run_) {
+#pragma unroll
+      for (int i = 0; i < kLaneRows; ++i) lines_[i] += problem_.tile_jump;
+      own_line_ += problem_.tile_jump;
+      if constexpr (Bits < 16) groups_ += problem_.groups_jump;
+    } else if (pair_ < share_.end_pair) {
+      aim();
+    }
   }
 
   // Each lane finds one row of the tile, and tells those that copy it.
@@ -99,6 +106,7 @@ class WeightReader {
                       0xffffffffU, reinterpret_cast<uint64_t>(own_line_), lane() / 8 + 4 * i)) +
                   lane() % 8 * kVectorBytes;
     }
+    end_of_run_ = smaller(problem_.end_of_run(pair_), share_.end_pair);
     const int steps =
         (problem_.row_bytes - lane() % 8 * kVectorBytes + kLineBytes - 1) / kLineBytes;
 #pragma unroll
@@ -109,6 +117,7 @@ class WeightReader {
   const Share share_;
   int pair_;
   int step_;
+  int end_of_run_;
   // Of this lane's vectors. They are worked out for each tile, since a step has no time to spare.
   int targets_[2];
   int own_steps_[2];

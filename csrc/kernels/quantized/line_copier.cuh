@@ -31,10 +31,14 @@ class LineCopier {
     const int rows = group < weights_.row_groups ? rows_ : 0;
     auto* target =
         reinterpret_cast<float*>(tile + weights_.tile.code_bytes()) + (first_line() << shift);
+    const int rows_a_turn = kLanes >> shift;
+    int row = (Transposed ? k : 0) + (lane() >> shift);
+    const float* source = groups_ + row * pitch + group;
 #pragma unroll 1
     for (int i = lane(); i < kLines << shift; i += kLanes) {
-      const int row = (Transposed ? k : 0) + (i >> shift);
-      ptx::copy_async_or_zero(target + i, groups_ + row * pitch + group, row < rows);
+      ptx::copy_async_or_zero(target + i, source, row < rows);
+      row += rows_a_turn;
+      source += rows_a_turn * pitch;
     }
   }
 

@@ -1,7 +1,7 @@
 // Rounds to fp8 in one pass over memory, which bounds it.
 //
-// `rows` gives a block one row, which it reads again from L1 for each thing that it must know of
-// the whole. `tiles` gives each thread 8 x 8 elements of a tile. That is 8 bytes of each of its
+// `rows` gives a block one row, which it holds in registers, and reads again only beyond 16,384
+// columns. `tiles` gives each thread 8 x 8 elements of a tile. That is 8 bytes of each of its
 // rows, and also of each row of the transposed copy, so no element passes through shared memory.
 #include "kernels/quantized/to_fp8.h"
 
@@ -41,17 +41,25 @@ __global__ void __launch_bounds__(512) rows(const __grid_constant__ Plan plan) {
   const int padded = round_up(plan.columns, kRowMultiple);
   float inverse_rms = 0;
   // A thread takes 16 columns at a time, and all lanes of a warp take every turn.
+  using Sixteen = Pack<T>[2];
+  const auto column_of = [](int turn) -> int { return (turn * blockDim.x + threadIdx.x) * 16; };
+  const auto load = [&](int k, Sixteen& packs) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      packs[i] = k + 8 * i < plan.columns ? load_pack<8>(input + k + 8 * i) : Pack<T>{};
+  };
+  ptx::await_previous_grid();
+  Sixteen held[kHeldTurns];
+#pragma unroll
+  for (int turn = 0; turn < kHeldTurns; ++turn) load(column_of(turn), held[turn]);
+
   const auto each = [&](bool normalised, auto visit) {
-#pragma unroll 1
-    for (int k = threadIdx.x * 16; k - threadIdx.x % kWarpSize * 16 < padded;
-         k += blockDim.x * 16) {
+    const auto take = [&](int k, const Sixteen& packs) {
       float values[2][8];
       float largest = 0;
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        widen(k + 8 * i < plan.columns ? load_pack<8>(input + k + 8 * i) : Pack<T>{}, values[i]);
-#pragma unroll
       for (int i = 0; i < 2; ++i) {
+        widen(packs[i], values[i]);
         if (normalised && k + 8 * i < plan.columns) {
           const Pack<T> gain = load_pack<8>(gains + k + 8 * i);
 #pragma unroll
@@ -62,9 +70,16 @@ __global__ void __launch_bounds__(512) rows(const __grid_constant__ Plan plan) {
         for (const float value : values[i]) largest = fmaxf(largest, fabsf(value));
       }
       visit(k, values, largest);
+    };
+#pragma unroll
+    for (int turn = 0; turn < kHeldTurns; ++turn) take(column_of(turn), held[turn]);
+#pragma unroll 1
+    for (int turn = kHeldTurns; turn * blockDim.x * 16 < padded; ++turn) {
+      Sixteen packs;
+      load(column_of(turn), packs);
+      take(column_of(turn), packs);
     }
   };
-  ptx::await_previous_grid();
   if (gains != nullptr) {
     float squares = 0;
     each(false, [&](int, const auto& values, float) {

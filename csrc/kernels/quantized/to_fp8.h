@@ -18,6 +18,7 @@ enum class Variant : uint8_t { kRows, kTiles };
 inline constexpr VariantNames<Variant, 2> kVariants{{"rows", "tiles"}};
 
 inline constexpr int kRun = 128;
+inline constexpr int kHeldTurns = 2;  // of 16 columns, in a thread of kRows
 inline constexpr int kRowMultiple = projection::kUnitDepth;
 
 // What shares a scale: a row, 1 x 128 elements, or 128 x 128.

@@ -2,13 +2,14 @@
 #include "kernels/matmul/wgmma.cuh"
 #include "kernels/matmul/wgmma_scheduler.cuh"
 #include "kernels/quantized/wgmma_epilogue.cuh"
-#include "kernels/quantized/wgmma_mainloop.cuh"
+#include "kernels/quantized/wgmma_few_tokens.cuh"
 
 namespace warpsmith::quantized {
 
 template <class T, int Tokens, bool Transposed = false>
 constexpr auto wgmma_kernel() {
-  return matmul::wgmma<RegisterMainloop<T, Tokens, Transposed>,
+  using Mainloop = std::conditional_t<Tokens <= kMostFewTokens, FewTokensMainloop<T, Tokens>, RegisterMainloop<T, Tokens, Transposed>>;
+  return matmul::wgmma<Mainloop,
                        matmul::StreamKScheduler<TokenShape<Tokens>>,
                        TokenEpilogue<T, Tokens, Transposed>>;
 }

@@ -1,0 +1,147 @@
+// The Hopper kernel's main loop for quantised weights and up to 64 tokens. The instructions that
+// unpack the weights bound it, so it leaves their scales out of that.
+//
+// The tensor cores multiply a run of K, within one group, from the exact levels. The run's products
+// are then scaled and added to the accumulators, which are fewer than its weights. While one run is
+// multiplied, the next is unpacked.
+#pragma once
+
+#include "kernels/quantized/wgmma_mainloop.cuh"
+
+namespace warpsmith::quantized {
+
+// Unpacks a warp's 16 outputs, from a CodeTile with whole 128-byte lines.
+template <class Format, int Depth, int Run>
+class RunUnpacker {
+ public:
+  struct Levels {
+    uint32_t fragments[Run / 16][4];
+    float scales[2];
+  };
+
+  // It keeps every address in the first stage's tile, so that a step needs no instruction for them.
+  WS_DEVICE RunUnpacker(const Weights& weights, const char* tile, int warp)
+      : selector_(Format::selector(threadIdx.x % 4)) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int line = output_of<false>(weights, warp, i);
+#pragma unroll
+      for (int j = 0; j < kBankGroups; ++j)
+        vectors_[i][j] = ptx::pinned_shared(tile + line * kSwizzledLineBytes + swizzle(j, line) * kVectorBytes);
+      const char* words = tile + kTileOutputs * kSwizzledLineBytes + (4 * line << weights.tile.word_shift);
+#pragma unroll
+      for (int run = 0; run < Depth / Run; ++run)
+        groups_[i][run] = ptx::pinned_shared(words + 4 * (run * Run >> weights.group_shift));
+#ifdef FAKE
+      for (int run = 0; run < 2; ++run) if (Run == 128) vectors_[i][run] = ptx::pinned_shared(tile + swizzle_bytes(warp * 2048 + i * 1024 + threadIdx.x % 8 * 128 + threadIdx.x % 32 / 8 * 16 + run * 64, 128));
+#endif
+    }
+  }
+
+  // `stage` counts bytes.
+  WS_DEVICE void unpack(int stage, int run, Levels& levels) const {
+    constexpr int kVectors = Run * Format::kBits / 8 / kVectorBytes;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t group = *reinterpret_cast<const uint32_t*>(groups_[i][run] + stage);
+      const auto offset = Format::offset(group);
+      levels.scales[i] = Format::scale_of(group);
+#ifdef FAKE
+      if constexpr (Run == 128) {
+        uint32_t w[4];
+        ptx::load_matrices<false>(w, vectors_[i][run] + stage);
+        for (int j = 0; j < 16; ++j) levels.fragments[j / 2][j % 2 * 2 + i] = Format::levels_of_eight(w[j / 4], j % 4, offset);
+        continue;
+      }
+#endif
+      uint4 codes[kVectors];
+#pragma unroll
+      for (int j = 0; j < kVectors; ++j)
+        codes[j] = *reinterpret_cast<const uint4*>(vectors_[i][run * kVectors + j] + stage);
+#pragma unroll
+      for (int j = 0; j < Run / 8; ++j)
+        levels.fragments[j / 2][j % 2 * 2 + i] = own_levels<Format>(codes, j, selector_, offset);
+    }
+  }
+
+ private:
+  uint32_t selector_;
+  const char* vectors_[2][kBankGroups];
+  const char* groups_[2][Depth / Run];
+};
+
+template <class T, int Tokens>
+struct FewTokensMainloop : CodeProducer<Tokens, false> {
+  using Shape = TokenShape<Tokens>;
+  using Sums = float[Tokens / 2];
+
+  template <class Issued>
+  static WS_DEVICE void multiply(const WgmmaParams& params, const Job& job,
+                                 typename Shape::Accumulators& sums, Pipeline& pipeline,
+                                 const char* ring, int warp, Issued /*all_issued*/) {
+    const int group_shift = params.operands.weights.group_shift;
+    with_format<T, false>(params.operands.weights, [&](auto format) {
+      using Format = decltype(format);
+      if constexpr (Format::kBits == 4) {
+        if (group_shift >= 7) return run<Format, 128>(params, job, sums[0], pipeline, ring, warp);
+      }
+      group_shift >= 6 ? run<Format, 64>(params, job, sums[0], pipeline, ring, warp)
+                       : run<Format, 32>(params, job, sums[0], pipeline, ring, warp);
+    });
+  }
+
+ private:
+  template <class Format, int Run>
+  static WS_DEVICE void run(const WgmmaParams& params, const Job& job, Sums& sums,
+                            Pipeline& pipeline, const char* ring, int warp) {
+    constexpr int kDepth = wgmma_depth(Tokens, Format::kBits);
+    constexpr int kRuns = kDepth / Run;
+    static_assert(kRuns % 2 == 0);
+    using Unpacker = RunUnpacker<Format, kDepth, Run>;
+    const Unpacker weight(params.operands.weights, ring + 2 * Tokens * kDepth, warp);
+    const auto next_stage = [&] {
+      pipeline.wait_until_full();
+      return pipeline.stage() * params.layout.stage_bytes;
+    };
+    typename Unpacker::Levels runs[2];
+    Sums products = {};
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    int stage = next_stage();
+    weight.unpack(stage, 0, runs[0]);
+#pragma unroll 1
+    for (int left = job.steps; left > 0; --left) {
+      const TileDescriptor<false, Tokens> input(ring + stage);
+      const int taken = pipeline.stage();
+#pragma unroll
+      for (int index = 0; index < kRuns; ++index) {
+        const auto& own = runs[index % 2];
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < Run / 16; ++i) {
+          ptx::wgmma_from_registers<T, false>(products, own.fragments[i],
+                                              input.at(0, index * Run + 16 * i), i > 0);
+        }
+        ptx::wgmma_commit();
+        if (index + 1 < kRuns) {
+          weight.unpack(stage, index + 1, runs[1 - index % 2]);
+        } else {
+          pipeline.advance();
+          if (left > 1) {
+            stage = next_stage();
+            weight.unpack(stage, 0, runs[0]);
+          }
+        }
+        ptx::wgmma_wait<0>();
+#pragma unroll
+        for (int i = 0; i < Tokens / 2; ++i)
+          sums[i] = fmaf(ptx::finished(products[i]), own.scales[i / 2 % 2], sums[i]);
+      }
+      pipeline.release(taken);
+    }
+#pragma unroll
+    for (float& sum : sums) sum *= Format::kShrink;
+  }
+};
+
+}  // namespace warpsmith::quantized
