@@ -6,6 +6,7 @@
 
 #include "device/ptx/cluster.cuh"
 #include "device/ptx/mbarrier.cuh"
+#include "device/ptx/warpgroup.cuh"
 
 namespace warpsmith {
 
@@ -27,9 +28,14 @@ class Pipeline {
         stages_(stages),
         cluster_(cluster),
         told_(ptx::in_block(barriers.empty, ptx::cluster_rank() ^ (threadIdx.x & (cluster - 1)))) {
-    if (threadIdx.x < stages) {
-      ptx::mbarrier_init(&barriers.full[threadIdx.x], producers);
-      ptx::mbarrier_init(&barriers.empty[threadIdx.x], reading_warps * cluster);
+    // A warp's lanes would do this one after another, so the warps share it.
+    const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);
+#pragma unroll 1
+    for (int i = warp; i < stages; i += blockDim.x / kWarpSize) {
+      if (ptx::is_elected()) {
+        ptx::mbarrier_init(&barriers.full[i], producers);
+        ptx::mbarrier_init(&barriers.empty[i], reading_warps * cluster);
+      }
     }
     __syncthreads();
     if (ptx::cluster_size() > 1) {
@@ -39,6 +45,9 @@ class Pipeline {
   }
 
   WS_DEVICE int stage() const { return stage_; }
+
+  // The same in a ring that is twice as long.
+  WS_DEVICE int slot() const { return stage_ + lap_ * stages_; }
 
   WS_DEVICE void advance() {
     if (++stage_ == stages_) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/ptx/address.cuh"
+#include "core/portable.h"
 
 namespace warpsmith::ptx {
 
@@ -32,23 +32,6 @@ WS_DEVICE const T* opaque(const T* pointer) {
 WS_DEVICE int opaque(int index) {
   asm volatile("" : "+r"(index));
   return index;
-}
-
-// ptxas sees through opaque(), and works a value out again at each use to save its register. It
-// cannot see through a shuffle. A whole warp calls these.
-template <class Number>
-WS_DEVICE Number pinned(Number number) {
-  return __shfl_sync(0xffffffffU, number, threadIdx.x % kWarpSize);
-}
-
-template <class T>
-WS_DEVICE T* pinned_global(T* pointer) {
-  return static_cast<T*>(__cvta_global_to_generic(pinned(__cvta_generic_to_global(pointer))));
-}
-
-template <class T>
-WS_DEVICE T* pinned_shared(T* pointer) {
-  return static_cast<T*>(__cvta_shared_to_generic(pinned(shared_address(pointer))));
 }
 
 // Asks L2 for the line at this address. L2 is coherent, so this is safe even while another kernel

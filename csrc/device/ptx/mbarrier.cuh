@@ -30,6 +30,12 @@ WS_DEVICE void mbarrier_arrive(uint64_t* barrier) {
                : "memory");
 }
 
+// On behalf of `count` threads.
+WS_DEVICE void mbarrier_arrive(uint64_t* barrier, int count) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(count)
+               : "memory");
+}
+
 // Arrives once all of this thread's cp.async so far have landed.
 WS_DEVICE void mbarrier_arrive_after_copies(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))

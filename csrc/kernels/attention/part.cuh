@@ -29,13 +29,14 @@ struct Part {
     partial[N * kWarpSize + 1] = sum;
   }
 
-  // Those at first, first + pitch, and so on.
+  // Those at first, first + pitch, and so on. A batch's loads are in flight together.
+  template <int Batch = kPartsInBatch>
   WS_DEVICE void absorb(const float* first, int64_t pitch, int count, const Exponents& exponents) {
-    for (; count > 0; count -= kPartsInBatch, first += kPartsInBatch * pitch) {
-      Part parts[kPartsInBatch];
+    for (; count > 0; count -= Batch, first += Batch * pitch) {
+      Part parts[Batch];
       float highest = top;
 #pragma unroll
-      for (int i = 0; i < kPartsInBatch; ++i) {
+      for (int i = 0; i < Batch; ++i) {
         if (i < count) parts[i].read(first + i * pitch);
       }
 #pragma unroll

@@ -56,32 +56,43 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   }
   for (int i = threadIdx.x * 8; i < kWarpRows * Width; i += blockDim.x * 8)
     *reinterpret_cast<Pack<T>*>(queries + i) = {};
-  __syncthreads();
-  ptx::await_previous_grid();
 
-  // The group's queries, and then the key and the value if they are this block's.
+  // The jobs are the group's queries, and then the key and the value if they are this block's. Each
+  // lane finds one job's addresses, while there is time for it.
   const int jobs = group + (newest_row < 0 ? 0 : 2);
   const auto role_of = [&](int job) {
     return job < group ? kQuery : static_cast<Role>(kKey + job - group);
   };
+  const int own_cache = smaller(lane(), jobs - 1) - group;
+  const bool is_query = own_cache < 0;
+  const Role own_role = role_of(group + own_cache);
+  const int place = newest - piece.begin;
+  const int line = is_query ? lane() : place % kKeys;
+  const T* const tile = is_query ? queries : tile_of(place / kKeys, own_cache);
+  const T* const source = ptx::pinned_global(
+      static_cast<const T*>(problem.newest[own_role]) + piece.sequence * problem.pitches[own_role] +
+      (is_query ? head * group + lane() : head) * problem.head_size);
+  const int in_tiles = ptx::pinned(is_query || place < kShape.keys() ? static_cast<int>(tile - queries) + line * Width : -1);
+  const int swizzle = ptx::pinned(Engine::place(line, 0) % Width);
+  T* const in_cache = ptx::pinned_global(cached_head<T>(problem, larger(own_cache, 0), newest_row, head));
+  T* const tiles = ptx::pinned_shared(queries);
+  __syncthreads();
+  ptx::await_previous_grid();
+
   const auto load = [&](int job) {
     if (job >= jobs) return typename HeadRotator<T, Width>::Head();
-    return rotator.load(role_of(job), job < group ? head * group + job : head);
+    return rotator.load(ptx::global_of_lane(source, job));
   };
   auto given = load(warp);
   const auto tables = rotator.load_tables();
 #pragma unroll 1
   for (int job = warp; job < jobs; job += kShape.warps) {
     const auto next = load(job + kShape.warps);
-    const int cache = job - group;
-    const int place = newest - piece.begin;
-    const bool is_query = cache < 0;
-    T* const tile = is_query ? queries : tile_of(place / kKeys, cache);
-    const int line = is_query ? job : place % kKeys;
+    const int offset = __shfl_sync(kEveryLane, in_tiles, job);
+    const int key = __shfl_sync(kEveryLane, swizzle, job);
     const auto result = rotator.rotated(role_of(job), given, tables);
-    if (is_query || place < kShape.keys())
-      rotator.store(result, tile + line * Width, Engine::place(line, 0) % Width);
-    if (!is_query) rotator.store(result, cached_head<T>(problem, cache, newest_row, head));
+    if (offset >= 0) rotator.store(result, tiles + offset, key);
+    if (job >= group) rotator.store(result, ptx::global_of_lane(in_cache, job));
     given = next;
   }
   __syncthreads();
@@ -145,7 +156,7 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   };
   for (int row = warp; row < group; row += kShape.warps) {
     Merged part;
-    part.absorb(results_of(0) + row * kPitch, results_of(1) - results_of(0), kShape.warps,
+    part.template absorb<kShape.warps>(results_of(0) + row * kPitch, results_of(1) - results_of(0), kShape.warps,
                 exponents);
     piece.count == 1 ? finish(part, row) : part.write(partial_of(slot, row));
   }
@@ -153,8 +164,10 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   if (piece.count == 1 || !arrives_last(arrivals, piece.count)) return;
   for (int row = warp; row < group; row += kShape.warps) {
     Merged part;
-    part.absorb(partial_of(piece.first_slot, row), partial_of(1, 0) - partial_of(0, 0), piece.count,
-                exponents);
+    const float* parts = partial_of(piece.first_slot, row);
+    const int64_t pitch = partial_of(1, 0) - partial_of(0, 0);
+    piece.count <= 4 ? part.template absorb<4>(parts, pitch, piece.count, exponents)
+                     : part.absorb(parts, pitch, piece.count, exponents);
     finish(part, row);
   }
 }

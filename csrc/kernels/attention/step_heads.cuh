@@ -1,7 +1,7 @@
 // A warp normalises and rotates one head of the newest token.
 #pragma once
 
-#include "device/ptx/load.cuh"
+#include "device/ptx/pinned.cuh"
 #include "device/reducers.cuh"
 #include "kernels/attention/fragment.cuh"
 #include "kernels/attention/step.h"
@@ -18,17 +18,22 @@ class HeadRotator {
 
  public:
   WS_DEVICE HeadRotator(const StepProblem& problem, int sequence)
-      : problem_(problem), sequence_(sequence) {
+      : problem_(problem) {
+    const int64_t row_bytes = problem.rotation.width * (problem.rotation.in_float32 ? 4 : sizeof(T));
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      tables_[i] = ptx::pinned_global(static_cast<const char*>(problem.rotation.tables[i]) + sequence * row_bytes);
+    }
     const int half = problem.rotation.interleaved ? 0 : problem.rotation.width / 2;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int pair = has(i) ? i / 2 * kWarpSize + lane() : 0;
-      columns_[i] = ptx::opaque(pair < half ? pair + i % 2 * half : 2 * pair + i % 2);
+      columns_[i] = ptx::pinned(pair < half ? pair + i % 2 * half : 2 * pair + i % 2);
     }
 #pragma unroll
     for (const int role : {kQuery, kKey}) {
       if (const auto* gains = static_cast<const T*>(problem.norms.weights[role]))
-        gains_[role] = gathered(gains);
+        gains_[role] = load(gains);
     }
   }
 
@@ -41,9 +46,11 @@ class HeadRotator {
   };
 
   // Loading is apart from rotating, so that a warp's loads share one trip to L2.
-  WS_DEVICE Head load(Role role, int head) const {
-    return gathered(static_cast<const T*>(problem_.newest[role]) +
-                    sequence_ * problem_.pitches[role] + head * problem_.head_size);
+  WS_DEVICE Head load(const T* row) const {
+    Head head;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) head.elements[i] = row[columns_[i]];
+    return head;
   }
 
   WS_DEVICE Tables load_tables() const {
@@ -88,18 +95,11 @@ class HeadRotator {
   // A lane's other elements repeat the head's first pair, and are never stored.
   WS_DEVICE bool has(int i) const { return 2 * (i / 2 * kWarpSize + lane()) < problem_.head_size; }
 
-  WS_DEVICE Head gathered(const T* row) const {
-    Head head;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) head.elements[i] = row[columns_[i]];
-    return head;
-  }
-
   template <class Entry>
   WS_DEVICE Tables tables_of() const {
     const Rotation& rotation = problem_.rotation;
-    const auto* cos = static_cast<const Entry*>(rotation.tables[0]) + sequence_ * rotation.width;
-    const auto* sin = static_cast<const Entry*>(rotation.tables[1]) + sequence_ * rotation.width;
+    const auto* cos = reinterpret_cast<const Entry*>(tables_[0]);
+    const auto* sin = reinterpret_cast<const Entry*>(tables_[1]);
     Tables tables;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -124,7 +124,7 @@ class HeadRotator {
   }
 
   const StepProblem& problem_;
-  int sequence_;
+  const char* tables_[2];
   int columns_[kCount];
   Head gains_[2];
 };

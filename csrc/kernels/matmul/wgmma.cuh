@@ -73,8 +73,8 @@ __global__ void __launch_bounds__(Mainloop::Shape::kThreads, Mainloop::Shape::kB
   extern __shared__ __align__(1024) char ring[];
   constexpr int kConsumerWarps = 4 * S::kGroups;
   // The block's share of an SM's 65,536 registers is divided unevenly.
-  constexpr int kProducerRegisters = 40;
-  constexpr int kConsumerRegisters = S::kGroups == 1 ? 216 : 232;
+  constexpr int kProducerRegisters = Mainloop::kProducerRegisters;
+  constexpr int kConsumerRegisters = ((S::kGroups == 1 ? 256 : 504) - kProducerRegisters) / S::kGroups;
   const SharedLayout& layout = params.layout;
   auto& barriers = *reinterpret_cast<Barriers*>(ring + layout.stages * layout.stage_bytes +
                                                 kConsumerWarps * layout.staging_bytes);

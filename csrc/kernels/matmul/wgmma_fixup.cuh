@@ -31,18 +31,31 @@ class StreamKFixup {
     if (threadIdx.x % kWarpSize == 0) ptx::set_flag(flag(block), token_);
   }
 
-  WS_DEVICE void add_from(int block, float (&sums)[Blocks][Count]) const {
-    while (ptx::read_flag(flag(block)) != token_) {
+  // From the `count` blocks before `own`, at most 32, which are `stride` apart. All their flags take one trip to
+  // L2, and so do the sums of as many as there are registers for.
+  WS_DEVICE void add_from(int own, int stride, int count, float (&sums)[Blocks][Count]) const {
+    // The lanes leave together. Otherwise ptxas takes the whole main loop out of uniform registers.
+    uint64_t* const watched = flag(own - smaller<int>(1 + threadIdx.x % kWarpSize, count) * stride);
+    while (!__all_sync(0xffffffffU, ptx::read_flag(watched) == token_)) {
     }
     __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) *flag(block) = 0;
+    *watched = 0;
+    constexpr int kBatch = kVectors <= 4 ? 3 : 1;
+#pragma unroll 1
+    for (; count > 0; count -= kBatch) {
+      const float4* first = vectors(own - count * stride);
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      const float4 vector = __ldcg(vectors(block) + i * kWarpSize);
-      const float values[] = {vector.x, vector.y, vector.z, vector.w};
+      for (int i = 0; i < kVectors; ++i) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        ptx::add_in_place(sums[4 * i / Count][4 * i % Count + j], values[j]);
+        for (int j = 0; j < kBatch; ++j) {
+          const float4* part = first + j * stride * (block_bytes_ / kVectorBytes) + i * kWarpSize;
+          const float4 vector = j == 0 || j < count ? __ldcg(part) : float4{};
+          const float values[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+          for (int k = 0; k < 4; ++k)
+            ptx::add_in_place(sums[4 * i / Count][4 * i % Count + k], values[k]);
+        }
+      }
     }
   }
 

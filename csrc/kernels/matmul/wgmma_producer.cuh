@@ -83,6 +83,7 @@ struct TmaProducer {
   using Shape = S;
   using Params = WgmmaParams<TensorMaps>;
   static constexpr int kProducerArrivals = 2;
+  static constexpr int kProducerRegisters = 40;
 
   template <class TileScheduler>
   static WS_DEVICE void produce(const Params& params, TileScheduler& jobs, Pipeline& pipeline,

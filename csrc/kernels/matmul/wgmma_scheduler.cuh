@@ -48,10 +48,8 @@ class StreamKScheduler {
     } else if (job.partial >= 0) {
       fixup.send(job.partial, sums);
       return false;
-    } else {
-#pragma unroll 1
-      for (int back = job.helpers; back > 0; --back)
-        fixup.add_from(blockIdx.x - back * problem_.tiling.cluster(), sums);
+    } else if (job.helpers > 0) {
+      fixup.add_from(blockIdx.x, problem_.tiling.cluster(), job.helpers, sums);
     }
     return true;
   }

@@ -66,9 +66,8 @@ struct IntFormat {
 
   // The word's top bit says that it is float16.
   static WS_DEVICE float scale_of(uint32_t group) {
-    return static_cast<int>(group) < 0
-               ? __half2float(__ushort_as_half(static_cast<uint16_t>(group)))
-               : __uint_as_float(group << 16);
+    const float as_half = __half2float(__ushort_as_half(static_cast<uint16_t>(group)));
+    return static_cast<int>(group) < 0 ? as_half : __uint_as_float(group << 16);
   }
   static WS_DEVICE float scale(uint32_t group) { return scale_of(group) * kShrink; }
 

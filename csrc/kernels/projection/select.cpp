@@ -9,8 +9,11 @@ constexpr double kStepsToStartTile = 0.3;
 constexpr int kSummedRows = 16;
 constexpr int kStaticSharedBytes = 512;
 constexpr int64_t kReservedSharedBytes = 1024 + kStaticSharedBytes;
-// In a decoding step on an H200, 0 and 6 are 1 to 2% slower. With codes, none is fastest.
-constexpr int kPrefetchedSteps = 2;
+// The next block's first loads would hold up this one's input. With codes, whose unpacking takes as
+// long as reading them, it pays to admit that block a little later. It must still start before any
+// of these ends, or two of its kind land on one SM.
+constexpr int kAdmittingStep = 3;
+constexpr int kStepsAfterAdmitting = 10;
 
 // Sets the span and the output's width, and returns whether the weights suit the epilogue.
 bool pair_up(const Args& args, Problem& problem) {
@@ -82,7 +85,6 @@ Selection<Problem> describe(const Args& args) {
   return problem;
 }
 
-constexpr int kLead = 1000000;
 int64_t tiles_of(const Problem& problem) {
   return ceil_div(problem.first_pair(1), kTilePairs);
 }
@@ -162,18 +164,19 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
   set_jumps(problem, teams);
   const int64_t warp_steps =
       ceil_div(tiles_of(problem), teams) * ceil_div(segment.steps, problem.splits);
-  problem.admitting_step = admits_next ? static_cast<int>(std::clamp<int64_t>(warp_steps - kLead, 0, INT32_MAX)) : INT32_MAX;
+  const int delay = problem.bits < 16 && warp_steps >= kAdmittingStep + kStepsAfterAdmitting ? kAdmittingStep : 0;
+  problem.admitting_step = admits_next ? delay : INT32_MAX;
   // Each thread finishes at most one pair for one row.
   problem.turns =
       smaller(kSummedRows, problem.splits * kWarpSize / kTilePairs) / problem.block_rows;
-  problem.prefetched_steps = problem.bits >= 16 ? kPrefetchedSteps : 0;
   if (facts.has_dependent_launch()) {
-    problem.prefetched_steps += args.weights_are_settled ? 0 : stages;
+    // Measured on an H200. A longer prefetch fills the queues that the running kernel needs.
+    problem.prefetched_steps = !args.weights_are_settled ? 2 : problem.bits >= 16 ? 1 : 0;
   } else {
     // The input goes first, and the prefetch keeps memory busy only while a norm is computed. As
     // an RTX 4090 on an H100, that takes 2.5% off a decoding step.
     problem.weights_are_settled = false;
-    if (args.prologue.norm.weight == nullptr) problem.prefetched_steps = 0;
+    problem.prefetched_steps = problem.bits >= 16 && args.prologue.norm.weight != nullptr ? 2 : 0;
   }
   if (!segment.is_last_segment)
     plan.workspace_bytes = sizeof(float) * 2 * problem.batches.count * problem.rows * problem.pairs;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/ptx/async_copy.cuh"
-#include "device/ptx/load.cuh"
+#include "device/ptx/pinned.cuh"
 #include "device/reducers.cuh"
 #include "kernels/projection/formats.cuh"
 #include "kernels/projection/problem.h"

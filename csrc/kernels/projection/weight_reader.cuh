@@ -3,6 +3,7 @@
 
 #include "device/ptx/async_copy.cuh"
 #include "device/ptx/load.cuh"
+#include "device/ptx/pinned.cuh"
 #include "kernels/projection/problem.h"
 
 namespace warpsmith::projection {

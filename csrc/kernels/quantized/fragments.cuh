@@ -43,6 +43,13 @@ WS_DEVICE void branch_on_exactness(uint32_t first, uint32_t second, bool is_allo
 // For four products, each as ptx::mma takes it.
 using Fragments = uint32_t[4][4];
 
+// The eight lines that a warp reads together must differ in their swizzle, or they share banks. So
+// half of the lanes take their two neighbouring outputs in the other order.
+template <bool Transposed>
+WS_DEVICE bool is_reversed(const Weights& weights) {
+  return !Transposed && !weights.gated && threadIdx.x % kWarpSize >= kWarpSize / 2;
+}
+
 // A lane has two of the tile's outputs: neighbours or, if gated, a gate and its factor. `block` is
 // which 16 of them the warp has.
 template <bool Transposed>
@@ -50,7 +57,7 @@ WS_DEVICE int output_of(const Weights& weights, int block, int second) {
   const int quad = threadIdx.x % kWarpSize / 4;
   if (Transposed && weights.bits == 4) return block / 2 * 32 + 4 * quad + block % 2 * 2 + second;
   if (!Transposed && weights.gated) return 8 * block + quad + second * kHalfLines;
-  return 16 * block + 2 * quad + second;
+  return 16 * block + 2 * quad + (second ^ int{is_reversed<Transposed>(weights)});
 }
 
 // This lane's two of the codes from 8 j on.
@@ -81,12 +88,12 @@ class Unpacker {
     for (int i = 0; i < 2; ++i) {
       const int line = output_of<false>(weights, block, i);
       lines_[i] = swizzle_bytes(line * kTile.line_bytes, kTile.line_bytes);
-      words_[i] = kTile.code_bytes() + (4 * line << weights.tile.word_shift);
+      words_[i] = line * weights.word_pitch;
     }
   }
 
-  // The tile begins `tile` bytes into `shared`, and `k` is within it.
-  WS_DEVICE Loaded load(const char* shared, int tile, int k) const {
+  // The tile begins `tile` bytes into `shared`, and `k` is within it. Its groups begin at `words`.
+  WS_DEVICE Loaded load(const char* shared, int tile, const char* words, int k) const {
     Loaded loaded;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -95,19 +102,19 @@ class Unpacker {
         const int offset = (tile + lines_[i]) ^ (k * Format::kBits / 8 + j * kVectorBytes);
         loaded.vectors[i][j] = *reinterpret_cast<const uint4*>(shared + offset);
       }
-      loaded.groups[i] = group(shared + tile, i, k);
+      loaded.groups[i] = group(words, i, k);
     }
     return loaded;
   }
 
   // Groups of 32 count as not exact.
   template <class Body>
-  WS_DEVICE void with_exactness(const char* tile, Body body) const {
+  WS_DEVICE void with_exactness(const char* words, Body body) const {
     const int k = threadIdx.x % (Depth / kChunkDepth) * kChunkDepth;
-    branch_on_exactness<T, Format>(group(tile, 0, k), group(tile, 1, k), group_shift_ > 5, body);
+    branch_on_exactness<T, Format>(group(words, 0, k), group(words, 1, k), group_shift_ > 5, body);
   }
 
-  WS_DEVICE void unpack(std::true_type /*is_exact*/, const Loaded& loaded, const char* /*tile*/,
+  WS_DEVICE void unpack(std::true_type /*is_exact*/, const Loaded& loaded, const char* /*words*/,
                         int /*k*/, Fragments& fragments) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -120,12 +127,12 @@ class Unpacker {
     }
   }
 
-  WS_DEVICE void unpack(std::false_type /*is_exact*/, const Loaded& loaded, const char* tile, int k,
+  WS_DEVICE void unpack(std::false_type /*is_exact*/, const Loaded& loaded, const char* words, int k,
                         Fragments& fragments) const {
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
       const int i = part % 2;
-      const uint32_t word = part < 2 ? loaded.groups[i] : group(tile, i, k + 32);
+      const uint32_t word = part < 2 ? loaded.groups[i] : group(words, i, k + 32);
       const auto offset = Format::offset(word);
       const float scale = Format::scale(word);
 #pragma unroll
@@ -138,8 +145,8 @@ class Unpacker {
   }
 
  private:
-  WS_DEVICE uint32_t group(const char* tile, int i, int k) const {
-    return reinterpret_cast<const uint32_t*>(tile + words_[i])[k >> group_shift_];
+  WS_DEVICE uint32_t group(const char* words, int i, int k) const {
+    return reinterpret_cast<const uint32_t*>(words + words_[i])[k >> group_shift_];
   }
 
   template <class Offset>
@@ -170,12 +177,11 @@ class Unpacker<T, Format, Depth, true> {
     const int lane = threadIdx.x % kWarpSize;
     const int vector = Format::kBits == 4 ? block / 2 : block;
     line_ = swizzle_bytes(lane * kTile.line_bytes + vector * kVectorBytes, kTile.line_bytes);
-    word_pitch_ = 4 << weights.tile.word_shift;
-    words_ =
-        kTile.code_bytes() + lane % 4 * 2 * word_pitch_ + 4 * (16 * block >> weights.group_shift);
+    word_pitch_ = weights.word_pitch;
+    words_ = lane % 4 * 2 * word_pitch_ + 4 * (16 * block >> weights.group_shift);
   }
 
-  WS_DEVICE Loaded load(const char* shared, int tile, int /*k*/) const {
+  WS_DEVICE Loaded load(const char* shared, int tile, const char* /*words*/, int /*k*/) const {
     constexpr int kLineBytes = kTileOutputs * Format::kBits / 8;
     Loaded loaded;
 #pragma unroll
@@ -185,18 +191,18 @@ class Unpacker<T, Format, Depth, true> {
   }
 
   template <class Body>
-  WS_DEVICE void with_exactness(const char* tile, Body body) const {
+  WS_DEVICE void with_exactness(const char* words, Body body) const {
     const int j = threadIdx.x % kWarpSize / 4;
-    branch_on_exactness<T, Format>(group(tile, j, 0), group(tile, j, 1), true, body);
+    branch_on_exactness<T, Format>(group(words, j, 0), group(words, j, 1), true, body);
   }
 
   template <bool IsExact>
   WS_DEVICE void unpack(std::bool_constant<IsExact> /*is_exact*/, const Loaded& loaded,
-                        const char* tile, int /*k*/, Fragments& fragments) const {
+                        const char* words, int /*k*/, Fragments& fragments) const {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const uint32_t low = group(tile, j, 0);
-      const uint32_t high = group(tile, j, 1);
+      const uint32_t low = group(words, j, 0);
+      const uint32_t high = group(words, j, 1);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const uint32_t codes = loaded.words[j / 4][j % 4] >> (shift_ + i * Format::kBits);
@@ -213,8 +219,8 @@ class Unpacker<T, Format, Depth, true> {
 
  private:
   // Of one of this lane's two rows from 8 j on.
-  WS_DEVICE uint32_t group(const char* tile, int j, int row) const {
-    return *reinterpret_cast<const uint32_t*>(tile + words_ + (8 * j + row) * word_pitch_);
+  WS_DEVICE uint32_t group(const char* words, int j, int row) const {
+    return *reinterpret_cast<const uint32_t*>(words + words_ + (8 * j + row) * word_pitch_);
   }
 
   int shift_;

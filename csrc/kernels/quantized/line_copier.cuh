@@ -4,6 +4,7 @@
 
 #include "core/swizzle.h"
 #include "device/ptx/async_copy.cuh"
+#include "device/ptx/load.cuh"
 #include "kernels/quantized/problem.h"
 
 namespace warpsmith::quantized {
@@ -22,24 +23,40 @@ class LineCopier {
     rows_ = rows.count - first.row;
   }
 
-  // The words' rows need not be aligned, which rules TMA out. Missing words arrive as zeros.
   WS_DEVICE void copy_groups(char* tile, int k) const {
     const int shift = weights_.tile.word_shift;
-    const int group =
-        ((Transposed ? tile_start_ : k) >> weights_.group_shift) + (lane() & ((1 << shift) - 1));
+    const int word = lane() & ((1 << shift) - 1);
+    copy_column(tile + weights_.tile.code_bytes() + 4 * word,
+                ((Transposed ? tile_start_ : k) >> weights_.group_shift) + word, Transposed ? k : 0, shift);
+  }
+
+  // Copies one group's word for some of the lines. Each 2^shift lanes take the same lines. The words'
+  // rows need not be aligned, which rules TMA out. Missing words arrive as zeros.
+  WS_DEVICE void copy_column(char* first_target, int group, int first_row, int shift) const {
     const int64_t pitch = weights_.rows[weight_].groups_pitch;
-    const int rows = group < weights_.row_groups ? rows_ : 0;
-    auto* target =
-        reinterpret_cast<float*>(tile + weights_.tile.code_bytes()) + (first_line() << shift);
-    const int rows_a_turn = kLanes >> shift;
-    int row = (Transposed ? k : 0) + (lane() >> shift);
-    const float* source = groups_ + row * pitch + group;
+    const int end = group < weights_.row_groups ? rows_ - first_row : 0;
+    const int lines_a_turn = kLanes >> shift;
+    int line = lane() >> shift;
+    const float* source = groups_ + (first_row + line) * pitch + group;
+    char* target = first_target + (first_line() + line) * weights_.word_pitch;
 #pragma unroll 1
-    for (int i = lane(); i < kLines << shift; i += kLanes) {
-      ptx::copy_async_or_zero(target + i, source, row < rows);
-      row += rows_a_turn;
-      source += rows_a_turn * pitch;
+    for (; line < kLines; line += lines_a_turn) {
+      ptx::copy_async_or_zero(reinterpret_cast<float*>(target), source, line < end);
+      source += lines_a_turn * pitch;
+      target += lines_a_turn * weights_.word_pitch;
     }
+  }
+
+  // Asks L2 for the lines' first words, which would otherwise queue behind the codes.
+  WS_DEVICE void prefetch_groups(int k, int depth) const {
+    constexpr int kSectorWords = 8;
+    const int first = k >> weights_.group_shift;
+    const int group = first + lane() % 4 * kSectorWords;
+    if (group >= smaller(((k + depth - 1) >> weights_.group_shift) + 1, weights_.row_groups)) return;
+    const int64_t pitch = weights_.rows[weight_].groups_pitch;
+#pragma unroll 1
+    for (int line = lane() / 4; line < smaller(kLines, rows_); line += kLanes / 4)
+      ptx::prefetch_to_l2(groups_ + line * pitch + group);
   }
 
   // For kChunkDepth of K. Past a weight's edge it reads the edge again. Those codes meet zeros, or

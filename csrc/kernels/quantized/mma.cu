@@ -90,9 +90,10 @@ class MmaMainloop {
       for (int i = 0; i < 2; ++i) {
         const Unpacker<T, decltype(format), kChunkDepth, Transposed> weight(weights_,
                                                                             ptx::opaque(block(i)));
-        const auto loaded = weight.load(ring, tile, 0);
-        weight.with_exactness(ring + tile, [&](auto is_exact) {
-          weight.unpack(is_exact, loaded, ring + tile, 0, left[i]);
+        const char* words = ring + tile + kTileOutputs * kChunkDepth * decltype(format)::kBits / 8;
+        const auto loaded = weight.load(ring, tile, words, 0);
+        weight.with_exactness(words, [&](auto is_exact) {
+          weight.unpack(is_exact, loaded, words, 0, left[i]);
         });
       }
     });

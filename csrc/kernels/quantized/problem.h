@@ -53,6 +53,7 @@ struct Weights {
   int group_shift = 0;
   int depth = 0;  // of a step
   CodeTile tile;
+  int word_pitch = 0;  // in bytes, from one line's words in shared memory to the next line's
   bool are_settled = false;
 
   // Of the tile that begins at `tile_start`, a multiple of kTileOutputs.

@@ -104,6 +104,7 @@ Selection<Plan> plan_mma(Plan plan, const DeviceFacts& facts) {
   plan.tokens = is_few ? kMmaFewTokens : kMmaManyTokens;
   weights.depth = kChunkDepth;
   weights.tile = code_tile(weights.bits, kChunkDepth, weights.transposed, weights.group_shift);
+  weights.word_pitch = 4 << weights.tile.word_shift;
   product.shared.stages = mma_stages(plan.tokens, facts.code_capability);
   product.shared.stage_bytes = mma_stage_bytes(plan.tokens, weights.bits);
   const int block_bytes =

@@ -9,7 +9,8 @@ namespace warpsmith::quantized {
 inline constexpr int kWgmmaTokens[] = {16, 32, 64, 128, 256};
 inline constexpr int kMostFewTokens = 64;
 inline constexpr int kWgmmaGradientTokens = 256;
-inline constexpr int kWgmmaThreads = 384;
+inline constexpr int kWgmmaConsumerWarps = 8;
+inline constexpr int kWgmmaThreads = (kWgmmaConsumerWarps + 4) * kWarpSize;
 
 // With few tokens a stage has whole 128-byte lines of codes. With many, the input fills it.
 WS_HOST_DEVICE constexpr int wgmma_depth(int tokens, int bits) {
@@ -19,6 +20,7 @@ WS_HOST_DEVICE constexpr int wgmma_depth(int tokens, int bits) {
 struct WgmmaOperands {
   Weights weights;
   int input_box_rows = 0;
+  int copied_steps = 1;  // whose groups are copied at once, a power of two
   TensorMap input;
   TensorMap codes[projection::kMostWeights];
 };

@@ -16,19 +16,15 @@ class TokenEpilogue {
   static WS_DEVICE void prepare(const WgmmaParams& /*params*/) {}
   static WS_DEVICE void drain() {}
 
-  // This asks L2 for what finish() will add. It keeps nothing, since the main loop needs the
-  // registers.
+  // This asks L2 for what finish() will add. With many tokens it keeps nothing, since the main loop
+  // needs the registers.
   WS_DEVICE TokenEpilogue(const WgmmaParams& params, const Job& job, char* /*stagings*/,
                           char* /*staging*/, int warp)
-      : problem_(params.problem), weights_(params.operands.weights), job_(job), warp_(warp) {
-    const Place own = place();
-    if (own.count <= 0) return;
-    if (const T* bias = lane() % 2 == 0 ? own.biases[0] : own.biases[1]) ptx::prefetch_to_l2(bias);
-    const auto* residual = static_cast<const T*>(problem_.epilogue.residual);
-    const int end = residual == nullptr ? 0 : smaller(job.column + Tokens, problem_.n);
+      : problem_(params.problem), weights_(params.operands.weights), job_(job), warp_(warp), kept_(find_place()) {
+    const int end = kept_.residual == nullptr || kept_.count <= 0 ? 0 : smaller(Tokens, problem_.n - job.column);
 #pragma unroll 1
-    for (int token = job.column + lane(); token < end; token += kWarpSize)
-      ptx::prefetch_to_l2(residual + offset_of(own, token));
+    for (int token = lane(); token < end; token += kWarpSize)
+      ptx::prefetch_to_l2(kept_.residual + int64_t{token} * weights_.output_pitch);
   }
 
   WS_DEVICE bool is_outside() const { return __all_sync(0xffffffffU, place().count <= 0); }
@@ -36,20 +32,20 @@ class TokenEpilogue {
   // A rolled loop takes up to 32 tokens at a time.
   WS_DEVICE void finish(float (&sums)[1][Tokens / 2]) const {
     const Place own = place();
-    const float biases[] = {to_float(own.biases[0] == nullptr ? T() : *own.biases[0]),
-                            to_float(own.biases[1] == nullptr ? T() : *own.biases[1])};
+    const bool reversed = is_reversed<Transposed>(weights_);
 #pragma unroll 1
     for (int part = 0; part < Tokens / kPartTokens; ++part) {
-      const int first = job_.column + part * kPartTokens;
-      if (first >= problem_.n) break;
+      if (job_.column + part * kPartTokens >= problem_.n) break;
       float values[kPartTokens / 2];
       ptx::read_part(sums, part, values);
       float results[kOwn][2];
 #pragma unroll
-      for (int i = 0; i < 2 * kOwn; ++i)
-        results[i / 4 * 2 + i % 2][i / 2 % 2] = values[i] + biases[i / 2 % 2];
+      for (int i = 0; i < 2 * kOwn; ++i) {
+        results[i / 4 * 2 + i % 2][i / 2 % 2] =
+            (reversed ? values[i ^ 2] : values[i]) + to_float(own.biases[i / 2 % 2]);
+      }
       if (!Transposed && problem_.epilogue.activates) activate(results, own.count);
-      store(results, own, first + lane() % 4 * 2);
+      store(results, own, part * kPartTokens + lane() % 4 * 2);
     }
   }
 
@@ -59,29 +55,34 @@ class TokenEpilogue {
 
   static WS_DEVICE int lane() { return threadIdx.x % kWarpSize; }
 
-  // Of this thread's results for any token.
+  // Of this thread's results for the job's first token.
   struct Place {
-    int column;
+    T* output;
+    const T* residual;
     int count;
-    const T* biases[2];
+    bool in_pairs;
+    T biases[2];
   };
 
-  WS_DEVICE Place place() const {
+  WS_DEVICE Place place() const { return Tokens <= kMostFewTokens ? kept_ : find_place(); }
+
+  WS_DEVICE Place find_place() const {
     const bool gated = weights_.gated;
     const HalfTile first = weights_.half_of(job_.row, 0);
-    const int row = first.row + output_of<Transposed>(weights_, ptx::opaque(warp_), 0);
+    const int row = first.row + output_of<Transposed>(weights_, ptx::opaque(warp_), is_reversed<Transposed>(weights_));
     const int count = smaller(weights_.widths[first.weight] - row, gated ? 1 : 2);
     const auto bias_of = [&](int weight, int next) {
       const auto* bias = static_cast<const T*>(weights_.rows[weight].bias);
-      return !Transposed && bias != nullptr && next < count ? bias + row + next : nullptr;
+      return !Transposed && bias != nullptr && next < count ? bias[row + next] : T();
     };
-    return {weights_.output_starts[first.weight] + row,
+    const int column = weights_.output_starts[first.weight] + row;
+    const int64_t offset = int64_t{job_.column} * weights_.output_pitch + column;
+    const auto* residual = static_cast<const T*>(problem_.epilogue.residual);
+    return {static_cast<T*>(problem_.epilogue.output) + offset,
+            residual == nullptr ? nullptr : residual + offset,
             count,
+            count == 2 && (weights_.output_pitch | column) % 2 == 0,
             {bias_of(first.weight, 0), bias_of(gated ? 1 : first.weight, gated ? 0 : 1)}};
-  }
-
-  WS_DEVICE int64_t offset_of(const Place& own, int token) const {
-    return int64_t{token} * weights_.output_pitch + own.column;
   }
 
   WS_DEVICE void activate(float (&results)[kOwn][2], int count) const {
@@ -101,26 +102,29 @@ class TokenEpilogue {
     }
   }
 
+  // `first` counts from the job's first token.
   WS_DEVICE void store(float (&results)[kOwn][2], const Place& own, int first) const {
-    const bool in_pairs = own.count == 2 && (weights_.output_pitch | own.column) % 2 == 0;
-    const int tokens = own.count > 0 ? problem_.n - first : 0;
+    const int tokens = own.count > 0 ? problem_.n - job_.column - first : 0;
     const auto token_of = [](int i) { return i / 2 * 8 + i % 2; };
-    if (const auto* residual = static_cast<const T*>(problem_.epilogue.residual)) {
+    const auto offset_of = [&](int i) { return int64_t{first + token_of(i)} * weights_.output_pitch; };
+    if (own.residual != nullptr) {
 #pragma unroll
       for (int i = 0; i < 2 * kOwn; ++i) {
         const bool exists = token_of(i / 2) < tokens && i % 2 < own.count;
-        const T value = exists ? residual[offset_of(own, first + token_of(i / 2)) + i % 2] : T();
-        results[i / 2][i % 2] += to_float(value);
+        results[i / 2][i % 2] += to_float(exists ? own.residual[offset_of(i / 2) + i % 2] : T());
       }
     }
+    if (__builtin_expect(own.in_pairs, 1)) {
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      T* target = static_cast<T*>(problem_.epilogue.output) + offset_of(own, first + token_of(i));
-      const Pack<T, 2> pair = narrow<T>(results[i]);
-      const bool exists = token_of(i) < tokens;
-      if (exists && in_pairs) store_pack(target, pair);
-      if (exists && !in_pairs) target[0] = pair[0];
-      if (exists && !in_pairs && own.count == 2) target[1] = pair[1];
+      for (int i = 0; i < kOwn; ++i) {
+        if (token_of(i) < tokens) store_pack(own.output + offset_of(i), narrow<T>(results[i]));
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kOwn; ++i) {
+      if (token_of(i / 2) < tokens && i % 2 < own.count)
+        own.output[offset_of(i / 2) + i % 2] = from_float<T>(results[i / 2][i % 2]);
     }
   }
 
@@ -128,6 +132,7 @@ class TokenEpilogue {
   const Weights& weights_;
   const Job& job_;
   int warp_;
+  Place kept_;
 };
 
 }  // namespace warpsmith::quantized

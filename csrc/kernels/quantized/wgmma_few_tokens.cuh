@@ -6,6 +6,7 @@
 // multiplied, the next is unpacked.
 #pragma once
 
+#include "device/ptx/pinned.cuh"
 #include "kernels/quantized/wgmma_mainloop.cuh"
 
 namespace warpsmith::quantized {
@@ -20,7 +21,7 @@ class RunUnpacker {
   };
 
   // It keeps every address in the first stage's tile, so that a step needs no instruction for them.
-  WS_DEVICE RunUnpacker(const Weights& weights, const char* tile, int warp)
+  WS_DEVICE RunUnpacker(const Weights& weights, const char* tile, const char* words, int warp)
       : selector_(Format::selector(threadIdx.x % 4)) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -28,32 +29,20 @@ class RunUnpacker {
 #pragma unroll
       for (int j = 0; j < kBankGroups; ++j)
         vectors_[i][j] = ptx::pinned_shared(tile + line * kSwizzledLineBytes + swizzle(j, line) * kVectorBytes);
-      const char* words = tile + kTileOutputs * kSwizzledLineBytes + (4 * line << weights.tile.word_shift);
 #pragma unroll
       for (int run = 0; run < Depth / Run; ++run)
-        groups_[i][run] = ptx::pinned_shared(words + 4 * (run * Run >> weights.group_shift));
-#ifdef FAKE
-      for (int run = 0; run < 2; ++run) if (Run == 128) vectors_[i][run] = ptx::pinned_shared(tile + swizzle_bytes(warp * 2048 + i * 1024 + threadIdx.x % 8 * 128 + threadIdx.x % 32 / 8 * 16 + run * 64, 128));
-#endif
+        groups_[i][run] = ptx::pinned_shared(words + line * weights.word_pitch + 4 * (run * Run >> weights.group_shift));
     }
   }
 
-  // `stage` counts bytes.
-  WS_DEVICE void unpack(int stage, int run, Levels& levels) const {
+  // `stage` and `slot` count bytes.
+  WS_DEVICE void unpack(int stage, int slot, int run, Levels& levels) const {
     constexpr int kVectors = Run * Format::kBits / 8 / kVectorBytes;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint32_t group = *reinterpret_cast<const uint32_t*>(groups_[i][run] + stage);
+      const uint32_t group = *reinterpret_cast<const uint32_t*>(groups_[i][run] + slot);
       const auto offset = Format::offset(group);
       levels.scales[i] = Format::scale_of(group);
-#ifdef FAKE
-      if constexpr (Run == 128) {
-        uint32_t w[4];
-        ptx::load_matrices<false>(w, vectors_[i][run] + stage);
-        for (int j = 0; j < 16; ++j) levels.fragments[j / 2][j % 2 * 2 + i] = Format::levels_of_eight(w[j / 4], j % 4, offset);
-        continue;
-      }
-#endif
       uint4 codes[kVectors];
 #pragma unroll
       for (int j = 0; j < kVectors; ++j)
@@ -98,19 +87,24 @@ struct FewTokensMainloop : CodeProducer<Tokens, false> {
     constexpr int kRuns = kDepth / Run;
     static_assert(kRuns % 2 == 0);
     using Unpacker = RunUnpacker<Format, kDepth, Run>;
-    const Unpacker weight(params.operands.weights, ring + 2 * Tokens * kDepth, warp);
-    const auto next_stage = [&] {
-      pipeline.wait_until_full();
-      return pipeline.stage() * params.layout.stage_bytes;
-    };
+    const GroupRing groups(params, ring);
+    const Unpacker weight(params.operands.weights, ring + 2 * Tokens * kDepth, groups.words(0), warp);
+    int stage = 0;
+    int slot = 0;
     typename Unpacker::Levels runs[2];
+    const auto begin_step = [&] {
+      stage = pipeline.stage() * params.layout.stage_bytes;
+      slot = groups.offset_of(pipeline.slot());
+      pipeline.wait_until_full();
+      weight.unpack(stage, slot, 0, runs[0]);
+    };
     Sums products = {};
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    int stage = next_stage();
-    weight.unpack(stage, 0, runs[0]);
+    begin_step();
+    int left = job.steps;
 #pragma unroll 1
-    for (int left = job.steps; left > 0; --left) {
+    do {
       const TileDescriptor<false, Tokens> input(ring + stage);
       const int taken = pipeline.stage();
 #pragma unroll
@@ -124,13 +118,10 @@ struct FewTokensMainloop : CodeProducer<Tokens, false> {
         }
         ptx::wgmma_commit();
         if (index + 1 < kRuns) {
-          weight.unpack(stage, index + 1, runs[1 - index % 2]);
+          weight.unpack(stage, slot, index + 1, runs[1 - index % 2]);
         } else {
           pipeline.advance();
-          if (left > 1) {
-            stage = next_stage();
-            weight.unpack(stage, 0, runs[0]);
-          }
+          if (--left > 0) begin_step();
         }
         ptx::wgmma_wait<0>();
 #pragma unroll
@@ -138,7 +129,7 @@ struct FewTokensMainloop : CodeProducer<Tokens, false> {
           sums[i] = fmaf(ptx::finished(products[i]), own.scales[i / 2 % 2], sums[i]);
       }
       pipeline.release(taken);
-    }
+    } while (left > 0);
 #pragma unroll
     for (float& sum : sums) sum *= Format::kShrink;
   }

@@ -1,9 +1,8 @@
 // The Hopper kernel's main loop for quantised weights. wgmma takes its first operand from
-// registers, so that is the weights, and the input's rows (the tokens) are its N, from 16 to 256.
+// registers, so that is the weights, and the input's rows (the tokens) are its N.
 //
 // Each consumer warp unpacks 16 of the tile's 128 outputs, 64 of K at a time, while the products of
-// the 64 before them run. The unpacking bounds it up to about 64 tokens, where twice as many warps
-// gain nothing, and the tensor cores from about 256.
+// the 64 before them run. This loop takes 128 or 256 tokens, and the tensor cores bound it.
 #pragma once
 
 #include "device/ptx/wgmma.cuh"
@@ -59,14 +58,16 @@ struct RegisterMainloop : CodeProducer<Tokens, Transposed> {
       const int tile = stage + 2 * Tokens * kDepth;
       const TileDescriptor<false, Tokens> input(ring + stage);
       pipeline.wait_until_full();
-      auto loaded = weight.load(ring, tile, 0);
+      const char* words = Transposed ? ring + tile + kTileOutputs * kDepth * Format::kBits / 8
+                                     : GroupRing(params, ring).words(pipeline.slot());
+      auto loaded = weight.load(ring, tile, words, 0);
       // One branch for the whole step: one in each chunk would cost a tenth of the time.
-      weight.with_exactness(ring + tile, [&](auto is_exact) {
+      weight.with_exactness(words, [&](auto is_exact) {
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; ++chunk) {
           const int k = chunk * kChunkDepth;
-          weight.unpack(is_exact, loaded, ring + tile, k, fragments[chunk % 2]);
-          if (chunk + 1 < kChunks) loaded = weight.load(ring, tile, k + kChunkDepth);
+          weight.unpack(is_exact, loaded, words, k, fragments[chunk % 2]);
+          if (chunk + 1 < kChunks) loaded = weight.load(ring, tile, words, k + kChunkDepth);
           ptx::wgmma_fence();
 #pragma unroll
           for (int i = 0; i < 4; ++i) {

@@ -1,5 +1,6 @@
 // The loads of the Hopper kernel for quantised weights. One warp loads the codes, one the input,
-// and two the groups' words. A stage has the input's tile and then the CodeTile.
+// and two the groups' words. A stage has the input's tile and then the CodeTile, whose words
+// are in a GroupRing unless it is transposed.
 #pragma once
 
 #include "device/pipeline.cuh"
@@ -11,12 +12,31 @@
 
 namespace warpsmith::quantized {
 
+// A copy takes a cycle of shared memory for each line that it touches, and the tensor cores wait
+// for that. So a line's words are copied for several steps at once, ahead of their stages, to a ring
+// that has twice as many slots. It follows the stages: [line][slot][word].
+class GroupRing {
+ public:
+  WS_DEVICE GroupRing(const WgmmaParams& params, const char* stages)
+      : first_(stages + params.layout.stages * params.layout.stage_bytes),
+        slot_shift_(params.operands.weights.tile.word_shift + 2) {}
+
+  // Of the first line.
+  WS_DEVICE const char* words(int slot) const { return first_ + offset_of(slot); }
+  WS_DEVICE int offset_of(int slot) const { return slot << slot_shift_; }
+
+ private:
+  const char* first_;
+  int slot_shift_;
+};
+
 template <int Tokens, bool Transposed>
 class CodeProducer {
  public:
   using Params = WgmmaParams;
   static constexpr int kGroupThreads = 2 * kWarpSize;
   static constexpr int kProducerArrivals = 2 + kGroupThreads;
+  static constexpr int kProducerRegisters = Tokens <= kMostFewTokens ? 56 : 40;
 
   template <class TileScheduler>
   static WS_DEVICE void produce(const Params& params, TileScheduler& jobs, Pipeline& pipeline,
@@ -103,31 +123,36 @@ class CodeProducer {
     const int thread = threadIdx.x % kGroupThreads;
     for (bool is_first = true; !jobs.empty(); is_first = false) {
       const Job job = jobs.pop();
+      const LineCopier<Transposed, kGroupThreads> lines(weights, job.row);
       if (is_first) {
-        if (!Transposed) prefetch_groups(weights, job, thread);
+        if (!Transposed) lines.prefetch_groups(job.first_step * weights.depth, job.steps * weights.depth);
         await_weights(weights);
       }
-      const LineCopier<Transposed, kGroupThreads> lines(weights, job.row);
 #pragma unroll 1
       for (int step = 0; step < job.steps; ++step, pipeline.advance()) {
         uint64_t* full = pipeline.acquire();
-        char* tile = ring + pipeline.stage() * params.layout.stage_bytes + params.layout.a_bytes;
-        lines.copy_groups(tile, (job.first_step + step) * weights.depth);
+        const int k = (job.first_step + step) * weights.depth;
+        if constexpr (Transposed) {
+          lines.copy_groups(ring + pipeline.stage() * params.layout.stage_bytes + params.layout.a_bytes, k);
+        } else if (step == 0 || ((step - 1) & (params.operands.copied_steps - 1)) == 0) {
+          const int shift = weights.tile.word_shift + (step == 0 ? 0 : __ffs(params.operands.copied_steps) - 1);
+          const int column = thread & ((1 << shift) - 1);
+          const int ahead = column >> weights.tile.word_shift;
+          const int word = column - (ahead << weights.tile.word_shift);
+          int slot = pipeline.slot() + ahead;
+          if (slot >= 2 * params.layout.stages) slot -= 2 * params.layout.stages;
+          char* target = const_cast<char*>(GroupRing(params, ring).words(slot)) + 4 * word;
+          if (step + ahead < job.steps) {
+            lines.copy_column(target, ((k + ahead * weights.depth) >> weights.group_shift) + word, 0, shift);
+          }
+        } else {
+          if (thread == 0) ptx::mbarrier_arrive(full, kGroupThreads);
+          continue;
+        }
         ptx::mbarrier_arrive_after_copies(full);
       }
     }
     ptx::wait_for_copies();
-  }
-
-  static WS_DEVICE void prefetch_groups(const Weights& weights, const Job& job, int thread) {
-#pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
-      const HalfTile first = weights.half_of(job.row, half);
-      const projection::Rows& rows = weights.rows[first.weight];
-      if (first.row + thread >= rows.count) continue;
-      ptx::prefetch_to_l2(rows.groups + (first.row + thread) * rows.groups_pitch +
-                          (job.first_step * weights.depth >> weights.group_shift));
-    }
   }
 };
 

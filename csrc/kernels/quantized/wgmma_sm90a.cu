@@ -34,7 +34,7 @@ auto wgmma_kernel(const Plan& plan) {
 Status launch_wgmma(const Plan& plan, const WgmmaParams& params, Stream stream) {
   const matmul::Plan& product = plan.product;
   const int shared_bytes =
-      product.shared.stages * product.shared.stage_bytes + matmul::kBarrierBytes;
+      product.shared.stages * product.shared.stage_bytes + kWgmmaConsumerWarps * product.shared.staging_bytes + matmul::kBarrierBytes;
   const LaunchShape shape{product.blocks, kWgmmaThreads, shared_bytes};
   const auto kernel =
       product.dtype == DType::kFloat16 ? wgmma_kernel<Half>(plan) : wgmma_kernel<BFloat16>(plan);
