@@ -12,7 +12,7 @@ constexpr int64_t kReservedSharedBytes = 1024 + kStaticSharedBytes;
 // The next block's first loads would hold up this one's input. With codes, whose unpacking takes as
 // long as reading them, it pays to admit that block a little later. It must still start before any
 // of these ends, or two of its kind land on one SM.
-constexpr int kAdmittingStep = 3;
+constexpr int kAdmittingStep = 2;
 constexpr int kStepsAfterAdmitting = 10;
 
 // Sets the span and the output's width, and returns whether the weights suit the epilogue.
@@ -164,7 +164,7 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
   set_jumps(problem, teams);
   const int64_t warp_steps =
       ceil_div(tiles_of(problem), teams) * ceil_div(segment.steps, problem.splits);
-  const int delay = problem.bits < 16 && warp_steps >= kAdmittingStep + kStepsAfterAdmitting ? kAdmittingStep : 0;
+  const int delay = problem.bits < 16 && !args.weights_are_settled && warp_steps >= kAdmittingStep + kStepsAfterAdmitting ? kAdmittingStep : 0;
   problem.admitting_step = admits_next ? delay : INT32_MAX;
   // Each thread finishes at most one pair for one row.
   problem.turns =
