@@ -68,10 +68,8 @@ class Pipeline {
   WS_DEVICE uint64_t* acquire() {
     // A new barrier counts as having finished an odd phase, so the first lap does not wait.
     ptx::mbarrier_wait(&barriers_.empty[stage_], lap_ ^ 1);
-    return full_barrier();
+    return &barriers_.full[stage_];
   }
-
-  WS_DEVICE uint64_t* full_barrier() const { return &barriers_.full[stage_]; }
 
   // One producer, at the end: a block must outlive the other blocks' arrivals at its barriers.
   WS_DEVICE void outlast_readers() {

@@ -60,6 +60,19 @@ WS_DEVICE int output_of(const Weights& weights, int block, int second) {
   return 16 * block + 2 * quad + (second ^ int{is_reversed<Transposed>(weights)});
 }
 
+// This lane's two of the codes from 8 j on.
+template <class Format, class Offset>
+WS_DEVICE uint32_t own_levels(const uint4* vectors, int j, uint32_t selector, Offset offset) {
+  const auto word = [&](int index) {
+    const uint4& vector = vectors[index / 4];
+    return index % 4 == 0 ? vector.x : index % 4 == 1 ? vector.y : index % 4 == 2 ? vector.z : vector.w;
+  };
+  const uint32_t bytes = Format::kBits == 4
+                             ? ptx::permute_bytes(word(j), 0, selector)
+                             : ptx::permute_bytes(word(2 * j), word(2 * j + 1), selector);
+  return Format::levels_of_two(bytes, offset);
+}
+
 template <class T, class Format, int Depth, bool Transposed>
 class Unpacker {
  public:
@@ -136,20 +149,9 @@ class Unpacker {
     return reinterpret_cast<const uint32_t*>(words + words_[i])[k >> group_shift_];
   }
 
-  // This lane's two of output i's codes from 8 j on.
   template <class Offset>
   WS_DEVICE uint32_t levels(const Loaded& loaded, int i, int j, Offset offset) const {
-    const auto word = [&](int index) {
-      const uint4& vector = loaded.vectors[i][index / 4];
-      return index % 4 == 0   ? vector.x
-             : index % 4 == 1 ? vector.y
-             : index % 4 == 2 ? vector.z
-                              : vector.w;
-    };
-    const uint32_t bytes = Format::kBits == 4
-                               ? ptx::permute_bytes(word(j), 0, selector_)
-                               : ptx::permute_bytes(word(2 * j), word(2 * j + 1), selector_);
-    return Format::levels_of_two(bytes, offset);
+    return own_levels<Format>(loaded.vectors[i], j, selector_, offset);
   }
 
   int group_shift_;

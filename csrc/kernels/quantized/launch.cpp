@@ -19,7 +19,7 @@ Status encode_maps(const Plan& plan, WgmmaOperands& operands) {
   input.box_width = kChunkDepth;
   // TMA is slow to fill missing rows with zeros, and only dropped sums would see them.
   input.box_lines = operands.input_box_rows = smaller(plan.tokens, problem.n);
-  if (plan.tokens > kMostFewTokens) WS_RETURN_IF_FAILED(encode_tensor_map(input, operands.input));
+  WS_RETURN_IF_FAILED(encode_tensor_map(input, operands.input));
   for (int i = 0; i < projection::kMostWeights && weights.rows[i].count > 0; ++i) {
     const projection::Rows& rows = weights.rows[i];
     BoxedTensor codes =

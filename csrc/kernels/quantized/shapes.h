@@ -7,19 +7,14 @@
 namespace warpsmith::quantized {
 
 inline constexpr int kWgmmaTokens[] = {16, 32, 64, 128, 256};
-inline constexpr int kMostFewTokens = 32;
-// Steps between copying few tokens and reordering them. The ring needs two stages more.
-inline constexpr int kReorderingLag = 3;
+inline constexpr int kMostFewTokens = 64;
 inline constexpr int kWgmmaGradientTokens = 256;
 inline constexpr int kWgmmaConsumerWarps = 8;
-
-WS_HOST_DEVICE constexpr int wgmma_threads(int tokens) {
-  return (kWgmmaConsumerWarps + (tokens <= kMostFewTokens ? 8 : 4)) * kWarpSize;
-}
+inline constexpr int kWgmmaThreads = (kWgmmaConsumerWarps + 4) * kWarpSize;
 
 // With few tokens a stage has whole 128-byte lines of codes. With many, the input fills it.
 WS_HOST_DEVICE constexpr int wgmma_depth(int tokens, int bits) {
-  return tokens <= 64 ? 1024 / bits : tokens <= 128 ? 128 : 64;
+  return tokens <= kMostFewTokens ? 1024 / bits : tokens <= 128 ? 128 : 64;
 }
 
 struct WgmmaOperands {

@@ -64,7 +64,7 @@ class TokenEpilogue {
     T biases[2];
   };
 
-  WS_DEVICE Place place() const { return Tokens <= 64 ? kept_ : find_place(); }
+  WS_DEVICE Place place() const { return Tokens <= kMostFewTokens ? kept_ : find_place(); }
 
   WS_DEVICE Place find_place() const {
     const bool gated = weights_.gated;

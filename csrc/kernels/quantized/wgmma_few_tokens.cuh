@@ -1,4 +1,4 @@
-// The Hopper kernel's main loop for quantised weights and up to 32 tokens. The instructions that
+// The Hopper kernel's main loop for quantised weights and up to 64 tokens. The instructions that
 // unpack the weights bound it, so it leaves their scales out of that.
 //
 // The tensor cores multiply a run of K, within one group, from the exact levels. The run's products
@@ -8,7 +8,6 @@
 
 #include "device/ptx/pinned.cuh"
 #include "kernels/quantized/wgmma_mainloop.cuh"
-#include "kernels/quantized/wgmma_reordered_input.cuh"
 
 namespace warpsmith::quantized {
 
@@ -22,21 +21,14 @@ class RunUnpacker {
   };
 
   // It keeps every address in the first stage's tile, so that a step needs no instruction for them.
-  WS_DEVICE RunUnpacker(const Weights& weights, const char* tile, const char* words, int warp) {
-    const int lane = threadIdx.x % kWarpSize;
-    const auto vector_at = [&](int line, int vector) {
-      return tile + line * kSwizzledLineBytes + swizzle(vector, line) * kVectorBytes;
-    };
+  WS_DEVICE RunUnpacker(const Weights& weights, const char* tile, const char* words, int warp)
+      : selector_(Format::selector(threadIdx.x % 4)) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int line = output_of<false>(weights, warp, i);
-      // With 4 bits a unit is one vector, and ldmatrix takes four of them from each line.
-      const int pointed_line = __shfl_sync(0xffffffffU, line, lane % 8 * 4);
 #pragma unroll
-      for (int j = 0; j < kLoads; ++j) {
-        codes_[i][j] = ptx::pinned_shared(Format::kBits == 4 ? vector_at(pointed_line, 4 * j + lane / 8)
-                                          : vector_at(line, 2 * j + lane % 4 / 2) + lane % 2 * 8);
-      }
+      for (int j = 0; j < kBankGroups; ++j)
+        vectors_[i][j] = ptx::pinned_shared(tile + line * kSwizzledLineBytes + swizzle(j, line) * kVectorBytes);
 #pragma unroll
       for (int run = 0; run < Depth / Run; ++run)
         groups_[i][run] = ptx::pinned_shared(words + line * weights.word_pitch + 4 * (run * Run >> weights.group_shift));
@@ -45,37 +37,30 @@ class RunUnpacker {
 
   // `stage` and `slot` count bytes.
   WS_DEVICE void unpack(int stage, int slot, int run, Levels& levels) const {
-    const int first_unit = run * Run / 32;
+    constexpr int kVectors = Run * Format::kBits / 8 / kVectorBytes;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t group = *reinterpret_cast<const uint32_t*>(groups_[i][run] + slot);
       const auto offset = Format::offset(group);
       levels.scales[i] = Format::scale_of(group);
-      typename Format::Eight codes[4];
-      if constexpr (Format::kBits == 4) {
-        ptx::load_matrices<false>(codes, codes_[i][first_unit / 4] + stage);
-      } else {
+      uint4 codes[kVectors];
 #pragma unroll
-        for (int unit = first_unit; unit < first_unit + Run / 32; ++unit)
-          codes[unit] = *reinterpret_cast<const uint2*>(codes_[i][unit] + stage);
-      }
+      for (int j = 0; j < kVectors; ++j)
+        codes[j] = *reinterpret_cast<const uint4*>(vectors_[i][run * kVectors + j] + stage);
 #pragma unroll
-      for (int j = 0; j < Run / 8; ++j) {
-        levels.fragments[j / 2][j % 2 * 2 + i] =
-            Format::levels_of_eight(codes[first_unit % 4 + j / 4], j % 4, offset);
-      }
+      for (int j = 0; j < Run / 8; ++j)
+        levels.fragments[j / 2][j % 2 * 2 + i] = own_levels<Format>(codes, j, selector_, offset);
     }
   }
 
  private:
-  static constexpr int kLoads = Format::kBits / 2;
-
-  const char* codes_[2][kLoads];
+  uint32_t selector_;
+  const char* vectors_[2][kBankGroups];
   const char* groups_[2][Depth / Run];
 };
 
 template <class T, int Tokens>
-struct FewTokensMainloop : ReorderingProducer<T, Tokens> {
+struct FewTokensMainloop : CodeProducer<Tokens, false> {
   using Shape = TokenShape<Tokens>;
   using Sums = float[Tokens / 2];
 

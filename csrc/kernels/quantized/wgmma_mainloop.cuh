@@ -2,7 +2,7 @@
 // registers, so that is the weights, and the input's rows (the tokens) are its N.
 //
 // Each consumer warp unpacks 16 of the tile's 128 outputs, 64 of K at a time, while the products of
-// the 64 before them run. This loop takes 64 tokens or more. From 128 on, the tensor cores bound it.
+// the 64 before them run. This loop takes 128 or 256 tokens, and the tensor cores bound it.
 #pragma once
 
 #include "device/ptx/wgmma.cuh"
@@ -19,7 +19,7 @@ struct TokenShape {
   static constexpr int kRows = kTileOutputs;
   static constexpr int kColumns = Tokens;
   static constexpr int kBlocks = 1;
-  static constexpr int kThreads = wgmma_threads(Tokens);
+  static constexpr int kThreads = kWgmmaThreads;
   static constexpr int kBlocksAnSm = 1;
   static constexpr bool kAlternating = false;
   static constexpr bool kMovesRegisters = true;

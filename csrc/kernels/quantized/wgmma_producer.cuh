@@ -36,21 +36,14 @@ class CodeProducer {
   using Params = WgmmaParams;
   static constexpr int kGroupThreads = 2 * kWarpSize;
   static constexpr int kProducerArrivals = 2 + kGroupThreads;
-  static constexpr int kProducerRegisters = 40;
+  static constexpr int kProducerRegisters = Tokens <= kMostFewTokens ? 56 : 40;
 
   template <class TileScheduler>
   static WS_DEVICE void produce(const Params& params, TileScheduler& jobs, Pipeline& pipeline,
                                 char* ring, int warp) {
-    if (warp != 1) return load_weights(params, jobs, pipeline, ring, warp);
-    if (ptx::is_elected()) load_input(params, jobs, pipeline, ring);
-  }
-
- protected:
-  template <class TileScheduler>
-  static WS_DEVICE void load_weights(const Params& params, TileScheduler& jobs, Pipeline& pipeline,
-                                char* ring, int warp) {
     if (warp >= 2) return load_groups(params, jobs, pipeline, ring);
-    if (warp == 0 && ptx::is_elected()) load_codes(params, jobs, pipeline, ring);
+    if (!ptx::is_elected()) return;
+    warp == 0 ? load_codes(params, jobs, pipeline, ring) : load_input(params, jobs, pipeline, ring);
   }
 
  private:

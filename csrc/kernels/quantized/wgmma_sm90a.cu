@@ -35,7 +35,7 @@ Status launch_wgmma(const Plan& plan, const WgmmaParams& params, Stream stream) 
   const matmul::Plan& product = plan.product;
   const int shared_bytes =
       product.shared.stages * product.shared.stage_bytes + kWgmmaConsumerWarps * product.shared.staging_bytes + matmul::kBarrierBytes;
-  const LaunchShape shape{product.blocks, wgmma_threads(plan.tokens), shared_bytes};
+  const LaunchShape shape{product.blocks, kWgmmaThreads, shared_bytes};
   const auto kernel =
       product.dtype == DType::kFloat16 ? wgmma_kernel<Half>(plan) : wgmma_kernel<BFloat16>(plan);
   return launch_kernel("quantized::wgmma", kernel, shape.in_chain(), stream, params);
