@@ -45,6 +45,7 @@ inline void expect_covered(const Plan& plan) {
     const auto& [finisher, last] = parts.rbegin()->second;
     int step = 0;
     int back = last.helpers;
+    EXPECT_LE(back, kWarpSize);
     for (const auto& [first, part] : parts) {
       ASSERT_EQ(first, step);
       step += part.second.steps;

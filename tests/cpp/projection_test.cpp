@@ -59,8 +59,30 @@ TEST(ProjectionSelection, ABlockWithNoRoomBesideItAdmitsNoNextKernel) {
   for (const int64_t rows : {1, 2, 3, 7, 8}) {
     Args args = args_of(rows, {2048}, 8192, 16);
     args.weights_are_settled = true;
-    EXPECT_EQ(select(args, kHopper).plan().problem.admitting_step < INT32_MAX, rows < 3 || rows == 8);
+    EXPECT_EQ(select(args, kHopper).plan().problem.admitting_step < INT32_MAX,
+              rows < 3 || rows == 8);
   }
+}
+
+TEST(ProjectionSelection, AJumpLandsOnTheTeamsNextTile) {
+  Args args = args_of(1, {5001, 33, 7000}, 256, 16);
+  const Plan plan = select(args, kHopper).plan();
+  const Problem& problem = plan.problem;
+  const int stride = plan.warps / problem.splits * kTilePairs;
+  int jumps = 0;
+  for (int pair = 0; pair < problem.pairs; ++pair) {
+    if (pair + stride + kTilePairs > problem.end_of_run(pair)) continue;
+    ++jumps;
+    for (int row = 0; row < kTileRows; ++row) {
+      const Place from = problem.place(pair + row / 2, row % 2);
+      const Place to = problem.place(pair + stride + row / 2, row % 2);
+      ASSERT_EQ(from.weight, to.weight);
+      ASSERT_EQ((to.row - from.row) * problem.weights[to.weight].pitch, problem.tile_jump);
+    }
+  }
+  EXPECT_GT(jumps, 5800);
+  args.weights[1].values.strides[0] = 512;
+  EXPECT_EQ(select(args, kHopper).plan().problem.end_of_run(0), 0);
 }
 
 TEST(ProjectionSelection, Refusals) {

@@ -37,9 +37,17 @@ void expect_sound(const Args& args, const DeviceFacts& gpu) {
   const bool is_hopper = plan.variant == Variant::kWgmma;
   EXPECT_EQ(is_hopper, gpu.has_hopper_kernels);
   EXPECT_GE(layout.stages, is_hopper ? 3 : 2);
-  EXPECT_GE(layout.stage_bytes, 2 * plan.tokens * plan.weights.depth + plan.weights.tile.bytes());
+  const CodeTile& tile = plan.weights.tile;
+  const bool has_group_ring = is_hopper && !args.transposed;
+  const int ring_bytes = kWgmmaConsumerWarps * layout.staging_bytes;
+  EXPECT_GE(layout.stage_bytes, 2 * plan.tokens * plan.weights.depth +
+                                    (has_group_ring ? tile.code_bytes() : tile.bytes()));
+  EXPECT_GE(plan.weights.word_pitch,
+            (has_group_ring ? 2 * layout.stages : 1) * (4 << tile.word_shift));
+  EXPECT_EQ(ring_bytes, has_group_ring ? tile.lines * plan.weights.word_pitch : 0);
   EXPECT_EQ(layout.stage_bytes % 1024, 0);
-  EXPECT_LE(layout.stages * layout.stage_bytes + matmul::kBarrierBytes, gpu.shared_bytes_per_block);
+  EXPECT_LE(layout.stages * layout.stage_bytes + ring_bytes + matmul::kBarrierBytes,
+            gpu.shared_bytes_per_block);
   product.variant = is_hopper ? matmul::Variant::kWgmma : matmul::Variant::kMma;
   matmul::expect_covered(product);
 }

@@ -94,6 +94,16 @@ def test_projections_side_by_side(device, bits, rows, depth):
 
 
 @each_format
+@pytest.mark.parametrize("gated", [False, True])
+def test_blocks_with_many_tiles_of_several_weights(device, bits, gated):
+    layer = Layer(device, 3, 520, (9001, 9001) if gated else (9001, 33, 12000), bits)
+    first, second, *_ = layer.products
+    expected = F.relu(first) * second / 4 if gated else torch.cat(layer.products, 1)
+    found = layer.project(activation="relu" if gated else None, gated=gated)[0]
+    assert_near(found / 4 if gated else found, expected)
+
+
+@each_format
 @each_size
 def test_gated_projections_after_a_skip(device, bits, rows, depth):
     if device == "cuda" and gpu_facts()["shared_memory_per_block"] < 128 << 10:

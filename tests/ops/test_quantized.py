@@ -259,6 +259,13 @@ class TestOnAGpu:
         for variant in tiled_variants(torch.float16):
             check_sample(SPEC, sample, torch.float16, "cuda", variant=variant)
 
+    @each_width
+    @pytest.mark.parametrize("rows", [16, 32, 64, 128, 300])
+    @pytest.mark.parametrize("group_size", [32, 64, 128, 512, 8192])
+    def test_every_group_size_through_several_laps_of_the_ring(self, bits, rows, group_size):
+        sample = Quantized((rows, 4744), 20001, bits, group_size)
+        check_sample(SPEC, sample, torch.bfloat16, "cuda")
+
     @pytest.mark.parametrize("scheme", ["int", "fp8_block"])
     def test_neither_pass_writes_an_unpacked_weight(self, scheme):
         weight = ws.quantize(torch.randn(16384, 4096, device="cuda"), scheme=scheme)

@@ -1,6 +1,7 @@
 """What the compilers made of the kernels in the built library."""
 
 import importlib.metadata
+import itertools
 import re
 import shutil
 import sys
@@ -45,7 +46,7 @@ def hopper_usage():
 @pytest.fixture(scope="module")
 def hopper_code():
     """The instructions that the tests below ask about, by kernel."""
-    wanted = re.compile(r"ACQBULK|LDGSTS|LDG\S*CONSTANT|[HQ]GMMA[^;]*|desc\[UR\d*[13579]\]")
+    wanted = re.compile(r"ACQBULK|R2UR|LDGSTS|LDG\S*CONSTANT|[HQ]GMMA[^;]*|desc\[UR\d*[13579]\]")
     kernels = hopper_dump("--dump-sass").split("Function : ")[1:]
     return {kernel.partition("\n")[0]: wanted.findall(kernel) for kernel in kernels}
 
@@ -77,6 +78,15 @@ def test_no_wgmma_is_serialised(hopper_code):
     }
     assert len(products) > 20
     assert [name for name, found in products.items() if all("gsb0" in i for i in found)] == []
+
+
+def test_the_gemms_main_loops_stay_in_uniform_registers(hopper_code):
+    """One divergent loop elsewhere in the kernel makes ptxas move each descriptor with R2UR."""
+    gemms = {name: code for name, code in hopper_code.items() if "6matmul5wgmma" in name}
+    assert len(gemms) > 20
+    for name, code in gemms.items():
+        within_groups = (b for a, b in itertools.pairwise(code) if "GMMA" in a and "gsb0" not in a)
+        assert "R2UR" not in within_groups, name
 
 
 def test_kernels_that_start_early_read_through_the_coherent_cache(hopper_code):

@@ -32,7 +32,8 @@ WS_DEVICE void mbarrier_arrive(uint64_t* barrier) {
 
 // On behalf of `count` threads.
 WS_DEVICE void mbarrier_arrive(uint64_t* barrier, int count) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(count)
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(count)
                : "memory");
 }
 

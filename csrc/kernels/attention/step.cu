@@ -72,9 +72,11 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   const T* const source = ptx::pinned_global(
       static_cast<const T*>(problem.newest[own_role]) + piece.sequence * problem.pitches[own_role] +
       (is_query ? head * group + lane() : head) * problem.head_size);
-  const int in_tiles = ptx::pinned(is_query || place < kShape.keys() ? static_cast<int>(tile - queries) + line * Width : -1);
+  const int in_tiles = ptx::pinned(
+      is_query || place < kShape.keys() ? static_cast<int>(tile - queries) + line * Width : -1);
   const int swizzle = ptx::pinned(Engine::place(line, 0) % Width);
-  T* const in_cache = ptx::pinned_global(cached_head<T>(problem, larger(own_cache, 0), newest_row, head));
+  T* const in_cache =
+      ptx::pinned_global(cached_head<T>(problem, larger(own_cache, 0), newest_row, head));
   T* const tiles = ptx::pinned_shared(queries);
   __syncthreads();
   ptx::await_previous_grid();
@@ -156,8 +158,8 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   };
   for (int row = warp; row < group; row += kShape.warps) {
     Merged part;
-    part.template absorb<kShape.warps>(results_of(0) + row * kPitch, results_of(1) - results_of(0), kShape.warps,
-                exponents);
+    part.template absorb<kShape.warps>(results_of(0) + row * kPitch, results_of(1) - results_of(0),
+                                       kShape.warps, exponents);
     piece.count == 1 ? finish(part, row) : part.write(partial_of(slot, row));
   }
   int* const arrivals = problem.arrivals + piece.sequence * problem.key_heads + head;

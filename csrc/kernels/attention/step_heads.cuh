@@ -17,12 +17,13 @@ class HeadRotator {
   static constexpr int kCount = Width / kWarpSize;
 
  public:
-  WS_DEVICE HeadRotator(const StepProblem& problem, int sequence)
-      : problem_(problem) {
-    const int64_t row_bytes = problem.rotation.width * (problem.rotation.in_float32 ? 4 : sizeof(T));
+  WS_DEVICE HeadRotator(const StepProblem& problem, int sequence) : problem_(problem) {
+    const int64_t row_bytes =
+        problem.rotation.width * (problem.rotation.in_float32 ? 4 : sizeof(T));
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      tables_[i] = ptx::pinned_global(static_cast<const char*>(problem.rotation.tables[i]) + sequence * row_bytes);
+      tables_[i] = ptx::pinned_global(static_cast<const char*>(problem.rotation.tables[i]) +
+                                      sequence * row_bytes);
     }
     const int half = problem.rotation.interleaved ? 0 : problem.rotation.width / 2;
 #pragma unroll

@@ -41,9 +41,14 @@ double step_time(const Choice& choice, const Problem& problem, const SharedLayou
   const double from_l2 =
       load * (a_lines * demand_on_l2(choice.cluster_columns, ceil_div(problem.n, shape.columns)) +
               b_lines * demand_on_l2(choice.cluster_rows, ceil_div(problem.m, shape.rows())));
+  // Alternating groups have short steps, so their ring hides less of the wait for a line that comes
+  // from memory, as it does where few tiles share it.
+  const bool waits_for_memory =
+      shape.alternating && (problem.m <= 3 * shape.rows() || problem.n <= 3 * shape.columns);
+  const double latency = waits_for_memory ? 2625 : 1750;
   const double cycles =
       soft_max({512 * area_of(shape), 0.72 * (lines_read + a_lines + b_stored),
-                1.34 * (a_lines + b_lines), 193, 1.58 * from_l2, 1750.0 / layout.stages});
+                1.34 * (a_lines + b_lines), 193, 1.58 * from_l2, latency / layout.stages});
   return (cycles + 0.2 * from_l2) / kCyclesPerMicrosecond;
 }
 
@@ -69,8 +74,14 @@ double estimate(const Choice& choice, const Problem& problem, const SharedLayout
   // With more than half the SMs taken, the next kernel's blocks find none that is free.
   const bool is_crowded = busy > 0.5;
   const double doubled_up = choice.shares_sm && is_crowded ? 1 + 0.02 * filled : 1;
+  // A cluster's block that has no tile still draws power.
+  const int64_t tiles_along = choice.cluster_rows > 1 ? ceil_div(problem.m, shape.rows())
+                                                      : ceil_div(problem.n, shape.columns);
+  const double spare = cluster > 1 ? 1 + 0.7 * static_cast<double>(tiles_along % 2) /
+                                             static_cast<double>(larger<int64_t>(tiles_along, 32))
+                                   : 1;
   const auto step = [&](double load) {
-    return step_time(choice, problem, layout, load) * doubled_up;
+    return step_time(choice, problem, layout, load) * doubled_up * spare;
   };
 
   const Epilogue& work = problem.epilogue;

@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(Mainloop::Shape::kThreads, Mainloop::Shape::kB
   constexpr int kConsumerWarps = 4 * S::kGroups;
   // The block's share of an SM's 65,536 registers is divided unevenly.
   constexpr int kProducerRegisters = Mainloop::kProducerRegisters;
-  constexpr int kConsumerRegisters = ((S::kGroups == 1 ? 256 : 504) - kProducerRegisters) / S::kGroups;
+  constexpr int kConsumerRegisters =
+      ((S::kGroups == 1 ? 256 : 504) - kProducerRegisters) / S::kGroups;
   const SharedLayout& layout = params.layout;
   auto& barriers = *reinterpret_cast<Barriers*>(ring + layout.stages * layout.stage_bytes +
                                                 kConsumerWarps * layout.staging_bytes);

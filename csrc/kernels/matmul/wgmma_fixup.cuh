@@ -31,8 +31,8 @@ class StreamKFixup {
     if (threadIdx.x % kWarpSize == 0) ptx::set_flag(flag(block), token_);
   }
 
-  // From the `count` blocks before `own`, at most 32, which are `stride` apart. All their flags take one trip to
-  // L2, and so do the sums of as many as there are registers for.
+  // From the `count` blocks before `own`, at most 32, which are `stride` apart. All their flags
+  // take one trip to L2, and so do the sums of as many as there are registers for.
   WS_DEVICE void add_from(int own, int stride, int count, float (&sums)[Blocks][Count]) const {
     // The lanes leave together. Otherwise ptxas takes the whole main loop out of uniform registers.
     uint64_t* const watched = flag(own - smaller<int>(1 + threadIdx.x % kWarpSize, count) * stride);

@@ -2,7 +2,8 @@
 // Every kernel that reads quantised weights takes one of these.
 //
 // A format makes `levels`, which are exact in the input's type T, two to a register. A weight is
-// its level times scale(group), which is kShrink times the stored scale_of(group). They come in two ways:
+// its level times scale(group), which is kShrink times the stored scale_of(group). They come in two
+// ways:
 //
 //   levels_of_eight   A lane has eight adjacent codes, and takes them in any order that suits. The
 //                     input is `reordered` to match. For kernels/projection.

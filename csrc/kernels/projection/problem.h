@@ -147,7 +147,8 @@ struct Problem {
   // Warps that share a tile's steps, a power of two from 2 on. They meet after `turns` tiles.
   int splits = 0;
   int turns = 0;
-  // From one of a team's tiles to its next, in bytes and in words; 0 if the weights' pitches differ.
+  // From one of a team's tiles to its next, in bytes and in words; 0 if the weights' pitches
+  // differ.
   int64_t tile_jump = 0;
   int64_t groups_jump = 0;
   int prefetched_steps = 0;  // that a warp asks L2 for, beyond its ring
@@ -199,7 +200,10 @@ struct Problem {
     if (tile_jump == 0) return 0;
     if (epilogue.gated) return pairs;
     const int second_end = weights[0].count + weights[1].count;
-    return (2 * pair < weights[0].count ? weights[0].count : 2 * pair < second_end ? second_end : columns) / 2;
+    return (2 * pair < weights[0].count ? weights[0].count
+            : 2 * pair < second_end     ? second_end
+                                        : columns) /
+           2;
   }
 
   // Of staged_pitch. A post_norm also needs the skip's rows, and its weight.

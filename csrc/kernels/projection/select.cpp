@@ -9,11 +9,6 @@ constexpr double kStepsToStartTile = 0.3;
 constexpr int kSummedRows = 16;
 constexpr int kStaticSharedBytes = 512;
 constexpr int64_t kReservedSharedBytes = 1024 + kStaticSharedBytes;
-// The next block's first loads would hold up this one's input. With codes, whose unpacking takes as
-// long as reading them, it pays to admit that block a little later. It must still start before any
-// of these ends, or two of its kind land on one SM.
-constexpr int kAdmittingStep = 2;
-constexpr int kStepsAfterAdmitting = 10;
 
 // Sets the span and the output's width, and returns whether the weights suit the epilogue.
 bool pair_up(const Args& args, Problem& problem) {
@@ -114,6 +109,18 @@ int fastest_splits(const Problem& problem, int steps, int warps) {
   return best;
 }
 
+// The next block's first loads would hold up this one's input. With codes, whose unpacking takes as
+// long as reading them, it pays to admit that block later. It must still start before any of these
+// ends, or two of its kind land on one SM.
+int admitting_step(const Problem& problem, int steps, int teams) {
+  constexpr int kStepsAfterAdmitting = 12;
+  if (problem.bits >= 16) return 0;
+  const int64_t warp_steps =
+      smaller(ceil_div(tiles_of(problem), teams) * ceil_div(steps, problem.splits), kLargest);
+  return static_cast<int>(
+      std::clamp<int64_t>(warp_steps - kStepsAfterAdmitting, 0, warp_steps / 2));
+}
+
 // For launches that each take plan.segment of K.
 Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& facts) {
   Problem& problem = plan.problem;
@@ -162,10 +169,7 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
   problem.splits = fastest_splits(problem, segment.steps, plan.warps);
   const int teams = plan.warps / problem.splits;
   set_jumps(problem, teams);
-  const int64_t warp_steps =
-      ceil_div(tiles_of(problem), teams) * ceil_div(segment.steps, problem.splits);
-  const int delay = problem.bits < 16 && !args.weights_are_settled && warp_steps >= kAdmittingStep + kStepsAfterAdmitting ? kAdmittingStep : 0;
-  problem.admitting_step = admits_next ? delay : INT32_MAX;
+  problem.admitting_step = admits_next ? admitting_step(problem, segment.steps, teams) : INT32_MAX;
   // Each thread finishes at most one pair for one row.
   problem.turns =
       smaller(kSummedRows, problem.splits * kWarpSize / kTilePairs) / problem.block_rows;

@@ -45,7 +45,8 @@ class StagedInput {
       squares_ = ptx::pinned_shared(squares[row]);
       const int warps = threads / kWarpSize;
       const int lane = threadIdx.x % kWarpSize;
-      const bool is_own = lane < kMostWarps && ((lane ^ threadIdx.x / kWarpSize) & (warps - 1)) == 0;
+      const bool is_own =
+          lane < kMostWarps && ((lane ^ threadIdx.x / kWarpSize) & (warps - 1)) == 0;
       square_ = ptx::pinned(is_own ? lane : -1);
       to_mean_ = ptx::pinned(__fdividef(warps, 1.0F * kMostWarps * problem.depth));
     }

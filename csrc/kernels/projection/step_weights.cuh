@@ -18,7 +18,8 @@ class StepWeights {
   using Sums = float[4];
   static WS_DEVICE Pack<float> of_lane(const Sums& sums) {
     constexpr float kShrink = Format::kShrink;
-    return Pack<float>::of({sums[0] * kShrink, sums[1] * kShrink, sums[2] * kShrink, sums[3] * kShrink});
+    return Pack<float>::of(
+        {sums[0] * kShrink, sums[1] * kShrink, sums[2] * kShrink, sums[3] * kShrink});
   }
 
   // In the staged input. The products of rows that do not exist are dropped.
@@ -61,8 +62,8 @@ class StepWeights {
     for (int run = 0; run < kRuns; ++run) {
       const auto upper = Format::offset(groups_[0][run]);
       const auto lower = Format::offset(groups_[1][run]);
-      // Two chains of products hide each other's latency: two runs, or the halves of one.
-      constexpr int kChains = kRuns == 1 ? 2 : 1;
+      // Two chains of products hide each other's latency. With two runs, each is one chain.
+      constexpr int kChains = kRuns == 2 ? 1 : 2;
       float parts[kChains][4] = {};
 #pragma unroll
       for (int unit = run * RunUnits; unit < (run + 1) * RunUnits; ++unit) {

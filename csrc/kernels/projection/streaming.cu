@@ -4,7 +4,8 @@
 // Each SM has one block, with an equal slice of the weights' rows. Each warp reads its lines
 // through a ring of its own, and the weights are the left operand of mma. A block takes half an
 // SM, so the next kernel's block waits beside it with its ring already full: memory stays busy
-// while this one finishes and that one normalises its input.
+// while this one finishes and that one normalises its input. From there to the first product, and
+// after the last, few warps run and each instruction counts, so addresses are pinned beforehand.
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "kernels/projection/epilogue.cuh"
@@ -105,7 +106,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     const bool ends = round + own_pair < share.end_pair;
     return ends ? OwnEpilogue(problem, round + own_pair, output_row) : OwnEpilogue();
   };
-  const T* const input = ptx::pinned_shared(staged + Weights::first_element(problem.staged_pitch, rows));
+  const T* const input =
+      ptx::pinned_shared(staged + Weights::first_element(problem.staged_pitch, rows));
 
   ptx::await_without_admitting();
   staging.fetch();

@@ -65,7 +65,10 @@ template <class Format, class Offset>
 WS_DEVICE uint32_t own_levels(const uint4* vectors, int j, uint32_t selector, Offset offset) {
   const auto word = [&](int index) {
     const uint4& vector = vectors[index / 4];
-    return index % 4 == 0 ? vector.x : index % 4 == 1 ? vector.y : index % 4 == 2 ? vector.z : vector.w;
+    return index % 4 == 0   ? vector.x
+           : index % 4 == 1 ? vector.y
+           : index % 4 == 2 ? vector.z
+                            : vector.w;
   };
   const uint32_t bytes = Format::kBits == 4
                              ? ptx::permute_bytes(word(j), 0, selector)
@@ -127,8 +130,8 @@ class Unpacker {
     }
   }
 
-  WS_DEVICE void unpack(std::false_type /*is_exact*/, const Loaded& loaded, const char* words, int k,
-                        Fragments& fragments) const {
+  WS_DEVICE void unpack(std::false_type /*is_exact*/, const Loaded& loaded, const char* words,
+                        int k, Fragments& fragments) const {
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
       const int i = part % 2;

@@ -27,11 +27,12 @@ class LineCopier {
     const int shift = weights_.tile.word_shift;
     const int word = lane() & ((1 << shift) - 1);
     copy_column(tile + weights_.tile.code_bytes() + 4 * word,
-                ((Transposed ? tile_start_ : k) >> weights_.group_shift) + word, Transposed ? k : 0, shift);
+                ((Transposed ? tile_start_ : k) >> weights_.group_shift) + word, Transposed ? k : 0,
+                shift);
   }
 
-  // Copies one group's word for some of the lines. Each 2^shift lanes take the same lines. The words'
-  // rows need not be aligned, which rules TMA out. Missing words arrive as zeros.
+  // Copies one group's word for some of the lines. Each 2^shift lanes take the same lines. The
+  // words' rows need not be aligned, which rules TMA out. Missing words arrive as zeros.
   WS_DEVICE void copy_column(char* first_target, int group, int first_row, int shift) const {
     const int64_t pitch = weights_.rows[weight_].groups_pitch;
     const int end = group < weights_.row_groups ? rows_ - first_row : 0;
@@ -52,7 +53,8 @@ class LineCopier {
     constexpr int kSectorWords = 8;
     const int first = k >> weights_.group_shift;
     const int group = first + lane() % 4 * kSectorWords;
-    if (group >= smaller(((k + depth - 1) >> weights_.group_shift) + 1, weights_.row_groups)) return;
+    if (group >= smaller(((k + depth - 1) >> weights_.group_shift) + 1, weights_.row_groups))
+      return;
     const int64_t pitch = weights_.rows[weight_].groups_pitch;
 #pragma unroll 1
     for (int line = lane() / 4; line < smaller(kLines, rows_); line += kLanes / 4)

@@ -92,9 +92,8 @@ class MmaMainloop {
                                                                             ptx::opaque(block(i)));
         const char* words = ring + tile + kTileOutputs * kChunkDepth * decltype(format)::kBits / 8;
         const auto loaded = weight.load(ring, tile, words, 0);
-        weight.with_exactness(words, [&](auto is_exact) {
-          weight.unpack(is_exact, loaded, words, 0, left[i]);
-        });
+        weight.with_exactness(
+            words, [&](auto is_exact) { weight.unpack(is_exact, loaded, words, 0, left[i]); });
       }
     });
     const auto& input = *reinterpret_cast<const Input*>(ring + stage);

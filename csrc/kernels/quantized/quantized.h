@@ -1,10 +1,10 @@
 // Any number of rows times quantised weights, which are unpacked in registers:
 //
-//   output = epilogue(input weightsᵀ + bias)     or, transposed,     output = input weight +
-//   residual
+//   output = epilogue(input weightsᵀ + bias)
+//   output = input weight + residual              if transposed
 //
-// The second is the input's gradient. kernels/projection/projection.h has the weights' layout. Each
-// weight is rounded to the input's dtype, as unpacking would round it, and sums are float32.
+// The second is the input's gradient. kernels/projection/projection.h has the weights' layout. Sums
+// are float32. Each weight is rounded to the input's dtype, except on Hopper with few rows.
 #pragma once
 
 #include "kernels/matmul/matmul.h"

@@ -39,8 +39,8 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   if (plan.variant == Variant::kRows) {
     if (needs_tiles) return Refusal{"a gate, a transposed copy and blocks need whole tiles"};
     plan.blocks = plan.rows;
-    plan.threads = static_cast<int>(
-        std::clamp<int64_t>(round_up(ceil_div(plan.columns, 16 * kHeldTurns), kWarpSize), kWarpSize, 512));
+    plan.threads = static_cast<int>(std::clamp<int64_t>(
+        round_up(ceil_div(plan.columns, 16 * kHeldTurns), kWarpSize), kWarpSize, 512));
     return plan;
   }
   if (needs_rows || (is_transposed && args.transposed.scaling == Scaling::kRow))

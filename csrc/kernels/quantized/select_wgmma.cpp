@@ -37,7 +37,7 @@ double estimate(const Plan& plan, const WgmmaChoice& choice, const DeviceFacts& 
   const Tiling tiling = tiles_for(plan, choice);
   const int chunks = wgmma_depth(choice.tokens, plan.weights.bits) / kChunkDepth;
   // In cycles, fitted on an H200.
-  const double chunk = larger(255 + 2.9 * choice.tokens, 4.8 * choice.tokens);
+  const double chunk = larger(255 + 2.6 * choice.tokens, 4.8 * choice.tokens);
   const auto waves = static_cast<double>(ceil_div(shares.whole_patches, shares.clusters));
   const double area = choice.tokens / 128.0;
   double time = waves * (tiling.steps * chunks * chunk / kCyclesPerMicrosecond + area);
@@ -99,12 +99,14 @@ void plan_wgmma(Plan& plan, const WgmmaChoice& choice, const DeviceFacts& facts)
   weights.tile = code_tile(weights.bits, weights.depth, weights.transposed, weights.group_shift);
   matmul::SharedLayout& layout = product.shared;
   layout.a_bytes = 2 * choice.tokens * weights.depth;
-  layout.stage_bytes = layout.a_bytes + (weights.transposed ? weights.tile.bytes() : weights.tile.code_bytes());
+  layout.stage_bytes =
+      layout.a_bytes + (weights.transposed ? weights.tile.bytes() : weights.tile.code_bytes());
   // The GroupRing has two slots a stage, and one more word keeps its lines in different banks.
   const int word_bytes = 4 << weights.tile.word_shift;
   const int ring_lines = weights.transposed ? 0 : kTileOutputs;
   const int room = facts.shared_bytes_per_block - matmul::kBarrierBytes - 4 * ring_lines;
-  layout.stages = smaller(room / (layout.stage_bytes + 2 * word_bytes * ring_lines), matmul::kMostWgmmaStages);
+  layout.stages =
+      smaller(room / (layout.stage_bytes + 2 * word_bytes * ring_lines), matmul::kMostWgmmaStages);
   weights.word_pitch = weights.transposed ? word_bytes : 2 * layout.stages * word_bytes + 4;
   layout.staging_bytes = ring_lines * weights.word_pitch / kWgmmaConsumerWarps;
   layout.streams_b = problem.tiling.patches_across == 1;

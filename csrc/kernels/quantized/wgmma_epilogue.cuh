@@ -20,8 +20,14 @@ class TokenEpilogue {
   // needs the registers.
   WS_DEVICE TokenEpilogue(const WgmmaParams& params, const Job& job, char* /*stagings*/,
                           char* /*staging*/, int warp)
-      : problem_(params.problem), weights_(params.operands.weights), job_(job), warp_(warp), kept_(find_place()) {
-    const int end = kept_.residual == nullptr || kept_.count <= 0 ? 0 : smaller(Tokens, problem_.n - job.column);
+      : problem_(params.problem),
+        weights_(params.operands.weights),
+        job_(job),
+        warp_(warp),
+        kept_(find_place()) {
+    const int end = kept_.residual == nullptr || kept_.count <= 0
+                        ? 0
+                        : smaller(Tokens, problem_.n - job.column);
 #pragma unroll 1
     for (int token = lane(); token < end; token += kWarpSize)
       ptx::prefetch_to_l2(kept_.residual + int64_t{token} * weights_.output_pitch);
@@ -69,7 +75,8 @@ class TokenEpilogue {
   WS_DEVICE Place find_place() const {
     const bool gated = weights_.gated;
     const HalfTile first = weights_.half_of(job_.row, 0);
-    const int row = first.row + output_of<Transposed>(weights_, ptx::opaque(warp_), is_reversed<Transposed>(weights_));
+    const int row = first.row + output_of<Transposed>(weights_, ptx::opaque(warp_),
+                                                      is_reversed<Transposed>(weights_));
     const int count = smaller(weights_.widths[first.weight] - row, gated ? 1 : 2);
     const auto bias_of = [&](int weight, int next) {
       const auto* bias = static_cast<const T*>(weights_.rows[weight].bias);
@@ -106,7 +113,9 @@ class TokenEpilogue {
   WS_DEVICE void store(float (&results)[kOwn][2], const Place& own, int first) const {
     const int tokens = own.count > 0 ? problem_.n - job_.column - first : 0;
     const auto token_of = [](int i) { return i / 2 * 8 + i % 2; };
-    const auto offset_of = [&](int i) { return int64_t{first + token_of(i)} * weights_.output_pitch; };
+    const auto offset_of = [&](int i) {
+      return int64_t{first + token_of(i)} * weights_.output_pitch;
+    };
     if (own.residual != nullptr) {
 #pragma unroll
       for (int i = 0; i < 2 * kOwn; ++i) {

@@ -28,10 +28,12 @@ class RunUnpacker {
       const int line = output_of<false>(weights, warp, i);
 #pragma unroll
       for (int j = 0; j < kBankGroups; ++j)
-        vectors_[i][j] = ptx::pinned_shared(tile + line * kSwizzledLineBytes + swizzle(j, line) * kVectorBytes);
+        vectors_[i][j] =
+            ptx::pinned_shared(tile + line * kSwizzledLineBytes + swizzle(j, line) * kVectorBytes);
 #pragma unroll
       for (int run = 0; run < Depth / Run; ++run)
-        groups_[i][run] = ptx::pinned_shared(words + line * weights.word_pitch + 4 * (run * Run >> weights.group_shift));
+        groups_[i][run] = ptx::pinned_shared(words + line * weights.word_pitch +
+                                             4 * (run * Run >> weights.group_shift));
     }
   }
 
@@ -80,6 +82,10 @@ struct FewTokensMainloop : CodeProducer<Tokens, false> {
   }
 
  private:
+  // With 64 tokens the tensor cores must not wait for the scaling. So it is deferred until the next
+  // run's products have begun, and no branch separates those from the work that they hide.
+  static constexpr bool kDefers = Tokens >= 64;
+
   template <class Format, int Run>
   static WS_DEVICE void run(const WgmmaParams& params, const Job& job, Sums& sums,
                             Pipeline& pipeline, const char* ring, int warp) {
@@ -88,48 +94,60 @@ struct FewTokensMainloop : CodeProducer<Tokens, false> {
     static_assert(kRuns % 2 == 0);
     using Unpacker = RunUnpacker<Format, kDepth, Run>;
     const GroupRing groups(params, ring);
-    const Unpacker weight(params.operands.weights, ring + 2 * Tokens * kDepth, groups.words(0), warp);
+    const Unpacker weight(params.operands.weights, ring + 2 * Tokens * kDepth, groups.words(0),
+                          warp);
     int stage = 0;
     int slot = 0;
     typename Unpacker::Levels runs[2];
-    const auto begin_step = [&] {
+    const auto take_stage = [&] {
       stage = pipeline.stage() * params.layout.stage_bytes;
       slot = groups.offset_of(pipeline.slot());
       pipeline.wait_until_full();
-      weight.unpack(stage, slot, 0, runs[0]);
     };
-    Sums products = {};
+    Sums products[kDefers ? 2 : 1] = {};
+    float scales[2] = {};
+    const auto add = [&](const Sums& finished) {
+#pragma unroll
+      for (int i = 0; i < Tokens / 2; ++i) sums[i] = fmaf(finished[i], scales[i / 2 % 2], sums[i]);
+    };
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    begin_step();
+    take_stage();
+    weight.unpack(stage, slot, 0, runs[0]);
     int left = job.steps;
 #pragma unroll 1
     do {
       const TileDescriptor<false, Tokens> input(ring + stage);
       const int taken = pipeline.stage();
+      --left;
 #pragma unroll
       for (int index = 0; index < kRuns; ++index) {
-        const auto& own = runs[index % 2];
+        const bool is_last = index + 1 == kRuns;
+        if (is_last) pipeline.advance();
+        if (is_last && kDefers && left > 0) take_stage();
+        Sums& own = products[kDefers ? index % 2 : 0];
         ptx::wgmma_fence();
 #pragma unroll
         for (int i = 0; i < Run / 16; ++i) {
-          ptx::wgmma_from_registers<T, false>(products, own.fragments[i],
+          ptx::wgmma_from_registers<T, false>(own, runs[index % 2].fragments[i],
                                               input.at(0, index * Run + 16 * i), i > 0);
         }
         ptx::wgmma_commit();
-        if (index + 1 < kRuns) {
-          weight.unpack(stage, slot, index + 1, runs[1 - index % 2]);
-        } else {
-          pipeline.advance();
-          if (--left > 0) begin_step();
+        if constexpr (kDefers) add(products[1 - index % 2]);
+        if (!is_last || kDefers || left > 0) {
+          if (is_last && !kDefers) take_stage();
+          weight.unpack(stage, slot, (index + 1) % kRuns, runs[1 - index % 2]);
         }
         ptx::wgmma_wait<0>();
 #pragma unroll
-        for (int i = 0; i < Tokens / 2; ++i)
-          sums[i] = fmaf(ptx::finished(products[i]), own.scales[i / 2 % 2], sums[i]);
+        for (float& product : own) product = ptx::finished(product);
+        scales[0] = runs[index % 2].scales[0];
+        scales[1] = runs[index % 2].scales[1];
+        if constexpr (!kDefers) add(own);
       }
       pipeline.release(taken);
     } while (left > 0);
+    if constexpr (kDefers) add(products[1]);
 #pragma unroll
     for (float& sum : sums) sum *= Format::kShrink;
   }

@@ -13,21 +13,36 @@
 namespace warpsmith::quantized {
 
 // A copy takes a cycle of shared memory for each line that it touches, and the tensor cores wait
-// for that. So a line's words are copied for several steps at once, ahead of their stages, to a ring
-// that has twice as many slots. It follows the stages: [line][slot][word].
+// for that. So a line's words are copied for several steps at once, ahead of their stages, to a
+// ring that has twice as many slots. It follows the stages: [line][slot][word].
 class GroupRing {
  public:
   WS_DEVICE GroupRing(const WgmmaParams& params, const char* stages)
-      : first_(stages + params.layout.stages * params.layout.stage_bytes),
-        slot_shift_(params.operands.weights.tile.word_shift + 2) {}
+      : weights_(params.operands.weights),
+        first_(stages + params.layout.stages * params.layout.stage_bytes),
+        slots_(2 * params.layout.stages) {}
 
   // Of the first line.
   WS_DEVICE const char* words(int slot) const { return first_ + offset_of(slot); }
-  WS_DEVICE int offset_of(int slot) const { return slot << slot_shift_; }
+  WS_DEVICE int offset_of(int slot) const { return slot << (weights_.tile.word_shift + 2); }
+
+  // The words of `steps` steps from `k` on, a power of two, as far as `wanted` steps are left.
+  template <class Lines>
+  WS_DEVICE void copy(const Lines& lines, int slot, int k, int steps, int wanted) const {
+    const int word_shift = weights_.tile.word_shift;
+    const int word = threadIdx.x & ((1 << word_shift) - 1);
+    const int ahead = threadIdx.x >> word_shift & (steps - 1);
+    if (ahead >= wanted) return;
+    slot += slot + ahead < slots_ ? ahead : ahead - slots_;
+    const int group = ((k + ahead * weights_.depth) >> weights_.group_shift) + word;
+    lines.copy_column(const_cast<char*>(words(slot)) + 4 * word, group, 0,
+                      word_shift + __ffs(steps) - 1);
+  }
 
  private:
+  const Weights& weights_;
   const char* first_;
-  int slot_shift_;
+  int slots_;
 };
 
 template <int Tokens, bool Transposed>
@@ -120,12 +135,12 @@ class CodeProducer {
   static WS_DEVICE void load_groups(const Params& params, TileScheduler& jobs, Pipeline& pipeline,
                                     char* ring) {
     const Weights& weights = params.operands.weights;
-    const int thread = threadIdx.x % kGroupThreads;
     for (bool is_first = true; !jobs.empty(); is_first = false) {
       const Job job = jobs.pop();
       const LineCopier<Transposed, kGroupThreads> lines(weights, job.row);
       if (is_first) {
-        if (!Transposed) lines.prefetch_groups(job.first_step * weights.depth, job.steps * weights.depth);
+        if (!Transposed)
+          lines.prefetch_groups(job.first_step * weights.depth, job.steps * weights.depth);
         await_weights(weights);
       }
 #pragma unroll 1
@@ -133,20 +148,15 @@ class CodeProducer {
         uint64_t* full = pipeline.acquire();
         const int k = (job.first_step + step) * weights.depth;
         if constexpr (Transposed) {
-          lines.copy_groups(ring + pipeline.stage() * params.layout.stage_bytes + params.layout.a_bytes, k);
+          lines.copy_groups(
+              ring + pipeline.stage() * params.layout.stage_bytes + params.layout.a_bytes, k);
         } else if (step == 0 || ((step - 1) & (params.operands.copied_steps - 1)) == 0) {
-          const int shift = weights.tile.word_shift + (step == 0 ? 0 : __ffs(params.operands.copied_steps) - 1);
-          const int column = thread & ((1 << shift) - 1);
-          const int ahead = column >> weights.tile.word_shift;
-          const int word = column - (ahead << weights.tile.word_shift);
-          int slot = pipeline.slot() + ahead;
-          if (slot >= 2 * params.layout.stages) slot -= 2 * params.layout.stages;
-          char* target = const_cast<char*>(GroupRing(params, ring).words(slot)) + 4 * word;
-          if (step + ahead < job.steps) {
-            lines.copy_column(target, ((k + ahead * weights.depth) >> weights.group_shift) + word, 0, shift);
-          }
+          // The first step has a copy of its own, so that it waits for no other.
+          const int steps = step == 0 ? 1 : params.operands.copied_steps;
+          GroupRing(params, ring).copy(lines, pipeline.slot(), k, steps, job.steps - step);
         } else {
-          if (thread == 0) ptx::mbarrier_arrive(full, kGroupThreads);
+          __syncwarp();
+          if (ptx::is_elected()) ptx::mbarrier_arrive(full, kWarpSize);
           continue;
         }
         ptx::mbarrier_arrive_after_copies(full);

@@ -8,9 +8,9 @@ namespace warpsmith::quantized {
 
 template <class T, int Tokens, bool Transposed = false>
 constexpr auto wgmma_kernel() {
-  using Mainloop = std::conditional_t<Tokens <= kMostFewTokens, FewTokensMainloop<T, Tokens>, RegisterMainloop<T, Tokens, Transposed>>;
-  return matmul::wgmma<Mainloop,
-                       matmul::StreamKScheduler<TokenShape<Tokens>>,
+  using Mainloop = std::conditional_t<Tokens <= kMostFewTokens, FewTokensMainloop<T, Tokens>,
+                                      RegisterMainloop<T, Tokens, Transposed>>;
+  return matmul::wgmma<Mainloop, matmul::StreamKScheduler<TokenShape<Tokens>>,
                        TokenEpilogue<T, Tokens, Transposed>>;
 }
 
@@ -33,8 +33,9 @@ auto wgmma_kernel(const Plan& plan) {
 
 Status launch_wgmma(const Plan& plan, const WgmmaParams& params, Stream stream) {
   const matmul::Plan& product = plan.product;
-  const int shared_bytes =
-      product.shared.stages * product.shared.stage_bytes + kWgmmaConsumerWarps * product.shared.staging_bytes + matmul::kBarrierBytes;
+  const int shared_bytes = product.shared.stages * product.shared.stage_bytes +
+                           kWgmmaConsumerWarps * product.shared.staging_bytes +
+                           matmul::kBarrierBytes;
   const LaunchShape shape{product.blocks, kWgmmaThreads, shared_bytes};
   const auto kernel =
       product.dtype == DType::kFloat16 ? wgmma_kernel<Half>(plan) : wgmma_kernel<BFloat16>(plan);

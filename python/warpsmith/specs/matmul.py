@@ -182,8 +182,9 @@ def _layer(tokens: int, outputs: int, inputs: int) -> list[Case]:
 _any_shape = partial(Case, bar=0.9)
 _spec = partial(Spec, flops_per_element=0, input_scale=0.5)
 _BARS = {
-    (1024, 1024, 1024): 0.9,
-    (2048, 2048, 2048): 0.95,
+    (1024, 1024, 1024): 0.97,
+    (2048, 2048, 2048): 0.97,
+    (384, 11008, 4096): 0.97,
     (4096, 4096, 4096): 0.97,
     (8192, 8192, 8192): 0.97,
     (8192, 14336, 4096): 0.97,
