@@ -109,16 +109,15 @@ int fastest_splits(const Problem& problem, int steps, int warps) {
   return best;
 }
 
-// The next block's first loads would hold up this one's input. With codes, whose unpacking takes as
-// long as reading them, it pays to admit that block later. It must still start before any of these
-// ends, or two of its kind land on one SM.
+// The next block's first loads would hold up this one's input. With 4 bits, whose unpacking takes
+// as long as reading them, it pays to admit that block later. It must still start before any of
+// these ends, or two of its kind land on one SM.
 int admitting_step(const Problem& problem, int steps, int teams) {
+  constexpr int kLatest = 16;
   constexpr int kStepsAfterAdmitting = 12;
-  if (problem.bits >= 16) return 0;
-  const int64_t warp_steps =
-      smaller(ceil_div(tiles_of(problem), teams) * ceil_div(steps, problem.splits), kLargest);
-  return static_cast<int>(
-      std::clamp<int64_t>(warp_steps - kStepsAfterAdmitting, 0, warp_steps / 2));
+  if (problem.bits != 4) return 0;
+  const int64_t warp_steps = ceil_div(tiles_of(problem), teams) * ceil_div(steps, problem.splits);
+  return static_cast<int>(std::clamp<int64_t>(warp_steps - kStepsAfterAdmitting, 0, kLatest));
 }
 
 // For launches that each take plan.segment of K.
