@@ -5,6 +5,7 @@ import inspect
 import operator
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -51,17 +52,19 @@ def _place_of(tensor: Tensor) -> Hashable:
 
 
 def _summary(value: Any) -> Any:
-    if type(value) in _CONSTANTS or inspect.isfunction(value):
+    # `isinstance` would ask a config for its class, which transformers makes slow.
+    kind = type(value)
+    if kind in _CONSTANTS or kind in (FunctionType, BuiltinFunctionType):
         return value
-    if isinstance(value, Tensor):
-        return _place_of(value)
-    if isinstance(value, dict):
-        return tuple((key, _summary(x)) for key, x in value.items())
-    if isinstance(value, list | tuple):
+    if issubclass(kind, dict):
+        return tuple((key, _summary(x)) for key, x in value.items()) if value else ()
+    if issubclass(kind, (list, tuple)):
         return tuple(map(_summary, value))
-    if isinstance(value, functools.partial):
+    if issubclass(kind, Tensor):
+        return _place_of(value)
+    if issubclass(kind, functools.partial):
         return _summary((value.func, value.args, value.keywords))
-    return value if inspect.isbuiltin(value) else type(value)
+    return kind
 
 
 def _configs_of(modules: Iterable[nn.Module]) -> list[Any]:
