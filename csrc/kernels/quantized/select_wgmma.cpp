@@ -37,7 +37,7 @@ double estimate(const Plan& plan, const WgmmaChoice& choice, const DeviceFacts& 
   const Tiling tiling = tiles_for(plan, choice);
   const int chunks = wgmma_depth(choice.tokens, plan.weights.bits) / kChunkDepth;
   // In cycles, fitted on an H200.
-  const double chunk = larger(255 + 2.6 * choice.tokens, 4.8 * choice.tokens);
+  const double chunk = larger(255 + 2.6 * choice.tokens, 110 + 4.2 * choice.tokens);
   const auto waves = static_cast<double>(ceil_div(shares.whole_patches, shares.clusters));
   const double area = choice.tokens / 128.0;
   double time = waves * (tiling.steps * chunks * chunk / kCyclesPerMicrosecond + area);
@@ -46,8 +46,8 @@ double estimate(const Plan& plan, const WgmmaChoice& choice, const DeviceFacts& 
                                              int{shares.span % shares.quota == 0});
     time += shares.quota * chunks * chunk / kCyclesPerMicrosecond + area;
     time += 1.15 + 0.71 * (helpers + 1) * area;
-    // Most blocks then have parts of two tiles.
-    if (shares.span % shares.quota != 0) time += 1.5;
+    // Most blocks then have parts of two tiles, and blocks at different K share less in L2.
+    if (shares.span % shares.quota != 0) time = 1.08 * (time + 1.5);
   }
   return time;
 }
