@@ -8,15 +8,24 @@ import os
 import sys
 from pathlib import Path
 
+# Compiling pybind11's headers takes about as long as compiling this much of our code.
+_PYBIND11_BYTES = 80_000
+
+
+def cost_of(path: Path) -> int:
+    source = path.read_bytes()
+    return len(source) + (_PYBIND11_BYTES if b"<pybind11/" in source else 0)
+
 
 def gathered(files: list[Path], jobs: int) -> list[str]:
     """One source for each job, since PyTorch's headers are most of the work in any one file."""
-    by_size = sorted(files, key=lambda path: (-path.stat().st_size, path.name))
     count = min(max(jobs, 2), len(files))  # all in one would take more than a job's memory
+    shares: list[list[Path]] = [[] for _ in range(count)]
+    for path in sorted(files, key=lambda path: (-cost_of(path), path.name)):
+        min(shares, key=lambda share: sum(map(cost_of, share))).append(path)
     parts = [Path(f"part_{index}.cpp") for index in range(count)]
-    for index, part in enumerate(parts):
-        included = (f'#include "bindings/{path.name}"\n' for path in by_size[index::count])
-        part.write_text("".join(included))
+    for part, share in zip(parts, shares, strict=True):
+        part.write_text("".join(f'#include "bindings/{path.name}"\n' for path in share))
     return [str(part) for part in parts]
 
 
