@@ -21,8 +21,9 @@ def gathered(files: list[Path], jobs: int) -> list[str]:
     """One source for each job, since PyTorch's headers are most of the work in any one file."""
     count = min(max(jobs, 2), len(files))  # all in one would take more than a job's memory
     shares: list[list[Path]] = [[] for _ in range(count)]
-    for path in sorted(files, key=lambda path: (-cost_of(path), path.name)):
-        min(shares, key=lambda share: sum(map(cost_of, share))).append(path)
+    costs = {path: cost_of(path) for path in files}
+    for path in sorted(files, key=lambda path: (-costs[path], path.name)):
+        min(shares, key=lambda share: sum(costs[member] for member in share)).append(path)
     parts = [Path(f"part_{index}.cpp") for index in range(count)]
     for part, share in zip(parts, shares, strict=True):
         part.write_text("".join(f'#include "bindings/{path.name}"\n' for path in share))
