@@ -28,9 +28,10 @@ struct Weight {
 
 namespace {
 
-constexpr int kLanes = 8;
+constexpr int64_t kLanes = 8;
 // Independent sums, to hide the latency of each multiply-add.
 constexpr int64_t kChains = 4;
+constexpr int64_t kUnit = kChains * kLanes;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 
@@ -70,16 +71,26 @@ Integers bytes_at(const uint8_t* codes) {
 #endif
 }
 
+Integers halves_at(const uint8_t* codes) {
+#ifdef __AVX2__
+  const __m256i wide = _mm256_cvtepu16_epi32(load<__m128i>(codes));
+  return load<Integers>(&wide);
+#else
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<Halves>(codes), Integers);
+#endif
+}
+
+// Eight of the unit of 32 codes that begins at `k`.
 template <Kind Codes>
-Floats codes_at(const uint8_t* codes) {
+Floats codes_at(const uint8_t* row, int64_t k, int quarter) {
   if constexpr (Codes == kInt4) {
-    const Integers shifts{0, 4, 8, 12, 16, 20, 24, 28};
-    return __builtin_convertvector(((Integers{} + load<int32_t>(codes)) >> shifts) & 15, Floats);
+    return __builtin_convertvector((halves_at(row + k / 2) >> 4 * quarter) & 15, Floats);
   } else if constexpr (Codes == kInt8) {
-    return __builtin_convertvector(bytes_at(codes), Floats);
+    return __builtin_convertvector(bytes_at(row + k + kLanes * quarter), Floats);
   } else {
     // No float here is subnormal, which would be slow, and zero if the process flushes those.
-    const Integers bytes = bytes_at(codes);
+    const Integers bytes = bytes_at(row + k + kLanes * quarter);
     const Integers size = bytes & 0x7f;
     const Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-9F;
     const Integers bits = size < 8 ? load<Integers>(&subnormal) : (size + (120 << 3)) << 20;
@@ -98,13 +109,15 @@ void for_each_vector(const Weight& weight, int64_t row, int64_t count, Visit vis
     const float scale = Codes == kFp8 ? from_bits(*group) : scale_of(*group);
     // For integers it is exact, as is each weight.
     const float offset = Codes == kFp8 ? 0 : -from_bits(*group & 0x7fff0000U) * scale;
-    const auto step = [&](int chain) {
-      visit(k + chain * int64_t{kLanes}, codes_at<Codes>(codes) * scale + offset, chain);
-      codes += Codes == kInt4 ? 4 : 8;
+    const auto step = [&](int64_t unit, int quarter, int chain) {
+      visit(unit + quarter * kLanes, codes_at<Codes>(codes, unit, quarter) * scale + offset, chain);
     };
+    const auto single_step = [&] { step(k & -kUnit, static_cast<int>(k / kLanes % kChains), 0); };
     const int64_t end = std::min(k + size, count);
-    for (; k + kChains * kLanes <= end; k += kChains * kLanes) (step(0), step(1), step(2), step(3));
-    for (; k < end; k += kLanes) step(0);
+    for (; k < end && k % kUnit != 0; k += kLanes) single_step();
+    for (; k + kUnit <= end; k += kUnit)
+      (step(k, 0, 0), step(k, 1, 1), step(k, 2, 2), step(k, 3, 3));
+    for (; k < end; k += kLanes) single_step();
   }
 }
 

@@ -41,8 +41,9 @@ StoredWeight random_weight(DType dtype, projection::Format format, int64_t rows,
   for (int64_t i = 0; format.bits < 16 && i < rows * depth; ++i) {
     const int64_t k = i % depth;
     const int64_t group = i / depth * groups + k / format.group_size;
-    const auto byte = static_cast<int>(stored[i / depth * bytes + k * format.bits / 8]) & 255;
-    const int code = format.bits == 8 ? byte : byte >> k % 2 * 4 & 15;
+    const int64_t place = format.bits == 8 ? k : k / 32 * 16 + k % 8 * 2 + k / 16 % 2;
+    const auto byte = static_cast<int>(stored[i / depth * bytes + place]) & 255;
+    const int code = format.bits == 8 ? byte : byte >> k / 8 % 2 * 4 & 15;
     weight.numbers.push_back((code - (2 << group / 2 % 3)) * (1 << group % 3) / 64.0);
   }
   return weight;

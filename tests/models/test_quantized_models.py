@@ -1,6 +1,7 @@
 """quantize_model, and its file."""
 
 import copy
+import pickle
 from pathlib import Path
 
 import peft
@@ -214,6 +215,17 @@ def test_a_file_of_version_1_opens():
     assert model(torch.linspace(-1, 1, 40)).tolist() == pytest.approx(
         [-0.2470901, -0.094617], rel=1e-5
     )
+
+
+def test_a_state_dict_and_pickles_of_version_1_open():
+    model, stored = ws.load_quantized(small(), VERSION_1), safetensors.torch.load_file(VERSION_1)
+    layer, weight, expected = model[0], model[0].quantized, model[0].codes.clone()
+    layer.codes.zero_()
+    model.load_state_dict(stored)
+    assert torch.equal(layer.codes, expected)
+    layer.codes = vars(weight)["codes"] = stored["0.codes"]
+    for old in (layer, weight):
+        torch.testing.assert_close(pickle.loads(pickle.dumps(old)).codes, expected)
 
 
 def assert_refused(path, message, model=None):

@@ -21,19 +21,25 @@ SPEC = SPECS["quantized_linear"]
 each_width = pytest.mark.parametrize("bits", [4, 8])
 
 
-def test_the_layout_is_the_documented_one(device):
+@pytest.mark.parametrize(
+    "codes",
+    [
+        torch.tensor([0x0001_0070, 0x000F_0003, 0x0003_0003, 0x9003_0503]).int(),
+        torch.tensor([0x10, 0xF3, 0x33, 0x33, 7, *[0] * 6, 5, 0, 0, 0, 0x90]).byte(),
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_the_layout_is_the_documented_one(codes, device):
     """Scale 0.5 and zero 3, then scale 2 and zero 0."""
-    codes = torch.zeros(1, 16, dtype=torch.uint8, device=device)
-    codes[0, :5] = torch.tensor([0x10, 0xF3, 0x33, 0x33, 0x07])
-    groups = torch.tensor([[0x4040_3F00, 0x0000_4000]], dtype=torch.int32, device=device)
-    weight = ws.QuantizedWeight(codes, groups, 4, 8, 10, torch.float32)
-    assert weight.dequantize().tolist() == [[-1.5, -1, 0, 6, 0, 0, 0, 0, 14, 0]]
+    groups = torch.tensor([[0x4040_3F00, *[0x0000_4000] * 3]], dtype=torch.int32, device=device)
+    weight = ws.QuantizedWeight(codes[None].to(device), groups, 4, 8, 32, torch.float32)
+    expected = [-1.5, -1, 0, 6, 0, 0, 0, 0, 14, *[0] * 13, 10, *[0] * 8, 18]
+    assert weight.dequantize().tolist() == [expected]
 
 
 def test_a_groups_top_bit_makes_its_scale_float16(device):
     """Scale 1 + 2**-10 and zero 3, then the negative of float16's least number and zero 0."""
-    codes = torch.zeros(1, 16, dtype=torch.uint8, device=device)
-    codes[0, :5] = torch.tensor([0x34, 0x33, 0x33, 0x33, 0x07])
+    codes = pack_codes(torch.tensor([[4, *[3] * 7, 7, 0]], dtype=torch.uint8, device=device), 4)
     groups = torch.tensor([[0xC040_3C01, 0x8000_8001]]).to(device, torch.int32)
     weight = ws.QuantizedWeight(codes, groups, 4, 8, 10, torch.float32)
     assert weight.dequantize().tolist() == [[1 + 2**-10, *[0] * 7, -7 * 2**-24, 0]]

@@ -5,9 +5,11 @@
 // its level times scale(group), which is kShrink times the stored scale_of(group). They come in two
 // ways:
 //
-//   levels_of_eight   A lane has eight adjacent codes, and takes them in any order that suits. The
-//                     input is `reordered` to match. For kernels/projection.
-//   levels_of_two     A lane picks two of the eight with its `selector`. For kernels/quantized.
+//   levels_of_eight   A lane has eight codes that are stored together, and takes pair i of them.
+//   levels_of_two     A lane picks two of eight bytes with its `selector`. Only for 8 bits.
+//
+// 4-bit codes are stored in the order in which the tensor cores take them. Of each 32, word q has
+// the pairs of lane q of a quad: code 8 j + 2 q + h is nibble j of the word's half h.
 #pragma once
 
 #include "device/pack.cuh"
@@ -45,7 +47,6 @@ struct PlainFormat {
   static WS_DEVICE uint32_t levels_of_eight(const Eight& codes, int i, int /*offset*/) {
     return i == 0 ? codes.x : i == 1 ? codes.y : i == 2 ? codes.z : codes.w;
   }
-  static WS_DEVICE Pack<T> reordered(const Pack<T>& input) { return input; }
 };
 
 // Conversion instructions are slow. So a code is masked into the low bits of T, where it is a
@@ -57,6 +58,7 @@ struct IntFormat {
   static constexpr int kBits = Bits;
   static constexpr float kShrink = kDTypeOf<T> == DType::kFloat16 ? 512 : 64;
 
+  // For bfloat16 this is offsets(group, group) in one instruction less.
   static WS_DEVICE Pair<T> offset(uint32_t group) {
     if constexpr (kIsHalf) {
       return offsets(group, group);
@@ -84,40 +86,28 @@ struct IntFormat {
     return __hmul2(as_pair<T>(__byte_perm(low, high, 0x5410)), both(kShrink));
   }
 
-  // With 4 bits, one mask takes codes i and i + 4 from the two halves of the word.
+  // With 4 bits, one mask takes a code from each half of the word.
   static WS_DEVICE uint32_t levels_of_eight(const Eight& codes, int i, Pair<T> offset) {
     if constexpr (Bits == 4) {
       const uint32_t bytes = codes >> i / 2 * 8;
-      return i % 2 == 0 ? levels(bytes & 0x000f000fU, kLargest, kLargest, offset)
-                        : levels(bytes & 0x00f000f0U, kSixteenth, kSixteenth, offset);
+      return i % 2 == 0 ? levels(bytes & 0x000f000fU, kLargest, offset)
+                        : levels(bytes & 0x00f000f0U, kSixteenth, offset);
     } else {
       const uint32_t bytes =
           __byte_perm(i < 2 ? codes.x : codes.y, 0, i % 2 == 0 ? 0x4140 : 0x4342);
-      return levels(bytes, kLargest, kLargest, offset);
+      return levels(bytes, kLargest, offset);
     }
   }
 
-  static WS_DEVICE Pack<T> reordered(const Pack<T>& input) {
-    if constexpr (Bits == 8) return input;
-    const auto& [a, b, c, d] = input.words;
-    return {{__byte_perm(a, c, 0x5410), __byte_perm(a, c, 0x7632), __byte_perm(b, d, 0x5410),
-             __byte_perm(b, d, 0x7632)}};
-  }
-
-  // With 4 bits it takes one byte twice.
-  static WS_DEVICE uint32_t selector(int pair) {
-    return Bits == 4 ? pair * 0x101 : pair * 0x202 + 0x100;
-  }
-
+  static WS_DEVICE uint32_t selector(int pair) { return pair * 0x202 + 0x100; }
   static WS_DEVICE uint32_t levels_of_two(uint32_t bytes, Pair<T> offset) {
-    return Bits == 4 ? levels(bytes & 0x00f0000fU, kLargest, kSixteenth, offset)
-                     : levels(bytes & 0x00ff00ffU, kLargest, kLargest, offset);
+    return levels(bytes & 0x00ff00ffU, kLargest, offset);
   }
 
   // From the low bits of each half of `codes`, where each has an exact group of its own.
   static WS_DEVICE uint32_t weights_of_two(uint32_t codes, uint32_t low, uint32_t high) {
     constexpr uint32_t kMask = ((1 << Bits) - 1) * 0x10001;
-    const uint32_t unscaled = levels(codes & kMask, kLargest, kLargest, offsets(low, high));
+    const uint32_t unscaled = levels(codes & kMask, kLargest, offsets(low, high));
     return bits_of(__hmul2(as_pair<T>(unscaled), scales(low, high)));
   }
 
@@ -147,8 +137,8 @@ struct IntFormat {
 
   static WS_DEVICE Pair<T> both(float value) { return detail::round_pair(value, value, T{}); }
 
-  static WS_DEVICE uint32_t levels(uint32_t codes, uint32_t low, uint32_t high, Pair<T> offset) {
-    const Pair<T> factors = as_pair<T>(high << 16 | low);
+  static WS_DEVICE uint32_t levels(uint32_t codes, uint32_t factor, Pair<T> offset) {
+    const Pair<T> factors = as_pair<T>(factor << 16 | factor);
     if constexpr (kIsHalf || kCodeCapability >= 80) {
       return bits_of(__hfma2(as_pair<T>(codes), factors, offset));
     } else {
@@ -177,7 +167,6 @@ struct Fp8Format {
     return ptx::widen_e4m3<T>(
         __byte_perm(i < 2 ? codes.x : codes.y, 0, i % 2 == 0 ? 0x1404 : 0x3424));
   }
-  static WS_DEVICE Pack<T> reordered(const Pack<T>& input) { return input; }
 
   static WS_DEVICE uint32_t selector(int pair) { return pair * 0x2020 + 0x1000; }
   static WS_DEVICE uint32_t levels_of_two(uint32_t bytes, int /*offset*/) {

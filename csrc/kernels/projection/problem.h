@@ -176,8 +176,8 @@ struct Problem {
     row_bytes = is_last_segment ? row_bytes - skipped_bytes : length / 8 * bits;
     depth = smaller(length, depth - first);
     steps = static_cast<int>(ceil_div(row_bytes, kLineBytes));
-    // Half a line more keeps two rows in different banks.
-    staged_pitch = steps * step_depth(bits) + kLineBytes / 4;
+    // The rows that are read at once must be in different banks: eight with 4 bits, or else two.
+    staged_pitch = steps * step_depth(bits) + (bits == 4 ? kLineBytes / 16 : kLineBytes / 4);
   }
 
   WS_HOST_DEVICE int first_pair(int slice) const {

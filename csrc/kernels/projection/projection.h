@@ -4,7 +4,7 @@
 //   output = epilogue(prologue(input) weightsᵀ + bias)
 //
 // A quantised weight is (code - zero) * scale. A row's codes are padded to a multiple of 32, and
-// of two 4-bit codes in a byte the first is the lower. Each group of a row has one word: its scale
+// 4-bit codes are in the order that formats.cuh gives. Each group of a row has one word: its scale
 // in the lower half and its zero, a whole number, in the upper. Both are bfloat16, except that the
 // scale is float16 if the zero's sign is set. For fp8 codes, the word is a float32 scale.
 #pragma once
@@ -24,7 +24,7 @@ inline constexpr VariantNames<Variant, 2> kVariants{{"unpacked", "streaming"}};
 
 // Each tensor's last stride is 1.
 struct Weight {
-  TensorView values;           // [N, K] of the input's dtype, or [N, bytes] of codes
+  TensorView values;           // [N, K] of the input's dtype, or N rows of codes, as any raw bits
   TensorView groups;           // [N, groups] of kBits32, if quantised
   const void* bias = nullptr;  // [N] of the input's dtype
 };

@@ -48,7 +48,7 @@ Selection<Problem> describe(const Args& args) {
   for (int i = 0; i < args.weights.size(); ++i) {
     const Weight& weight = args.weights[i];
     if (const char* reason = weight_refusal(weight, args.format, depth)) return Refusal{reason};
-    if (weight.values.dtype != (is_plain ? input.dtype : DType::kBits8))
+    if (is_plain ? weight.values.dtype != input.dtype : is_floating(weight.values.dtype))
       return Refusal{"a weight is neither codes nor of the input's dtype"};
     problem.weights[i] = rows_of(weight, args.format.bits);
     problem.columns += problem.weights[i].count;

@@ -1,18 +1,18 @@
-// A block copies its rows of the input to shared memory: normalised, padded with zeros, and in the
-// order that the codes want. Every block repeats the norm, which is cheaper than a kernel for it.
+// A block copies its rows of the input to shared memory: normalised and padded with zeros.
+// Every block repeats the norm, which is cheaper than a kernel for it.
 #pragma once
 
+#include "device/pack.cuh"
 #include "device/ptx/async_copy.cuh"
 #include "device/ptx/pinned.cuh"
 #include "device/reducers.cuh"
-#include "kernels/projection/formats.cuh"
 #include "kernels/projection/problem.h"
 
 namespace warpsmith::projection {
 
 // Each row has its own warps, and a thread keeps to the same vectors, so only the norm has a
 // barrier. The whole GPU waits for this work, so the constructor finds every address beforehand.
-template <class T, class Format>
+template <class T, int Bits>
 class StagedInput {
  public:
   // `gains` is room for the norm's weight. The skip's rows follow the input's, and then the post
@@ -31,7 +31,7 @@ class StagedInput {
     source_ = ptx::pinned_global(input + (first_row + row) * problem.input_pitch + first);
     own_ = ptx::pinned_shared(staged + row * problem.staged_pitch + first);
     if (row < rows) {
-      const int end = problem.steps * step_depth(Format::kBits) - first;
+      const int end = problem.steps * step_depth(Bits) - first;
 #pragma unroll 1
       for (int k = round_up(problem.depth, N); k < end; k += stride_) at(k) = {};
     }
@@ -86,12 +86,8 @@ class StagedInput {
 #pragma unroll 1
         for (int k = 0; k < left_; k += stride_) squares.add(load_pack<8>(own_ + k));
         if (prologue.skip != nullptr) squares = add_to_skip(squares);
-        if (prologue.norm.weight != nullptr) return normalise(squares);
+        if (prologue.norm.weight != nullptr) normalise(squares);
       }
-    }
-    if constexpr (Format::kBits == 4) {
-#pragma unroll 2
-      for (int k = 0; k < left_; k += stride_) at(k) = Format::reordered(at(k));
     }
   }
 
@@ -156,9 +152,8 @@ class StagedInput {
   WS_DEVICE void normalise(const Squares& squares) const {
     const Norm& norm = problem_.prologue.norm;
     const float inverse = inverse_rms(squares, squares_, norm.eps);
-    each_normalised(inverse, norm.offset, gains_, [&](int k, float (&values)[8]) {
-      at(k) = Format::reordered(narrow<T>(values));
-    });
+    each_normalised(inverse, norm.offset, gains_,
+                    [&](int k, float (&values)[8]) { at(k) = narrow<T>(values); });
   }
 
   // Returns the squares of the sum.

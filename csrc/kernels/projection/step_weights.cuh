@@ -24,6 +24,7 @@ class StepWeights {
 
   // In the staged input. The products of rows that do not exist are dropped.
   static WS_DEVICE int first_element(int pitch, int rows) {
+    if constexpr (kBits == 4) return smaller(lane() % 8, rows - 1) * pitch + lane() / 8 * 8;
     return smaller(lane() / 4, rows - 1) * pitch + lane() % 4 * 8;
   }
 
@@ -69,7 +70,7 @@ class StepWeights {
       for (int unit = run * RunUnits; unit < (run + 1) * RunUnits; ++unit) {
         const Words& above = words_[0][unit];
         const Words& below = words_[1][unit];
-        const Pack<T> x = load_pack<8>(input + unit * kUnitDepth);
+        const Pack<T> x = factors(input + unit * kUnitDepth);
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
           ptx::mma<T>(
@@ -96,6 +97,14 @@ class StepWeights {
   static constexpr int kRuns = kUnits / RunUnits;
 
   static WS_DEVICE int lane() { return threadIdx.x % kWarpSize; }
+
+  // The elements of the input that this lane's eight weights multiply.
+  static WS_DEVICE Pack<T> factors(const T* input) {
+    if constexpr (kBits != 4) return load_pack<8>(input);
+    Pack<T> pairs;
+    ptx::load_matrices<false>(pairs.words, input);
+    return pairs;
+  }
 
   Words words_[2][kUnits];
   uint32_t groups_[2][kRuns];

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) reader.fetch(ring + stage * kStageBytes);
   };
-  const StagedInput<T, Format> staging(
+  const StagedInput<T, kBits> staging(
       problem, kIsPlain ? batches.offset(batches.input_strides, batch) : 0, first_row, rows,
       slice == 0, staged, reinterpret_cast<T*>(all_sums));
   int until_admitting = problem.admitting_step;

@@ -1,8 +1,5 @@
 // From a CodeTile in shared memory to a warp's first operand: 16 of the tile's outputs, by 64 of K.
 // mma and wgmma take it in the same registers, so both main loops use this.
-//
-// The codes lie in their natural order, and so does the input. A lane therefore reads whole vectors
-// of codes, which its quad shares, and picks its own bytes from them.
 #pragma once
 
 #include "core/swizzle.h"
@@ -43,44 +40,78 @@ WS_DEVICE void branch_on_exactness(uint32_t first, uint32_t second, bool is_allo
 // For four products, each as ptx::mma takes it.
 using Fragments = uint32_t[4][4];
 
+WS_DEVICE int own_quad() {
+  return threadIdx.x % kWarpSize / 4;
+}
+
 // The eight lines that a warp reads together must differ in their swizzle, or they share banks. So
 // half of the lanes take their two neighbouring outputs in the other order.
 template <bool Transposed>
-WS_DEVICE bool is_reversed(const Weights& weights) {
-  return !Transposed && !weights.gated && threadIdx.x % kWarpSize >= kWarpSize / 2;
+WS_DEVICE bool is_reversed(const Weights& weights, int quad = own_quad()) {
+  return !Transposed && !weights.gated && quad >= 4;
 }
 
-// A lane has two of the tile's outputs: neighbours or, if gated, a gate and its factor. `block` is
-// which 16 of them the warp has.
+// A lane has two of the tile's outputs: neighbours, or a gate and its factor. Transposed 4-bit
+// codes give it two that are 8 apart. `block` is which 16 of the outputs the warp has.
 template <bool Transposed>
-WS_DEVICE int output_of(const Weights& weights, int block, int second) {
-  const int quad = threadIdx.x % kWarpSize / 4;
-  if (Transposed && weights.bits == 4) return block / 2 * 32 + 4 * quad + block % 2 * 2 + second;
+WS_DEVICE int output_of(const Weights& weights, int block, int second, int quad = own_quad()) {
+  if (Transposed && weights.bits == 4) return 16 * block + 8 * second + quad;
   if (!Transposed && weights.gated) return 8 * block + quad + second * kHalfLines;
-  return 16 * block + 2 * quad + (second ^ int{is_reversed<Transposed>(weights)});
+  return 16 * block + 2 * quad + (second ^ int{is_reversed<Transposed>(weights, quad)});
 }
 
-// This lane's two of the codes from 8 j on.
-template <class Format, class Offset>
-WS_DEVICE uint32_t own_levels(const uint4* vectors, int j, uint32_t selector, Offset offset) {
-  const auto word = [&](int index) {
-    const uint4& vector = vectors[index / 4];
-    return index % 4 == 0   ? vector.x
-           : index % 4 == 1 ? vector.y
-           : index % 4 == 2 ? vector.z
-                            : vector.w;
-  };
-  const uint32_t bytes = Format::kBits == 4
-                             ? ptx::permute_bytes(word(j), 0, selector)
-                             : ptx::permute_bytes(word(2 * j), word(2 * j + 1), selector);
-  return Format::levels_of_two(bytes, offset);
-}
+// A lane's codes for kChunkDepth of K. With 8 bits it reads whole vectors, which its quad shares,
+// and picks its own bytes from them.
+template <class Format, int Bits = Format::kBits>
+struct ChunkCodes {
+  static constexpr int kLoads = 8;
+  Pack<uint32_t> vectors[kLoads];
+
+  // Of one load in the tile's first chunk, before the swizzle.
+  static WS_DEVICE int offset(const Weights& weights, int block, int line_bytes, int load) {
+    return output_of<false>(weights, block, load / 4) * line_bytes + load % 4 * kVectorBytes;
+  }
+
+  WS_DEVICE void read(int load, const char* source) {
+    vectors[load] = *reinterpret_cast<const Pack<uint32_t>*>(source);
+  }
+
+  // Of output i: this lane's two of the codes from 8 j on.
+  template <class Offset>
+  WS_DEVICE uint32_t levels(int i, int j, uint32_t selector, Offset offset) const {
+    const uint32_t* words = vectors[4 * i + j / 2].words + j % 2 * 2;
+    return Format::levels_of_two(ptx::permute_bytes(words[0], words[1], selector), offset);
+  }
+};
+
+// 4-bit codes are in fragment order, so one ldmatrix hands each lane its own.
+template <class Format>
+struct ChunkCodes<Format, 4> {
+  static constexpr int kLoads = 1;
+  uint32_t words[4];
+
+  static WS_DEVICE int offset(const Weights& weights, int block, int line_bytes, int /*load*/) {
+    const int lane = threadIdx.x % kWarpSize;
+    return output_of<false>(weights, block, lane / 8 % 2, lane % 8) * line_bytes +
+           lane / 16 * kVectorBytes;
+  }
+
+  WS_DEVICE void read(int /*load*/, const char* source) {
+    ptx::load_matrices<false>(words, source);
+  }
+
+  template <class Offset>
+  WS_DEVICE uint32_t levels(int i, int j, uint32_t /*selector*/, Offset offset) const {
+    return Format::levels_of_eight(words[j / 4 * 2 + i], j % 4, offset);
+  }
+};
 
 template <class T, class Format, int Depth, bool Transposed>
 class Unpacker {
  public:
+  using Codes = ChunkCodes<Format>;
   struct Loaded {
-    uint4 vectors[2][Format::kBits / 2];
+    Codes codes;
     uint32_t groups[2];
   };
 
@@ -89,9 +120,9 @@ class Unpacker {
     constexpr CodeTile kTile = code_tile(Format::kBits, Depth, false);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int line = output_of<false>(weights, block, i);
-      lines_[i] = swizzle_bytes(line * kTile.line_bytes, kTile.line_bytes);
-      words_[i] = line * weights.word_pitch;
+      const int first = Codes::offset(weights, block, kTile.line_bytes, 4 * i);
+      lines_[i] = swizzle_bytes(first, kTile.line_bytes);
+      words_[i] = output_of<false>(weights, block, i) * weights.word_pitch;
     }
   }
 
@@ -99,14 +130,12 @@ class Unpacker {
   WS_DEVICE Loaded load(const char* shared, int tile, const char* words, int k) const {
     Loaded loaded;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-#pragma unroll
-      for (int j = 0; j < Format::kBits / 2; ++j) {
-        const int offset = (tile + lines_[i]) ^ (k * Format::kBits / 8 + j * kVectorBytes);
-        loaded.vectors[i][j] = *reinterpret_cast<const uint4*>(shared + offset);
-      }
-      loaded.groups[i] = group(words, i, k);
+    for (int j = 0; j < Codes::kLoads; ++j) {
+      const int along = k * Format::kBits / 8 + j % 4 * kVectorBytes;
+      loaded.codes.read(j, shared + ((tile + lines_[j / 4]) ^ along));
     }
+    loaded.groups[0] = group(words, 0, k);
+    loaded.groups[1] = group(words, 1, k);
     return loaded;
   }
 
@@ -125,8 +154,8 @@ class Unpacker {
       const auto offset = Format::offset(loaded.groups[i]);
 #pragma unroll
       for (int j = 0; j < 8; ++j)
-        fragments[j / 2][j % 2 * 2 + i] =
-            bits_of(__hmul2(projection::as_pair<T>(levels(loaded, i, j, offset)), scale));
+        fragments[j / 2][j % 2 * 2 + i] = bits_of(
+            __hmul2(projection::as_pair<T>(loaded.codes.levels(i, j, selector_, offset)), scale));
     }
   }
 
@@ -140,7 +169,7 @@ class Unpacker {
       const float scale = Format::scale(word);
 #pragma unroll
       for (int j = part / 2 * 4; j < part / 2 * 4 + 4; ++j) {
-        const float2 wide = detail::widen_pair(levels(loaded, i, j, offset), T{});
+        const float2 wide = detail::widen_pair(loaded.codes.levels(i, j, selector_, offset), T{});
         fragments[j / 2][j % 2 * 2 + i] =
             bits_of(detail::round_pair(wide.x * scale, wide.y * scale, T{}));
       }
@@ -150,11 +179,6 @@ class Unpacker {
  private:
   WS_DEVICE uint32_t group(const char* words, int i, int k) const {
     return reinterpret_cast<const uint32_t*>(words + words_[i])[k >> group_shift_];
-  }
-
-  template <class Offset>
-  WS_DEVICE uint32_t levels(const Loaded& loaded, int i, int j, Offset offset) const {
-    return own_levels<Format>(loaded.vectors[i], j, selector_, offset);
   }
 
   int group_shift_;
@@ -195,7 +219,7 @@ class Unpacker<T, Format, Depth, true> {
 
   template <class Body>
   WS_DEVICE void with_exactness(const char* words, Body body) const {
-    const int j = threadIdx.x % kWarpSize / 4;
+    const int j = own_quad();
     branch_on_exactness<T, Format>(group(words, j, 0), group(words, j, 1), true, body);
   }
 

@@ -86,11 +86,13 @@ class MmaMainloop {
     const int tile = stage + sizeof(Input);
     Fragments left[2];
     with_format<T>(weights_, [&](auto format) {
+      constexpr int kCodeBytes =
+          code_tile(decltype(format)::kBits, kChunkDepth, Transposed).code_bytes();
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const Unpacker<T, decltype(format), kChunkDepth, Transposed> weight(weights_,
                                                                             ptx::opaque(block(i)));
-        const char* words = ring + tile + kTileOutputs * kChunkDepth * decltype(format)::kBits / 8;
+        const char* words = ring + tile + kCodeBytes;
         const auto loaded = weight.load(ring, tile, words, 0);
         weight.with_exactness(
             words, [&](auto is_exact) { weight.unpack(is_exact, loaded, words, 0, left[i]); });

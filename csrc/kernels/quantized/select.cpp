@@ -19,7 +19,7 @@ const char* read_weights(const Args& args, Weights& weights) {
   for (int i = 0; i < args.weights.size(); ++i) {
     const projection::Weight& weight = args.weights[i];
     if (const char* reason = projection::weight_refusal(weight, args.format, depth)) return reason;
-    if (weight.values.dtype != DType::kBits8) return "a weight is not codes";
+    if (is_floating(weight.values.dtype)) return "a weight is not codes";
     weights.rows[i] = projection::rows_of(weight, args.format.bits);
     if (weights.rows[i].count == 0) return "a weight has no rows";
     weights.widths[i] = args.transposed ? static_cast<int>(depth) : weights.rows[i].count;

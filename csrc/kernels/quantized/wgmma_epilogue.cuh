@@ -44,6 +44,7 @@ class TokenEpilogue {
       if (job_.column + part * kPartTokens >= problem_.n) break;
       float values[kPartTokens / 2];
       ptx::read_part(sums, part, values);
+      if (are_apart()) make_neighbours(values);
       float results[kOwn][2];
 #pragma unroll
       for (int i = 0; i < 2 * kOwn; ++i) {
@@ -70,13 +71,29 @@ class TokenEpilogue {
     T biases[2];
   };
 
+  // If a lane's two outputs are 8 apart, it trades one with the next quad's lane.
+  WS_DEVICE bool are_apart() const { return Transposed && weights_.bits == 4; }
+  static WS_DEVICE void make_neighbours(float (&values)[kPartTokens / 2]) {
+    const bool is_odd = own_quad() % 2 == 1;
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      float& first = values[i / 2 * 4 + i % 2];
+      float& second = values[i / 2 * 4 + i % 2 + 2];
+      const float traded = __shfl_xor_sync(0xffffffffU, is_odd ? first : second, 4);
+      first = is_odd ? traded : first;
+      second = is_odd ? second : traded;
+    }
+  }
+
   WS_DEVICE Place place() const { return Tokens <= kMostFewTokens ? kept_ : find_place(); }
 
   WS_DEVICE Place find_place() const {
     const bool gated = weights_.gated;
     const HalfTile first = weights_.half_of(job_.row, 0);
-    const int row = first.row + output_of<Transposed>(weights_, ptx::opaque(warp_),
-                                                      is_reversed<Transposed>(weights_));
+    const int odd = are_apart() ? own_quad() % 2 : 0;
+    const int row = first.row - odd +
+                    output_of<Transposed>(weights_, ptx::opaque(warp_),
+                                          odd + is_reversed<Transposed>(weights_));
     const int count = smaller(weights_.widths[first.weight] - row, gated ? 1 : 2);
     const auto bias_of = [&](int weight, int next) {
       const auto* bias = static_cast<const T*>(weights_.rows[weight].bias);

@@ -24,12 +24,14 @@ class RunUnpacker {
   WS_DEVICE RunUnpacker(const Weights& weights, const char* tile, const char* words, int warp)
       : selector_(Format::selector(threadIdx.x % 4)) {
 #pragma unroll
+    for (int i = 0; i < kChunks * Codes::kLoads; ++i) {
+      const int offset = Codes::offset(weights, warp, kSwizzledLineBytes, i % Codes::kLoads) +
+                         i / Codes::kLoads * (kSwizzledLineBytes / kChunks);
+      sources_[i] = ptx::pinned_shared(tile + swizzle_bytes(offset, kSwizzledLineBytes));
+    }
+#pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int line = output_of<false>(weights, warp, i);
-#pragma unroll
-      for (int j = 0; j < kBankGroups; ++j)
-        vectors_[i][j] =
-            ptx::pinned_shared(tile + line * kSwizzledLineBytes + swizzle(j, line) * kVectorBytes);
 #pragma unroll
       for (int run = 0; run < Depth / Run; ++run)
         groups_[i][run] = ptx::pinned_shared(words + line * weights.word_pitch +
@@ -39,25 +41,33 @@ class RunUnpacker {
 
   // `stage` and `slot` count bytes.
   WS_DEVICE void unpack(int stage, int slot, int run, Levels& levels) const {
-    constexpr int kVectors = Run * Format::kBits / 8 / kVectorBytes;
+    Codes codes[kChunks];
+#pragma unroll
+    for (int i = 0; i < kChunks * Codes::kLoads; ++i) {
+      const int k = i / Codes::kLoads * kChunkDepth;
+      if (k < (run + 1) * Run && k + kChunkDepth > run * Run)
+        codes[i / Codes::kLoads].read(i % Codes::kLoads, sources_[i] + stage);
+    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t group = *reinterpret_cast<const uint32_t*>(groups_[i][run] + slot);
       const auto offset = Format::offset(group);
       levels.scales[i] = Format::scale_of(group);
-      uint4 codes[kVectors];
 #pragma unroll
-      for (int j = 0; j < kVectors; ++j)
-        codes[j] = *reinterpret_cast<const uint4*>(vectors_[i][run * kVectors + j] + stage);
-#pragma unroll
-      for (int j = 0; j < Run / 8; ++j)
-        levels.fragments[j / 2][j % 2 * 2 + i] = own_levels<Format>(codes, j, selector_, offset);
+      for (int j = 0; j < Run / 8; ++j) {
+        const int eight = run * Run / 8 + j;
+        levels.fragments[j / 2][j % 2 * 2 + i] =
+            codes[eight / 8].levels(i, eight % 8, selector_, offset);
+      }
     }
   }
 
  private:
+  using Codes = ChunkCodes<Format>;
+  static constexpr int kChunks = Depth / kChunkDepth;
+
   uint32_t selector_;
-  const char* vectors_[2][kBankGroups];
+  const char* sources_[kChunks * Codes::kLoads];
   const char* groups_[2][Depth / Run];
 };
 

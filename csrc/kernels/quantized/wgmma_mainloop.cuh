@@ -47,6 +47,7 @@ struct RegisterMainloop : CodeProducer<Tokens, Transposed> {
                             Pipeline& pipeline, const char* ring, int warp) {
     constexpr int kDepth = wgmma_depth(Tokens, Format::kBits);
     constexpr int kChunks = kDepth / kChunkDepth;
+    constexpr int kCodeBytes = code_tile(Format::kBits, kDepth, Transposed).code_bytes();
     const Unpacker<T, Format, kDepth, Transposed> weight(params.operands.weights,
                                                          ptx::opaque(warp));
     Fragments fragments[2];
@@ -58,8 +59,8 @@ struct RegisterMainloop : CodeProducer<Tokens, Transposed> {
       const int tile = stage + 2 * Tokens * kDepth;
       const TileDescriptor<false, Tokens> input(ring + stage);
       pipeline.wait_until_full();
-      const char* words = Transposed ? ring + tile + kTileOutputs * kDepth * Format::kBits / 8
-                                     : GroupRing(params, ring).words(pipeline.slot());
+      const char* words =
+          Transposed ? ring + tile + kCodeBytes : GroupRing(params, ring).words(pipeline.slot());
       auto loaded = weight.load(ring, tile, words, 0);
       // One branch for the whole step: one in each chunk would cost a tenth of the time.
       weight.with_exactness(words, [&](auto is_exact) {

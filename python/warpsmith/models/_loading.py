@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..ops._rounding import upgraded_codes
 from ..ops.quantized import QuantizedWeight
 from ..quantization.format import blank_parts, stored_parts, weight_from
 from ._patching import Model, check_model, has_known_forward, own_tensors
@@ -145,6 +146,9 @@ def _load(model: nn.Module, file: Any, device: torch.device) -> None:
         # It was saved from inside DistributedDataParallel.
         layers = {name.removeprefix("module."): x for name, x in layers.items()}
         tensors = {name.removeprefix("module."): x for name, x in tensors.items()}
+    for name, description in layers.items():
+        if (key := f"{name}.codes") in tensors:
+            tensors[key] = upgraded_codes(tensors[key], description["bits"])
     planned = _plan(model, layers, tensors)
     buffers = {name: _remade(model, name, device) for name, _ in model.named_modules()}
     with _undone_on_failure(model):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ..ops._rounding import FP8
+from ..ops._rounding import FP8, upgraded_codes
 from ..ops.quantized import QuantizedWeight
 from ..ops.quantized_linear import quantized_linear
 from ..quantization.format import stored_parts
@@ -125,6 +125,7 @@ class QuantizedLinear(nn.Linear):
     def __setstate__(self, state: dict[str, Any]) -> None:
         _watch_modules_to_save()
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.codes = upgraded_codes(self.codes, self.bits)
 
     @property
     def quantized(self) -> QuantizedWeight:
@@ -199,6 +200,8 @@ class QuantizedLinear(nn.Linear):
                 raise RuntimeError(
                     f"warpsmith: `{prefix}codes` are fp8 in only one of the two models"
                 )
+        if isinstance(codes := state_dict.get(f"{prefix}codes"), Tensor):
+            state_dict[f"{prefix}codes"] = upgraded_codes(codes, self.bits)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(self, input: Tensor) -> Tensor:

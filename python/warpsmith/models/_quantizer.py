@@ -83,6 +83,9 @@ class WarpsmithQuantizer(LoadingQuantizer):
                 raise _refuse(f"`{names[0]}` is not a linear layer in this {type(model).__name__}")
             parts, dtype = blank_parts(layer, *old.shape), self._dtype_for(names[0], old)
             replace_layer(model, names, weight_from(parts, layer, old.shape[1], dtype))
+            if self.quantization_config.format_version == 1:
+                new = model.get_submodule(names[0])
+                new.codes = new.codes.view(torch.uint8)
             self._names.append(names[0])
             marks |= {re.escape(f"{name.removeprefix(prefix)}.weight") + "$" for name in names}
         model._keys_to_ignore_on_load_unexpected = marks.union(
@@ -95,6 +98,9 @@ class WarpsmithQuantizer(LoadingQuantizer):
             layer = model.get_submodule(name)
             if _shapes_of(layer) != shapes or not _was_loaded(layer):
                 raise _refuse(f"the codes of `{name}` are missing, or do not fit its config")
+            # Codes that stay on a disk are put in order each time that they are read.
+            if not layer.codes.is_meta:
+                layer.codes = layer.quantized.codes
         return super()._process_model_after_weight_loading(model)
 
 

@@ -40,16 +40,25 @@ def _scales_and_zeros(words: Tensor) -> tuple[Tensor, Tensor]:
     return scales, (words & 0x7FFF0000).view(torch.float32)
 
 
+def _nibbles(words: Tensor) -> Tensor:
+    """The inverse of pack_codes."""
+    if is_exporting_onnx():  # which cannot shift signed numbers
+        halves = torch.stack([words % 65536, words // 65536 % 65536], 2)
+        units = halves.view(len(words), words.shape[1] // 4, 8)
+        return torch.stack([units // 16**nibble % 16 for nibble in range(4)], 2).flatten(1)
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device).view(2, 4).T
+    units = words.unflatten(1, (words.shape[1] // 4, 1, 4, 1))
+    return ((units >> shifts[:, None]).to(torch.uint8) & 15).flatten(1)
+
+
 def unpacked(
     codes: Tensor, groups: Tensor, bits: int, group_size: int, depth: int, dtype: torch.dtype
 ) -> Tensor:
     is_fp8 = codes.dtype == FP8
     if is_fp8:
         codes = codes.float()
-    elif is_exporting_onnx():
-        codes = codes.int()  # the exporter makes signed bytes of shifted ones
-    if bits == 4:
-        codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
+    elif bits == 4:
+        codes = _nibbles(codes)
     size = min(group_size, codes.shape[1])
     codes = F.pad(codes, (0, groups.shape[1] * size - codes.shape[1]))
     codes = codes.unflatten(1, (groups.shape[1], size))
@@ -77,7 +86,7 @@ class Codes(NamedTuple):
         return cpu.library(torch.backends.cpu.get_cpu_capability()) if is_real else None
 
     def _rows(self, first: int, count: int) -> cpu.Weight:
-        row_bytes, row_groups = self.codes.shape[1], self.groups.shape[1]
+        row_bytes, row_groups = self.codes.shape[1] * self.codes.itemsize, self.groups.shape[1]
         codes = self.codes.data_ptr() + first * row_bytes
         groups = self.groups.data_ptr() + first * row_groups * 4
         size = min(self.group_size, self.depth)

@@ -18,10 +18,21 @@ _CLIPPINGS = {4: (1.0, 0.975, 0.95, 0.925, 0.9, 0.85), 8: (1.0,)}
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """From a byte for each."""
+    """From a byte for each. 4-bit codes become int32, in the order of the tensor cores."""
     padded = F.pad(codes.view(torch.uint8), (0, -codes.shape[1] % ROW_MULTIPLE))
-    packed = padded if bits == 8 else padded[:, 0::2] | padded[:, 1::2] << 4
-    return packed.contiguous().view(codes.dtype)
+    if bits == 8:
+        return padded.contiguous().view(codes.dtype)
+    # Of each 32 codes, number 16 * byte + 8 * nibble + half is in that nibble of that half-word.
+    units = padded.reshape(-1, 2, 2, 8)
+    packed = (units[:, :, 0] | units[:, :, 1] << 4).transpose(1, 2).flatten()
+    return packed.view(torch.int32).view(len(padded), padded.shape[1] // 8)
+
+
+def upgraded_codes(codes: Tensor, bits: int) -> Tensor:
+    """Format version 1 has 4-bit codes in their natural order, as uint8. Others pass through."""
+    if bits != 4 or codes.dtype != torch.uint8 or codes.dim() != 2 or codes.shape[1] % 16:
+        return codes
+    return pack_codes(torch.stack([codes & 15, codes >> 4], 2).flatten(1), bits)
 
 
 def pack_groups(scales: Tensor, zeros: Tensor) -> Tensor:

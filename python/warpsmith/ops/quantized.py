@@ -23,10 +23,10 @@ _WEIGHTS_AT_ONCE = 2**24
 class QuantizedWeight:
     """A matrix whose weights are `(code - zero) * scale`, with a scale and a zero for each group.
 
-    `codes` is uint8, or float8_e4m3fn with no zero. `groups` is int32, so that no change of a
-    model's dtype rounds it. If there is an `order`, column `i` of the codes is column `order[i]` of
-    the matrix. In fp8, groups of 128 are blocks: each 128 rows have the same scales. A stack of
-    experts' matrices has one more leading dimension.
+    `codes` is int32 with 4 bits and uint8 with 8, or float8_e4m3fn with no zero. `groups` is int32,
+    so that no change of a model's dtype rounds it. If there is an `order`, column `i` of the codes
+    is column `order[i]` of the matrix. In fp8, groups of 128 are blocks: each 128 rows have the
+    same scales. A stack of experts' matrices has one more leading dimension.
     """
 
     codes: Tensor
@@ -36,6 +36,14 @@ class QuantizedWeight:
     in_features: int
     dtype: torch.dtype  # of the weight that it was made from
     order: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if getattr(self.codes, "dtype", None) == torch.uint8 and self.bits == 4:
+            object.__setattr__(self, "codes", _rounding.upgraded_codes(self.codes, self.bits))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @property
     def shape(self) -> torch.Size:
@@ -85,13 +93,18 @@ class QuantizedWeight:
 torch.export.register_dataclass(QuantizedWeight, serialized_type_name="warpsmith.QuantizedWeight")
 
 
+def integer_dtype(bits: int) -> torch.dtype:
+    """Of the codes."""
+    return torch.int32 if bits == 4 else torch.uint8
+
+
 def stored_shapes(
     out_features: int, in_features: int, bits: int, group_size: int
 ) -> tuple[tuple[int, int], tuple[int, int]]:
     """Of the codes, and of the groups."""
     padded = (in_features + ROW_MULTIPLE - 1) // ROW_MULTIPLE * ROW_MULTIPLE
     groups = (in_features + group_size - 1) // group_size
-    return (out_features, padded * bits // 8), (out_features, groups)
+    return (out_features, padded // 8 if bits == 4 else padded), (out_features, groups)
 
 
 def check_format(bits: int, group_size: int) -> None:
@@ -136,7 +149,9 @@ class Format(NamedTuple):
         whole_row = max(depth + -depth % 8, 8)
         bits, size = {"fp8": (8, whole_row), "fp8_block": (8, FP8_BLOCK)}.get(self.scheme, self[:2])
         shapes = [(*experts, *shape) for shape in stored_shapes(rows, depth, bits, size)]
-        codes = weight.new_zeros(shapes[0], dtype=torch.uint8 if self.scheme == "int" else FP8)
+        codes = weight.new_zeros(
+            shapes[0], dtype=integer_dtype(bits) if self.scheme == "int" else FP8
+        )
         groups = weight.new_zeros(shapes[1], dtype=torch.int32)
         return QuantizedWeight(codes, groups, bits, size, depth, weight.dtype)
 
@@ -190,7 +205,12 @@ def describe_unpacked(
     _checks.floating("dtype", dtype)
     shapes = stored_shapes(codes.shape[0] if codes.dim() else 0, depth, bits, group_size)
     for name, tensor, shape, kind in (
-        ("codes", codes, shapes[0], FP8 if codes.dtype == FP8 and bits == 8 else torch.uint8),
+        (
+            "codes",
+            codes,
+            shapes[0],
+            FP8 if codes.dtype == FP8 and bits == 8 else integer_dtype(bits),
+        ),
         ("groups", groups, shapes[1], torch.int32),
     ):
         if tensor.dtype != kind:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops._rounding import FP8
-from ..ops.quantized import QuantizedWeight, check_format, stored_shapes
+from ..ops.quantized import QuantizedWeight, check_format, integer_dtype, stored_shapes
 
 VERSION = 2
 Description = Mapping[str, Any]
@@ -34,8 +34,9 @@ def stored_parts(weight: QuantizedWeight) -> dict[str, Tensor]:
 
 def blank_parts(description: Description, rows: int, depth: int) -> dict[str, Tensor]:
     """On the meta device."""
-    shapes = stored_shapes(rows, depth, description["bits"], description["group_size"])
-    kinds = {"codes": (shapes[0], torch.uint8), "groups": (shapes[1], torch.int32)}
+    bits = description["bits"]
+    shapes = stored_shapes(rows, depth, bits, description["group_size"])
+    kinds = {"codes": (shapes[0], integer_dtype(bits)), "groups": (shapes[1], torch.int32)}
     order = {"order": ((depth,), torch.int32)} if description.get("ordered") else {}
     return {
         name: torch.empty(shape, dtype=dtype, device="meta")
