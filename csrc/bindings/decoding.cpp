@@ -79,8 +79,10 @@ struct Project
     args.epilogue = {activation.has_value(), *known, gated, data_of(residual, output.sizes())};
     args.weights_are_settled = true;
     args.output = view_of(output);
-    if (call.variant() ? call.variant() == "streaming"
-                       : input.size(0) <= projection::kMostFusedRows) {
+    const bool is_few = norm_weight || skip ? input.size(0) <= projection::kMostFusedRows
+                                            : quantized::is_streamed(args.format, input.size(0),
+                                                                     input.size(1), call.facts());
+    if (call.variant() ? call.variant() == "streaming" : is_few) {
       call.run(args, projection::kVariants);
       return {output, sum};
     }

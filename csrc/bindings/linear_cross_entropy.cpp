@@ -22,13 +22,13 @@ constexpr int64_t kDefaultIgnoreIndex = -100;
 
 // Every chunk reads and writes the weight's float32 gradient, so chunks should be long. With as
 // many rows as the weight has columns, the logits take no more memory than its gradient soon will.
-// A narrow weight gets up to twice that: on an H200, 1,024 rows make that product 45% slower.
+// A narrow weight gets half as many more: on an H200, 1,024 rows make that product 45% slower.
 int64_t rows_in_chunk(int64_t rows, int64_t hidden, int64_t classes) {
   constexpr int64_t kFewestLogits = int64_t{1} << 26;
   constexpr int64_t kShortest = 2048;
   constexpr int64_t kLongEnough = 4096;
   constexpr int64_t kTileRows = 128;
-  const int64_t wanted = std::clamp(hidden, smaller(2 * hidden, kShortest), kLongEnough);
+  const int64_t wanted = std::clamp(hidden, smaller(3 * hidden / 2, kShortest), kLongEnough);
   const int64_t most = round_up(larger(wanted, ceil_div(kFewestLogits, classes + 1)), kTileRows);
   return round_up(ceil_div(rows, larger<int64_t>(1, ceil_div(rows, most))), kTileRows);
 }

@@ -93,7 +93,8 @@ bool run_in_registers(Call& call, const QuantizedProduct& product, const Tensor&
                        "' does not fit: it needs fp8 weights, a 16-bit input, and Ada or later",
                    Declined::Kind::kVariantDoesNotFit};
   }
-  const bool is_few = routes.rows() <= projection::kMostFusedRows;
+  const bool is_few =
+      quantized::is_streamed(product.format, routes.rows(), product.input.size(-1), call.facts());
   if ((is_few && routes.streaming()) || routes.in_fp8() || routes.tiled()) return true;
   return routes.rows() <= projection::most_streamed_rows(product.format.bits) && routes.streaming();
 }

@@ -4,8 +4,8 @@
 // and consumer warpgroups multiply from it. The tensor cores bound it, and with them the GPU's
 // power. The kernel is made of three parts:
 //
-//   Mainloop       loads and multiplies one job: wgmma_mainloop.cuh, wgmma_fp8.cuh, or
-//                  quantized/wgmma_mainloop.cuh
+//   Mainloop       loads and multiplies one job: wgmma_mainloop.cuh, wgmma_fp8.cuh,
+//                  quantized/wgmma_mainloop.cuh or quantized/wgmma_few_tokens.cuh
 //   TileScheduler  says which job is next, and adds up a split tile: wgmma_scheduler.cuh
 //   Epilogue       turns accumulators into results: wgmma_swapped.cuh, or
 //                  quantized/wgmma_epilogue.cuh

@@ -36,8 +36,9 @@ Status launch_on_hopper(const Plan& plan, Stream stream) {
   const matmul::Plan& product = plan.product;
   WgmmaParams params{product.problem, product.schedule, product.shared, matmul::new_token(), {}};
   params.operands.weights = plan.weights;
-  // A sector's eight words, as far as the ring has room.
-  int& steps = params.operands.copied_steps = 8 >> plan.weights.tile.word_shift;
+  // A sector's eight words, as far as the ring has room. With few tokens, four are 1 to 4% faster.
+  const int words = plan.tokens <= kMostFewTokens ? 4 : 8;
+  int& steps = params.operands.copied_steps = larger(words >> plan.weights.tile.word_shift, 1);
   while (steps > product.shared.stages + 1) steps /= 2;
   if (const Status encoded = encode_maps(plan, params.operands); !encoded.ok())
     return Status::failure("quantized::wgmma: " + encoded.message());

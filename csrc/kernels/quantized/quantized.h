@@ -49,6 +49,15 @@ inline bool multiplies_in_fp8(const projection::Format& format, int64_t depth,
          (format.group_size >= depth || format.group_size == matmul::kFp8Block);
 }
 
+// Whether a product is left to projection's streaming kernel. Each of its blocks stages the whole
+// input, which with several long rows takes longer than 4-bit weights do (measured on an H200).
+inline bool is_streamed(const projection::Format& format, int64_t rows, int64_t depth,
+                        const DeviceFacts& facts) {
+  const bool is_long = rows > 4 && rows * depth >= 7 * 4096;
+  return rows <= projection::kMostFusedRows &&
+         !(is_long && format.bits == 4 && facts.has_hopper_kernels);
+}
+
 WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
                               std::optional<Variant> variant = std::nullopt);
 WS_API Status launch(const Plan& plan, void* workspace, Stream stream);

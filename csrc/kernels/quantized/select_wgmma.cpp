@@ -12,6 +12,8 @@ using matmul::Tail;
 constexpr double kCyclesPerMicrosecond = 1755;
 constexpr int kMostSlices = 8;
 constexpr int kBandTiles = 16;
+// With more, the first stages land later, behind all the others: 2 to 10% of the time on an H200.
+constexpr int kMostFewTokenStages = 4;
 
 Tiling tiles_for(const Plan& plan, const WgmmaChoice& choice) {
   const int depth = wgmma_depth(choice.tokens, plan.weights.bits);
@@ -105,8 +107,8 @@ void plan_wgmma(Plan& plan, const WgmmaChoice& choice, const DeviceFacts& facts)
   const int word_bytes = 4 << weights.tile.word_shift;
   const int ring_lines = weights.transposed ? 0 : kTileOutputs;
   const int room = facts.shared_bytes_per_block - matmul::kBarrierBytes - 4 * ring_lines;
-  layout.stages =
-      smaller(room / (layout.stage_bytes + 2 * word_bytes * ring_lines), matmul::kMostWgmmaStages);
+  const int most = choice.tokens <= kMostFewTokens ? kMostFewTokenStages : matmul::kMostWgmmaStages;
+  layout.stages = smaller(room / (layout.stage_bytes + 2 * word_bytes * ring_lines), most);
   weights.word_pitch = weights.transposed ? word_bytes : 2 * layout.stages * word_bytes + 4;
   layout.staging_bytes = ring_lines * weights.word_pitch / kWgmmaConsumerWarps;
   layout.streams_b = problem.tiling.patches_across == 1;

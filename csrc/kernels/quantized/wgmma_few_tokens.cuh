@@ -92,10 +92,8 @@ struct FewTokensMainloop : CodeProducer<Tokens, false> {
   }
 
  private:
-  // With 64 tokens the tensor cores must not wait for the scaling. So it is deferred until the next
-  // run's products have begun, and no branch separates those from the work that they hide.
-  static constexpr bool kDefers = Tokens >= 64;
-
+  // The tensor cores must not wait for the scaling. So it is deferred until the next run's products
+  // have begun, and no branch separates those from the work that they hide.
   template <class Format, int Run>
   static WS_DEVICE void run(const WgmmaParams& params, const Job& job, Sums& sums,
                             Pipeline& pipeline, const char* ring, int warp) {
@@ -114,7 +112,7 @@ struct FewTokensMainloop : CodeProducer<Tokens, false> {
       slot = groups.offset_of(pipeline.slot());
       pipeline.wait_until_full();
     };
-    Sums products[kDefers ? 2 : 1] = {};
+    Sums products[2] = {};
     float scales[2] = {};
     const auto add = [&](const Sums& finished) {
 #pragma unroll
@@ -134,8 +132,8 @@ struct FewTokensMainloop : CodeProducer<Tokens, false> {
       for (int index = 0; index < kRuns; ++index) {
         const bool is_last = index + 1 == kRuns;
         if (is_last) pipeline.advance();
-        if (is_last && kDefers && left > 0) take_stage();
-        Sums& own = products[kDefers ? index % 2 : 0];
+        if (is_last && left > 0) take_stage();
+        Sums& own = products[index % 2];
         ptx::wgmma_fence();
 #pragma unroll
         for (int i = 0; i < Run / 16; ++i) {
@@ -143,21 +141,17 @@ struct FewTokensMainloop : CodeProducer<Tokens, false> {
                                               input.at(0, index * Run + 16 * i), i > 0);
         }
         ptx::wgmma_commit();
-        if constexpr (kDefers) add(products[1 - index % 2]);
-        if (!is_last || kDefers || left > 0) {
-          if (is_last && !kDefers) take_stage();
-          weight.unpack(stage, slot, (index + 1) % kRuns, runs[1 - index % 2]);
-        }
+        add(products[1 - index % 2]);
+        weight.unpack(stage, slot, (index + 1) % kRuns, runs[1 - index % 2]);
         ptx::wgmma_wait<0>();
 #pragma unroll
         for (float& product : own) product = ptx::finished(product);
         scales[0] = runs[index % 2].scales[0];
         scales[1] = runs[index % 2].scales[1];
-        if constexpr (!kDefers) add(own);
       }
       pipeline.release(taken);
     } while (left > 0);
-    if constexpr (kDefers) add(products[1]);
+    add(products[1]);
 #pragma unroll
     for (float& sum : sums) sum *= Format::kShrink;
   }

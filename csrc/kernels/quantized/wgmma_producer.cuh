@@ -63,7 +63,7 @@ class CodeProducer {
 
  private:
   // That L2 is asked for while the previous kernel runs. On an H200, more are slower.
-  static constexpr int kPrefetchedSteps = 2;
+  static constexpr int kPrefetchedSteps = Tokens <= kMostFewTokens ? 1 : 2;
 
   static WS_DEVICE void await_weights(const Weights& weights) {
     weights.are_settled ? ptx::admit_next_grid() : ptx::await_previous_grid();
