@@ -113,9 +113,12 @@ WS_DEVICE void tma_add_range(float* global, const void* shared, int bytes) {
                : "memory");
 }
 
-// Waits until this thread's stores have read their shared memory, which may then be reused.
+// Makes a group of this thread's stores since the last group. It then waits until all but the
+// latest `Pending` groups have read their shared memory, which may then be reused.
+template <int Pending = 0>
 WS_DEVICE void tma_wait_for_sources() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read %0;" ::"n"(Pending)
+               : "memory");
 }
 
 }  // namespace warpsmith::ptx

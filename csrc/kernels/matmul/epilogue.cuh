@@ -3,7 +3,7 @@
 
 #include "device/activations.cuh"
 #include "device/block.cuh"
-#include "device/pack.cuh"
+#include "device/strip.cuh"
 #include "kernels/matmul/launchers.h"
 
 namespace warpsmith::matmul {
@@ -33,16 +33,6 @@ WS_DEVICE void run_epilogue(const Epilogue& epilogue, Target target, Place& plac
     if (epilogue.residual != nullptr) place.add_residual(sums);
   }
   place.store(sums);
-}
-
-// `count` is the distance to the end of the row, beyond which it gives zeros.
-template <int Width, class T>
-WS_DEVICE Pack<T, Width> load_strip(const T* from, int count) {
-  if (count >= Width && is_aligned(from, Width * sizeof(T))) return load_pack<Width>(from);
-  T elements[Width];
-#pragma unroll
-  for (int i = 0; i < Width; ++i) elements[i] = i < count ? from[i] : T{};
-  return Pack<T, Width>::of(elements);
 }
 
 // What is added to a strip of sums. It can be asked for before they are ready.
@@ -76,13 +66,7 @@ struct Strip {
     for (int i = 0; i < Width; ++i) sums[i] += to_float(pack[i]);
   }
 
-  WS_DEVICE void store(const float (&sums)[Width]) const {
-    if (count >= Width && is_aligned(to, Width * sizeof(T))) return store_pack(to, narrow<T>(sums));
-#pragma unroll
-    for (int i = 0; i < Width; ++i) {
-      if (i < count) to[i] = from_float<T>(sums[i]);
-    }
-  }
+  WS_DEVICE void store(const float (&sums)[Width]) const { store_strip(to, sums, count); }
 };
 
 // Finished sums from (row, column) of the output on, and their ups if the product is gated.
@@ -175,6 +159,11 @@ struct AccumulatorTile {
   // Swizzled, so that eight columns of four rows lie in different banks.
   static WS_DEVICE float& at(int row, int column) {
     return dynamic_shared<float>()[row * Columns + (column ^ row % 4 * 8)];
+  }
+
+  template <class T>
+  static WS_DEVICE void prefetch(const Problem& problem, const Job& job) {
+    prefetch_residual<T>(problem, job);
   }
 
   // These are the job's rows from `first_row` on. A thread takes `Width` columns of each half.

@@ -1,6 +1,7 @@
 // The GEMM for tensor cores without wgmma. A block takes one job, and is made of three parts:
 //
-//   Mainloop       loads and multiplies: mma.cu, mma_fp8.cu or quantized/mma.cu
+//   Mainloop       loads and multiplies: mma_mainloop.cuh, mma_fp8.cu or
+//                  quantized/mma_mainloop.cuh
 //   TileScheduler  says which job is the block's
 //   Epilogue       turns accumulators into results
 #pragma once
@@ -12,15 +13,20 @@ namespace warpsmith::matmul {
 
 // A block for each tile, or for each slice of its K. merge_slices.cu then adds those up.
 struct SplitKScheduler {
+  using Problem = matmul::Problem;
+  static constexpr bool kMayBeIdle = false;
   static WS_DEVICE Job job(const Problem& problem) { return problem.tiling.job(blockIdx.x); }
 };
 
 // The accumulators go through shared memory to epilogue.cuh, `Rows` of the tile at a time.
-template <class T, int Rows>
+template <class T, int Rows, class Tile = AccumulatorTile<Rows, 128>>
 struct SharedEpilogue {
-  using Tile = AccumulatorTile<Rows, 128>;
+  template <class Problem, class Job>
+  static WS_DEVICE void prefetch(const Problem& problem, const Job& job) {
+    Tile::template prefetch<T>(problem, job);
+  }
 
-  template <class Mainloop>
+  template <class Problem, class Job, class Mainloop>
   static WS_DEVICE void finish(const Problem& problem, const Job& job, const Mainloop& mainloop,
                                const typename Mainloop::Accumulators& sums) {
     static_assert(Tile::kBytes <= Mainloop::kRingBytes);
@@ -35,14 +41,15 @@ struct SharedEpilogue {
 
 template <class Mainloop, class TileScheduler, class Epilogue>
 __global__ void __launch_bounds__(Mainloop::kThreads, Mainloop::kBlocksAnSm)
-    mma(const __grid_constant__ Problem problem,
+    mma(const __grid_constant__ typename TileScheduler::Problem problem,
         const __grid_constant__ typename Mainloop::Operands operands) {
   if constexpr (Mainloop::kIsSupported) {
-    const Job job = TileScheduler::job(problem);
+    const auto job = TileScheduler::job(problem);
+    if (TileScheduler::kMayBeIdle && job.steps == 0) return;
     Mainloop mainloop(problem, operands, job);
     ptx::await_previous_grid();
     typename Mainloop::Accumulators sums = {};
-    mainloop.multiply(problem, job, sums);
+    mainloop.multiply(problem, job, sums, [&] { Epilogue::prefetch(problem, job); });
     Epilogue::finish(problem, job, mainloop, sums);
   }
 }

@@ -26,13 +26,15 @@ class Fp8MmaMainloop {
         column_(threadIdx.x / kWarpSize % 4 * kFp8Mma.warp_columns),
         loader_(problem, job) {}
 
-  WS_DEVICE void multiply(const Problem& problem, const Job& job, Accumulators& sums) {
+  template <class Loading>
+  WS_DEVICE void multiply(const Problem& problem, const Job& job, Accumulators& sums,
+                          Loading while_loading) {
     constexpr int kStages = kFp8Mma.stages;
     const int lane = threadIdx.x % kWarpSize;
     auto* const ring = dynamic_shared<Stage<Tile, Tile>>();
 #pragma unroll 1
     for (int step = 0; step < kStages - 1; ++step) loader_.fetch(ring[step]);
-    prefetch_residual<T>(problem, job);
+    while_loading();
     Scaling scales(problem, job, row_ + lane / 4);
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step) {

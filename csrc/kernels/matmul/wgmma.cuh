@@ -38,7 +38,7 @@ WS_DEVICE void consume(const typename Mainloop::Params& params, TileScheduler& s
   ptx::await_previous_grid();
 
   for (int turn = 0; !scheduler.empty(); ++turn) {
-    const Job job = scheduler.pop();
+    const auto job = scheduler.pop();
     if (S::kAlternating && turn % 2 != group) {
       pipeline.skip(job.steps);
       continue;
@@ -79,10 +79,10 @@ __global__ void __launch_bounds__(Mainloop::Shape::kThreads, Mainloop::Shape::kB
   const SharedLayout& layout = params.layout;
   auto& barriers = *reinterpret_cast<Barriers*>(ring + layout.stages * layout.stage_bytes +
                                                 kConsumerWarps * layout.staging_bytes);
-  TileScheduler::prepare(params.schedule, barriers.inboxes);
+  TileScheduler::prepare(params, barriers.inboxes);
   Pipeline pipeline(barriers.stages, layout.stages, Mainloop::kProducerArrivals,
-                    S::kAlternating ? 4 : kConsumerWarps, params.problem.tiling.cluster());
-  TileScheduler scheduler(params.problem, params.schedule, params.token, barriers.inboxes);
+                    S::kAlternating ? 4 : kConsumerWarps, TileScheduler::sharers(params));
+  TileScheduler scheduler(params, barriers.inboxes);
 
   // The shuffle shows the compiler that a warp's lanes agree.
   const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);

@@ -9,6 +9,52 @@
 
 namespace warpsmith::matmul {
 
+// The tensor cores queue only about two products, so they would run dry if a small tile did all
+// of a step's bookkeeping at once. The loop does a part of it after each product.
+template <class T, class S, bool TransposedA, bool TransposedB, class Issued>
+WS_DEVICE void multiply_stages(typename S::Accumulators& sums, Pipeline& pipeline, const char* ring,
+                               const SharedLayout& layout, int group_row, int steps,
+                               Issued all_issued) {
+  const char* stage = ring + pipeline.stage() * layout.stage_bytes;
+  TileDescriptor<TransposedA> a(stage + group_row * kSwizzledLineBytes);
+  TileDescriptor<TransposedB> b(stage + layout.a_bytes);
+  const int stage_lines = layout.stage_bytes / kSwizzledLineBytes;
+  int step = 0;
+  int last = -1;
+  const auto issue = [&](int k) {
+#pragma unroll
+    for (int block = 0; block < S::kBlocks; ++block) {
+      ptx::wgmma<T, TransposedA, TransposedB>(sums[block], a.at(block * kWgmmaRows, k), b.at(0, k),
+                                              step > 0 || k > 0);
+    }
+  };
+  pipeline.wait_until_full();
+  // ptxas serialises the products if any path to the last wait could skip the loop.
+#pragma unroll 1
+  while (true) {
+    ptx::wgmma_fence();
+    issue(0);
+    issue(16);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
+    pipeline.release(last);
+    last = pipeline.stage();
+    pipeline.advance();
+    const int lines = (pipeline.stage() - last) * stage_lines;
+    issue(32);
+    const bool is_full = pipeline.is_full();
+    issue(48);
+    ptx::wgmma_commit();
+    a.move(lines);
+    b.move(lines);
+    if (++step == steps) break;
+    if (__builtin_expect(!is_full, 0)) pipeline.wait_until_full();
+  }
+  all_issued();
+  ptx::wgmma_wait<0>();
+  pipeline.release(last);
+}
+
 template <class T, class S>
 struct SharedMainloop : TmaProducer<S> {
   template <class Issued>
@@ -16,56 +62,9 @@ struct SharedMainloop : TmaProducer<S> {
                                  typename S::Accumulators& sums, Pipeline& pipeline,
                                  const char* ring, int warp, Issued all_issued) {
     with_layouts(params.problem, [&](auto a, auto b) {
-      run<decltype(a)::value, decltype(b)::value>(sums, pipeline, ring, params.layout,
-                                                  S::group_row(warp), job.steps, all_issued);
+      multiply_stages<T, S, decltype(a)::value, decltype(b)::value>(
+          sums, pipeline, ring, params.layout, S::group_row(warp), job.steps, all_issued);
     });
-  }
-
- private:
-  // The tensor cores queue only about two products, so they would run dry if a small tile did all
-  // of a step's bookkeeping at once. The loop does a part of it after each product.
-  template <bool TransposedA, bool TransposedB, class Issued>
-  static WS_DEVICE void run(typename S::Accumulators& sums, Pipeline& pipeline, const char* ring,
-                            const SharedLayout& layout, int group_row, int steps,
-                            Issued all_issued) {
-    const char* stage = ring + pipeline.stage() * layout.stage_bytes;
-    TileDescriptor<TransposedA> a(stage + group_row * kSwizzledLineBytes);
-    TileDescriptor<TransposedB> b(stage + layout.a_bytes);
-    const int stage_lines = layout.stage_bytes / kSwizzledLineBytes;
-    int step = 0;
-    int last = -1;
-    const auto issue = [&](int k) {
-#pragma unroll
-      for (int block = 0; block < S::kBlocks; ++block) {
-        ptx::wgmma<T, TransposedA, TransposedB>(sums[block], a.at(block * kWgmmaRows, k),
-                                                b.at(0, k), step > 0 || k > 0);
-      }
-    };
-    pipeline.wait_until_full();
-    // ptxas serialises the products if any path to the last wait could skip the loop.
-#pragma unroll 1
-    while (true) {
-      ptx::wgmma_fence();
-      issue(0);
-      issue(16);
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<1>();
-      pipeline.release(last);
-      last = pipeline.stage();
-      pipeline.advance();
-      const int lines = (pipeline.stage() - last) * stage_lines;
-      issue(32);
-      const bool is_full = pipeline.is_full();
-      issue(48);
-      ptx::wgmma_commit();
-      a.move(lines);
-      b.move(lines);
-      if (++step == steps) break;
-      if (__builtin_expect(!is_full, 0)) pipeline.wait_until_full();
-    }
-    all_issued();
-    ptx::wgmma_wait<0>();
-    pipeline.release(last);
   }
 };
 

@@ -11,19 +11,28 @@ template <class S>
 class StreamKScheduler {
  public:
   // Every thread calls it, before the cluster's first barrier.
-  static WS_DEVICE void prepare(const Schedule& schedule, uint64_t* inboxes) {
-    if (S::kCanPair && schedule.paired && threadIdx.x < 4) WarpInbox::open(&inboxes[threadIdx.x]);
+  template <class Params>
+  static WS_DEVICE void prepare(const Params& params, uint64_t* inboxes) {
+    if (S::kCanPair && params.schedule.paired && threadIdx.x < 4)
+      WarpInbox::open(&inboxes[threadIdx.x]);
+  }
+
+  // The blocks that share their stages.
+  template <class Params>
+  static WS_DEVICE int sharers(const Params& params) {
+    return params.problem.tiling.cluster();
   }
 
   // A pair shares no loads, so its blocks take their jobs singly.
-  WS_DEVICE StreamKScheduler(const Problem& problem, const Schedule& schedule, uint64_t token,
-                             uint64_t* inboxes)
-      : problem_(problem),
-        token_(token),
+  template <class Params>
+  WS_DEVICE StreamKScheduler(const Params& params, uint64_t* inboxes)
+      : problem_(params.problem),
+        token_(params.token),
         inboxes_(inboxes),
-        paired_(S::kCanPair && schedule.paired),
+        paired_(S::kCanPair && params.schedule.paired),
         rank_(paired_ ? 0 : ptx::cluster_rank()),
-        jobs_(problem.tiling, schedule, paired_ ? blockIdx.x : ptx::cluster_index(), rank_) {}
+        jobs_(problem_.tiling, params.schedule, paired_ ? blockIdx.x : ptx::cluster_index(),
+              rank_) {}
 
   WS_DEVICE bool empty() const { return jobs_.empty(); }
   WS_DEVICE Job pop() { return jobs_.pop(); }

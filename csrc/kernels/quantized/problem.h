@@ -44,6 +44,7 @@ struct Weights {
   int tile_starts[projection::kMostWeights] = {};
   int output_starts[projection::kMostWeights] = {};
   int output_pitch = 0;
+  int batch_rows = 0;  // of one matrix, where the rows are those of a stack
   int bits = 0;
   bool is_fp8 = false;
   bool gated = false;
