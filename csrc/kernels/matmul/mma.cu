@@ -6,6 +6,9 @@
 
 namespace warpsmith::matmul {
 
+template <class T>
+struct MmaEpilogue : SharedEpilogue<T, kMmaEpilogueRows> {};
+
 Status launch_mma(const Plan& plan, Stream stream) {
   const MmaShape built = mma_shape(plan.shape);
   const LaunchShape shape{plan.blocks, built.threads(), built.shared_bytes()};
@@ -13,8 +16,7 @@ Status launch_mma(const Plan& plan, Stream stream) {
     return with_layouts(plan.problem, [&](auto a, auto b) {
       using T = typename decltype(tag)::Type;
       using Mainloop = MmaMainloop<T, decltype(a)::value, decltype(b)::value>;
-      return launch_kernel("matmul::mma",
-                           mma<Mainloop, SplitKScheduler, SharedEpilogue<T, kMmaEpilogueRows>>,
+      return launch_kernel("matmul::mma", mma<Mainloop, SplitKScheduler, MmaEpilogue<T>>,
                            shape.starting_early(), stream, plan.problem, NoOperands());
     });
   });

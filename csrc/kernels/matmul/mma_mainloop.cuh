@@ -113,7 +113,8 @@ class MmaMainloop {
   Loader<A, TransposedA, B, TransposedB, kThreads> loader_;
 };
 
-// All of the tile at once, where the ring has room for it.
+// All of the tile at once, where the ring has room for it. That depends on the architecture, so it
+// must stay out of a kernel's template arguments, which the host and the device must agree on.
 constexpr int kMmaEpilogueRows =
     kMma.shared_bytes() >= 4 * kMma.rows * kMma.columns ? kMma.rows : kWarpSide;
 
