@@ -75,9 +75,26 @@ _WHISPER_SMALL = {
     **{f"{half}_ffn_dim": 3072 for half in ("encoder", "decoder")},
 }
 _T5_BASE = {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
+_QWEN3_30B_A3B = {
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "eos_token_id": None,
+}
 _OTHER_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     # So that the plain model trains in 40 GB.
     "Gemma-3-1B, 12 layers": ("gemma3_text", _GEMMA_3_1B | {"num_hidden_layers": 12}),
+    "Qwen3-30B-A3B": ("qwen3_moe", _QWEN3_30B_A3B),
+    "Qwen3-30B-A3B, 4 layers": (
+        "qwen3_moe",
+        _QWEN3_30B_A3B | {"num_hidden_layers": 4, "vocab_size": 32768},
+    ),
     "Phi-3-mini": ("phi3", {"sliding_window": 2047, "eos_token_id": None}),
     "Whisper-small": ("whisper", _WHISPER_SMALL),
     "ModernBERT-base": ("modernbert", {}),
@@ -95,9 +112,13 @@ def sharing_weights(model: Any) -> Any:
 
 
 def elements_read(model: Any, tokens: int) -> int:
-    """By a decode step: the weights less the embedding table, and the KV cache of `tokens`."""
+    """By a decode step: the weights less the embedding table and the experts that are not chosen,
+    and the KV cache of `tokens`.
+    """
     table, config = model.get_input_embeddings().weight, model.config
     unread = 0 if model.get_output_embeddings().weight is table else table.numel()
+    for stack in (weight for weight in model.parameters() if weight.dim() == 3):
+        unread += stack[config.num_experts_per_tok :].numel()
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     cached = 2 * config.num_hidden_layers * config.num_key_value_heads * size * tokens
     return sum(weight.numel() for weight in model.parameters()) - unread + cached
@@ -143,6 +164,7 @@ class Bench:
             if self.is_rehearsal:
                 options = options | {"num_hidden_layers": 1}
                 options |= {} if family in ("whisper", "modernbert") else {"vocab_size": 1000}
+                options |= {"num_experts": 8} if "num_experts" in options else {}
                 options |= {"pad_token_id": 0} if family == "phi3" else {}
             config = transformers.AutoConfig.for_model(family, **options)
             kind = _KINDS.get(family, transformers.AutoModelForCausalLM)
@@ -300,11 +322,16 @@ class Bench:
         return row | {"tokens_per_second": rates}
 
 
+# Its weights take 61 GB.
+_ALONE = "Qwen3-30B-A3B decoding"
 CASES: dict[str, Callable[[Bench], Row]] = {
     "Llama-3.2-1B training, 4×2048": lambda b: b.training("Llama-3.2-1B", 4, 2048, 1.05, 14.8),
     "GPT-2 training, 16×1024": lambda b: b.training("GPT-2", 16, 1024, 1.1),
     "Gemma-3-1B (12 layers) training, 4×2048": lambda b: b.training(
         "Gemma-3-1B, 12 layers", 4, 2048, 1.1, 8.6
+    ),
+    "Qwen3-30B-A3B (4 layers) training, 4×2048": lambda b: b.training(
+        "Qwen3-30B-A3B, 4 layers", 4, 2048, 1.25, 11.6
     ),
     "T5-base training, 16×512": lambda b: b.training("T5-base", 16, 512, 1.1),
     "Whisper-small encoder, 16 clips": lambda b: b.encoding("Whisper-small", 16, 3000, 1.1),
@@ -318,6 +345,7 @@ CASES: dict[str, Callable[[Bench], Row]] = {
     "Llama-3.2-1B decoding, int4": lambda b: b.decoding("Llama-3.2-1B", 1.4, 4),
     "Gemma-3-1B decoding": lambda b: b.decoding("Gemma-3-1B", 0.55, share=True),
     "Phi-3-mini decoding": lambda b: b.decoding("Phi-3-mini", 0.8, share=True),
+    _ALONE: lambda b: b.decoding("Qwen3-30B-A3B", 0.6, share=True),
     **{
         f"{name} inference, batch 1" + ", float32" * wide: partial(
             Bench.inference, name=name, rows=1, bar=1.0, wide=wide
@@ -347,7 +375,7 @@ def run_together(bench: Bench, cases: list[str]) -> list[Row]:
     """Training goes first and alone: it holds its activations while its backward pass compiles."""
     context = multiprocessing.get_context("spawn")
     rows: list[Row] = []
-    for _, group in itertools.groupby(cases, key=lambda case: "training" in case):
+    for _, group in itertools.groupby(cases, key=lambda case: ("training" in case, case == _ALONE)):
         wave = list(group)
         with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
             bench.turns = Turns(manager, len(wave))

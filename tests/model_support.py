@@ -23,7 +23,23 @@ _DECODER = {
     "eos_token_id": None,
 }
 _NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+_MIXTURE = _DECODER | {"num_experts_per_tok": 2, "intermediate_size": 40}
+_IN_GROUPS = _MIXTURE | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1}
+_IN_GROUPS |= {"moe_intermediate_size": 40, "first_k_dense_replace": 1}
+_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "num_key_value_heads": 4, "v_head_dim": 16}
+MIXTURES = {
+    "mixtral": _MIXTURE | {"num_local_experts": 4},
+    "qwen2_moe": _MIXTURE
+    | {"num_experts": 4, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 48},
+    "qwen3_moe": _MIXTURE | {"num_experts": 4, "moe_intermediate_size": 40, "norm_topk_prob": True},
+    "olmoe": _MIXTURE | {"num_experts": 4},
+    "granitemoe": _MIXTURE | {"num_local_experts": 4},
+    "glm4_moe": _IN_GROUPS,
+    "gpt_oss": _MIXTURE | {"num_local_experts": 4, "head_dim": 16, "sliding_window": 4},
+    "deepseek_v3": _IN_GROUPS | _LATENT | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8},
+}
 _OPTIONS = {
+    **MIXTURES,
     "llama": _DECODER | {"tie_word_embeddings": True},
     "mistral": _DECODER | {"sliding_window": 6},
     "qwen2": _DECODER | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
@@ -64,7 +80,10 @@ def build(family, device="cpu", dtype=torch.float32, **options):
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() > 1:
-                parameter.normal_(std=parameter[0].numel() ** -0.5)
+                inputs = (
+                    parameter[0, 0] if parameter.dim() == 3 and family in MIXTURES else parameter[0]
+                )
+                parameter.normal_(std=inputs.numel() ** -0.5)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.3)
     return model.to(device, dtype)

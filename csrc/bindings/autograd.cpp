@@ -58,6 +58,22 @@ Gradients record(std::string_view op, VariantName variant, at::ArrayRef<const Te
   return OpBackward::apply(at::TensorList(inputs), c10::function_ref<Gradients(Context&)>(run));
 }
 
+int64_t wanted_gradients(Context& context) {
+  const int64_t is_input = context.saved_data["is_input"].toInt();
+  int64_t wanted = 0;
+  for (size_t i = 0, given = 0; is_input >> i != 0; ++i) {
+    if ((is_input >> i & 1) != 0 && context.needs_input_grad(given++)) wanted |= int64_t{1} << i;
+  }
+  return wanted;
+}
+
+Gradients only_wanted(Gradients gradients, int64_t wanted) {
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if ((wanted >> i & 1) == 0) gradients[i].reset();
+  }
+  return gradients;
+}
+
 VariantName saved_variant(Context& context) {
   const auto found = context.saved_data.find("variant");
   return found == context.saved_data.end() ? VariantName() : found->second.toStringView();

@@ -23,6 +23,11 @@ void register_backward(std::string_view op, Backward backward);
 Gradients record(std::string_view op, VariantName variant, at::ArrayRef<const Tensor*> arguments,
                  c10::function_ref<Gradients(Context&)> forward);
 
+// A bit for each of the op's arguments that needs a gradient.
+int64_t wanted_gradients(Context& context);
+// The others become undefined.
+Gradients only_wanted(Gradients gradients, int64_t wanted);
+
 // The variant of the forward pass.
 VariantName saved_variant(Context& context);
 

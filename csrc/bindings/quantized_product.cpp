@@ -101,6 +101,25 @@ bool run_in_registers(Call& call, const QuantizedProduct& product, const Tensor&
 
 }  // namespace
 
+const char* codes_refusal(const Tensor& codes, const Tensor& groups, int64_t bits,
+                          int64_t group_size, const c10::SymInt& depth, int64_t rank) {
+  if (groups.device() != codes.device()) return kDifferentDevices;
+  const bool is_fp8 = codes.dtype() == at::kFloat8_e4m3fn && bits == 8;
+  if ((codes.dtype() != (bits == 4 ? at::kInt : at::kByte) && !is_fp8) ||
+      groups.dtype() != at::kInt || (bits != 4 && bits != 8) || group_size <= 0 ||
+      group_size % 8 != 0) {
+    return "the weight is not quantised in a known format";
+  }
+  constexpr int64_t kUnit = projection::kUnitDepth;
+  const bool fits =
+      codes.dim() == rank && groups.dim() == rank &&
+      may_equal(codes.sym_size(-1),
+                (depth + kUnit - 1) / kUnit * (bits == 4 ? kUnit / 8 : kUnit)) &&
+      may_equal(groups.sym_sizes().slice(0, rank - 1), codes.sym_sizes().slice(0, rank - 1)) &&
+      may_equal(groups.sym_size(-1), (depth + group_size - 1) / group_size);
+  return fits ? nullptr : kShapesDiffer;
+}
+
 projection::Format format_of(const Tensor& values, int64_t bits, int64_t group_size) {
   return {static_cast<int>(bits), group_size, values.dtype() == at::kFloat8_e4m3fn};
 }

@@ -6,6 +6,10 @@
 
 namespace warpsmith::binding {
 
+// Why these are not the codes of a matrix, or of a stack of them, with `depth` columns; or null.
+const char* codes_refusal(const Tensor& codes, const Tensor& groups, int64_t bits,
+                          int64_t group_size, const c10::SymInt& depth, int64_t rank = 2);
+
 projection::Format format_of(const Tensor& values, int64_t bits, int64_t group_size);
 
 // Keeps alive any copies that the kernels need. It may be undefined.

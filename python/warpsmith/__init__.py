@@ -19,14 +19,17 @@ from .ops.attention import scaled_dot_product_attention, varlen_attention
 from .ops.convolution import conv2d
 from .ops.cross_entropy import cross_entropy
 from .ops.elementwise import add, gelu, gelu_mul, silu, silu_mul
+from .ops.grouped_linear import grouped_linear
 from .ops.linear_cross_entropy import linear_cross_entropy
 from .ops.matmul import gated_linear, linear, matmul
+from .ops.moe import moe
 from .ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .ops.paged_attention import append_kv, paged_attention
 from .ops.quantized import QuantizedWeight, quantize
 from .ops.quantized_linear import quantized_linear
 from .ops.reduction import amax, argmax, mean, sum
 from .ops.rope import rope
+from .ops.route import route
 from .ops.softmax import log_softmax, softmax
 from .ops.transpose import transpose
 from .pipeline import Pipeline
@@ -52,6 +55,7 @@ __all__ = [
     "gelu",
     "gelu_mul",
     "generate",
+    "grouped_linear",
     "host_empty",
     "image",
     "layer_norm",
@@ -62,6 +66,7 @@ __all__ = [
     "log_softmax",
     "matmul",
     "mean",
+    "moe",
     "nn",
     "optimize",
     "paged_attention",
@@ -72,6 +77,7 @@ __all__ = [
     "restore",
     "rms_norm",
     "rope",
+    "route",
     "save_quantized",
     "scaled_dot_product_attention",
     "silu",

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import dataclasses
 import itertools
 import math
@@ -246,6 +245,5 @@ def product_ceilings() -> dict[str, float]:
 
 def shrunk(case: Case, elements: int) -> Case:
     """The case at a size that has about `elements`."""
-    sample = copy.copy(case.sample)
-    sample.shapes = case.sample.shrunk(elements, is_product=bool(SPECS[case.op].count_flops))
+    sample = case.sample.smaller(elements, is_product=bool(SPECS[case.op].count_flops))
     return dataclasses.replace(case, sample=sample, bar=None, separate=None)

@@ -78,7 +78,7 @@ class Step:
 
     caches: list[KvCache]
     positions: Tensor
-    # The rotary tables of all positions, by the call that makes them.
+    # The rotary tables of all positions, by the call that makes them, and other constants.
     tables: dict[Any, Tensor]
     capacity: int
     applies_softcap: bool

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _backend
+from ..models._experts import is_experts, stack_in
 from ..models._fingerprint import fingerprint
 from ..models._programs import EAGER, Programs, is_recordable
 from ..models._quantized_linear import QuantizedLinear
@@ -18,6 +19,7 @@ from ._survey import Survey, survey_of
 from ._twin import is_rotary, logits_of, twin_of
 
 _DECODING = Programs(_fused.PASSES)
+_USUAL_TOP_K = 8
 _LAYERS = (nn.Linear, QuantizedLinear, nn.LayerNorm, nn.RMSNorm)
 # `optimize`, trainers and transformers' own loop change these, and the twin does without them.
 _NOT_IN_TWIN = (
@@ -47,7 +49,8 @@ def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
     if is_rotary(module):
         return _looked_up
     kind: Any = type(module)
-    return _forward if kind in _LAYERS or is_recordable(kind) else None
+    is_recorded = kind in _LAYERS or (is_recordable(kind) and not is_experts(module))
+    return _forward if is_recorded else None
 
 
 class Runner:
@@ -78,6 +81,10 @@ class Runner:
         inner = max(vars(x).get("out_features", 0) for x in self._modules if x is not head)
         hidden = self.embedding.shape[1]
         widths = 4 * hidden + 2 * survey.heads_width + 3 * max(inner, 4 * hidden)
+        if experts := next(filter(is_experts, self._modules), None):
+            # Each of a token's slots has its activations, and its result.
+            top_k = getattr(experts.config, "num_experts_per_tok", _USUAL_TOP_K)
+            widths += top_k * sum(stack_in(experts, "down_proj").shape[1:])
         return tokens * widths * self.dtype.itemsize
 
     @functools.cached_property

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from ..models import experts_interface
 from ..models._bound import BoundMethod
+from ..models._experts import is_experts
 from ..models.interfaces import ConfigView
 
 
@@ -48,6 +50,8 @@ def twin_of(model: nn.Module, attention: str, forward_for: Callable[[nn.Module],
         for name in ("config", "text_config"):
             if name in state:
                 state[name] = of_config(state[name])
+        if is_experts(module):
+            experts_interface.install(twin)
         if "gradient_checkpointing" in state:
             state["gradient_checkpointing"] = False
         if forward := forward_for(module):

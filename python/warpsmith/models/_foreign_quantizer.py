@@ -17,7 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..quantization.foreign import Layer, RefusedError, reader_for
 from ..quantization.format import blank_parts, weight_from
-from ._quantize import matrix_of, replace_layer
+from ._quantizable import matrix_of, replace_layer
 from ._quantizer import LoadingQuantizer
 from ._storage import read_tensor
 

@@ -14,8 +14,7 @@ from ..ops.quantized import QuantizedWeight
 from ..quantization.format import blank_parts, stored_parts, weight_from
 from ._patching import Model, check_model, has_known_forward, own_tensors
 from ._pretrained import make_saveable
-from ._quantize import matrix_of, names_by_module, replace_layer
-from ._quantized_linear import QuantizedLinear
+from ._quantizable import layer_names, owner_of, replace_layer, weight_at
 from ._state import is_sharded, plain_name, unwrapped
 from ._storage import MisfitError, aliases_in, file_at, read
 
@@ -27,22 +26,22 @@ def _plan(
     state = {plain_name(name): x for name, x in model.state_dict(keep_vars=True).items()}
     wanted = {name: tuple(tensor.shape) for name, tensor in state.items()}
     planned = []
-    for paths in names_by_module(model):
-        module, names = model.get_submodule(paths[0]), [plain_name(path) for path in paths]
+    for paths in layer_names(model):
+        module, names = owner_of(model, paths[0]), [plain_name(path) for path in paths]
         is_wrapper = any(plain_name(child) == "" for child in module._modules)
         if names[0] not in layers or is_wrapper:
             continue
-        old = module.quantized if isinstance(module, QuantizedLinear) else matrix_of(module)
+        old = weight_at(model, paths[0])
         description = layers[names[0]]
         depth = description["in_features"]
-        if old is None or old.shape[1] != depth or not has_known_forward(module):
+        if old is None or old.shape[-1] != depth or not has_known_forward(module):
             raise MisfitError(
                 f"has a linear layer of {depth} inputs at `{names[0]}`; not so the model"
             )
-        blanks = blank_parts(description, old.shape[0], depth)
+        blanks = blank_parts(description, *old.shape)
         for name in names:
-            for part in ("weight", "order"):
-                wanted.pop(f"{name}.{part}", None)
+            for key in (name, f"{name}.weight", f"{name}.order"):
+                wanted.pop(key, None)
             wanted |= {f"{name}.{part}": tuple(blank.shape) for part, blank in blanks.items()}
         parts = {part: tensors[key] for part in blanks if (key := f"{names[0]}.{part}") in tensors}
         if [x.dtype for x in parts.values()] != [x.dtype for x in blanks.values()]:
@@ -155,8 +154,7 @@ def _load(model: nn.Module, file: Any, device: torch.device) -> None:
         for name, remade in buffers.items():
             model.get_submodule(name)._buffers.update(remade)
         for names, weight in planned:
-            old: Any = model.get_submodule(names[0])
-            place = (old.codes if isinstance(old, QuantizedLinear) else old.weight).device
+            place = weight_at(model, names[0]).device
             weight = weight.to(device if place.type == "meta" else place)
             replace_layer(model, names, weight)
             for name in map(plain_name, names):

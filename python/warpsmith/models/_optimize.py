@@ -1,9 +1,7 @@
 """`optimize` and `restore`."""
 
 import functools
-import importlib
 import inspect
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +10,12 @@ from torch import nn
 
 from . import _fp8, _layers, _patching
 from ._bound import USES_GRAPHS, unsharded
+from ._experts import is_experts
 from ._graphs import forget_graphs, replayed
 from ._patching import Model, as_forward
 from ._programs import is_recordable, recorded_forward, typical_program
 from ._quantized_linear import QuantizedLinear
-from ._rules import FUSES_LOSS, Rule, release_refusal
+from ._rules import FUSES_LOSS, Rule, release_refusal, with_transformers
 from ._slower import warn_slower
 
 # Each frees what has been kept for a model. The engine adds its own.
@@ -30,26 +29,21 @@ _RECORDED = Rule(
 )
 
 
-def _with_transformers(name: str) -> Any:
-    """That module of this package, unless transformers is not in use or of an unknown release."""
-    if "transformers.modeling_utils" not in sys.modules or release_refusal("transformers"):
-        return None
-    return importlib.import_module(f"{__package__}.{name}")
-
-
 def rule_for(module: nn.Module) -> Rule | None:
     kind = unsharded(type(module))
-    if release_refusal(kind.__module__.partition(".")[0]):
+    if release_refusal(kind.__module__.partition(".")[0]) or is_experts(module):
         return None
     if hasattr(kind, "base_model_prefix"):
-        loss = _with_transformers("loss")
+        loss = with_transformers("loss")
         return loss and loss.rule_for(kind)
     return _layers.RULES.get(kind) or (_RECORDED if is_recordable(kind) else None)
 
 
-def attention_in(module: nn.Module) -> Any:
-    """`interfaces`, if the module calls transformers' attention interface."""
-    interfaces = _with_transformers("interfaces") if "config" in vars(module) else None
+def interface_of(module: nn.Module) -> Any:
+    """Our module for the interface of transformers that it calls: attention's or the experts'."""
+    if is_experts(module):
+        return with_transformers("experts_interface")
+    interfaces = with_transformers("interfaces") if "config" in vars(module) else None
     return interfaces if interfaces and interfaces.is_attention(module) else None
 
 
@@ -147,11 +141,11 @@ def optimize(
         generate: `model.generate` uses our decoding loop where it can, as `warpsmith.generate`.
     """
     _patching.check_model("optimize", model)
-    _with_transformers("interfaces")  # which a recording needs to follow transformers' attention
+    with_transformers("interfaces")  # which a recording needs to follow transformers' attention
     modules = list(model.modules())
     for module in modules:
-        if attention := attention_in(module):
-            attention.install(module)
+        if interface := interface_of(module):
+            interface.install(module)
     _mark(model, USES_GRAPHS, cuda_graphs)
     forget_graphs(model)
     fp8_layers = _fp8.choose_layers(model) if fp8 else set()
@@ -188,8 +182,8 @@ def restore(model: Model) -> Model:
         _patching.uninstall(module)
         for attribute in (FUSES_LOSS, USES_GRAPHS, _fp8.USES_FP8):
             _mark(module, attribute, False)
-        if attention := attention_in(module):
-            attention.uninstall(module)
+        if interface := interface_of(module):
+            interface.uninstall(module)
         for name in (*_RESETTING, "generate"):
             _patching.unbind(module, name)
         for release in RELEASES:

@@ -17,6 +17,7 @@ from torch import nn
 from ..quantization.format import VERSION
 from ._patching import as_method, bind
 from ._quantized_linear import QuantizedLinear
+from ._quantized_module import QuantizedStack
 from ._rules import release_refusal
 from ._state import formats_of, plain_name, whole_state
 
@@ -60,6 +61,11 @@ def save_pretrained(model: Any, save_directory: Any, *args: Any, **options: Any)
     if not getattr(model, "_hf_peft_config_loaded", False):
         state = options.get("state_dict") or whole_state(model)
         options["state_dict"] = {plain_name(name): value for name, value in state.items()}
+        # A plain model has a stack's weight under the stack's own name.
+        for name, module in model.named_modules():
+            if isinstance(module, QuantizedStack):
+                options["state_dict"].pop(f"{plain_name(name)}.weight", None)
+                options["state_dict"][plain_name(name)] = module.stop_mark()
     # The conversions back to a family's first layout know nothing of codes.
     if formats_of(model):
         options["save_original_format"] = False

@@ -7,54 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from ..ops._checks import BadArgument
-from ..ops.quantized import Format, QuantizedWeight, check_weight, quantize
+from ..ops.quantized import Format, check_weight, quantize
 from ..quantization.calibration import Batch, Calibration, batches_from
 from ..quantization.gptq import quantize_with_hessian
-from ._patching import Model, check_model, has_known_forward, type_name
+from ._patching import Model, check_model, has_known_forward
 from ._pretrained import make_saveable
-from ._quantized_linear import QuantizedLinear, TransposedLinear
+from ._quantizable import (
+    experts_holding,
+    layer_names,
+    matrix_of,
+    owner_of,
+    replace_layer,
+    weight_at,
+)
 
 # What models that are not of transformers or timm call their last layer.
 _HEADS = ("head", "heads", "classifier", "score", "logits", "output_layer")
-_TRANSPOSED = "transformers.pytorch_utils.Conv1D"
-_HOOKS = (
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_backward_hooks",
-    "_backward_pre_hooks",
-    "_is_full_backward_hook",
-)
-
-
-def matrix_of(module: nn.Module) -> Tensor | None:
-    """`[out_features, in_features]`, if the module is a kind that can be quantised."""
-    weight = module._parameters.get("weight")
-    if weight is not None and type_name(module) == _TRANSPOSED:
-        return weight.t()
-    return weight if type(module) in (nn.Linear, TransposedLinear) else None
-
-
-def replace_layer(model: nn.Module, names: Iterable[str], weight: QuantizedWeight) -> None:
-    """The layer that has all these names. Its hooks, and their handles, go on working."""
-    names = list(names)
-    old = model.get_submodule(names[0])
-    new = QuantizedLinear(weight, old._parameters.get("bias")).train(old.training)
-    new.__dict__.update({name: old.__dict__[name] for name in _HOOKS})
-    new.was_transposed = type_name(old) == _TRANSPOSED or getattr(old, "was_transposed", False)
-    for name in names:
-        parent, _, child = name.rpartition(".")
-        model.get_submodule(parent)._modules[child] = new
-
-
-def names_by_module(model: nn.Module) -> list[list[str]]:
-    """A module that is used twice has two."""
-    names: dict[int, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        names.setdefault(id(module), []).append(name)
-    return list(names.values())
 
 
 def is_within(name: str, part: str) -> bool:
@@ -115,7 +83,7 @@ def _warn_of_other_weights(model: nn.Module, skip: list[str]) -> None:
 
 
 def _choose_layers(model: nn.Module, skip: list[str], include: list[str]) -> list[list[str]]:
-    everything, heads = names_by_module(model), heads_of(model)
+    everything, heads = layer_names(model), heads_of(model)
     for argument, parts in (("skip", skip), ("include", include)):
         for part in parts:
             if not any(is_within(name, part) for names in everything for name in names):
@@ -128,23 +96,22 @@ def _choose_layers(model: nn.Module, skip: list[str], include: list[str]) -> lis
     ]
     chosen = []
     for names in everything:
-        module = model.get_submodule(names[0])
-        weight = matrix_of(module)
-        if weight is None or any(is_within(n, part) for n in names for part in skip + adapters):
+        module, weight = owner_of(model, names[0]), weight_at(model, names[0])
+        if not isinstance(weight, Tensor) or any(
+            is_within(n, part) for n in names for part in skip + adapters
+        ):
             continue
         if module in heads and not any(is_within(n, part) for n in names for part in include):
             continue
         if names == [""]:
             wanted = "a module that holds it, such as nn.Sequential"
             raise BadArgument(ValueError, "model", "is itself a linear layer", wanted)
-        if (
-            weight.is_meta
-            or type(module.weight) is not nn.Parameter
-            or not has_known_forward(module)
-        ):
+        own_name = names[0].rpartition(".")[2] if weight.dim() == 3 else "weight"
+        is_plain = type(module._parameters.get(own_name)) is nn.Parameter and not weight.is_meta
+        if not (is_plain and has_known_forward(module)):
             came = "is offloaded, sharded or wrapped"
             raise BadArgument(ValueError, names[0], came, "a plain layer, or its name in `skip`")
-        check_weight(f"{names[0]}.weight", weight)
+        check_weight(names[0] + ".weight" * (weight.dim() == 2), weight, (2, 3))
         chosen.append(names)
     return chosen
 
@@ -152,8 +119,7 @@ def _choose_layers(model: nn.Module, skip: list[str], include: list[str]) -> lis
 def _quantize_layer(
     model: nn.Module, names: list[str], format: Format, hessian: Tensor | None = None
 ) -> None:
-    weight = matrix_of(model.get_submodule(names[0]))
-    assert weight is not None
+    weight = weight_at(model, names[0])
     if hessian is None:
         quantized = quantize(weight, format.bits, format.group_size, scheme=format.scheme)
     else:
@@ -206,14 +172,15 @@ def quantize_model(
     include: Iterable[str] | str = (),
     calibration: Iterable[Batch] | None = None,
 ) -> Model:
-    """Quantises the linear layers, in place, and returns the model.
+    """Quantises the linear layers and the experts, in place, and returns the model.
 
     The output head and task heads stay as they are unless `include` names them. `skip` names other
     modules to leave. Both take a module, with all that is in it, by its full name or by any part
     such as "lm_head" or "layers.0". Nothing changes if any layer is refused.
 
     `scheme` is as for `quantize`. `calibration` has tensors of tokens, or dicts for
-    `model(**batch)`. With it, rounding errors are corrected for such inputs by GPTQ.
+    `model(**batch)`. With it, rounding errors are corrected for such inputs by GPTQ, except in
+    the experts.
     """
     check_model("quantize_model", model)
     skip, include = (
@@ -234,11 +201,13 @@ def quantize_model(
         return model
     # Outside inference mode, or no adapter could be trained on the layers later.
     with torch.inference_mode(False), torch.no_grad():
-        if batches is None:
-            make_saveable(model)
-            for names in layers:
+        calibrated = [x for x in layers if batches and not experts_holding(model, x[0])]
+        rounded = _calibrate(model, calibrated, format, batches) if batches and calibrated else []
+        make_saveable(model)
+        for names in layers:
+            if isinstance(weight_at(model, names[0]), Tensor):
                 _quantize_layer(model, names, format)
-        elif rounded := _calibrate(model, layers, format, batches):
+        if rounded:
             warnings.warn(
                 f"warpsmith.quantize_model: {len(rounded)} layers such as `{rounded[0]}` got no"
                 " input from `calibration`, or input that is not finite, and were only rounded.",

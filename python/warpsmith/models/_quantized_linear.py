@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ..ops._rounding import FP8, upgraded_codes
+from ..ops._rounding import upgraded_codes
 from ..ops.quantized import QuantizedWeight
 from ..ops.quantized_linear import quantized_linear
-from ..quantization.format import stored_parts
 from ._deferred import DeferredTensor
+from ._quantized_module import QuantizedModule
 
 _sources: weakref.WeakKeyDictionary[nn.Module, weakref.ref["_Source"]] = weakref.WeakKeyDictionary()
 
@@ -99,39 +99,20 @@ class TransposedLinear(nn.Linear):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class QuantizedLinear(nn.Linear):
+class QuantizedLinear(QuantizedModule, nn.Linear):
     """An `nn.Linear` whose weight is integer buffers, so that adapters can still wrap it."""
 
-    codes: Tensor
-    groups: Tensor
-    weight_like: Tensor
-    is_fp8 = False
     was_transposed = False
-    _is_hf_initialized = True
 
     def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None = None) -> None:
-        nn.Module.__init__(self)
+        super().__init__(weight)
         _watch_modules_to_save()
-        self.out_features, self.in_features = weight.shape
-        self.bits, self.group_size = weight.bits, weight.group_size
-        self.is_fp8 = weight.codes.dtype == FP8
-        for name, part in stored_parts(weight).items():
-            self.register_buffer(name, part)
-        # Follows the model's dtype.
-        like = weight.codes.new_empty(0, dtype=weight.dtype)
-        self.register_buffer("weight_like", like, persistent=False)
         self.register_parameter("bias", bias)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _watch_modules_to_save()
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.codes = upgraded_codes(self.codes, self.bits)
-
-    @property
-    def quantized(self) -> QuantizedWeight:
-        format = self.bits, self.group_size, self.in_features, self.weight_like.dtype
-        codes = self.codes.view(FP8) if self.is_fp8 else self.codes
-        return QuantizedWeight(codes, self.groups, *format, self._buffers.get("order"))
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -184,37 +165,11 @@ class QuantizedLinear(nn.Linear):
     def requires_grad_(self, requires_grad: bool = True) -> "QuantizedLinear":
         return _refuse_training() if requires_grad else super().requires_grad_(False)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """A lenient loader passes over codes that it does not know, and would leave a plain layer
-        with random weights. None passes over a `weight` of the wrong shape.
-        """
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not self.codes.is_meta:
-            destination[f"{prefix}weight"] = self.codes.new_full((1,), self.is_fp8)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        if is_stop_mark(state_dict.get(f"{prefix}weight")):
-            mark = state_dict.pop(f"{prefix}weight")
-            # The codes of fp8 and of int8 can have the same shapes.
-            if not mark.is_meta and bool(mark) != self.is_fp8:
-                raise RuntimeError(
-                    f"warpsmith: `{prefix}codes` are fp8 in only one of the two models"
-                )
-        if isinstance(codes := state_dict.get(f"{prefix}codes"), Tensor):
-            state_dict[f"{prefix}codes"] = upgraded_codes(codes, self.bits)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
     def forward(self, input: Tensor) -> Tensor:
         return quantized_linear(input, self.quantized, self.bias)
 
     def extra_repr(self) -> str:
-        kind = "fp8" if self.is_fp8 else f"bits={self.bits}"
-        return f"{super().extra_repr()}, {kind}, group_size={self.group_size}"
-
-
-def is_stop_mark(value: object) -> bool:
-    """Whether it is what a quantised layer's state dict has as `weight`."""
-    return isinstance(value, Tensor) and value.shape == (1,) and value.dtype == torch.uint8
+        return f"{nn.Linear.extra_repr(self)}, {super().extra_repr()}"
 
 
 @functools.cache

@@ -12,8 +12,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..ops._checks import BadArgument
 from ..quantization.format import VERSION, blank_parts, check_description, weight_from
 from ._pretrained import METHOD, make_saveable
-from ._quantize import matrix_of, names_by_module, replace_layer
-from ._quantized_linear import QuantizedLinear
+from ._quantizable import layer_names, replace_layer, weight_at
+from ._quantized_module import QuantizedModule
 
 
 def _refuse(problem: str) -> ValueError:
@@ -64,7 +64,8 @@ class LoadingQuantizer(HfQuantizer):
         # These would forbid .half() and .float().
         del model.hf_quantizer, model.is_quantized, model.quantization_method
         for module in model.modules():
-            vars(getattr(module, "config", module)).pop("_is_quantized", None)
+            config = getattr(module, "config", module)
+            vars(getattr(config, "shared", config)).pop("_is_quantized", None)
         make_saveable(model)
         return model
 
@@ -76,18 +77,18 @@ class WarpsmithQuantizer(LoadingQuantizer):
         prefix = f"{model.base_model_prefix}."
         layers = {k.removeprefix(prefix): x for k, x in self.quantization_config.layers.items()}
         self._names, marks = [], set()
-        for names in names_by_module(model):
+        for names in layer_names(model):
             if (layer := layers.get(names[0].removeprefix(prefix))) is None:
                 continue
-            if (old := matrix_of(model.get_submodule(names[0]))) is None:
+            if (old := weight_at(model, names[0])) is None:
                 raise _refuse(f"`{names[0]}` is not a linear layer in this {type(model).__name__}")
             parts, dtype = blank_parts(layer, *old.shape), self._dtype_for(names[0], old)
-            replace_layer(model, names, weight_from(parts, layer, old.shape[1], dtype))
+            replace_layer(model, names, weight_from(parts, layer, old.shape[-1], dtype))
             if self.quantization_config.format_version == 1:
                 new = model.get_submodule(names[0])
                 new.codes = new.codes.view(torch.uint8)
             self._names.append(names[0])
-            marks |= {re.escape(f"{name.removeprefix(prefix)}.weight") + "$" for name in names}
+            marks |= {re.escape(name.removeprefix(prefix)) + r"(\.weight)?$" for name in names}
         model._keys_to_ignore_on_load_unexpected = marks.union(
             model._keys_to_ignore_on_load_unexpected or ()
         )
@@ -105,7 +106,7 @@ class WarpsmithQuantizer(LoadingQuantizer):
 
 
 def _parts_of(layer: nn.Module) -> list[torch.Tensor]:
-    is_quantized = isinstance(layer, QuantizedLinear)
+    is_quantized = isinstance(layer, QuantizedModule)
     return [x for name, x in layer.named_buffers() if is_quantized and name != "weight_like"]
 
 

@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from . import _patching
-from ._optimize import attention_in, reason_to_leave, rule_for
+from ._experts import is_experts
+from ._optimize import interface_of, reason_to_leave, rule_for
 from ._quantize import unquantized_weights
 from ._quantized_linear import QuantizedLinear
+from ._quantized_module import QuantizedModule, QuantizedStack
 from ._rules import FUSES_LOSS, Rule, release_refusal
 
 _NO_RULE = "there is no rule for this exact type"
@@ -83,7 +85,7 @@ def _modules_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         if inside is not None and name.startswith(inside):
             continue
         inside = f"{name}." if _is_adapter(module) else None
-        if type(module) not in (nn.ModuleList, nn.ModuleDict):
+        if type(module) not in (nn.ModuleList, nn.ModuleDict, QuantizedStack):
             yield name, module
 
 
@@ -94,9 +96,11 @@ def _entry_for(module: nn.Module, rule: Rule | None) -> tuple[bool, str]:
     if _is_adapter(module):
         return False, "it has an adapter, and calls its layers one by one"
     is_on = _patching.is_installed(module)
-    if (attention := attention_in(module)) and attention.is_installed(module) and not is_on:
-        cause = attention.refusal(module)
-        return cause is None, cause or "scaled_dot_product_attention"
+    if (interface := interface_of(module)) and interface.is_installed(module) and not is_on:
+        cause = interface.reason_to_leave(module)
+        return cause is None, cause or interface.GIVES
+    if is_experts(module):
+        return False, "`optimize` was not asked to replace it"
     if rule is None:
         if refusal := release_refusal(type(module).__module__.partition(".")[0]):
             return False, refusal
@@ -146,6 +150,6 @@ def explain_model(model: nn.Module) -> ModelReport:
         (report.replaced if is_replaced else report.left)[name] = Entry(
             type(module).__name__, reason
         )
-    if any(isinstance(module, QuantizedLinear) for module in model.modules()):
+    if any(isinstance(module, QuantizedModule) for module in model.modules()):
         report.unquantized.update(unquantized_weights(model))
     return report

@@ -1,5 +1,6 @@
 """How `optimize` treats a kind of module: the `forward` that it gets, and when it gets none."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,3 +31,10 @@ def release_refusal(package: str) -> str | None:
     if known is None or version.partition(".")[0] == known:
         return None
     return f"{package} is at version {version}, and only {known}.x is known"
+
+
+def with_transformers(name: str) -> Any:
+    """That module of this package, unless transformers is not in use or of an unknown release."""
+    if "transformers.modeling_utils" not in sys.modules or release_refusal("transformers"):
+        return None
+    return importlib.import_module(f"{__package__}.{name}")

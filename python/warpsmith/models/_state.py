@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..quantization.format import description_of
-from ._quantized_linear import QuantizedLinear
+from ._quantized_module import QuantizedModule
 
 # Of torch.compile, checkpoint_wrapper and FSDP.
 _WRAPPERS = re.compile(
@@ -33,7 +33,7 @@ def formats_of(model: nn.Module) -> dict[str, dict[str, int]]:
     return {
         plain_name(name): description_of(layer.quantized)
         for name, layer in model.named_modules(remove_duplicate=False)
-        if isinstance(layer, QuantizedLinear)
+        if isinstance(layer, QuantizedModule)
     }
 
 

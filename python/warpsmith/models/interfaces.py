@@ -22,6 +22,7 @@ from .patterns.attention import attend
 from .recording import HANDLERS, METHOD_HANDLERS, Recorder, Symbol, evaluated, facts
 
 NAME = "warpsmith"
+GIVES = "scaled_dot_product_attention"
 # Keywords that change the result, or that "sdpa" answers with an error or a warning.
 _NOT_OURS = ("cache", "head_mask", "output_attentions", "s_aux", "softcap")
 
@@ -64,7 +65,7 @@ def any_given(keywords: dict[str, Any], names: Sequence[str]) -> bool:
     return False
 
 
-def refusal(module: Any) -> str | None:
+def reason_to_leave(module: Any) -> str | None:
     """The model makes its masks for one implementation, and we read those of "sdpa"."""
     chosen = (module.config.shared if is_installed(module) else module.config)._attn_implementation
     return None if chosen == "sdpa" else f"its attention is {chosen!r}; ours stands in for 'sdpa'"
@@ -120,10 +121,13 @@ def _update(
     return tuple(Symbol(tape, update)[i] for i in range(2))
 
 
-for _method in (AttentionInterface.get_interface, AttentionInterface.__getitem__):
-    HANDLERS[_method] = lambda recorder, *args, _method=_method: _interface(
-        recorder, _method, *args
-    )
+def follow(method: Any) -> None:
+    """Lets recordings look a function up through this method of one of transformers' registries."""
+    HANDLERS[method] = lambda recorder, *args: _interface(recorder, method, *args)
+
+
+follow(AttentionInterface.get_interface)
+follow(AttentionInterface.__getitem__)
 for _cache in (cache_utils.DynamicCache, cache_utils.StaticCache):
     METHOD_HANDLERS[_cache, "update"] = _update
 evaluated(is_sdpa_original)

@@ -32,10 +32,11 @@ def stored_parts(weight: QuantizedWeight) -> dict[str, Tensor]:
     return {"codes": codes, "groups": weight.groups, **order}
 
 
-def blank_parts(description: Description, rows: int, depth: int) -> dict[str, Tensor]:
-    """On the meta device."""
+def blank_parts(description: Description, *shape: int) -> dict[str, Tensor]:
+    """On the meta device, for a matrix of that shape or a stack of them."""
+    *experts, rows, depth = shape
     bits = description["bits"]
-    shapes = stored_shapes(rows, depth, bits, description["group_size"])
+    shapes = [(*experts, *x) for x in stored_shapes(rows, depth, bits, description["group_size"])]
     kinds = {"codes": (shapes[0], integer_dtype(bits)), "groups": (shapes[1], torch.int32)}
     order = {"order": ((depth,), torch.int32)} if description.get("ordered") else {}
     return {

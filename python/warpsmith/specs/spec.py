@@ -1,5 +1,6 @@
 """What the tools know about an op. One spec drives its tests, `verify`, `bench` and the docs."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,11 @@ class Sample:
     def suited(self, tensors: list[Tensor]) -> list[Tensor]:
         """As `Spec.suited`, and after it, for what only this sample asks of its tensors."""
         return tensors
+
+    def smaller(self, elements: int, *, is_product: bool) -> "Sample":
+        sample = copy.copy(self)
+        sample.shapes = self.shrunk(elements, is_product=is_product)
+        return sample
 
     def shrunk(self, elements: int, *, is_product: bool) -> tuple[Shape, ...]:
         """Shapes of about that many elements, by fewer leading rows."""
@@ -62,6 +68,7 @@ class Evidence(NamedTuple):
     grad: Tensor  # of the output
     eps: float  # of the coarser of the input's and the output's dtype
     grads: Sequence[Tensor] = ()  # of every output
+    gradients: Sequence[Tensor] = ()  # of every variable
 
 
 class Cost(NamedTuple):

@@ -58,7 +58,7 @@ def _results(
         return as_list(function(*inputs))
     leaves = spec.tracked(inputs)
     outputs = as_list(function(*leaves))
-    gradients = torch.autograd.grad(outputs, spec.variables(leaves), grads)
+    gradients = torch.autograd.grad(outputs[: len(grads)], spec.variables(leaves), grads)
     return [*(output.detach() for output in outputs), *gradients]
 
 
@@ -92,6 +92,7 @@ def check_tensors(
         grads = [
             random_tensor(output.shape, output.dtype, device, grad_layout, generator=generator)
             for output in described
+            if output.dtype.is_floating_point
         ]
     given = [*inputs, *grads]
     bits_before = [_bits(tensor) for tensor in given]
@@ -127,13 +128,21 @@ def check_tensors(
     floats = [tensor.dtype for tensor in (*inputs, results[0]) if _holds_numbers(tensor)]
     eps = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
     first_grad = wide_grads[0] if grads else oracles[0]
-    evidence = Evidence(wide_inputs, sample.options, oracles[0], first_grad, eps, wide_grads)
+    evidence = Evidence(
+        wide_inputs,
+        sample.options,
+        oracles[0],
+        first_grad,
+        eps,
+        wide_grads,
+        oracles[len(described) :],
+    )
     atols = atol if isinstance(atol := spec.atol(evidence), list) else [atol]
     if variant is not None and variant in spec.variant_atols:
         atols[0] = atols[0] + spec.variant_atols[variant](evidence)
     if grads:
         atols += spec.grad_atols(evidence) if spec.grad_atols else [0.0] * len(inputs)
-    outputs = len(grads or results)
+    outputs = len(described) if grads else len(results)
     names = ["the output"] if outputs == 1 else [f"output {i}" for i in range(outputs)]
     names += [f"the gradient of input {i}" for i in range(len(results) - outputs)]
 

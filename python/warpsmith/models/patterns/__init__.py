@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from ..recording.facts import name_of, rank_of
-from . import activation, attention, convolution, mlp, norm, residuals, rope
+from . import activation, attention, convolution, experts, mlp, norm, residuals, rope
 from ._nodes import Part, Rewriting
 
 __all__ = ["BEFORE_RESIDUALS", "EVERYTHING", "Part", "Passes", "Rewriting"]
@@ -36,6 +36,7 @@ BEFORE_RESIDUALS: Passes = (
     norm.fuse_norms,
     rope.fuse_rotations,
     attention.fuse_formulas,
+    experts.fuse_routers,
     _read_sizes_early,
     norm.normalise_before_transposing,
     attention.use_kernels,
@@ -43,6 +44,7 @@ BEFORE_RESIDUALS: Passes = (
     mlp.fuse_gates,
     mlp.fuse_activations,
     activation.use_kernels,
+    experts.fuse_residuals,
 )
 EVERYTHING: Passes = (
     *BEFORE_RESIDUALS,

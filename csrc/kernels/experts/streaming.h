@@ -1,0 +1,65 @@
+// An expert layer's products for a few tokens, which need no sort. Only the chosen experts' weights
+// are read.
+#pragma once
+
+#include "kernels/experts/grouped.h"
+
+namespace warpsmith::experts {
+
+enum class StreamingVariant : uint8_t { kStreaming };
+inline constexpr VariantNames<StreamingVariant, 1> kStreamingVariants{{"streaming"}};
+
+// With a gate, it is the layer's first product: the input has a row for each token, and the output
+// one for each slot. Without, it is the second, and must come straight after the first in the
+// stream. Its input has a row for each slot, and so has its output, unless there are `weights`.
+struct StreamingArgs {
+  TensorView input;  // float16 or bfloat16
+  Choices choices;
+  Stack weight;  // K is contiguous
+  const void* bias = nullptr;
+  TensorView output;  // contiguous
+  std::optional<Gate> gate;
+  // The output is then each token's sum, as CombineArgs gives it.
+  Numbers weights;
+  const void* residual = nullptr;
+};
+
+// A block then reads all of one token's experts, a warp or more each.
+inline constexpr int kMostSummedSlots = projection::kMostWarps;
+
+struct StreamingProblem {
+  // The experts' weights as one matrix. A pair is a gate and its up, or else two neighbours.
+  // Its slices are those of one expert.
+  projection::Problem matrix;
+  Choices choices;
+  int expert_pairs = 0;
+  Divisor slots_a_row;  // of the input
+  int staged_rows = 0;
+  bool gated = false;
+  Gate gate;
+  Numbers weights;
+
+  WS_HOST_DEVICE bool sums_slots() const { return weights.data != nullptr; }
+};
+
+struct StreamingPlan {
+  StreamingVariant variant = StreamingVariant::kStreaming;
+  DType dtype = DType::kBFloat16;
+  StreamingProblem problem;
+  int run_units = 0;
+  int blocks = 0;
+  int shared_bytes = 0;
+  size_t workspace_bytes = 0;
+};
+
+WS_API Selection<StreamingPlan> select(const StreamingArgs& args, const DeviceFacts& facts,
+                                       std::optional<StreamingVariant> variant = std::nullopt);
+WS_API Status launch(const StreamingPlan& plan, void* workspace, Stream stream);
+
+// Whether that is faster than sorting the slots for a grouped kernel.
+WS_API bool should_stream(const Choices& choices);
+// Whether the second product should add up each token's slots too. It then reads an expert again
+// for each token that has chosen it.
+WS_API bool should_sum_slots(const Choices& choices);
+
+}  // namespace warpsmith::experts
