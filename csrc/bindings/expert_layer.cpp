@@ -67,6 +67,25 @@ class LayerPass {
     return true;
   }
 
+  // The same from a router's logits, which are in place of the weights. It declines if that does
+  // not fit or does not pay.
+  void route_and_stream(const Tensor& output, bool normalizes) const {
+    if (!call_.variant() && !experts::should_sum_slots(choices_))
+      throw Declined{"separate kernels are faster for so many tokens"};
+    const Tensor activated = of_slots(inner_);
+    const experts::StreamingArgs first{
+        view_of(input_), choices_, gate_up_.view(), data_or_null(gate_up_.bias), view_of(activated),
+        gate_,           {},       nullptr,         numbers_of(weights_),        normalizes};
+    const experts::StreamingArgs second{
+        view_of(activated), choices_,  down_.view(), data_or_null(down_.bias),
+        view_of(output),    {},        {},           data_or_null(residual_),
+        first.logits,       normalizes};
+    if (const auto selection = select(second, call_.facts()); !selection)
+      throw Declined{selection.reason()};
+    call_.run(first, experts::kStreamingVariants);
+    call_.run(second, experts::kStreamingVariants);
+  }
+
   // Returns the gate's inputs, if it keeps them.
   Tensor multiply(const Tensor& output, bool keeps) {
     sort();
@@ -244,6 +263,18 @@ TensorPair ExpertLayer::forward(Call& call, bool keeps) const {
   const Tensor output = new_tensor(input.sizes(), input.scalar_type());
   if (!keeps && pass.stream(output)) return {output, Tensor()};
   return {output, pass.multiply(output, keeps)};
+}
+
+Tensor ExpertLayer::routed(Call& call, const Tensor& logits, bool normalizes) const {
+  if (const char* reason = refusal()) throw Declined{reason};
+  if (logits.sizes() != Ints{input.size(0), gate_up_weight.size(0)} || logits.numel() == 0)
+    throw Declined{kShapesDiffer};
+  if (const char* reason = refusal_beside(input, logits)) throw Declined{reason};
+  ExpertLayer layer = *this;
+  layer.weights = logits;
+  Tensor output = new_tensor(input.sizes(), input.scalar_type());
+  LayerPass(call, layer).route_and_stream(output, normalizes);
+  return output;
 }
 
 Gradients ExpertLayer::backward(Call& call, const Tensor& grad, const OptionalTensor& kept,

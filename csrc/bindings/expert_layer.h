@@ -39,6 +39,8 @@ struct ExpertLayer {
   const char* slower() const;
   // The output and, if it `keeps` them, the gate's inputs in the order of the experts.
   TensorPair forward(Call& call, bool keeps) const;
+  // For a few tokens, with the router too. Of `experts` and `weights`, only the shapes count.
+  Tensor routed(Call& call, const Tensor& logits, bool normalizes) const;
   // One for each Place before the residual, or nothing() unless its bit is set in `wanted`. Without
   // `kept`, the first product is computed again.
   Gradients backward(Call& call, const Tensor& grad, const OptionalTensor& kept,

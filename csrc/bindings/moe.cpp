@@ -151,10 +151,25 @@ struct Moe : LayerOp<Moe, Tensor> {
   }
 };
 
+// Of a decoding step.
+struct RoutedMoe : LayerOp<RoutedMoe, Tensor, const Tensor&, bool> {
+  static constexpr const char* kName = "_routed_moe";
+  static constexpr bool kDifferentiable = false;
+
+  template <class... Any>
+  static const char* refusal(const Any&... /*arguments*/) {
+    return nullptr;
+  }
+  template <class... Layer>
+  static Tensor run(Call& call, const Tensor& logits, bool normalize, const Layer&... layer) {
+    return ExpertLayer{layer...}.routed(call, logits, normalize);
+  }
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<Moe, MoeForward, MoeBackward>(library);
+  register_ops<Moe, MoeForward, MoeBackward, RoutedMoe>(library);
   register_autocast<Moe>(library);
 }
 

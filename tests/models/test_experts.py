@@ -173,11 +173,11 @@ def test_generate(family, rows, any_device):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
-def test_a_layer_of_a_step_is_six_ops(family, any_device):
+def test_a_layer_of_a_step_is_five_ops(family, any_device):
     model, ids = build(family, any_device, torch.bfloat16), tokens(1, 6, any_device)
     with ws.backend("reference" if any_device == "cpu" else "auto"):
         ops = ops_of(lambda: ws.generate(model, ids, max_new_tokens=2))
-    layer = ["_project", "_attend", "_project", "_project", "route", "moe"]
+    layer = ["_project", "_attend", "_project", "_project", "_routed_moe"]
     assert ops[ops.index("_advance") + 1 :] == [*layer, *layer, "_project", "_sample", "_advance"]
 
 

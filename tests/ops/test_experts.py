@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import warpsmith as ws
 from support import assert_close, drawing, has_mma, on_hopper, strided
 from warpsmith.ops import _grouped
+from warpsmith.ops.moe import ROUTED_MOE
 from warpsmith.specs import SPECS
 from warpsmith.specs.experts_samples import GPT_OSS, GROUPED_SAMPLES, LAYER_SAMPLES, Grouped, Layer
 from warpsmith.testing import check_sample, random_tensor
@@ -265,3 +266,28 @@ def test_drawn_shapes_and_strides(name, device):
         check_tensors(spec, sample, sample.suited(tensors))
 
     check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(
+    "sample",
+    [
+        Layer(1, 128, 8, 264, 136, added=True),
+        Layer(2, 250, 6, 72, 40, added=True, **GPT_OSS),
+        Layer(5, 3, 1, 1032, 24),
+        Layer(1, 9, 2, 256, 128, format="int4"),
+    ],
+    ids=repr,
+)
+def test_a_step_routes_its_tokens_as_route_does(sample, normalize, native):
+    spec = SPECS["moe"]
+    tensors = sample.suited(
+        [random_tensor(x, torch.half, "cuda", scale=0.3) for x in sample.shapes]
+    )
+    logits = torch.randn(len(tensors[0]), len(tensors[1]), device="cuda").round(decimals=1).half()
+    unread = spec.arguments(**spec.keywords(sample, tensors))[:-1]
+    found = ROUTED_MOE.call(logits, normalize, *unread, "streaming")
+    tensors[3:5] = ws.route(logits, tensors[3].shape[1], normalize=normalize)
+    for expected in (spec.ours(sample)(*tensors), ROUTED_MOE.reference(logits, normalize, *unread)):
+        assert (found - expected).abs().max() <= 4e-3 * expected.abs().max()

@@ -1,72 +1,10 @@
 // A warp routes one token. Each lane holds some of the experts' keys in registers, and the warp
 // takes the largest top_k times. Lane j then has choice j, and works out its weight.
-#include "kernels/experts/route.h"
-
-#include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
-#include "device/ptx/redux.cuh"
-#include "device/reducers.cuh"
+#include "kernels/experts/scores.cuh"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::experts {
-
-// It has the order of the floats, with NaN on top. No float has 0, which stands for none.
-WS_DEVICE uint32_t key_of(float x) {
-  const uint32_t bits = __float_as_uint(x + 0.0F);
-  return x != x ? UINT32_MAX : bits >> 31 != 0 ? ~bits : bits | 1U << 31;
-}
-
-// One token's logits. Lane l has those of experts l, l + 32, and so on.
-template <int Count>
-class Scores {
- public:
-  float logits[Count];
-
-  WS_DEVICE Scores(const RouteArgs& args, int64_t token) : args_(args) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i)
-      logits[i] =
-          has(i) ? load_as(args.logits.dtype, args.logits.data, token * args.experts + expert(i))
-                 : minus_infinity();
-    if (args.is_sigmoid) return;
-#pragma unroll
-    for (const float logit : logits) top_ = Max::merge(top_, logit);
-    top_ = warp_reduce<Max>(top_);
-    float sum = 0;
-#pragma unroll
-    for (const float logit : logits) sum += expf(logit - top_);
-    inverse_ = 1 / warp_reduce<Sum>(sum);
-  }
-
-  static WS_DEVICE int expert(int i) { return i * kWarpSize + threadIdx.x % kWarpSize; }
-  WS_DEVICE bool has(int i) const { return expert(i) < args_.experts; }
-
-  WS_DEVICE float of(float logit) const {
-    return args_.is_sigmoid ? __fdividef(1, 1 + expf(-logit)) : expf(logit - top_) * inverse_;
-  }
-
-  // Each lane may ask for another.
-  WS_DEVICE float logit_of(int wanted) const {
-    float found = 0;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const float logit = __shfl_sync(0xffffffffU, logits[i], wanted % kWarpSize);
-      found = wanted / kWarpSize == i ? logit : found;
-    }
-    return found;
-  }
-
-  // From the scores that the lanes have chosen to their weights.
-  WS_DEVICE float factor(float chosen_score) const {
-    constexpr float kLeastSum = 1e-20F;
-    return args_.normalizes ? 1 / (warp_reduce<Sum>(chosen_score) + kLeastSum) : 1;
-  }
-
- private:
-  const RouteArgs& args_;
-  float top_ = minus_infinity();
-  float inverse_ = 1;
-};
 
 // A bit for each of the best groups. A lane rates one group, from `merits` in shared memory.
 WS_DEVICE uint32_t best_groups(const RouteArgs& args, const float* merits, int size) {
@@ -113,22 +51,7 @@ WS_DEVICE int choose(const RouteArgs& args, const Scores<Count>& scores) {
       if (scores.has(i) && (allowed >> scores.expert(i) / size & 1) == 0) keys[i] = 0;
     }
   }
-  int own = 0;
-#pragma unroll 1
-  for (int choice = 0; choice < args.top_k; ++choice) {
-    uint32_t best = 0;
-    int place = 0;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      place = keys[i] > best ? scores.expert(i) : place;
-      best = larger(best, keys[i]);
-    }
-    const int winner = ~ptx::warp_max(best == ptx::warp_max(best) ? ~place : 0);
-#pragma unroll
-    for (int i = 0; i < Count; ++i) keys[i] = scores.expert(i) == winner ? 0 : keys[i];
-    own = threadIdx.x % kWarpSize == choice ? winner : own;
-  }
-  return own;
+  return take_best(keys, static_cast<int>(args.top_k));
 }
 
 template <int Count>
@@ -140,7 +63,8 @@ __global__ void __launch_bounds__(kSlotThreads) route(const __grid_constant__ Ro
   const bool is_backward = args.of_logits != nullptr;
   ptx::await_previous_grid();
   if (token >= args.tokens) return;
-  const Scores<Count> scores(args, token);
+  Scores<Count> scores(args, token);
+  scores.sum_up();
   const int expert = !is_backward ? choose(args, scores)
                      : has_choice ? static_cast<int>(args.chosen[slot])
                                   : 0;

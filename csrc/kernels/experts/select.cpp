@@ -51,14 +51,14 @@ Plan with_plain_output(Plan plan) {
 
 bool is_in_vectors(const SortedRows& rows, int width) {
   return is_aligned(rows.data, kVectorBytes) && rows.pitch % 8 == 0 && rows.pitch >= width &&
-         width % 8 == 0;
+         rows.pitch <= projection::kLargest && width % 8 == 0;
 }
 
 const char* tensor_cores_refusal(const Plan& plan, const DeviceFacts& facts) {
   const Problem& problem = plan.problem;
   if (size_of(plan.dtype) != 2) return "it takes float16 and bfloat16";
   if (!facts.has_mma(plan.dtype)) return "Turing's tensor cores take only float16";
-  if (problem.rows == 0 || (plan.is_gradient ? problem.m : problem.k) == 0)
+  if (problem.rows == 0 || problem.groups == 0 || (plan.is_gradient ? problem.m : problem.k) == 0)
     return "there is nothing to multiply";
   const int64_t* strides = problem.weight_strides;
   const bool has_weight_in_vectors =

@@ -12,8 +12,9 @@ using projection::kTilePairs;
 
 // Every block looks through all the slots.
 constexpr int kMostStreamedSlots = 1024;
-// Of a block: each is the sums of one warp, for one tile and one row.
-constexpr int kMostSums = 128;
+
+// While the second product waits for its input. On an H200, four take 4% off one token's time.
+constexpr int kPrefetchedSteps = 4;
 
 // The experts that random choices reach.
 double experts_reached(const Choices& choices) {
@@ -54,7 +55,11 @@ Selection<StreamingPlan> describe(const StreamingArgs& args) {
     return Refusal{
         "a group is not a row, or a power of two from 32 weights, or from 128 of 8 bits"};
   if (choices.slots > kMostStreamedSlots) return Refusal{"the tokens have more than 1,024 slots"};
-  const bool sums_slots = args.weights.data != nullptr;
+  const bool routes = args.logits.data != nullptr;
+  if (routes && (choices.groups > kMostRoutedExperts ||
+                 choices.top_k > smaller(choices.groups, kMostSummedSlots)))
+    return Refusal{"it routes among up to 256 experts, to at most 8 of them"};
+  const bool sums_slots = args.weights.data != nullptr || (routes && !args.gate);
   if (sums_slots && choices.top_k > kMostSummedSlots) return Refusal{"it adds up at most 8 slots"};
   const int64_t n = args.weight.values.sizes[1];
   const int tokens = choices.slots / choices.top_k;
@@ -77,6 +82,7 @@ Selection<StreamingPlan> describe(const StreamingArgs& args) {
   problem.gated = args.gate.has_value();
   problem.gate = args.gate.value_or(Gate());
   problem.weights = args.weights;
+  problem.router = {args.logits, tokens, choices.groups, choices.top_k, false, args.normalizes};
   projection::Problem& matrix = problem.matrix;
   matrix.input = input.data;
   matrix.input_pitch = input.strides[0];
@@ -109,15 +115,17 @@ Selection<StreamingPlan> select(const StreamingArgs& args, const DeviceFacts& fa
   projection::Problem& matrix = problem.matrix;
   const Choices& choices = problem.choices;
   const int tokens = choices.slots / choices.top_k;
-  const int fixed_bytes = kMostWarps * projection::ring_stages(facts.code_capability) *
-                              projection::stage_bytes(matrix.bits, plan.run_units) +
-                          kMostSums * kTilePairs * 2 * static_cast<int>(sizeof(float));
+  const int fixed_bytes =
+      kMostWarps * projection::ring_stages(facts.code_capability) *
+          projection::stage_bytes(matrix.bits, plan.run_units) +
+      (kMostSums + kMostSums / kMostWarps) * kTilePairs * 2 * static_cast<int>(sizeof(float));
   const int64_t line_bytes = int64_t{2} * matrix.staged_pitch;
   const int64_t room = (facts.shared_bytes_per_block - fixed_bytes) / line_bytes;
   // Twice an expert's mean share, so that most are read once.
   const int64_t wanted = std::min({2 * ceil_div(choices.slots, choices.groups) + 1, int64_t{tokens},
                                    int64_t{projection::kMostBlockRows}});
-  matrix.block_rows = problem.sums_slots() ? 1 : static_cast<int>(smaller(wanted, room));
+  matrix.block_rows =
+      problem.sums_slots() || problem.routes() ? 1 : static_cast<int>(smaller(wanted, room));
   problem.staged_rows = problem.sums_slots() ? choices.top_k : matrix.block_rows;
   if (room < larger(problem.staged_rows, 1))
     return Refusal{"the input's rows exceed shared memory"};
@@ -134,7 +142,7 @@ Selection<StreamingPlan> select(const StreamingArgs& args, const DeviceFacts& fa
   matrix.slice_pairs = problem.expert_pairs / slices;
   matrix.longer_slices = problem.expert_pairs % slices;
   const auto tiles = static_cast<int>(ceil_div(matrix.first_pair(1), kTilePairs));
-  matrix.prefetched_steps = 0;
+  matrix.prefetched_steps = kPrefetchedSteps;
   const int64_t blocks = int64_t{slices} * (problem.sums_slots() ? tokens : choices.slots);
   if (blocks > INT32_MAX) return Refusal{"a block for every slice is more than a grid holds"};
   plan.blocks = static_cast<int>(blocks);

@@ -6,7 +6,7 @@
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "kernels/experts/gate.cuh"
-#include "kernels/experts/streaming.h"
+#include "kernels/experts/served_slots.cuh"
 #include "kernels/projection/step_weights.cuh"
 #include "kernels/projection/weight_reader.cuh"
 #include "kernels/runtime/launch.h"
@@ -15,37 +15,6 @@ namespace warpsmith::experts {
 
 using projection::kMostWarps;
 using projection::kTilePairs;
-
-// The slots that a block serves. Lane i has the i-th, and its expert.
-struct ServedSlots {
-  int count = 0;
-  int slot;
-  int expert;
-
-  // `first` is a slot or, if the block adds up a token's slots, that token.
-  WS_DEVICE ServedSlots(const StreamingProblem& problem, int first) : slot(first) {
-    const Choices& choices = problem.choices;
-    const int lane = threadIdx.x % kWarpSize;
-    if (problem.sums_slots()) slot = first * choices.top_k + smaller(lane, choices.top_k - 1);
-    expert = choices[slot];
-    count = problem.sums_slots() ? choices.top_k : choices.is_here(expert);
-    const int most = problem.matrix.block_rows;
-    if (most == 1 || count == 0) return;
-    int earlier = 0;
-    for (int base = 0; base < choices.slots; base += kWarpSize) {
-      const bool is_same = base + lane < choices.slots && choices[base + lane] == expert;
-      earlier += __popc(__ballot_sync(0xffffffffU, is_same && base + lane < first));
-      unsigned later = __ballot_sync(0xffffffffU, is_same && base + lane > first);
-      for (; later != 0 && count < most; later &= later - 1, ++count) {
-        if (lane == count) slot = base + __ffs(later) - 1;
-      }
-    }
-    if (earlier % most != 0) count = 0;
-  }
-
-  WS_DEVICE int slot_of(int index) const { return __shfl_sync(0xffffffffU, slot, index); }
-  WS_DEVICE int expert_of(int index) const { return __shfl_sync(0xffffffffU, expert, index); }
-};
 
 // With zeros to the end of the last step.
 template <class T>
@@ -56,7 +25,7 @@ WS_DEVICE void stage_rows(const StreamingProblem& problem, const ServedSlots& se
   for (int row = 0; row < served.count; ++row) {
     const T* source =
         static_cast<const T*>(matrix.input) +
-        problem.slots_a_row.divide_as<uint32_t>(served.slot_of(row)).quotient * matrix.input_pitch;
+        problem.slots_a_row.divide_as<uint32_t>(served.slot(row)).quotient * matrix.input_pitch;
 #pragma unroll 1
     for (int k = threadIdx.x * kVectorWidth<T>; k < end; k += blockDim.x * kVectorWidth<T>)
       ptx::copy_async_zero_filled(staged + row * matrix.staged_pitch + k, source + k,
@@ -65,61 +34,75 @@ WS_DEVICE void stage_rows(const StreamingProblem& problem, const ServedSlots& se
   ptx::commit_copies();
 }
 
-// `sums` is [tile][warp that shares it][row][pair]. A thread finishes one pair for one row.
 template <class T>
-WS_DEVICE void finish_pairs(const StreamingProblem& problem, const ServedSlots& served, int owner,
-                            float own_weight, int first_pair, int pairs, const float2* sums) {
+WS_DEVICE float2 bias_of(const StreamingProblem& problem, int expert, int pair) {
   const projection::Problem& matrix = problem.matrix;
-  const int rows = problem.sums_slots() ? 1 : served.count;
-  const int terms = problem.sums_slots() ? served.count : 1;
-  const int sharers = problem.sums_slots() ? kMostWarps : matrix.splits;
-  const int count = static_cast<int>(round_up(pairs, kTilePairs)) * rows;
+  const T* bias = static_cast<const T*>(matrix.weights[0].bias);
+  if (bias == nullptr) return {};
+  pair += expert * problem.expert_pairs;
+  return {to_float(bias[matrix.place(pair, 0).row]), to_float(bias[matrix.place(pair, 1).row])};
+}
+
+// `sums` is [tile][warp that shares it][row][pair].
+WS_DEVICE float2 total_of(const float2* sums, int sharers, int rows, int row, int in_slice) {
+  sums += (in_slice / kTilePairs * sharers * rows + row) * kTilePairs + in_slice % kTilePairs;
+  float2 total{};
+#pragma unroll
+  for (int i = 0; i < kMostWarps; ++i)
+    total = SumOfPairs::merge(total, i < sharers ? sums[i * rows * kTilePairs] : float2{});
+  return total;
+}
+
+// What is added to one pair of a token's sum: the residual, the biases, and NaN for a bad expert.
+template <class T>
+WS_DEVICE float2 addends_of(const StreamingProblem& problem, const ServedSlots& served,
+                            int64_t token, int pair) {
+  float2 total{};
+  if (const T* residual = static_cast<const T*>(problem.matrix.epilogue.residual)) {
+    residual += token * problem.matrix.output_pitch + 2 * pair;
+    total = {to_float(residual[0]), to_float(residual[1])};
+  }
 #pragma unroll 1
-  for (int index = threadIdx.x; index / kWarpSize * kWarpSize < count; index += blockDim.x) {
-    const int tile = index / kTilePairs / rows;
-    const int row = index / kTilePairs - tile * rows;
-    const int in_slice = tile * kTilePairs + index % kTilePairs;
-    const int pair = first_pair + in_slice;
-    const int target_row = problem.sums_slots() ? owner : served.slot_of(row);
-    const int64_t offset =
-        int64_t{target_row} * matrix.output_pitch + (problem.gated ? pair : 2 * pair);
-    float results[2] = {};
-    if (const T* residual = static_cast<const T*>(matrix.epilogue.residual);
-        residual != nullptr && in_slice < pairs)
-      widen(gather_pack<2>(residual + offset, 1), results);
+  for (int index = 0; index < served.count; ++index) {
+    const int expert = served.expert(index);
+    const float weight = served.weight(index);
+    if (expert < 0) total = {not_a_number(), not_a_number()};
+    if (!problem.choices.is_here(expert)) continue;
+    const float2 bias = bias_of<T>(problem, expert, pair);
+    total = {fmaf(weight, bias.x, total.x), fmaf(weight, bias.y, total.y)};
+  }
+  return total;
+}
+
+// A warp finishes one row at a time, or else 32 pairs of the only one.
+template <class T>
+WS_DEVICE void finish_rows(const StreamingProblem& problem, const ServedSlots& served,
+                           int first_pair, int pairs, const float2* sums) {
+  const projection::Problem& matrix = problem.matrix;
+  const bool is_alone = served.count == 1;
+  const int row = is_alone ? 0 : threadIdx.x / kWarpSize;
+  const int expert = served.expert(0);
+  T* const output =
+      static_cast<T*>(matrix.output) + int64_t{served.slot(row)} * matrix.output_pitch;
 #pragma unroll 1
-    for (int term = 0; term < terms; ++term) {
-      const int expert = served.expert_of(term);
-      const float weight = __shfl_sync(0xffffffffU, own_weight, term);
-      if (expert < 0) results[0] = results[1] = not_a_number();
-      if (in_slice >= pairs || !problem.choices.is_here(expert)) continue;
-      float2 total{};
-      const float2* parts = sums +
-                            ((tile * sharers + term * matrix.splits) * rows + row) * kTilePairs +
-                            index % kTilePairs;
-      for (int split = 0; split < matrix.splits; ++split)
-        total = SumOfPairs::merge(total, parts[split * rows * kTilePairs]);
-      if (const T* bias = static_cast<const T*>(matrix.weights[0].bias)) {
-        total.x += to_float(bias[matrix.place(expert * problem.expert_pairs + pair, 0).row]);
-        total.y += to_float(bias[matrix.place(expert * problem.expert_pairs + pair, 1).row]);
-      }
-      results[0] = fmaf(weight, total.x, results[0]);
-      results[1] = fmaf(weight, total.y, results[1]);
+  for (int own = is_alone ? threadIdx.x : threadIdx.x % kWarpSize;
+       row < served.count && own < pairs; own += is_alone ? blockDim.x : kWarpSize) {
+    const int pair = first_pair + own;
+    const float2 total = SumOfPairs::merge(bias_of<T>(problem, expert, pair),
+                                           total_of(sums, matrix.splits, served.count, row, own));
+    if (problem.gated) {
+      float gated[] = {total.x};
+      apply_gate<T>(problem.gate, gated, {total.y});
+      scatter(output + pair, gated);
+    } else {
+      scatter(output + 2 * pair, {total.x, total.y});
     }
-    if (in_slice >= pairs) continue;
-    T* target = static_cast<T*>(matrix.output) + offset;
-    if (!problem.gated) {
-      scatter(target, results);
-      continue;
-    }
-    float gated[] = {results[0]};
-    apply_gate<T>(problem.gate, gated, {results[1]});
-    scatter(target, gated);
   }
 }
 
+// With the shortest runs, a step has so many scales that half an SM's registers would not do.
 template <class T, class Format, int RunUnits>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, RunUnits == 1 ? 1 : 2)
     streaming(const __grid_constant__ StreamingProblem problem) {
   using Weights = projection::StepWeights<T, Format, RunUnits>;
   constexpr int kStages = projection::ring_stages(kCodeCapability);
@@ -144,7 +127,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
   const int team = warp >> (__ffs(matrix.splits) - 1);
   const int teams = by_slot ? 1 : kMostWarps >> (__ffs(matrix.splits) - 1);
   const int first_tile = by_slot ? 0 : team;
-  const int expert = served.expert_of(by_slot ? team : 0);
+  const int expert = served.expert(by_slot ? team : 0);
   const bool has_expert = problem.choices.is_here(expert) && (!by_slot || team < served.count);
   const int first_pair = matrix.first_pair(slice);
   const int pairs = matrix.first_pair(slice + 1) - first_pair;
@@ -155,14 +138,19 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
   projection::WeightReader<Format::kBits, RunUnits> reader(matrix, share);
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) reader.fetch(ring + stage * kStageBytes);
-  const float own_weight =
-      by_slot ? load_as(problem.weights.dtype, problem.weights.data, served.slot) : 1;
+  // They wait in shared memory, since the loop needs the registers.
+  float2* const addends = sums + kMostSums * kTilePairs;
+  if (by_slot) {
+    const int own = smaller<int>(threadIdx.x, pairs - 1);
+    const float2 added = addends_of<T>(problem, served, owner, first_pair + own);
+    if (threadIdx.x < pairs) addends[own] = added;
+  }
   if (problem.gated) {
     ptx::wait_for_copy_groups<kStages>();
   } else {
-    decltype(reader)(reader).prefetch(matrix.prefetched_steps);
     ptx::await_previous_grid();
     stage_rows(problem, served, staged);
+    decltype(reader)(reader).prefetch(matrix.prefetched_steps);
     ptx::wait_for_copies();
   }
   __syncthreads();
@@ -176,10 +164,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
       sums + ((first_tile * sharers + (warp & (sharers - 1))) * rows + lane % 4 * 2) * kTilePairs +
       lane / 4;
   int stage = 0;
-  for (int pair = share.first_pair; pair < share.end_pair; pair += share.pair_stride) {
+  const float weight = has_expert ? served.weight(team) : 0;
+  for (int pair = share.first_pair; pair < base + pairs; pair += share.pair_stride) {
     typename Weights::Sums parts = {};
 #pragma unroll 1
-    for (int step = share.first_step; step < matrix.steps; step += matrix.splits) {
+    for (int step = share.first_step; has_expert && step < matrix.steps; step += matrix.splits) {
       ptx::wait_for_copy_groups<kStages - 1>();
       __syncwarp();
       const Weights weights(ring + stage);
@@ -190,12 +179,18 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
       stage = stage + kStageBytes < kStages * kStageBytes ? stage + kStageBytes : 0;
     }
     const Pack<float> own = Weights::of_lane(parts);
-    if (lane_rows > 0) target[0] = {own[0], own[2]};
+    if (lane_rows > 0) target[0] = {weight * own[0], weight * own[2]};
     if (lane_rows > 1) target[kTilePairs] = {own[1], own[3]};
     target += teams * sharers * rows * kTilePairs;
   }
   __syncthreads();
-  finish_pairs<T>(problem, served, owner, own_weight, first_pair, pairs, sums);
+  if (!by_slot) return finish_rows<T>(problem, served, first_pair, pairs, sums);
+  if (threadIdx.x >= pairs) return;
+  const float2 total =
+      SumOfPairs::merge(addends[threadIdx.x], total_of(sums, kMostWarps, 1, 0, threadIdx.x));
+  scatter(static_cast<T*>(matrix.output) + int64_t{owner} * matrix.output_pitch +
+              2 * (first_pair + threadIdx.x),
+          {total.x, total.y});
 }
 
 template <class T>

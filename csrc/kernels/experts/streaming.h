@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/experts/grouped.h"
+#include "kernels/experts/route.h"
 
 namespace warpsmith::experts {
 
@@ -22,8 +23,15 @@ struct StreamingArgs {
   // The output is then each token's sum, as CombineArgs gives it.
   Numbers weights;
   const void* residual = nullptr;
+  // With a router's logits, [tokens, groups], each warp routes its token by itself, as `route`
+  // would with a softmax. The choices' experts and `weights` are then not needed.
+  Numbers logits;
+  bool normalizes = false;
 };
 
+// Of a block: each is the sums of one warp, for one tile and one row.
+inline constexpr int kMostSums = 128;
+inline constexpr int kMostRoutedExperts = 256;
 // A block then reads all of one token's experts, a warp or more each.
 inline constexpr int kMostSummedSlots = projection::kMostWarps;
 
@@ -38,8 +46,10 @@ struct StreamingProblem {
   bool gated = false;
   Gate gate;
   Numbers weights;
+  RouteArgs router;
 
-  WS_HOST_DEVICE bool sums_slots() const { return weights.data != nullptr; }
+  WS_HOST_DEVICE bool routes() const { return router.logits.data != nullptr; }
+  WS_HOST_DEVICE bool sums_slots() const { return !gated && (weights.data != nullptr || routes()); }
 };
 
 struct StreamingPlan {

@@ -1,6 +1,9 @@
 // The Hopper kernel's main loop for groups. The products are those of a dense GEMM, and only the
 // loads differ. Hopper's TMA cannot gather, so all four producer warps copy the rows of a with
-// cp.async. One of their threads also asks TMA for b.
+// cp.async. Each also asks TMA for a box of b.
+//
+// A producer warp runs alone, at about six cycles an instruction, and a step lasts 1,024 cycles. So
+// all that does not change within a job is worked out before its first step.
 #pragma once
 
 #include "kernels/experts/row_copier.cuh"
@@ -35,27 +38,31 @@ class GroupedMainloop {
                                 char* ring, int warp) {
     const Problem& problem = params.problem;
     const bool gathers = IsGradient || problem.a.tokens != nullptr;
-    if (warp > 0 && !gathers) return;
+    const int first = warp * params.layout.b.rows;
     while (!jobs.empty()) {
       const GroupJob job = jobs.pop();
-      RowCopier<T, S::kRows, kDepth, IsGradient, kWarpgroupSize> rows(
+      RowCopier<T, S::kRows, kDepth, IsGradient, kWarpgroupSize, !IsGradient> rows(
           problem.a, job, IsGradient ? job.row : 0, IsGradient ? problem.m : problem.k);
+      // Blocks that share their columns each load every other box for both.
+      const bool has_box = first < S::kColumns && (!job.shares_columns || warp % 2 == jobs.rank());
+      const int column = problem.column_of(job, first);
 #pragma unroll 1
-      for (int step = 0; step < job.steps; ++step, pipeline.advance()) {
+      for (int k = 0; k < job.steps * kDepth; k += kDepth, pipeline.advance()) {
         uint64_t* full = pipeline.acquire();
         char* stage = ring + pipeline.stage() * S::kStageBytes;
-        if (IsGradient && job.count - step * kDepth < kDepth) {
-          copy_last_rows(problem, job, step * kDepth, stage + kBytesOfA);
-          if (warp == 0 && ptx::is_elected()) ptx::mbarrier_arrive(full);
-        } else if (warp == 0 && ptx::is_elected()) {
-          ptx::mbarrier_arrive_expecting(full, S::kStageBytes - (gathers ? kBytesOfA : 0));
-          load_b(params, job, step * kDepth, jobs.rank(), stage + kBytesOfA, full);
-          if (!gathers) {
-            // Past the last row TMA gives zeros, which the rows past the groups need.
-            const int first = job.batch < problem.groups ? job.first : problem.rows;
-            ptx::tma_load(stage, params.a, {step * kDepth, first, 0, 0}, full);
-            ptx::mbarrier_arrive(full, kWarpgroupSize);
-          }
+        const bool is_ragged = IsGradient && job.count - k < kDepth;
+        if (is_ragged) copy_last_rows(problem, job, k, stage + kBytesOfA);
+        if (ptx::is_elected()) {
+          if (warp == kLastWarp)
+            ptx::mbarrier_arrive_expecting(
+                full, is_ragged ? 0 : S::kStageBytes - (gathers ? kBytesOfA : 0));
+          if (has_box && !is_ragged)
+            load_box(params, job, column, k, stage + kBytesOfA + first * kSwizzledLineBytes, full);
+          // Past the last row TMA gives zeros, which the rows past the groups need.
+          if (!gathers && warp == kLastWarp)
+            ptx::tma_load(stage, params.a,
+                          {k, job.batch < problem.groups ? job.first : problem.rows, 0, 0}, full);
+          if (!gathers) ptx::mbarrier_arrive(full, kWarpSize);
         }
         if (!gathers) continue;
         const SwizzledTile<T, IsGradient> tile{stage};
@@ -92,6 +99,7 @@ class GroupedMainloop {
 
  private:
   static constexpr int kDepth = matmul::kWgmmaDepth;
+  static constexpr int kLastWarp = 3;
   static constexpr int kBytesOfA = S::kRows * kSwizzledLineBytes;
 
   static WS_DEVICE bool is_b_transposed(const Params& params) {
@@ -100,32 +108,24 @@ class GroupedMainloop {
 
   // TMA would go on into the next group, where a NaN would outlast the zeros that it meets.
   static WS_DEVICE void copy_last_rows(const Problem& problem, GroupJob job, int k, char* tile) {
+    const SortedRows rows{problem.b.data, problem.b.pitch};
     job.first += k;
     job.count -= k;
 #pragma unroll 1
     for (int first = 0; first < S::kColumns; first += kBoxSide) {
       const SwizzledTile<T, true> box{tile + first * kSwizzledLineBytes};
-      RowCopier<T, kBoxSide, kDepth, true, kWarpgroupSize>({problem.b.data, problem.b.pitch}, job,
-                                                           job.column + first, problem.n)
+      RowCopier<T, kBoxSide, kDepth, true, kWarpgroupSize>(rows, job, job.column + first, problem.n)
           .copy(box, 0, 0, 1);
     }
   }
 
-  // Blocks that share their columns each load every other box for both.
-  static WS_DEVICE void load_b(const Params& params, const GroupJob& job, int k, int rank,
-                               char* tile, uint64_t* full) {
-    const int box_rows = params.layout.b.rows;
-#pragma unroll 1
-    for (int first = job.shares_columns ? rank * box_rows : 0; first < S::kColumns;
-         first += box_rows << int{job.shares_columns}) {
-      const int column = params.problem.column_of(job, first);
-      const ptx::Corner corner = IsGradient ? ptx::Corner{column, job.first + k, 0, 0}
-                                 : is_b_transposed(params) ? ptx::Corner{column, k, job.batch, 0}
-                                                           : ptx::Corner{k, column, job.batch, 0};
-      char* box = tile + first * kSwizzledLineBytes;
-      job.shares_columns ? ptx::tma_multicast(box, params.b, corner, full, 0b11)
-                         : ptx::tma_load(box, params.b, corner, full);
-    }
+  static WS_DEVICE void load_box(const Params& params, const GroupJob& job, int column, int k,
+                                 char* box, uint64_t* full) {
+    const ptx::Corner corner = IsGradient                ? ptx::Corner{column, job.first + k, 0, 0}
+                               : is_b_transposed(params) ? ptx::Corner{column, k, job.batch, 0}
+                                                         : ptx::Corner{k, column, job.batch, 0};
+    job.shares_columns ? ptx::tma_multicast(box, params.b, corner, full, 0b11)
+                       : ptx::tma_load(box, params.b, corner, full);
   }
 };
 

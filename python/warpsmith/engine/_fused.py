@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
 from ..models import patterns
 from ..models.patterns import Part, Rewriting, residuals
 from ..models.patterns._nodes import is_sole, operands
-from ..models.patterns.experts import Experts, ExpertsResidual
 from ..models.patterns.mlp import GatedLinear, Linear, join_products, siblings
 from ..models.patterns.norm import Norm
 from ..models.patterns.residuals import LinearResidual
@@ -26,6 +24,7 @@ from ..ops import decoding
 from ..ops.decoding import Epilogue, HeadNorms, Rotation
 from ._attention import PagedAttention, attend, by_token, current_step
 from ._deferred import DeferredNorm, DeferredSum, plain
+from ._fused_experts import fuse_routing, reaches_experts, zeros_like
 from ._products import project
 
 _MOST_WEIGHTS = 3
@@ -158,31 +157,15 @@ def _fuse_attention(rewriting: Rewriting) -> None:
         rewriting.replace(node, part, (q, k, v), weights, tuple(rotation), tuple(options))
 
 
-def _reaches_experts(node: Node) -> bool:
-    return any(
-        isinstance(user.target, Experts | ExpertsResidual)
-        or (user.target in ("view", "reshape") and _reaches_experts(user))
-        for user in node.users
-    )
-
-
-def _zeros_like(input: Tensor) -> Tensor:
-    """Kept with the tables, so that a step has no kernel for them."""
-    key, tables = (input.shape, input.dtype), current_step.get().tables
-    if key not in tables:
-        tables[key] = torch.zeros(input.shape, dtype=input.dtype, device=input.device)
-    return tables[key]
-
-
 def _defer_norms(rewriting: Rewriting) -> None:
     for node in rewriting.nodes():
         for normed, skip in operands(node, operator.add):
             if is_sole(normed, node) and isinstance(normed.target, Norm) and not is_number(skip):
                 rewriting.replace(node, DeferredSum(normed.target), *normed.args, skip)
                 break
-        if isinstance(node.target, Norm) and _reaches_experts(node):
+        if isinstance(node.target, Norm) and reaches_experts(node):
             # They need its values, which the router's projection writes out if they are a sum.
-            zeros = rewriting.insert(node, _zeros_like, node.args[0])
+            zeros = rewriting.insert(node, zeros_like, node.args[0])
             rewriting.replace(node, DeferredSum(node.target), *node.args, zeros)
         elif isinstance(node.target, Norm):
             rewriting.replace(node, DeferredNorm(node.target), *node.args)
@@ -215,6 +198,7 @@ PASSES: patterns.Passes = (
     *patterns.BEFORE_RESIDUALS,
     lambda rewriting: residuals.fuse_residuals(rewriting, before_norms=True),
     _fuse_attention,
+    fuse_routing,
     _defer_norms,
     _fuse_products,
     _compute_for_others,

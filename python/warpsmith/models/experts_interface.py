@@ -76,6 +76,19 @@ def _fits(stack: Any, input: Tensor) -> bool:
     )
 
 
+def arguments_for(
+    module: Any, input: Tensor, experts: Tensor, weights: Tensor, residual: Tensor | None
+) -> list[Any] | None:
+    """Those of the op `moe` without its variant, if it takes the call."""
+    if reason_to_leave(module):
+        return None
+    gate_up, down = (stack_in(module, name) for name in STACKS)
+    if not (_fits(gate_up, input) and _fits(down, input)):
+        return None
+    biases = (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
+    return moe_arguments(input, gate_up, down, (experts, weights, *biases, residual), _gate(module))
+
+
 def experts_forward(
     module: Any,
     hidden_states: Tensor,
@@ -83,27 +96,18 @@ def experts_forward(
     top_k_weights: Tensor,
     residual: Tensor | None = None,
 ) -> Tensor:
-    experts, weights = top_k_index, top_k_weights
-    reason = reason_to_leave(module)
-    stacks = () if reason else [stack_in(module, name) for name in STACKS]
-    is_ours = bool(stacks) and all(_fits(x, hidden_states) for x in stacks)
-    if is_ours and (gate := _gate(module)):
-        biases = (
-            (module.gate_up_proj_bias, module.down_proj_bias) if module.has_bias else (None, None)
-        )
-        return _with_our_op(hidden_states, stacks, (experts, weights, *biases), gate, residual)
+    """As transformers' own, it returns the input's dtype under autocast too."""
+    given = hidden_states, top_k_index, top_k_weights
+    output: Tensor
+    if arguments := arguments_for(module, *given, residual):
+        output = MOE.call(*arguments, None)
+        return output if residual is not None else output.to(hidden_states.dtype)
     if is_quantized(module):
-        raise RuntimeError(f"warpsmith cannot run this quantised {type(module).__name__}: {reason}")
+        cause = reason_to_leave(module)
+        raise RuntimeError(f"warpsmith cannot run this quantised {type(module).__name__}: {cause}")
     own = ALL_EXPERTS_FUNCTIONS.get(_chosen(module), type(module).forward.__wrapped__)
-    output: Tensor = own(module, hidden_states, experts, weights)
+    output = own(module, *given)
     return output if residual is None else residual + output
-
-
-def _with_our_op(input: Tensor, stacks: Any, tensors: Any, gate: Any, residual: Any) -> Tensor:
-    """transformers' own return the input's dtype, under autocast too."""
-    arguments = moe_arguments(input, stacks[0], stacks[1], (*tensors, residual), gate)
-    output: Tensor = MOE.call(*arguments, None)
-    return output if residual is not None else output.to(input.dtype)
 
 
 def _as_one_node(recorder: Recorder, module: Any, *args: Any, **kwargs: Any) -> Symbol:

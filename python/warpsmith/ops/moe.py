@@ -14,6 +14,7 @@ from ._op import Op
 from ._outputs import Output
 from .elementwise import ACTIVATIONS
 from .quantized import QuantizedWeight
+from .route import ROUTE
 
 GATE_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **ACTIVATIONS,
@@ -183,6 +184,12 @@ def _describe_with_first_product(*arguments: Any) -> list[Output]:
     return [output, Output((experts.numel(), gate_up.shape[1]), _checks.product_dtype(input))]
 
 
+def _routed(logits: Tensor, normalize: bool, *arguments: Any) -> Tensor:
+    options = "softmax", normalize, None, None, 1.0
+    weights, experts = ROUTE.reference(logits, None, arguments[3].shape[1], *options)
+    return _reference(*arguments[:3], experts, weights, *arguments[5:])
+
+
 _DIFFERENTIATED = 7  # arguments, up to `residual`
 
 
@@ -212,4 +219,12 @@ _BACKWARD = Op(
     lambda _, kept, wanted, *arguments: describe_gradients(arguments[:_DIFFERENTIATED], wanted),
     _backward,
     VARIANTS,
+)
+# For a decoding step: `moe` of `route(logits, top_k, normalize=normalize)`. The arguments `experts`
+# and `weights` only give top_k, and are never read.
+ROUTED_MOE = Op(
+    f"_routed_moe(Tensor logits, bool normalize, {_PARAMETERS}) -> Tensor",
+    lambda logits, normalize, input, *_: Output(tuple(input.shape), input.dtype),
+    _routed,
+    {"streaming": VARIANTS["streaming"]},
 )

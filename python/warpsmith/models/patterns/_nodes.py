@@ -62,6 +62,12 @@ class Rewriting:
         new.meta["pure"] = old.meta.get("pure", False)
         return self.forward(old, new)
 
+    def forget_write(self, node: Node) -> None:
+        """It works in place and is about to go, so it no longer parts the nodes around it."""
+        epoch = node.meta["epoch"]
+        for later in self.tape.graph.nodes:
+            later.meta["epoch"] -= later.meta["epoch"] >= epoch
+
     def _drop(self, node: Node) -> None:
         if not node.users and node.meta.get("pure") and not node._erased:
             inputs = node.all_input_nodes

@@ -140,6 +140,8 @@ def _fuse_router(rewriting: Rewriting, node: Node) -> None:
     pair = rewriting.insert(node, Route(chosen["k"], bool(after)), logits)
     weights = rewriting.insert(node, operator.getitem, pair, 0)
     dtype = torch.float32 if is_widened else rewriting.insert(node, getattr, before, "dtype")
+    if after and after[-1].meta.get("mutates"):
+        rewriting.forget_write(after[-1])
     for step in (node, *after):
         step.meta["pure"] = True
     rewriting.forward(after[-1] if after else values, rewriting.insert(node, cast, weights, dtype))
