@@ -25,7 +25,7 @@ FAMILIES = sorted(
 )
 HOPPER = "9.0a"
 # These call each other, so they are compiled together or not at all.
-PRODUCTS = {"matmul", "projection", "quantized"}
+PRODUCTS = {"experts", "matmul", "projection", "quantized"}
 
 
 def files_for(families: list[str], *folders: str) -> list[Path]:

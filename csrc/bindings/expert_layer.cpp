@@ -95,8 +95,8 @@ class LayerPass {
     first.tokens = tokens_.const_data_ptr<int>();
     first.gate = gate_;
     first.kept = data_or_null(kept);
-    if (select(first, call_.facts(), experts::kVariants.find(call_.variant().value_or("")))) {
-      call_.run(first, experts::kVariants);
+    if (selection_for(first)) {
+      run_on_tokens(first, input_);
     } else {
       kept = ungated(kept);
       call_.prepare(gate_args(kept, activated));
@@ -117,9 +117,7 @@ class LayerPass {
     const Tensor sums = kept.defined() ? kept : ungated({});
     // It holds the activations' gradient, and then the activations times their routing weights.
     Tensor activated = of_slots(inner_);
-    experts::ProductArgs through_down = down_.input_gradient(grad, sizes_, activated);
-    through_down.tokens = tokens;
-    call_.run(through_down, experts::kVariants);
+    run_on_tokens(down_.input_gradient(grad, sizes_, activated), grad);
 
     const Tensor of_sums = of_slots(2 * inner_);
     const Tensor of_weights = wants(Layer::kWeights) ? gradients[Layer::kWeights]
@@ -171,14 +169,29 @@ class LayerPass {
                                     tokens_.data_ptr<int>()});
   }
 
-  // The first product without its gate. The ladder's first steps gather its input beforehand.
+  Selection<experts::Plan> selection_for(const experts::ProductArgs& args) const {
+    return select(args, call_.facts(), experts::kVariants.find(call_.variant().value_or("")));
+  }
+
+  // A product whose input has a row for each token. The ladder's first steps always gather first.
+  void run_on_tokens(experts::ProductArgs args, const Tensor& input) const {
+    args.tokens = tokens_.const_data_ptr<int>();
+    const auto selection = selection_for(args);
+    const bool is_step = call_.variant() == "loop" || call_.variant() == "grouped";
+    Tensor rows;
+    if (!thread_description() &&
+        (is_step || (selection && experts::should_gather_first(selection.plan())))) {
+      rows = input.index_select(0, tokens_);
+      args.input = view_of(rows);
+      args.tokens = nullptr;
+    }
+    call_.run(args, experts::kVariants);
+  }
+
+  // The first product without its gate.
   Tensor ungated(const Tensor& room) const {
     Tensor sums = room.defined() ? room : of_slots(2 * inner_);
-    const bool is_step = call_.variant() == "loop" || call_.variant() == "grouped";
-    const Tensor rows = is_step && !thread_description() ? input_.index_select(0, tokens_) : input_;
-    experts::ProductArgs args = gate_up_.product(rows, sizes_, sums);
-    if (rows.is_same(input_)) args.tokens = tokens_.const_data_ptr<int>();
-    call_.run(args, experts::kVariants);
+    run_on_tokens(gate_up_.product(input_, sizes_, sums), input_);
     return sums;
   }
 

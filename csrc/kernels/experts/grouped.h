@@ -69,7 +69,7 @@ struct Plan {
   int64_t blocks = 0;
   Codes codes;
   quantized::Weights weights;  // kMma, with a quantised weight
-  int shape = 0;               // kWgmma: its place in kWgmmaShapes. kMma: the code's capability.
+  int capability = 0;          // kMma: that of the library's code
   size_t workspace_bytes = 0;
 
   bool is_quantized() const { return codes.format.bits < 16; }
@@ -80,5 +80,8 @@ WS_API Selection<Plan> select(const ProductArgs& args, const DeviceFacts& facts,
 WS_API Selection<Plan> select(const GradientArgs& args, const DeviceFacts& facts,
                               std::optional<Variant> variant = std::nullopt);
 WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
+
+// Whether a product with `tokens` is faster from a copy of its rows, with the copy's time.
+WS_API bool should_gather_first(const Plan& plan);
 
 }  // namespace warpsmith::experts

@@ -62,15 +62,14 @@ Status encode_for_product(WgmmaParams& params) {
 }
 
 Status launch_on_hopper(const Plan& plan, Stream stream) {
-  const matmul::WgmmaShape& shape = kWgmmaShapes[plan.shape];
   WgmmaParams params{plan.problem};
   matmul::SharedLayout& layout = params.layout;
   const bool is_b_transposed = plan.is_gradient || plan.problem.weight_strides[2] != 1;
-  layout.b.rows = is_b_transposed ? kBoxSide : shape.columns / 2;
-  layout.stages = stages_of(shape);
-  layout.a_bytes = shape.rows() * kSwizzledLineBytes;
-  layout.stage_bytes = stage_bytes_of(shape);
-  layout.staging_bytes = boxes_of(shape) * kBoxBytes / 4;
+  layout.b.rows = is_b_transposed ? kBoxSide : kWgmmaShape.columns / 2;
+  layout.stages = kStages;
+  layout.a_bytes = kWgmmaShape.rows() * kSwizzledLineBytes;
+  layout.stage_bytes = kStageBytes;
+  layout.staging_bytes = kStagingBytes / 4;  // a warp's share
   const Status encoded =
       plan.is_gradient ? encode_for_gradient(params) : encode_for_product(params);
   if (!encoded.ok()) return Status::failure("experts::wgmma: " + encoded.message());

@@ -111,13 +111,13 @@ Status launch_mma(const Plan& plan, Stream stream) {
   if (plan.is_quantized()) {
     const int tokens = plan.problem.tiling.tile_rows;
     const LaunchShape shape{plan.blocks, quantized::kMmaThreads,
-                            quantized::mma_stages(tokens, plan.shape) *
+                            quantized::mma_stages(tokens, plan.capability) *
                                 quantized::mma_stage_bytes(tokens, plan.weights.bits)};
     return launch_kernel("experts::mma",
                          is_half ? quantized_mma<Half>(plan) : quantized_mma<BFloat16>(plan),
                          shape.starting_early(), stream, plan.problem, plan.weights);
   }
-  const matmul::MmaShape built = matmul::mma_shape(plan.shape);
+  const matmul::MmaShape built = matmul::mma_shape(plan.capability);
   const LaunchShape shape{plan.blocks, built.threads(), built.shared_bytes()};
   return launch_kernel("experts::mma", is_half ? plain_mma<Half>(plan) : plain_mma<BFloat16>(plan),
                        shape.starting_early(), stream, plan.problem, matmul::NoOperands());

@@ -107,9 +107,10 @@ Selection<Plan> plan_quantized(Plan plan) {
 
 Selection<Plan> plan_mma(Plan plan, const DeviceFacts& facts) {
   if (const char* reason = tensor_cores_refusal(plan, facts)) return Refusal{reason};
-  plan.shape = facts.code_capability;
+  plan.capability = facts.code_capability;
   if (plan.is_quantized()) return plan_quantized(plan);
-  return tiled_by(with_plain_output(plan), Variant::kMma, matmul::mma_shape(plan.shape).tile(2));
+  return tiled_by(with_plain_output(plan), Variant::kMma,
+                  matmul::mma_shape(plan.capability).tile(2));
 }
 
 Selection<Plan> plan_wgmma(Plan plan, const DeviceFacts& facts) {
@@ -117,11 +118,9 @@ Selection<Plan> plan_wgmma(Plan plan, const DeviceFacts& facts) {
     return Refusal{"wgmma needs a Hopper GPU and a library built for 9.0a"};
   if (const char* reason = tensor_cores_refusal(plan, facts)) return Refusal{reason};
   if (plan.is_quantized()) return Refusal{"it does not unpack quantised weights"};
-  plan.shape = 0;
   const int cluster = smaller(facts.cluster_blocks, 2);
-  const matmul::WgmmaShape& shape = kWgmmaShapes[plan.shape];
-  const auto tiled =
-      tiled_by(plan, Variant::kWgmma, {shape.rows(), shape.columns, matmul::kWgmmaDepth}, cluster);
+  const matmul::TileSize tile{kWgmmaShape.rows(), kWgmmaShape.columns, matmul::kWgmmaDepth};
+  const auto tiled = tiled_by(plan, Variant::kWgmma, tile, cluster);
   if (!tiled) return tiled;
   plan = tiled.plan();
   plan.blocks =
@@ -235,6 +234,12 @@ Selection<Plan> select(const GradientArgs& args, const DeviceFacts& facts,
   if (output.count() > 0) return choose(plan, facts, variant);
   plan.variant = variant.value_or(Variant::kTiled);
   return plan;
+}
+
+// Rows that TMA loads are multiplied about a tenth faster than gathered ones, and copying a row
+// takes as long as 330 columns of its product.
+bool should_gather_first(const Plan& plan) {
+  return plan.kernel == Variant::kWgmma && plan.problem.n >= 4096;
 }
 
 }  // namespace warpsmith::experts

@@ -13,8 +13,9 @@ using projection::kTilePairs;
 // Every block looks through all the slots.
 constexpr int kMostStreamedSlots = 1024;
 
-// While the second product waits for its input. On an H200, four take 4% off one token's time.
-constexpr int kPrefetchedSteps = 4;
+// While the second product waits for its input. On an H200, two take 4% off one token's time, and
+// more gain nothing.
+constexpr int kPrefetchedSteps = 2;
 
 // The experts that random choices reach.
 double experts_reached(const Choices& choices) {

@@ -8,25 +8,15 @@ namespace warpsmith::experts {
 
 inline constexpr matmul::TileSize kTiledTile{64, 64, 16};
 
-inline constexpr matmul::WgmmaShape kWgmmaShapes[] = {
-    {2, 64, 256, false}, {2, 128, 192, true}, {2, 128, 128, true}};
+// Two warpgroups share a tile of 128 x 256. Narrower tiles that they took in turns were no faster.
+inline constexpr matmul::WgmmaShape kWgmmaShape{2, 64, 256, false};
+inline constexpr int kStageBytes = (kWgmmaShape.rows() + kWgmmaShape.columns) * kSwizzledLineBytes;
+inline constexpr int kStages = 4;
 
-// A warpgroup stores its results in boxes of 64 x 64.
+// A warpgroup stores its results in boxes of 64 x 64, and has room for two.
 inline constexpr int kBoxSide = 64;
 inline constexpr int kBoxBytes = kBoxSide * kSwizzledLineBytes;
-inline constexpr int kWgmmaSharedBytes = 227 << 10;
-
-constexpr int stage_bytes_of(const matmul::WgmmaShape& shape) {
-  return (shape.rows() + shape.columns) * kSwizzledLineBytes;
-}
-constexpr int stages_of(const matmul::WgmmaShape& shape) {
-  return (kWgmmaSharedBytes - 2 * kBoxBytes - matmul::kBarrierBytes) / stage_bytes_of(shape);
-}
-// That each warpgroup can stage at once.
-constexpr int boxes_of(const matmul::WgmmaShape& shape) {
-  const int room = kWgmmaSharedBytes - stages_of(shape) * stage_bytes_of(shape);
-  return smaller((room - matmul::kBarrierBytes) / (2 * kBoxBytes), 2);
-}
+inline constexpr int kStagingBytes = 2 * kBoxBytes;
 
 // TMA clips a box at the edge of a tensor, but not at that of a group. So a ragged map has two axes
 // with the rows' stride, and begins kBoxSide rows early. The first has kBoxSide rows, and a box

@@ -21,7 +21,7 @@ class GroupedEpilogue {
       : params_(params),
         problem_(params.problem),
         job_(job),
-        staging_(stagings + warp / 4 * S::kStagedBoxes * kBoxBytes),
+        staging_(stagings + warp / 4 * kStagingBytes),
         warp_(warp) {}
 
   WS_DEVICE bool is_outside() const {
@@ -30,7 +30,7 @@ class GroupedEpilogue {
   }
 
   WS_DEVICE void finish(typename S::Accumulators& sums) {
-    if constexpr (!IsGradient && S::kCanGate) {
+    if constexpr (!IsGradient) {
       if (problem_.gated || problem_.bias != nullptr || problem_.is_spoiled(job_))
         return finish_in_turns(sums);
     }
@@ -44,8 +44,8 @@ class GroupedEpilogue {
         ptx::read_part(sums, 2 * box + half, values);
         is_transposed ? stage<true>(values, half) : stage(values, half);
       }
-      const int row = job_.row + row_of(box);
-      send_box(params_.output, !IsGradient     ? corner_of(row_of(box), column_of(box))
+      const int row = job_.row + S::group_row(warp_);
+      send_box(params_.output, !IsGradient     ? corner_of(column_of(box))
                                : is_transposed ? ptx::Corner{row, column_of(box), job_.batch, 0}
                                                : ptx::Corner{column_of(box), row, job_.batch, 0});
     }
@@ -55,14 +55,13 @@ class GroupedEpilogue {
   // A thread's sums in half of a box's columns.
   static constexpr int kPartColumns = kBoxSide / 2;
   using Part = float[kPartColumns / 2];
-  static constexpr int kAcross = S::kColumns / kBoxSide;
-  static constexpr int kBoxes = S::kBlocks * kAcross;
+  static constexpr int kBoxes = S::kColumns / kBoxSide;
 
   static WS_DEVICE int lane() { return threadIdx.x % kWarpSize; }
-  WS_DEVICE int row_of(int box) const { return S::group_row(warp_) + box / kAcross * kBoxSide; }
-  WS_DEVICE int column_of(int box) const { return job_.column + box % kAcross * kBoxSide; }
+  WS_DEVICE int column_of(int box) const { return job_.column + box * kBoxSide; }
   // In a ragged map (shapes.h).
-  WS_DEVICE ptx::Corner corner_of(int row, int column, int half = 0) const {
+  WS_DEVICE ptx::Corner corner_of(int column, int half = 0) const {
+    const int row = S::group_row(warp_);
     const int kept = smaller(larger(job_.count - row, 0), kBoxSide);
     return {column, kBoxSide - kept, job_.first + row + kept, half};
   }
@@ -71,8 +70,7 @@ class GroupedEpilogue {
   WS_DEVICE void read(typename S::Accumulators& sums, int part, Part& values) const {
     ptx::read_part(sums, part, values);
     if (__builtin_expect(problem_.bias == nullptr && !problem_.is_spoiled(job_), 1)) return;
-    const int first =
-        problem_.column_of(job_, part % (2 * kAcross) * kPartColumns) + lane() % 4 * 2;
+    const int first = problem_.column_of(job_, part * kPartColumns) + lane() % 4 * 2;
     const T* bias = static_cast<const T*>(problem_.bias) + int64_t{job_.batch} * problem_.n + first;
     const int count = job_.batch < problem_.groups ? problem_.n - first : 0;
     const auto absent =
@@ -98,29 +96,29 @@ class GroupedEpilogue {
         read(sums, 2 * box + half, values);
         stage(values, half);
       }
-      const bool is_up = problem_.is_split() && box % kAcross >= kAcross / 2;
+      const bool is_up = problem_.is_split() && box >= kBoxes / 2;
       send_box(is_plain ? params_.output : params_.kept,
-               corner_of(row_of(box), column_of(is_up ? box - kAcross / 2 : box), is_up));
+               corner_of(column_of(is_up ? box - kBoxes / 2 : box), is_up));
     }
     if (is_plain) return;
     const bool interleaved = problem_.gate.interleaved;
 #pragma unroll 1
     for (int result = 0; result < kBoxes / 2; ++result) {
-      const int box = interleaved ? 2 * result : result + result / (kAcross / 2) * (kAcross / 2);
+      const int box = result << int{interleaved};
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
         const int part = 2 * box + (half << int{interleaved});
         Part gates;
         Part ups;
         read(sums, part, gates);
-        read(sums, part + (interleaved ? 1 : kAcross), ups);
+        read(sums, part + (interleaved ? 1 : kBoxes), ups);
         if (interleaved) separate(gates, ups);
         apply_gate<T>(problem_.gate, gates, ups);
         if (interleaved) restore_order(gates);
         if (half == 0) open_box();
         stage(gates, half);
       }
-      send_box(params_.output, corner_of(row_of(box), column_of(box) >> int{interleaved}));
+      send_box(params_.output, corner_of(column_of(box) >> int{interleaved}));
     }
   }
 
@@ -140,11 +138,11 @@ class GroupedEpilogue {
     }
   }
 
-  // Barriers 1 and 2 are those at which alternating groups hand over.
+  // The GEMM keeps barriers 1 and 2 for itself.
   WS_DEVICE void meet() const { ptx::barrier_wait(3 + warp_ / 4, kWarpgroupSize); }
 
   WS_DEVICE void open_box() const {
-    if (warp_ % 4 == 0) ptx::tma_wait_for_sources<S::kStagedBoxes - 1>();
+    if (warp_ % 4 == 0) ptx::tma_wait_for_sources<1>();
     meet();
   }
 
@@ -168,7 +166,7 @@ class GroupedEpilogue {
     ptx::tma_fence_shared_writes();
     meet();
     if (warp_ % 4 == 0 && ptx::is_elected()) ptx::tma_store(map, corner, staging_ + slot_);
-    if constexpr (S::kStagedBoxes > 1) slot_ ^= kBoxBytes;
+    slot_ ^= kBoxBytes;
   }
 
   const WgmmaParams& params_;

@@ -31,7 +31,7 @@ class GroupedMainloop {
   using Shape = S;
   using Params = WgmmaParams;
   static constexpr int kProducerArrivals = 1 + kWarpgroupSize;
-  static constexpr int kProducerRegisters = S::kBlocks * S::kColumns > 256 ? 40 : 56;
+  static constexpr int kProducerRegisters = 56;
 
   template <class TileScheduler>
   static WS_DEVICE void produce(const Params& params, TileScheduler& jobs, Pipeline& pipeline,
@@ -49,13 +49,13 @@ class GroupedMainloop {
 #pragma unroll 1
       for (int k = 0; k < job.steps * kDepth; k += kDepth, pipeline.advance()) {
         uint64_t* full = pipeline.acquire();
-        char* stage = ring + pipeline.stage() * S::kStageBytes;
+        char* stage = ring + pipeline.stage() * kStageBytes;
         const bool is_ragged = IsGradient && job.count - k < kDepth;
         if (is_ragged) copy_last_rows(problem, job, k, stage + kBytesOfA);
         if (ptx::is_elected()) {
           if (warp == kLastWarp)
-            ptx::mbarrier_arrive_expecting(
-                full, is_ragged ? 0 : S::kStageBytes - (gathers ? kBytesOfA : 0));
+            ptx::mbarrier_arrive_expecting(full,
+                                           is_ragged ? 0 : kStageBytes - (gathers ? kBytesOfA : 0));
           if (has_box && !is_ragged)
             load_box(params, job, column, k, stage + kBytesOfA + first * kSwizzledLineBytes, full);
           // Past the last row TMA gives zeros, which the rows past the groups need.
@@ -82,8 +82,7 @@ class GroupedMainloop {
       matmul::multiply_stages<T, S, IsGradient, decltype(transposed_b)::value>(
           sums, pipeline, ring, params.layout, S::group_row(warp), job.steps, all_issued);
     };
-    if (!IsGradient && !S::kAlternating &&
-        __all_sync(0xffffffffU, S::group_row(warp) >= job.count)) {
+    if (!IsGradient && __all_sync(0xffffffffU, S::group_row(warp) >= job.count)) {
       // With no rows here, it leaves the tensor cores to the other warpgroup.
 #pragma unroll 1
       for (int step = 0; step < job.steps; ++step, pipeline.advance()) {

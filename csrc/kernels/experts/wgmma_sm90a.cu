@@ -6,25 +6,18 @@
 
 namespace warpsmith::experts {
 
-template <int Index>
 struct GroupedShape {
-  static constexpr matmul::WgmmaShape kShape = kWgmmaShapes[Index];
-  static constexpr int kGroups = kShape.groups;
-  static constexpr int kRows = kShape.rows();
-  static constexpr int kColumns = kShape.columns;
-  static constexpr int kBlocks = kShape.group_rows / matmul::kWgmmaRows;
-  static constexpr int kThreads = kShape.threads();
+  static constexpr int kGroups = kWgmmaShape.groups;
+  static constexpr int kRows = kWgmmaShape.rows();
+  static constexpr int kColumns = kWgmmaShape.columns;
+  static constexpr int kBlocks = 1;
+  static constexpr int kThreads = kWgmmaShape.threads();
   static constexpr int kBlocksAnSm = 1;
-  static constexpr int kStageBytes = stage_bytes_of(kShape);
-  static constexpr int kStagedBoxes = boxes_of(kShape);
-  static constexpr bool kAlternating = kShape.alternating;
+  static constexpr bool kAlternating = false;
   static constexpr bool kMovesRegisters = true;
-  static constexpr bool kCanGate = kShape.can_gate();
   using Accumulators = float[kBlocks][kColumns / 2];
 
-  static WS_DEVICE int group_row(int warp) {
-    return kAlternating ? 0 : warp / 4 * matmul::kWgmmaRows;
-  }
+  static WS_DEVICE int group_row(int warp) { return warp / 4 * matmul::kWgmmaRows; }
 };
 
 template <bool IsGradient>
@@ -64,24 +57,19 @@ class GroupedScheduler {
   int patch_;
 };
 
-template <class T, int Index, bool IsGradient>
-constexpr auto grouped_wgmma() {
-  using S = GroupedShape<Index>;
-  return matmul::wgmma<GroupedMainloop<T, S, IsGradient>, GroupedScheduler<IsGradient>,
-                       GroupedEpilogue<T, S, IsGradient>>;
-}
+template <class T, bool IsGradient>
+constexpr auto kGroupedWgmma =
+    matmul::wgmma<GroupedMainloop<T, GroupedShape, IsGradient>, GroupedScheduler<IsGradient>,
+                  GroupedEpilogue<T, GroupedShape, IsGradient>>;
 
-template <class T, int Index = 0>
+template <class T>
 auto grouped_wgmma(const Plan& plan) {
-  if constexpr (Index + 1 < std::size(kWgmmaShapes)) {
-    if (plan.shape != Index) return grouped_wgmma<T, Index + 1>(plan);
-  }
-  return plan.is_gradient ? grouped_wgmma<T, Index, true>() : grouped_wgmma<T, Index, false>();
+  return plan.is_gradient ? kGroupedWgmma<T, true> : kGroupedWgmma<T, false>;
 }
 
 Status launch_wgmma(const Plan& plan, const WgmmaParams& params, Stream stream) {
-  const matmul::WgmmaShape& tile = kWgmmaShapes[plan.shape];
-  const LaunchShape shape{plan.blocks, tile.threads(), matmul::shared_bytes_of(params.layout, tile),
+  const LaunchShape shape{plan.blocks, kWgmmaShape.threads(),
+                          matmul::shared_bytes_of(params.layout, kWgmmaShape),
                           plan.problem.tiling.cluster};
   const auto kernel =
       plan.dtype == DType::kFloat16 ? grouped_wgmma<Half>(plan) : grouped_wgmma<BFloat16>(plan);
