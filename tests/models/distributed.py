@@ -54,7 +54,7 @@ def main(device, folder):
         "optimised, then sharded": lambda model: sharded(ws.optimize(model), device),
         "sharded, then optimised": lambda model: ws.optimize(sharded(model, device)),
     }
-    for family in ("llama", "qwen3"):
+    for family, mlp in (("llama", "gated_linear"), ("qwen3", "gated_linear"), ("qwen3_moe", "moe")):
         for reads_logits in (False, True):
             expected = train(build(family, device), ids, reads_logits)
             for name, prepare in ways.items():
@@ -62,7 +62,7 @@ def main(device, folder):
                 with ws.record() as calls:
                     assert_same(train(prepare(build(family, device)), own, reads_logits), expected)
                 ran = {call.op for call in calls if call.variant or device == "cpu"}
-                assert ran >= {"linear_cross_entropy", "gated_linear", "add_rms_norm"}, ran
+                assert ran >= {"linear_cross_entropy", mlp, "add_rms_norm"}, ran
     saves_when_sharded(device, folder)
     dist.destroy_process_group()
     print("all as the plain model")

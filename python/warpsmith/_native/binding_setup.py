@@ -45,7 +45,8 @@ def main(name: str, sources: str, library_folder: str) -> None:
         library_dirs=["kernels"],
         libraries=["warpsmith_kernels"],
         # Looking for warnings in PyTorch's headers is a sixth of the time. clang-tidy checks ours.
-        extra_compile_args=["-O2", "-g0", "-w", "-fvisibility=hidden"],
+        # The binding only passes calls on, and -O2 would take a third longer to compile.
+        extra_compile_args=["-O1", "-g0", "-w", "-fvisibility=hidden"],
     )
     setup(
         name=name,
