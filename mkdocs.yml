@@ -34,7 +34,7 @@ nav:
   - index.md
   - installing.md
   - gpus.md
-  - Models: [models.md, generation.md, quantization.md, exporting.md]
+  - Models: [models.md, generation.md, quantization.md, experts.md, exporting.md]
   - Ops: [usage.md, training.md, attention.md, images.md, streaming.md]
   - Your own kernels: [workbench.md, profiling.md, cpp.md]
   - How the kernels work:
@@ -45,4 +45,5 @@ nav:
       - ladders/matmul.md
       - ladders/convolution.md
       - ladders/attention.md
+      - ladders/experts.md
   - Reference: [api.md, performance.md, changelog.md, developing.md]

@@ -2,7 +2,7 @@
 """Builds, tests and times the checkout on this machine's GPU. It installs nothing.
 
 FOLDER gets log.txt and a FAMILY.json for each family timed, in the form of benchmarks/results,
-workbench.json, transfers.json, models.json and portable.json.
+workbench.json, transfers.json, models.json, moe.json and portable.json.
 """
 
 import argparse
@@ -30,6 +30,7 @@ STEPS = (
     "workbench",
     "transfers",
     "models",
+    "moe",
     "portable",
 )
 # Each process holds a CUDA context, and they take turns on the GPU.
@@ -159,6 +160,9 @@ class Round:
 
         has_room = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > 75e9
         return self._run_benchmark("models", *["--together"] * has_room)
+
+    def moe(self) -> bool:
+        return self._run_benchmark("moe")
 
     def portable(self) -> bool:
         build = ("env", "WARPSMITH_IMITATE=rtx4090", sys.executable, "-m", "warpsmith", "build")

@@ -242,6 +242,20 @@ def low_precision() -> str:
     return f"{table}\n{_markdown(['µs', *names], lines)}"
 
 
+def moe() -> str:
+    results = _results("moe")
+    lines = [
+        [
+            row["case"],
+            report.format_time(row["microseconds"][OURS]),
+            f"{row['teraflops']:.0f}",
+            f"{row['ratio']:.2f}× {row['peer']}",
+        ]
+        for row in results["rows"]
+    ]
+    return _markdown([f"On an {results['gpu'].split()[1]}", "µs", "TFLOP/s", "Speed"], lines)
+
+
 def perplexity() -> str:
     results = _results("perplexity")
     rows = results["rows"]
@@ -269,6 +283,7 @@ def families() -> str:
     parts = {
         "norms": {"rms_norm", "layer_norm"},
         "gated MLP": {"gated_linear", "silu_mul", "gelu_mul"},
+        "experts": {"moe"},
         "attention": {"scaled_dot_product_attention"},
         "rotary embedding": {"rope"},
         "residuals": {"add_rms_norm", "add_layer_norm"},
@@ -286,7 +301,7 @@ def families() -> str:
 
 
 _OF_OPS = (machines, peers, headline, ladder, ops, variants)
-_OF_MODELS = (models, decoding_limits, low_precision, perplexity, cpu_quantized, families)
+_OF_MODELS = (models, decoding_limits, low_precision, moe, perplexity, cpu_quantized, families)
 _TABLES: dict[str, Callable[..., str]] = {
     table.__name__: table for table in (*_OF_OPS, *_OF_MODELS, workbench, transfers, portable)
 }

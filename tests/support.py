@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import gc
+import importlib.metadata
 import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -206,3 +208,17 @@ def peak_bytes(work):
     before = read("VmRSS")
     work()
     return read("VmHWM") - before
+
+
+def _cuda_tool(name):
+    """From the toolkit, or else from its package."""
+    if found := shutil.which(name):
+        return found
+    return next(
+        f.locate() for f in importlib.metadata.files(f"nvidia-cuda-{name}") if f.name == name
+    )
+
+
+def cuobjdump(file, *options):
+    folder = str(_cuda_tool("nvdisasm")).removesuffix("nvdisasm")
+    return run(_cuda_tool("cuobjdump"), *options, file, NVDISASM_PATH=folder).stdout

@@ -1,6 +1,7 @@
 """Real installs, each used from outside the checkout."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support import ROOT, environment, run, run_python
+from support import ROOT, cuobjdump, environment, run, run_python
 from warpsmith._native import cache, loader, toolchain
 from warpsmith.specs import FAMILIES
 
@@ -229,6 +230,16 @@ class TestWheelBuiltBesidePyTorch:
         report = report_from(site, load=True, PATH="", CXX="/no/such/c++", **NO_NVCC)
         assert report.loaded, report.why
         assert (report.nvcc, report.host_compiler) == (None, None)
+
+    def test_each_architecture_has_the_same_kernels(self, site):
+        """The host cannot launch one whose template arguments depend on the architecture."""
+        (library,) = site.rglob("libwarpsmith_kernels.so")
+        dumps = [
+            cuobjdump(library, "--dump-resource-usage", f"--gpu-architecture=sm_{number}")
+            for number in (75, 100, 120)
+        ]
+        first, *others = (set(re.findall(r"Function (\S+):", dump)) for dump in dumps)
+        assert len(first) > 500 and others == [first, first]
 
     def test_an_upgrade_with_no_compiler_falls_back(self, site):
         report = report_from(

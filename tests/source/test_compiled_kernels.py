@@ -1,15 +1,13 @@
 """What the compilers made of the kernels in the built library."""
 
-import importlib.metadata
 import itertools
 import re
-import shutil
 import sys
 
 import pytest
 import torch
 
-from support import ROOT, run
+from support import ROOT, cuobjdump, run
 from warpsmith._native import loader
 
 pytestmark = [pytest.mark.binding, pytest.mark.xdist_group("compiled")]
@@ -18,24 +16,10 @@ pytestmark = [pytest.mark.binding, pytest.mark.xdist_group("compiled")]
 SELF_CHECK = [sys.executable, "-I", "-S", ROOT / "scripts" / "verify_cuda_kernels.py"]
 
 
-def tool(name):
-    """From the toolkit, or else from its package."""
-    if found := shutil.which(name):
-        return found
-    return next(
-        f.locate() for f in importlib.metadata.files(f"nvidia-cuda-{name}") if f.name == name
-    )
-
-
-def cuobjdump(*options):
-    folder = str(tool("nvdisasm")).removesuffix("nvdisasm")
-    return run(tool("cuobjdump"), *options, loader.find_library().file, NVDISASM_PATH=folder).stdout
-
-
 def hopper_dump(option):
     if not any(name.startswith("9.0") for name in loader.find_library().manifest.architectures):
         pytest.skip("needs a library built for Hopper")
-    return cuobjdump(option, "--gpu-architecture=sm_90")
+    return cuobjdump(loader.find_library().file, option, "--gpu-architecture=sm_90")
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,7 @@ def test_the_readmes_example_of_ops_runs(any_device):
         ("usage", "linear"),
         ("training", "linear_cross_entropy"),
         ("attention", "scaled_dot_product_attention"),
+        ("experts", "moe"),
         ("images", "preprocess"),
         ("workbench", "swiglu"),
     ],

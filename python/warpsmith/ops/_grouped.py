@@ -77,7 +77,7 @@ class Stack(NamedTuple):
         """
         (rows, depth), groups = input.shape, sizes.shape[0]
         length = (rows + groups - 1) // groups
-        blocks = torch.sym_min(rows, 2 * groups)
+        blocks = min(rows, 2 * groups)
         ends, counts = sizes.cumsum(0), (sizes + length - 1) // length
         last_blocks = counts.cumsum(0)
         first_places = (last_blocks - counts) * length - (ends - sizes)

@@ -1,20 +1,21 @@
 """Times `moe` against transformers' own implementations of a module of experts. It prints JSON.
 
 Routing is uneven, and each result is checked before it is timed. With a few tokens, the calls take
-different experts in turn, so that none finds its weights in L2. Liger is timed too if it is
-installed and `--liger` is given; it first tunes itself for minutes.
+different experts in turn, so that none finds its weights in L2. With `--liger`, Liger is timed
+too. It first tunes itself for minutes.
 """
 
 import argparse
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
+from torch.utils.benchmark import Timer
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
@@ -78,6 +79,16 @@ def _contenders(case: Case, module: Any, *, with_liger: bool) -> dict[str, Calla
     return found
 
 
+def _microseconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Liger reads a count back from the GPU, so no CUDA graph can hold it."""
+    graphed = {name: call for name, call in calls.items() if name != "Liger"}
+    times = {name: timing.microseconds for name, timing in measure(graphed, rounds=7).items()}
+    if "Liger" in calls:
+        timer = Timer("call()", globals={"call": calls["Liger"]})
+        times["Liger"] = 1e6 * timer.blocked_autorange().median
+    return times
+
+
 def run_case(case: Case, *, with_liger: bool, is_timed: bool) -> Row:
     with torch.device("cuda"):
         module = _module(case)
@@ -102,8 +113,7 @@ def run_case(case: Case, *, with_liger: bool, is_timed: bool) -> Row:
                 raise RuntimeError(f"{name} does not give transformers' result")
     if not is_timed:
         return {"case": str(case)}
-    timings = measure(calls, rounds=7)  # type: ignore[arg-type]
-    times = {name: round(timing.microseconds / turns, 1) for name, timing in timings.items()}
+    times = {name: round(time / turns, 1) for name, time in _microseconds(calls).items()}
     peer = min((name for name in times if name != OURS), key=times.__getitem__)
     flops = 6 * case.tokens * case.top_k * case.hidden * case.inner * (3 if case.backward else 1)
     return {
