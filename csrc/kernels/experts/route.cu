@@ -1,10 +1,33 @@
 // A warp routes one token. Each lane holds some of the experts' keys in registers, and the warp
 // takes the largest top_k times. Lane j then has choice j, and works out its weight.
 #include "device/ptx/dependent_launch.cuh"
+#include "device/ptx/redux.cuh"
 #include "kernels/experts/scores.cuh"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::experts {
+
+// Takes the largest key `count` times. Lane j gets the expert of the j-th.
+template <int Count>
+WS_DEVICE int take_best(uint32_t (&keys)[Count], int count) {
+  using Own = Scores<Count>;
+  int own = 0;
+#pragma unroll 1
+  for (int choice = 0; choice < count; ++choice) {
+    uint32_t best = 0;
+    int place = 0;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      place = keys[i] > best ? Own::expert(i) : place;
+      best = larger(best, keys[i]);
+    }
+    const int winner = ~ptx::warp_max(best == ptx::warp_max(best) ? ~place : 0);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) keys[i] = Own::expert(i) == winner ? 0 : keys[i];
+    own = threadIdx.x % kWarpSize == choice ? winner : own;
+  }
+  return own;
+}
 
 // A bit for each of the best groups. A lane rates one group, from `merits` in shared memory.
 WS_DEVICE uint32_t best_groups(const RouteArgs& args, const float* merits, int size) {

@@ -1,7 +1,6 @@
-// Warp scope: one token's scores, and the choice of its best.
+// Warp scope: one token's scores.
 #pragma once
 
-#include "device/ptx/redux.cuh"
 #include "device/reducers.cuh"
 #include "kernels/experts/route.h"
 
@@ -20,11 +19,14 @@ class Scores {
   float logits[Count];
 
   WS_DEVICE Scores(const RouteArgs& args, int64_t token) : args_(args) {
-#pragma unroll
-    for (int i = 0; i < Count; ++i)
-      logits[i] =
-          has(i) ? load_as(args.logits.dtype, args.logits.data, token * args.experts + expert(i))
-                 : minus_infinity();
+    // With the branch around each load, each would wait for the one before it.
+    if (args.logits.dtype == DType::kBFloat16) {
+      load<BFloat16>(token);
+    } else if (args.logits.dtype == DType::kFloat16) {
+      load<Half>(token);
+    } else {
+      load<float>(token);
+    }
   }
 
   // It comes before the first call of of().
@@ -40,7 +42,7 @@ class Scores {
   }
 
   static WS_DEVICE int expert(int i) { return i * kWarpSize + threadIdx.x % kWarpSize; }
-  WS_DEVICE bool has(int i) const { return expert(i) < args_.experts; }
+  WS_DEVICE bool has(int i) const { return expert(i) < static_cast<int>(args_.experts); }
 
   WS_DEVICE float of(float logit) const {
     return args_.is_sigmoid ? __fdividef(1, 1 + expf(-logit)) : expf(logit - top_) * inverse_;
@@ -64,31 +66,17 @@ class Scores {
   }
 
  private:
+  template <class T>
+  WS_DEVICE void load(int64_t token) {
+    const T* row = static_cast<const T*>(args_.logits.data) + token * args_.experts;
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      logits[i] = to_float(has(i) ? row[expert(i)] : from_float<T>(minus_infinity()));
+  }
+
   const RouteArgs& args_;
   float top_ = minus_infinity();
   float inverse_ = 1;
 };
-
-// Takes the largest key `count` times. Lane j gets the expert of the j-th.
-template <int Count>
-WS_DEVICE int take_best(uint32_t (&keys)[Count], int count) {
-  using Own = Scores<Count>;
-  int own = 0;
-#pragma unroll 1
-  for (int choice = 0; choice < count; ++choice) {
-    uint32_t best = 0;
-    int place = 0;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      place = keys[i] > best ? Own::expert(i) : place;
-      best = larger(best, keys[i]);
-    }
-    const int winner = ~ptx::warp_max(best == ptx::warp_max(best) ? ~place : 0);
-#pragma unroll
-    for (int i = 0; i < Count; ++i) keys[i] = Own::expert(i) == winner ? 0 : keys[i];
-    own = threadIdx.x % kWarpSize == choice ? winner : own;
-  }
-  return own;
-}
 
 }  // namespace warpsmith::experts

@@ -57,9 +57,9 @@ Selection<StreamingPlan> describe(const StreamingArgs& args) {
         "a group is not a row, or a power of two from 32 weights, or from 128 of 8 bits"};
   if (choices.slots > kMostStreamedSlots) return Refusal{"the tokens have more than 1,024 slots"};
   const bool routes = args.logits.data != nullptr;
-  if (routes && (choices.groups > kMostRoutedExperts ||
+  if (routes && (size_of(args.logits.dtype) != 2 || choices.groups > kMostRoutedExperts ||
                  choices.top_k > smaller(choices.groups, kMostSummedSlots)))
-    return Refusal{"it routes among up to 256 experts, to at most 8 of them"};
+    return Refusal{"it routes by 16-bit logits among up to 256 experts, to at most 8 of them"};
   const bool sums_slots = args.weights.data != nullptr || (routes && !args.gate);
   if (sums_slots && choices.top_k > kMostSummedSlots) return Refusal{"it adds up at most 8 slots"};
   const int64_t n = args.weight.values.sizes[1];

@@ -1,6 +1,7 @@
 // The slots that a block of the streaming kernel serves.
 #pragma once
 
+#include "device/ptx/redux.cuh"
 #include "kernels/experts/scores.cuh"
 #include "kernels/experts/streaming.h"
 
@@ -37,12 +38,23 @@ class ServedSlots {
     constexpr int kCount = kMostRoutedExperts / kWarpSize;
     const auto [token, choice] = problem.slots_a_row.divide_as<uint32_t>(owner);
     Scores<kCount> scores(problem.router, token);
+    // A 16-bit logit leaves its key's last byte free for the expert, so no two keys are equal.
     uint32_t keys[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) keys[i] = scores.has(i) ? key_of(scores.logits[i]) : 0;
-    expert_ = take_best(keys, problem.gated ? choice + 1 : problem.choices.top_k);
+    for (int i = 0; i < kCount; ++i)
+      keys[i] = scores.has(i) ? (key_of(scores.logits[i]) | 0xff) - scores.expert(i) : 0;
+    // Less the last winner, the keys below it wrap around to the top.
+    uint32_t winner = 0;
+#pragma unroll 1
+    for (int taken = 0; taken < (problem.gated ? choice + 1 : problem.choices.top_k); ++taken) {
+      uint32_t best = 0;
+#pragma unroll
+      for (const uint32_t key : keys) best = larger(best, key - winner);
+      winner += ptx::warp_max(best);
+      if (lane() >= taken) expert_ = static_cast<int>(~winner & 0xff);
+    }
     if (problem.gated) {
-      expert_ = expert(choice);
+      expert_ = static_cast<int>(~winner & 0xff);
       return;
     }
     scores.sum_up();
@@ -66,7 +78,7 @@ class ServedSlots {
   }
 
   int slot_;
-  int expert_;
+  int expert_ = 0;
   float weight_ = 1;
 };
 

@@ -16,23 +16,38 @@ namespace warpsmith::experts {
 using projection::kMostWarps;
 using projection::kTilePairs;
 
-// With zeros to the end of the last step.
+// A thread's share in copying the served slots' inputs. Each row has an equal number of warps.
 template <class T>
-WS_DEVICE void stage_rows(const StreamingProblem& problem, const ServedSlots& served, T* staged) {
-  const projection::Problem& matrix = problem.matrix;
-  const int end = matrix.steps * projection::step_depth(matrix.bits);
-#pragma unroll 1
-  for (int row = 0; row < served.count; ++row) {
-    const T* source =
-        static_cast<const T*>(matrix.input) +
-        problem.slots_a_row.divide_as<uint32_t>(served.slot(row)).quotient * matrix.input_pitch;
-#pragma unroll 1
-    for (int k = threadIdx.x * kVectorWidth<T>; k < end; k += blockDim.x * kVectorWidth<T>)
-      ptx::copy_async_zero_filled(staged + row * matrix.staged_pitch + k, source + k,
-                                  k < matrix.depth ? kVectorBytes : 0);
+class RowStager {
+ public:
+  WS_DEVICE RowStager(const StreamingProblem& problem, const ServedSlots& served, T* staged)
+      : matrix_(problem.matrix) {
+    const int shift = __clz(served.count - 1) - __clz(kMostWarps * kWarpSize - 1);
+    const int row = threadIdx.x >> shift;
+    stride_ = kVectorWidth<T> << shift;
+    first_ =
+        ptx::pinned(row < served.count ? threadIdx.x * kVectorWidth<T> & (stride_ - 1) : INT32_MAX);
+    source_ =
+        static_cast<const T*>(matrix_.input) +
+        problem.slots_a_row.divide_as<uint32_t>(served.slot(row)).quotient * matrix_.input_pitch;
+    target_ = ptx::pinned_shared(staged + row * matrix_.staged_pitch);
   }
-  ptx::commit_copies();
-}
+
+  // With zeros to the end of the last step.
+  WS_DEVICE void copy(int step_depth) const {
+#pragma unroll 1
+    for (int k = first_; k < matrix_.steps * step_depth; k += stride_)
+      ptx::copy_async_zero_filled(target_ + k, source_ + k, k < matrix_.depth ? kVectorBytes : 0);
+    ptx::commit_copies();
+  }
+
+ private:
+  const projection::Problem& matrix_;
+  const T* source_;
+  T* target_;
+  int first_;
+  int stride_;
+};
 
 template <class T>
 WS_DEVICE float2 bias_of(const StreamingProblem& problem, int expert, int pair) {
@@ -107,6 +122,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, RunUnits == 1 ? 1 : 2)
   using Weights = projection::StepWeights<T, Format, RunUnits>;
   constexpr int kStages = projection::ring_stages(kCodeCapability);
   constexpr int kStageBytes = projection::stage_bytes(Format::kBits, RunUnits);
+  constexpr int kStepDepth = projection::step_depth(Format::kBits);
   const projection::Problem& matrix = problem.matrix;
   const int lane = threadIdx.x % kWarpSize;
   const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);
@@ -116,26 +132,28 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, RunUnits == 1 ? 1 : 2)
       reinterpret_cast<T*>(dynamic_shared<char>() + kMostWarps * kStages * kStageBytes);
   auto* const sums = reinterpret_cast<float2*>(staged + problem.staged_rows * matrix.staged_pitch);
 
-  // The second product starts only once the first has waited. So it can read the choices at once,
-  // and fill its rings while the first still runs.
-  if (problem.gated) ptx::await_previous_grid();
-  const ServedSlots served(problem, owner);
-  if (served.count == 0) return ptx::await_previous_grid();
-
   // The warps that share a tile are a team. Teams take the tiles in turn, or else a slot each.
   const bool by_slot = problem.sums_slots();
   const int team = warp >> (__ffs(matrix.splits) - 1);
   const int teams = by_slot ? 1 : kMostWarps >> (__ffs(matrix.splits) - 1);
   const int first_tile = by_slot ? 0 : team;
-  const int expert = served.expert(by_slot ? team : 0);
-  const bool has_expert = problem.choices.is_here(expert) && (!by_slot || team < served.count);
   const int first_pair = matrix.first_pair(slice);
   const int pairs = matrix.first_pair(slice + 1) - first_pair;
-  const int base = (has_expert ? expert : 0) * problem.expert_pairs + first_pair;
-  const projection::Share share{base + first_tile * kTilePairs, base + (has_expert ? pairs : 0),
+  // Memory is idle from the wait to the first fetch. So the reader aims at expert 0 beforehand.
+  const projection::Share share{first_pair + first_tile * kTilePairs, first_pair + pairs,
                                 teams * kTilePairs, warp & (matrix.splits - 1), 0};
-  if (problem.gated) stage_rows(problem, served, staged);
   projection::WeightReader<Format::kBits, RunUnits> reader(matrix, share);
+
+  // The second product starts only once the first has waited. So it can read the choices at once,
+  // and fill its rings while the first still runs.
+  if (problem.gated) ptx::await_previous_grid();
+  const ServedSlots served(problem, owner);
+  if (served.count == 0) return ptx::await_previous_grid();
+  const int expert = served.expert(by_slot ? team : 0);
+  const bool has_expert = problem.choices.is_here(expert) && (!by_slot || team < served.count);
+  const RowStager<T> stager(problem, served, staged);
+  if (problem.gated) stager.copy(kStepDepth);
+  has_expert ? reader.skip_pairs(expert * problem.expert_pairs) : reader.stop();
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) reader.fetch(ring + stage * kStageBytes);
   // They wait in shared memory, since the loop needs the registers.
@@ -149,7 +167,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, RunUnits == 1 ? 1 : 2)
     ptx::wait_for_copy_groups<kStages>();
   } else {
     ptx::await_previous_grid();
-    stage_rows(problem, served, staged);
+    stager.copy(kStepDepth);
     decltype(reader)(reader).prefetch(matrix.prefetched_steps);
     ptx::wait_for_copies();
   }
@@ -165,7 +183,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, RunUnits == 1 ? 1 : 2)
       lane / 4;
   int stage = 0;
   const float weight = has_expert ? served.weight(team) : 0;
-  for (int pair = share.first_pair; pair < base + pairs; pair += share.pair_stride) {
+  for (int pair = share.first_pair; pair < share.end_pair; pair += share.pair_stride) {
     typename Weights::Sums parts = {};
 #pragma unroll 1
     for (int step = share.first_step; has_expert && step < matrix.steps; step += matrix.splits) {
@@ -174,8 +192,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, RunUnits == 1 ? 1 : 2)
       const Weights weights(ring + stage);
       __syncwarp();
       reader.fetch(ring + stage);
-      weights.add_products(parts, input + step * projection::step_depth(Format::kBits),
-                           matrix.staged_pitch, rows);
+      weights.add_products(parts, input + step * kStepDepth, matrix.staged_pitch, rows);
       stage = stage + kStageBytes < kStages * kStageBytes ? stage + kStageBytes : 0;
     }
     const Pack<float> own = Weights::of_lane(parts);

@@ -35,6 +35,20 @@ class WeightReader {
     aim();
   }
 
+  // From the first matrix of a stack to a later one, with no need to aim again.
+  WS_DEVICE void skip_pairs(int pairs) {
+    const Rows& rows = problem_.weights[0];
+    pair_ += pairs;
+    share_.end_pair += pairs;
+    end_of_run_ += pairs;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) lines_[i] += 2 * pairs * rows.pitch;
+    own_line_ += 2 * pairs * rows.pitch;
+    if constexpr (Bits < 16) groups_ += 2 * pairs * rows.groups_pitch;
+  }
+
+  WS_DEVICE void stop() { pair_ = share_.end_pair; }
+
   // Always makes one group of copies. What does not exist arrives as zeros.
   WS_DEVICE void fetch(char* stage) {
     if (pair_ < share_.end_pair) {
@@ -115,7 +129,7 @@ class WeightReader {
   }
 
   const Problem& problem_;
-  const Share share_;
+  Share share_;
   int pair_;
   int step_;
   int end_of_run_;

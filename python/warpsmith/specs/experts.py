@@ -47,7 +47,7 @@ class _LayerSpec(_StackedSpec):
     def rivals(
         self, sample: Sample, inputs: Sequence[Sequence[Tensor]]
     ) -> dict[str, Callable[..., Any]]:
-        """benchmarks/experts.py has the peers that need other libraries."""
+        """benchmarks/moe.py has the peers that need other libraries."""
         return {"eager": _layer_peer}
 
 
@@ -73,8 +73,12 @@ def _of_sums(call: Evidence) -> float:
 
 
 def _of_layers(call: Evidence) -> float:
-    """Each term has been through up to four roundings: six deviations of those."""
-    return 3 * call.eps + 3 * _of_sums(call)
+    """Each term has been through up to four roundings: six deviations of those. Equal terms, as in
+    a broadcast input, have equal errors, which add up instead of averaging out.
+    """
+    x = call.inputs[0]
+    has_equal_terms = any(torch.equal(x, x.roll(1, dim)) for dim in (0, 1) if x.shape[dim] > 1)
+    return (3 * call.eps + 3 * _of_sums(call)) * (4 if has_equal_terms else 1)
 
 
 def _of_scores(call: Evidence) -> float:

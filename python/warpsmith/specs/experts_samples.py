@@ -33,6 +33,11 @@ def _side(elements: int) -> int:
     return 8 * max(round(elements ** (1 / 3) / 8), 1)
 
 
+def _stored(tensor: Tensor) -> Tensor:
+    """What a view is of, so that editing it keeps the layout."""
+    return tensor if tensor._base is None else tensor._base
+
+
 class _Stacked(Sample):
     """Its weights may be `transposed` views, or be quantised in one of the `FORMATS`."""
 
@@ -51,7 +56,9 @@ class _Stacked(Sample):
         # Groups differ in scale and in zero, so that taking the wrong one shows.
         ripple = torch.arange(shape[-1], device=tensor.device).div(37).sin()
         format = FORMATS[self.options["format"]]
-        weight = quantize((values + ripple) * (1.5 + ripple) / 6, *format[:2], scheme=format.scheme)
+        weight = quantize(
+            (values + ripple) * (1.5 + ripple) / 24, *format[:2], scheme=format.scheme
+        )
         return [weight.codes, weight.groups]
 
     def weight(self, values: Any, groups: Any, shape: Shape) -> Any:
@@ -120,6 +127,12 @@ class Layer(_Stacked):
         experts = uneven_choices(tokens, choices, top_k, tensors[0].device)
         if self.options.get("crowded"):
             experts = torch.full_like(experts, count // 2, dtype=torch.int32)
+        if "limit" in self.options:
+            # The gradient jumps at the limit. Sums of sixteenths are exact, so none crosses it.
+            for tensor in (*tensors[:2], *tensors[5:6]):
+                _stored(tensor).mul_(4).round_().div_(4)
+        if "format" not in self.options:  # or a row of equal terms would overflow float16
+            _stored(tensors[2]).div_(16)
         (gate_up, *first), (down, *second) = map(self.stored, tensors[1:3], self._shapes)
         return [tensors[0], gate_up, down, experts, *tensors[4:8], *first, *second]
 
@@ -162,7 +175,7 @@ GROUPED_SAMPLES = [
 
 GPT_OSS: dict[str, Any] = {
     "activation": "quick_gelu",
-    "limit": 1.5,
+    "limit": 49 / 32,
     "up_offset": 1.0,
     "interleaved": True,
 }
@@ -182,7 +195,7 @@ LAYER_SAMPLES = [
     Layer(70, 3, 2, 80, 72, transposed=True),
     Layer(600, 40, 4, 32, 16),
     Layer(1, 9, 4, 384, 160, format="int4"),
-    Layer(13, 5, 2, 136, 72, format="int4/64", **GPT_OSS),
+    Layer(13, 5, 2, 136, 72, format="int4/64", activation="quick_gelu", interleaved=True),
     Layer(140, 3, 2, 200, 136, format="int4/32", elsewhere=True),
     Layer(5, 4, 2, 264, 128, format="int8"),
     Layer(4, 3, 2, 128, 72, format="fp8"),
