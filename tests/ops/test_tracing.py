@@ -1,5 +1,7 @@
 """torch.compile, torch.export, fake tensors and opcheck."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -17,6 +19,7 @@ from support import (
     run_python,
     typical_sample,
 )
+from warpsmith.ops import _grouped
 from warpsmith.testing import LAYOUTS, random_tensor
 from warpsmith.testing.harness import as_list
 
@@ -69,7 +72,10 @@ def test_a_reference_is_one_graph(spec):
         for function in (spec.reference(sample), spec.reference(sample, as_peer=True)):
             torch.compiler.reset()
             compiled = torch.compile(function, fullgraph=True, backend="eager")
-            assert_close(compiled(*tensors), function(*tensors))
+            found = compiled(*tensors)
+            # The loop over groups, which cannot be traced, rounds differently.
+            with mock.patch.object(_grouped, "_may_wait_for", return_value=False):
+                assert_close(found, function(*tensors))
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])

@@ -63,8 +63,9 @@ class StepWeights {
     for (int run = 0; run < kRuns; ++run) {
       const auto upper = Format::offset(groups_[0][run]);
       const auto lower = Format::offset(groups_[1][run]);
-      // Two chains of products hide each other's latency. With two runs, each is one chain.
-      constexpr int kChains = kRuns == 2 ? 1 : 2;
+      // Two chains of products hide each other's latency. With two runs or eight, each is one
+      // chain.
+      constexpr int kChains = kRuns == 2 || kRuns == 8 ? 1 : 2;
       float parts[kChains][4] = {};
 #pragma unroll
       for (int unit = run * RunUnits; unit < (run + 1) * RunUnits; ++unit) {

@@ -146,6 +146,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
       target += warps * warp_pitch;
       pair += share.pair_stride;
     }
+    // With the shortest runs, the loop has no registers to hold it meanwhile.
+    if constexpr (kBits == 4 && RunUnits == 1) epilogue = epilogue_of(round);
     __syncthreads();
     if (!epilogue.is_idle()) {
       float2 total = sum_of_splits(own_sums, warp_pitch, splits);
