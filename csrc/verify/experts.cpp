@@ -52,8 +52,8 @@ struct Routing {
       ++sizes[experts.back()];
       slot_of_row.push_back(slot);
     }
-    std::stable_sort(slot_of_row.begin(), slot_of_row.end(),
-                     [&](int a, int b) { return experts[a] < experts[b]; });
+    std::sort(slot_of_row.begin(), slot_of_row.end(),
+              [&](int a, int b) { return std::pair(experts[a], a) < std::pair(experts[b], b); });
     row_of_slot.resize(slots());
     for (int row = 0; row < slots(); ++row) {
       token_of_row.push_back(slot_of_row[row] / top_k);
@@ -105,7 +105,8 @@ void check_products(Checker& checker, DType dtype, const Routing& routing, int64
 
   const experts::Gate silu{Activation::kSilu, 1, INFINITY};
   const bool has_gate = size_of(dtype) == 2 && checker.facts().has_mma(dtype);
-  for (int gated = 0; gated <= int{has_gate}; ++gated) {
+  for (const bool gated : {false, true}) {
+    if (gated && !has_gate) break;
     const Case test = case_of(gated ? "gated grouped product" : "grouped product", gated, true);
     experts::ProductArgs args{input.view(), data_of<int>(tokens), data_of<int>(sizes),
                               experts::Stack{weight.view()}, test.outputs[0].tensor.view()};
@@ -193,7 +194,8 @@ void check_route(Checker& checker, DType dtype, int64_t tokens, int64_t count, i
   for (const double* row = values.data(); row < values.data() + values.size(); row += count) {
     std::vector<int64_t> order(count);
     std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(), [&](auto a, auto b) { return row[a] > row[b]; });
+    std::sort(order.begin(), order.end(),
+              [&](auto a, auto b) { return std::pair(-row[a], a) < std::pair(-row[b], b); });
     double total = 0;
     for (int64_t i = 0; i < count; ++i) total += std::exp(row[i]);
     for (int64_t i = 0; i < top_k; ++i) {

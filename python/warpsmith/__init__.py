@@ -6,7 +6,7 @@ Importing this compiles nothing and leaves CUDA uninitialised.
 import importlib
 from types import ModuleType
 
-from . import image, nn
+from . import image, nn, optim
 from ._backend import backend
 from ._native.status import status
 from ._observe import record
@@ -21,6 +21,7 @@ from .ops.cross_entropy import cross_entropy
 from .ops.elementwise import add, gelu, gelu_mul, silu, silu_mul
 from .ops.grouped_linear import grouped_linear
 from .ops.linear_cross_entropy import linear_cross_entropy
+from .ops.linear_log_probs import linear_log_probs
 from .ops.matmul import gated_linear, linear, matmul
 from .ops.moe import moe
 from .ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -61,6 +62,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "linear_log_probs",
     "load_model",
     "load_quantized",
     "log_softmax",
@@ -68,6 +70,7 @@ __all__ = [
     "mean",
     "moe",
     "nn",
+    "optim",
     "optimize",
     "paged_attention",
     "quantize",

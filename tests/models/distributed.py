@@ -4,6 +4,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -42,6 +43,29 @@ def saves_when_sharded(device, folder):
         assert_same(loaded(ids).logits, quantised()(ids).logits)
 
 
+def steps_when_sharded(device, ids, own):
+    def run(model, optimizer, batch, steps=2):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(batch, labels=batch).loss.backward()
+            optimizer.step()
+        return [getattr(x, "full_tensor", x.detach)() for x in model.parameters()]
+
+    def prepared(bits, prepare=sharded):
+        model = prepare(build("llama", device), device)
+        return model, ws.optim.AdamW(model.parameters(), eps=1e-4, max_grad_norm=1, state_bits=bits)
+
+    whole, parts = prepared(None, lambda model, _: model), prepared(None)
+    assert_same(run(*parts, own), run(*whole, ids))
+    assert_same(parts[1].grad_norm, whole[1].grad_norm)
+    for bits in (None, 8):
+        first, second = prepared(bits), prepared(bits)
+        run(*first, own)
+        weights, state = get_state_dict(*first)
+        set_state_dict(*second, model_state_dict=weights, optim_state_dict=state)
+        assert all(map(torch.equal, run(*second, own, 1), run(*first, own, 1)))
+
+
 def main(device, folder):
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     ids = tokens(4, device=device)
@@ -64,6 +88,7 @@ def main(device, folder):
                 ran = {call.op for call in calls if call.variant or device == "cpu"}
                 assert ran >= {"linear_cross_entropy", mlp, "add_rms_norm"}, ran
     saves_when_sharded(device, folder)
+    steps_when_sharded(device, ids, own)
     dist.destroy_process_group()
     print("all as the plain model")
 

@@ -33,6 +33,7 @@ PYTHON_LAYERS = [
     "specs",
     "image",
     "nn",
+    "optim",
     "quantization",
     "models",
     "engine",

@@ -20,6 +20,13 @@ WS_DEVICE float reciprocal_approx(float x) {
   return y;
 }
 
+// Within 1 ulp.
+WS_DEVICE float sqrt_approx(float x) {
+  float y;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // Within 2^-11 of the result.
 WS_DEVICE float tanh_approx(float x) {
   float y;

@@ -124,7 +124,7 @@ Selection<Plan> plan_wgmma(Plan plan, const DeviceFacts& facts) {
   if (!tiled) return tiled;
   plan = tiled.plan();
   plan.blocks =
-      smaller<int64_t>(round_up(plan.blocks, cluster), facts.sm_count / cluster * cluster);
+      smaller<int64_t>(round_up(plan.blocks, cluster), facts.sm_count - facts.sm_count % cluster);
   return plan;
 }
 

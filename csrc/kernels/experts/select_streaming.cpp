@@ -117,7 +117,7 @@ Selection<StreamingPlan> select(const StreamingArgs& args, const DeviceFacts& fa
   const Choices& choices = problem.choices;
   const int tokens = choices.slots / choices.top_k;
   const int fixed_bytes =
-      kMostWarps * projection::ring_stages(facts.code_capability) *
+      kMostWarps * ring_stages(facts.code_capability) *
           projection::stage_bytes(matrix.bits, plan.run_units) +
       (kMostSums + kMostSums / kMostWarps) * kTilePairs * 2 * static_cast<int>(sizeof(float));
   const int64_t line_bytes = int64_t{2} * matrix.staged_pitch;
@@ -151,7 +151,8 @@ Selection<StreamingPlan> select(const StreamingArgs& args, const DeviceFacts& fa
                       ? static_cast<int>(kMostWarps / ceil_power_of_two(choices.top_k))
                       : fastest_splits(tiles, matrix.steps, matrix.block_rows);
   const int teams = problem.sums_slots() ? 1 : kMostWarps / matrix.splits;
-  const int64_t jump = teams * (matrix.epilogue.gated ? kTilePairs : projection::kTileRows);
+  const int64_t jump =
+      int64_t{teams} * (matrix.epilogue.gated ? kTilePairs : projection::kTileRows);
   matrix.tile_jump = jump * matrix.weights[0].pitch;
   matrix.groups_jump = jump * matrix.weights[0].groups_pitch;
   return plan;

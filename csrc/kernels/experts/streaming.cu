@@ -120,7 +120,7 @@ template <class T, class Format, int RunUnits>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, RunUnits == 1 ? 1 : 2)
     streaming(const __grid_constant__ StreamingProblem problem) {
   using Weights = projection::StepWeights<T, Format, RunUnits>;
-  constexpr int kStages = projection::ring_stages(kCodeCapability);
+  constexpr int kStages = ring_stages(kCodeCapability);
   constexpr int kStageBytes = projection::stage_bytes(Format::kBits, RunUnits);
   constexpr int kStepDepth = projection::step_depth(Format::kBits);
   const projection::Problem& matrix = problem.matrix;

@@ -29,6 +29,12 @@ struct StreamingArgs {
   bool normalizes = false;
 };
 
+// Only the largest GPUs have room for a dense layer's ring beside whole rows of the input.
+WS_HOST_DEVICE constexpr int ring_stages(int capability) {
+  const int dense = projection::ring_stages(capability);
+  return capability >= 90 && capability < 120 ? dense : smaller(dense, 3);
+}
+
 // Of a block: each is the sums of one warp, for one tile and one row.
 inline constexpr int kMostSums = 128;
 inline constexpr int kMostRoutedExperts = 256;

@@ -94,6 +94,17 @@ def _logits_of_maps(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     return logits.unflatten(1, weight.shape[:-1])
 
 
+def rows_in_chunk(classes: int) -> int:
+    return max(_LOGITS_IN_CHUNK // max(classes, 1), 1)
+
+
+def summed_in_float32(parameter: Tensor | None) -> Tensor | None:
+    """So that the chunks' gradients add up in float32."""
+    if parameter is None or not (parameter.requires_grad and torch.is_grad_enabled()):
+        return parameter
+    return parameter.to(torch.promote_types(parameter.dtype, torch.float32))
+
+
 class Head(NamedTuple):
     input: Tensor
     linear_weight: Tensor
@@ -163,18 +174,10 @@ class Head(NamedTuple):
     def loss_in_chunks(self) -> Tensor:
         """For the fallback. Each chunk's logits are made again in the backward pass."""
         flat, classes = self.flattened(), len(self.linear_weight)
-        length = max(_LOGITS_IN_CHUNK // max(classes, 1), 1)
+        length = rows_in_chunk(classes)
         if len(flat.input) <= length or self.target.is_floating_point():
             return self.loss()
         wide = torch.promote_types(self.input.dtype, torch.float32)
-
-        def widened(tensor: Tensor | None) -> Tensor | None:
-            """So that the chunks' gradients add up in float32."""
-            return (
-                tensor.to(wide)
-                if tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
-                else tensor
-            )
 
         def losses(rows: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             logits = F.linear(
@@ -184,7 +187,7 @@ class Head(NamedTuple):
                 self.criterion()._replace(target=target, reduction="none", dtype=wide).loss(logits)
             )
 
-        parameters = widened(self.linear_weight), widened(self.linear_bias)
+        parameters = summed_in_float32(self.linear_weight), summed_in_float32(self.linear_bias)
         chunks = zip(flat.input.split(length), flat.target.split(length), strict=True)
         each = torch.cat(
             [checkpoint(losses, *chunk, *parameters, use_reentrant=False) for chunk in chunks]
@@ -206,14 +209,18 @@ class Head(NamedTuple):
 
     def gradients(self, grad: Tensor, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
         flat = self.flattened()
-        of_logits = flat.criterion().gradient(flat.logits(), grad.flatten())
+        return self.gradients_from(flat.criterion().gradient(flat.logits(), grad.flatten()), wanted)
+
+    def gradients_from(self, of_logits: Tensor, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
+        """`of_logits` is a matrix."""
+        flat = self.flattened()
         formulas: tuple[Callable[[], Tensor], ...] = (
             lambda: (of_logits @ self.linear_weight).reshape(self.input.shape),
             lambda: of_logits.T.float() @ flat.input.float(),
             lambda: of_logits.sum(0, dtype=torch.float32),
         )
         return tuple(
-            formula() if wants else NOTHING.empty(grad.device)
+            formula() if wants else NOTHING.empty(of_logits.device)
             for formula, wants in zip(formulas, wanted, strict=True)
         )
 

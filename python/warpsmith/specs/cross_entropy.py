@@ -1,7 +1,7 @@
 """The losses' samples, error bounds and benchmark cases."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ..ops._checks import EPS32
 from ..ops._criterion import DEFAULT_IGNORE_INDEX, Criterion
 from ..ops.cross_entropy import CROSS_ENTROPY, class_dim, cross_entropy
 from ..ops.linear_cross_entropy import LINEAR_CROSS_ENTROPY, Head, linear_cross_entropy
+from ..ops.linear_log_probs import LINEAR_LOG_PROBS, Policy, linear_log_probs
 from ._tolerances import change_in_place
 from .spec import Case, Evidence, Family, Sample, Shape, SizeOption, Spec, any_shape, rows_of
 
@@ -76,6 +77,17 @@ class _HeadSpec(Spec):
         change_in_place(weight, lambda x: x.div_(math.sqrt(max(weight.shape[1], 1))))
         _make_positive(extras[1:])
         return [input, weight, _targets_like(target, len(weight)), *extras]
+
+
+class _PolicySpec(_HeadSpec):
+    def arguments(self, *args: Any, **kwargs: Any) -> list[Any]:
+        *arguments, _return_entropy, variant = super().arguments(*args, **kwargs)
+        return [*arguments, variant]
+
+    def ours(self, sample: Sample, variant: str | None = None) -> Callable[..., Any]:
+        return lambda *tensors: self.function(
+            **self.keywords(sample, tensors), return_entropy=True, variant=variant
+        )
 
 
 def _criterion(call: Evidence, target: Tensor, weights: Sequence[Tensor]) -> Criterion:
@@ -166,6 +178,40 @@ def _head_grad_atols(call: Evidence) -> list[Tensor]:
     return atols[: 2 + len(extras[:1])]
 
 
+def _policy_parts(call: Evidence) -> tuple[Tensor, Tensor, Head, Tensor]:
+    """The rows, the size of each class's log-probability, the head, and the error of those."""
+    rows, logits, _, error = _head_parts(call)
+    option, (input, weight, target) = call.options.get, call.inputs[:3]
+    options = option("temperature", 1.0), option("logit_scale", 1.0), option("softcap")
+    head = Policy(input, weight, target, None, *options, DEFAULT_IGNORE_INDEX).head()
+    sizes = head.criterion().mapped(logits).log_softmax(-1).neg_()
+    mapped_error = torch.as_tensor(_mapped_error(logits, head.criterion(), error))
+    return rows, sizes, head, 2 * mapped_error + 16 * EPS32
+
+
+def _policy_atols(call: Evidence) -> list[Tensor]:
+    """The entropy moves by the logits' error times their mean deviation, at most twice itself."""
+    _, sizes, _, error = _policy_parts(call)
+    entropy = (sizes.neg().exp() * sizes).sum(1)
+    return [(error * factor).view(call.output.shape) for factor in (1, 1 + entropy)]
+
+
+def _policy_grad_atols(call: Evidence) -> list[Tensor]:
+    input, weight, target, *bias = call.inputs
+    rows, sizes, head, error = _policy_parts(call)
+    of_log_probs, of_entropy = (x.abs().reshape(-1, 1).float() for x in call.grads)
+    probabilities = sizes.neg().exp()
+    entropy = (probabilities * sizes).sum(1, keepdim=True)
+    terms = probabilities.mul_(sizes.add_(entropy + 2).mul_(of_entropy).add_(of_log_probs))
+    terms.scatter_add_(1, target.reshape(-1, 1).clamp(min=0), of_log_probs)
+    # Each term is rounded, perhaps to a subnormal number, and is then part of a float32 sum.
+    share = (1 + 1 / (head.softcap or math.inf)) * error[:, None] + call.eps / 2
+    subnormal = 2**-25 if call.eps == torch.finfo(torch.float16).eps else 0
+    atol = terms.mul_(abs(head.logit_scale) * (share + len(weight) ** 0.5 * EPS32)).add_(subnormal)
+    atols = [(atol @ weight.float().abs()).view(input.shape), atol.T @ rows.abs(), atol.sum(0)]
+    return atols[: 2 + len(bias)]
+
+
 def _head_as_pytorch(*arguments: Any) -> Tensor:
     head = Head(*arguments).flattened()
     return head.criterion().as_pytorch(head.logits())
@@ -203,6 +249,16 @@ _HEAD_SAMPLES = [
     Projected((9,), 16, 1000, reduction="none", logit_scale=0.25),
     Projected((3,), 8, 50257, dtype=torch.float32, logit_scale=2.0, softcap=30.0),
 ]
+_POLICY_SAMPLES = [
+    Projected((), 8, 5),
+    Projected((0,), 8, 16, 1),
+    Projected((5,), 0, 3, 1),
+    Projected((37,), 64, 200),
+    Projected((4,), 8, 1),
+    Projected((3, 50), 40, 131, 1, temperature=0.7),
+    Projected((2, 9), 33, 3000, 1, logit_scale=-0.5),
+    Projected((3,), 8, 50257, temperature=2.0, logit_scale=3.0, softcap=5.0),
+]
 _VOCABULARY = Labelled((4096, 128256), dtype=torch.float32)
 
 
@@ -235,6 +291,17 @@ FAMILY = Family(
             input_scale=1.0,
             constants=frozenset(["target", "weight"]),
             peer=_head_as_pytorch,
+        ),
+        _PolicySpec(
+            LINEAR_LOG_PROBS,
+            linear_log_probs,
+            _POLICY_SAMPLES,
+            flops_per_element=0,
+            atol=_policy_atols,
+            grad_atols=_policy_grad_atols,
+            count_flops=lambda arguments, _: 2 * arguments[0].numel() * len(arguments[1]),
+            input_scale=1.0,
+            constants=frozenset(["target"]),
         ),
     ],
     cases=[

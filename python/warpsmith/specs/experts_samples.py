@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops.quantized import Format, quantize
+from ._tolerances import change_in_place
 from .spec import Sample, Shape
 
 FORMATS = {
@@ -31,11 +32,6 @@ def uneven_choices(tokens: int, experts: int, top_k: int, device: torch.device) 
 def _side(elements: int) -> int:
     """Of a cube with about that many, in whole vectors."""
     return 8 * max(round(elements ** (1 / 3) / 8), 1)
-
-
-def _stored(tensor: Tensor) -> Tensor:
-    """What a view is of, so that editing it keeps the layout."""
-    return tensor if tensor._base is None else tensor._base
 
 
 class _Stacked(Sample):
@@ -130,9 +126,9 @@ class Layer(_Stacked):
         if "limit" in self.options:
             # The gradient jumps at the limit. Sums of sixteenths are exact, so none crosses it.
             for tensor in (*tensors[:2], *tensors[5:6]):
-                _stored(tensor).mul_(4).round_().div_(4)
+                change_in_place(tensor, lambda x: x.mul_(4).round_().div_(4))
         if "format" not in self.options:  # or a row of equal terms would overflow float16
-            _stored(tensors[2]).div_(16)
+            change_in_place(tensors[2], lambda x: x.div_(16))
         (gate_up, *first), (down, *second) = map(self.stored, tensors[1:3], self._shapes)
         return [tensors[0], gate_up, down, experts, *tensors[4:8], *first, *second]
 

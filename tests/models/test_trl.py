@@ -1,0 +1,102 @@
+"""Trainer and TRL's trainers follow the plain model's losses on an optimised one."""
+
+import copy
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import warpsmith as ws
+from model_support import VOCABULARY, build, tokens
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+
+
+def tokenizer():
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w3")
+    inner = tokenizers.Tokenizer(words)
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="w0", eos_token="w2"
+    )
+
+
+def texts(length):
+    rows = tokens(8, length).clamp(min=4).tolist()
+    return [" ".join(f"w{i}" for i in row[: length - n % 3]) + " " for n, row in enumerate(rows)]
+
+
+def settings(folder, device):
+    steps = {"max_steps": 3, "logging_steps": 1, "per_device_train_batch_size": 4}
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    return {"output_dir": folder, "use_cpu": device == "cpu", "bf16": False, **steps, **quiet}
+
+
+def sft(model, common, **options):
+    data = datasets.Dataset.from_dict({"text": texts(12)})
+    return trl.SFTTrainer(model, trl.SFTConfig(**common), train_dataset=data, **options)
+
+
+def dpo(model, common, **options):
+    data = datasets.Dataset.from_dict(
+        {"prompt": texts(5), "chosen": texts(6), "rejected": texts(7)}
+    )
+    reference = None if options["peft_config"] else copy.deepcopy(model)
+    return trl.DPOTrainer(model, reference, trl.DPOConfig(**common), train_dataset=data, **options)
+
+
+def grpo(model, common, **options):
+    def reward(completion_ids, **_):
+        return [sum(ids) / 100 for ids in completion_ids]
+
+    config = trl.GRPOConfig(**common, num_generations=2, max_completion_length=5)
+    data = datasets.Dataset.from_dict({"prompt": texts(5)})
+    return trl.GRPOTrainer(model, reward, config, train_dataset=data, **options)
+
+
+def history(trainer):
+    trainer.train()
+    return [[x["loss"], x["grad_norm"]] for x in trainer.state.log_history if "loss" in x]
+
+
+@pytest.mark.parametrize("make", [sft, dpo, grpo])
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_trls_trainers(make, has_lora, tmp_path):
+    found = []
+    for prepare in (lambda x: x, ws.optimize):
+        model = prepare(build("llama"))
+        lora = peft.LoraConfig(r=2, target_modules="all-linear") if has_lora else None
+        common = settings(tmp_path, "cpu") | {"learning_rate": 1e-3}
+        with ws.record() as calls:
+            found.append(
+                history(make(model, common, processing_class=tokenizer(), peft_config=lora))
+            )
+    assert "scaled_dot_product_attention" in {call.op for call in calls}
+    assert len(found[0]) == 3 and all(norm > 0 for _, norm in found[0])
+    torch.testing.assert_close(*found, rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_trainer_with_our_optimizer(bits, tmp_path):
+    def trainer(kind, clips, **own):
+        options = settings(tmp_path, "cpu") | {"save_strategy": "steps", "save_steps": 2}
+        return transformers.Trainer(
+            build("llama"),
+            transformers.TrainingArguments(**options, max_grad_norm=clips),
+            train_dataset=[{"input_ids": row, "labels": row} for row in tokens(12)],
+            optimizer_cls_and_kwargs=(kind, {"lr": 1e-3, "eps": 1e-5, **own}),
+        )
+
+    plain = trainer(torch.optim.AdamW, 1)
+    whole, resumed = (
+        trainer(ws.optim.AdamW, 0, max_grad_norm=1, state_bits=bits) for _ in range(2)
+    )
+    plain.train()
+    whole.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    weights = [list(x.model.parameters()) for x in (plain, whole, resumed)]
+    torch.testing.assert_close(weights[1], weights[0], rtol=0, atol=1e-3 if bits else 1e-6)
+    assert all(map(torch.equal, weights[1], weights[2]))
