@@ -2,7 +2,7 @@
 """Builds, tests and times the checkout on this machine's GPU. It installs nothing.
 
 FOLDER gets log.txt and a FAMILY.json for each family timed, in the form of benchmarks/results,
-workbench.json, transfers.json, models.json, moe.json and portable.json.
+workbench.json, transfers.json, models.json, moe.json, fine_tuning.json and portable.json.
 """
 
 import argparse
@@ -31,6 +31,7 @@ STEPS = (
     "transfers",
     "models",
     "moe",
+    "fine_tuning",
     "portable",
 )
 # Each process holds a CUDA context, and they take turns on the GPU.
@@ -163,6 +164,9 @@ class Round:
 
     def moe(self) -> bool:
         return self._run_benchmark("moe")
+
+    def fine_tuning(self) -> bool:
+        return self._run_benchmark("fine_tuning")
 
     def portable(self) -> bool:
         build = ("env", "WARPSMITH_IMITATE=rtx4090", sys.executable, "-m", "warpsmith", "build")

@@ -256,6 +256,26 @@ def moe() -> str:
     return _markdown([f"On an {results['gpu'].split()[1]}", "µs", "TFLOP/s", "Speed"], lines)
 
 
+def fine_tuning() -> str:
+    def cell(row: Row, who: str) -> str:
+        if who not in row["milliseconds"]:
+            return ""
+        peak = f", {row['peak_gigabytes'][who]:.1f} GB" if "peak_gigabytes" in row else ""
+        return f"{row['milliseconds'][who]:.1f} ms{peak}"
+
+    results = _results("fine_tuning")
+    lines = [
+        [
+            x["case"],
+            *(cell(x, who) for who in (OURS, "eager", "compile", "TRL")),
+            f"{x['ratio']:.2f}×",
+        ]
+        for x in results["rows"]
+    ]
+    header = [f"On an {results['gpu'].split()[1]}", OURS, "Eager", "`torch.compile`", "TRL"]
+    return _markdown([*header, "Speed-up"], lines)
+
+
 def perplexity() -> str:
     results = _results("perplexity")
     rows = results["rows"]
@@ -303,7 +323,8 @@ def families() -> str:
 _OF_OPS = (machines, peers, headline, ladder, ops, variants)
 _OF_MODELS = (models, decoding_limits, low_precision, moe, perplexity, cpu_quantized, families)
 _TABLES: dict[str, Callable[..., str]] = {
-    table.__name__: table for table in (*_OF_OPS, *_OF_MODELS, workbench, transfers, portable)
+    table.__name__: table
+    for table in (*_OF_OPS, *_OF_MODELS, fine_tuning, workbench, transfers, portable)
 }
 
 

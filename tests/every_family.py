@@ -32,7 +32,7 @@ _SIZES = {
     " encoder_attention_heads num_experts num_local_experts n_routed_experts",
     2: "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers depth"
     " num_decoder_layers num_experts_per_tok",
-    1: "n_group topk_group bos_token_id eos_token_id",
+    1: "first_k_dense_replace n_group topk_group bos_token_id eos_token_id",
     0: "pad_token_id num_kv_shared_layers decoder_start_token_id",
 }
 _NEEDED = ("num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "head_dim")

@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import warpsmith as ws
+from model_support import build, tokens
 from support import ROOT, TENSOR_SPECS, examples_in, run, typical_sample
 
 pytestmark = pytest.mark.xdist_group("onnx")
@@ -48,6 +49,15 @@ def test_an_optimised_vit_at_another_batch_size():
     expected = model(images)
     session = exported(ws.optimize(model), [images[:2]], dynamic_shapes=[{0: BATCH}])
     torch.testing.assert_close(session(images)[0], expected, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_an_optimised_mixture_of_experts():
+    model, ids = build("qwen3_moe").eval(), tokens()
+    expected = model(ids).logits
+    wrapper = Calling(lambda ids: model(ids, use_cache=False).logits)
+    wrapper.model = ws.optimize(model)
+    torch.testing.assert_close(exported(wrapper, [ids])(ids)[0], expected, rtol=1e-4, atol=1e-4)
 
 
 @torch.no_grad()

@@ -23,6 +23,9 @@ def test_variants_are_those_of_the_library(family):
     if family.name == "projection":  # its op also leads to the tiled kernels, and to matmul's fp8
         tiled = next(x for x in variants_in("quantized") if "wgmma" in x)
         lists = [[*lists[0], *tiled, *(f"fp8_{name}" for name in tiled)]]
+    if family.name == "experts":  # `moe` leads to both kinds of product
+        named = {names[0]: names for names in lists}
+        lists = [named["loop"] + named["streaming"], named["warp"]]
     found = [list(ws.variants(spec.function)) for spec in family.specs]
     if family.name == "attention":  # generate's private op has no spec
         found.append(list(decoding.ATTEND.variants))

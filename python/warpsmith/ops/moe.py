@@ -163,7 +163,10 @@ def _with_first_product(*arguments: Any) -> tuple[Tensor, Tensor]:
     count, (tokens, top_k) = gate_up.values.shape[0], experts.shape
     is_bad = (experts < 0) | (experts > count)
     bins = experts.long().where(~is_bad, count)
-    order = bins.flatten().argsort(stable=True)
+    # No two keys are equal, since ONNX has no stable sort.
+    order = (
+        bins.flatten() * bins.numel() + torch.arange(bins.numel(), device=bins.device)
+    ).argsort()
     sizes = order.new_zeros(count + 1).scatter_add(0, bins.flatten(), torch.ones_like(order))[:-1]
     sums = gate_up.times(input.index_select(0, order // max(top_k, 1)), sizes)
     results = down.times(gate.of(sums), sizes).index_select(0, order.argsort())

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _checks
 from ._checks import BadArgument
 from ._grouped import gradients
-from ._op import Op
+from ._op import Op, is_exporting_onnx
 from ._outputs import Output
 
 _SCORES = ("softmax", "sigmoid")
@@ -86,7 +86,9 @@ def _scores(logits: Tensor, score: str) -> Tensor:
 
 
 def _best(merits: Tensor, count: int) -> Tensor:
-    """`topk` leaves the order of equal ones open."""
+    """`topk` leaves the order of equal ones open. ONNX's does not, and it has no stable sort."""
+    if is_exporting_onnx():
+        return merits.topk(count).indices
     return merits.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
