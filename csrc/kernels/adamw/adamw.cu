@@ -56,7 +56,7 @@ class Update {
 
   WS_DEVICE void apply(float& weight, float gradient, float& first, float& second) const {
     gradient *= factor_;
-    first = fmaf(rule_.rate1, gradient - first, first);
+    first = fmaf(rule_.rate1, gradient, fmaf(-rule_.rate1, first, first));
     second = fmaf(rule_.rate2 * gradient, gradient, fmaf(-rule_.rate2, second, second));
     const float divisor = fmaf(ptx::sqrt_approx(second), correction_, rule_.eps);
     weight -= fmaf(decay_, weight, step_size_ * __fdividef(first, divisor));
