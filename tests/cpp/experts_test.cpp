@@ -97,7 +97,9 @@ template <class Check>
 void for_every_layer(Check check) {
   std::vector<DeviceFacts> gpus(std::begin(kImitableGpus), std::end(kImitableGpus));
   gpus.push_back(kHopper);
-  for (const DeviceFacts& gpu : gpus) {
+  for (DeviceFacts gpu : gpus) {
+    // Blackwell's own code has a shorter ring than Hopper's, on which it is imitated.
+    if (gpu.compute_capability >= 100) gpu.code_capability = gpu.compute_capability;
     for (const Layer& layer : kLayers) {
       for (const int bits : {4, 8, 16}) {
         SCOPED_TRACE(testing::Message() << layer.name << " on " << gpu.name << ", " << bits);

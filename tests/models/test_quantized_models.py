@@ -82,14 +82,15 @@ def test_heads_stay_unless_they_are_included(family, heads):
     assert set(heads) < set(quantised_names(ws.quantize_model(model, include=heads)))
 
 
-def test_experts_that_stay_are_warned_of_and_listed():
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 50}
-    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
-    with pytest.warns(UserWarning, match=r"9\d% of the model's bytes stay.*experts\.gate_up_proj"):
-        model = ws.quantize_model(transformers.MixtralForCausalLM(config))
+def test_weights_that_stay_are_warned_of_and_listed():
+    model = torch.nn.Sequential(
+        torch.nn.Linear(32, 32), *(torch.nn.Bilinear(32, 32, 16) for _ in range(2))
+    )
+    with pytest.warns(UserWarning, match=r"9\d% of the model's bytes stay.*`1\.weight`"):
+        ws.quantize_model(model)
     report = ws.explain(model)
-    assert report.unquantized["model.layers.1.mlp.experts.down_proj"] == 8 * 32 * 64 * 4
-    assert "2 (model.layers.0.mlp.experts.gate_up_proj, …): 262,144 bytes" in str(report)
+    assert report.unquantized["2.weight"] == 16 * 32 * 32 * 4
+    assert "2 (1.weight, …): 131,072 bytes" in str(report)
 
 
 def with_unpacked_weights(model, family):

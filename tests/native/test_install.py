@@ -235,10 +235,10 @@ class TestWheelBuiltBesidePyTorch:
         """The host cannot launch one whose template arguments depend on the architecture."""
         (library,) = site.rglob("libwarpsmith_kernels.so")
         dumps = [
-            cuobjdump(library, "--dump-resource-usage", f"--gpu-architecture=sm_{number}")
+            cuobjdump(library, "--dump-elf-symbols", f"--gpu-architecture=sm_{number}")
             for number in (75, 100, 120)
         ]
-        first, *others = (set(re.findall(r"Function (\S+):", dump)) for dump in dumps)
+        first, *others = (set(re.findall(r"STO_ENTRY\s+(\S+)", dump)) for dump in dumps)
         assert len(first) > 500 and others == [first, first]
 
     def test_an_upgrade_with_no_compiler_falls_back(self, site):

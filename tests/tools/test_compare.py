@@ -72,7 +72,7 @@ def test_no_atol_lets_a_small_error_through(spec):
         if result is None:  # it works in place
             return kwargs["k_cache"].mul_(1.0002)
         if isinstance(result, tuple):
-            return result[0] * 1.0002, result[1]
+            return tuple(x * 1.0002 if x.is_floating_point() else x for x in result)
         return result * 1.0002 if result.is_floating_point() else result + 1
 
     with pytest.raises(AssertionError, match=r"(the output|output 0) is wrong"):

@@ -67,7 +67,7 @@ def moe(
     interleaved: bool = False,
     variant: str | None = None,
 ) -> Tensor:
-    """The sum over `j` of `weights[:, j] * expert[experts[:, j]](input)`, plus `residual`.
+    """The weighted sum of what each token's experts make of it, plus `residual`.
 
     `input` is `[tokens, H]`, and `experts` and `weights` are `[tokens, top_k]`, as `route` gives
     them. `gate_up_weight` is `[E, 2 * I, H]` and `down_weight` is `[E, H, I]`. Either may be

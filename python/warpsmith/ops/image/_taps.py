@@ -11,7 +11,7 @@ from .framing import Pair
 
 _RADII = {"area": 0.5, "bilinear": 1, "bicubic": 2}
 # Of the values that one tile gathers.
-_MOST_GATHERED = 2**21
+_MOST_GATHERED = 2**19
 
 
 class Taps(NamedTuple):
