@@ -135,9 +135,9 @@ def distance(found, expected):
     return ((found.double() - expected).norm() / expected.double().norm()).item()
 
 
-def with_lora(model, *targets):
+def with_lora(model, *targets, **options):
     import peft
 
     torch.manual_seed(1)
-    config = peft.LoraConfig(r=4, target_modules=list(targets), init_lora_weights=False)
+    config = peft.LoraConfig(r=4, target_modules=list(targets), init_lora_weights=False, **options)
     return peft.get_peft_model(model, config)

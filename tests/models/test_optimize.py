@@ -186,7 +186,8 @@ def test_torch_fx_traces_it(family):
 
 
 def test_explain_leads_with_what_costs_time():
-    model = with_lora(ws.optimize(build("llama", num_hidden_layers=9)), "q_proj", "lm_head")
+    model = ws.optimize(build("llama", num_hidden_layers=9))
+    model = with_lora(model, "q_proj", "lm_head", use_dora=True)
     report = ws.explain(model)
     first, adapters, loss, *rest = str(report).splitlines()
     assert first == "What costs time:" and "q_proj` and 9 more" in adapters and len(rest) < 16

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from . import _patching
+from . import _lora, _patching
 from ._experts import is_experts
 from ._optimize import interface_of, reason_to_leave, rule_for
 from ._quantize import unquantized_weights
@@ -78,6 +78,11 @@ def _is_adapter(module: nn.Module) -> bool:
     return bool(getattr(type(module), "adapter_layer_names", ()))
 
 
+def _adapter_refusal(module: nn.Module) -> str | None:
+    is_lora = _lora.is_lora(module)
+    return _lora.refusal(module) if is_lora else "its adapter is not LoRA on a linear layer"
+
+
 def _modules_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """An adapter counts as one module."""
     inside = None
@@ -94,7 +99,8 @@ def _entry_for(module: nn.Module, rule: Rule | None) -> tuple[bool, str]:
     if isinstance(module, QuantizedLinear):
         return False, "it runs `quantized_linear` already"
     if _is_adapter(module):
-        return False, "it has an adapter, and calls its layers one by one"
+        cause = _adapter_refusal(module)
+        return False, cause or "it runs within the module that holds it, if that is replaced"
     is_on = _patching.is_installed(module)
     if (interface := interface_of(module)) and interface.is_installed(module) and not is_on:
         cause = interface.reason_to_leave(module)
@@ -122,8 +128,9 @@ def _costs_of(model: nn.Module, modules: dict[str, nn.Module]) -> Iterator[str]:
     def some(names: list[str]) -> str:
         return f"`{names[0]}`" + f" and {len(names) - 1} more" * (len(names) > 1)
 
-    if adapted := [name for name, module in modules.items() if _is_adapter(module)]:
-        yield f"Layers with adapters are not fused: {some(adapted)}. For inference, merge them."
+    adapted = [name for name, x in modules.items() if _is_adapter(x) and _adapter_refusal(x)]
+    if adapted:
+        yield f"These layers' adapters are not fused: {some(adapted)}. For inference, merge them."
     if hooked := [name for name, module in modules.items() if name and _patching.has_hooks(module)]:
         yield f"Modules with hooks are not fused: {some(hooked)}."
     if _patching.has_global_hooks():

@@ -12,13 +12,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...ops._checks import product_dtype
+from ...ops._lora import as_one_product, thin_dtype
+from .. import _lora
 from .._patching import as_forward, has_global_hooks, has_known_forward, is_bare
+from .._quantized_linear import QuantizedLinear
 from .._rules import FUSES_LOSS, Rule
 from .._slower import warn_slower
 from ._logits import Head, is_unread, reading_logits
 from ._traced import TracedLogits, traced_output
 
 _REMEDY = "Pass fused_loss=False to optimize, to be spared this warning."
+
+
+def _head_for(hidden: Tensor, module: Any) -> Head | None:
+    if type(module) is nn.Linear:
+        return Head(hidden, module.weight, module.bias)
+    layer = _lora.layer_of(module)
+    if not _lora.takes(hidden, layer):
+        return None
+    if layer.adapters and thin_dtype(hidden, layer.adapters) is not product_dtype(hidden):
+        cause = "the output head's adapter has another dtype than the head"
+        if hidden.is_cuda:
+            warn_slower("training makes the whole logits", cause, "Use autocast, or bfloat16.")
+        return None
+    hidden, weight = as_one_product(hidden, layer)
+    return Head(hidden, weight, layer.bias, is_copy=weight is not layer.weight)
 
 
 class _DeferringHead(nn.Module):
@@ -30,7 +49,8 @@ class _DeferringHead(nn.Module):
         return getattr(vars(self)["head"], name)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        head = Head(hidden, self.head.weight, self.head.bias)
+        if (head := _head_for(hidden, self.head)) is None:
+            return self.head(hidden)  # type: ignore[no-any-return]
         self.made.append((head, logits := head.deferred()))
         return logits
 
@@ -42,10 +62,15 @@ def _name_of_head(model: Any) -> str | None:
 
 def _obstacle(model: Any) -> str | None:
     head = model.get_output_embeddings()
-    is_plain = type(head) is nn.Linear and is_bare(head) and has_known_forward(head)
-    if head is None or (is_plain and not has_global_hooks()):
+    kinds = (nn.Linear,) if torch.compiler.is_compiling() else (nn.Linear, QuantizedLinear)
+    is_known = type(head) in kinds and is_bare(head) and has_known_forward(head)
+    if not (is_known or torch.compiler.is_compiling()):
+        is_known = _lora.is_lora(head) and _lora.refusal(head) is None
+    if head is None or (is_known and not has_global_hooks()):
         return None
-    return "the output head is quantised, or has an adapter or a hook"
+    if torch.compiler.is_compiling():
+        return "the output head is quantised, or has an adapter or a hook"
+    return "the output head has a hook, or an adapter that is not fused"
 
 
 def _refusal(model: Any) -> str | None:

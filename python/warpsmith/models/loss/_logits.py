@@ -29,9 +29,11 @@ def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 class Head:
     """The factors of the logits, in the product's dtype."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, *, is_copy: bool = False
+    ) -> None:
         dtype = _checks.product_dtype(hidden)
-        self._is_copy = weight.dtype != dtype
+        self._is_copy = is_copy or weight.dtype != dtype
         self.factors = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
 
     def keep(self) -> None:

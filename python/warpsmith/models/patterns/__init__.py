@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from ..recording.facts import name_of, rank_of
-from . import activation, attention, convolution, experts, mlp, norm, residuals, rope
+from . import activation, attention, convolution, experts, lora, mlp, norm, residuals, rope
 from ._nodes import Part, Rewriting
 
 __all__ = ["BEFORE_RESIDUALS", "EVERYTHING", "Part", "Passes", "Rewriting"]
@@ -51,5 +51,8 @@ EVERYTHING: Passes = (
     residuals.fuse_residuals,
     residuals.fuse_gated_mlps,
     mlp.share_fp8_inputs,
+    lora.join_layers,
+    lora.recompute_inputs,
     norm.fuse_sums,
+    lora.fuse_residuals,
 )

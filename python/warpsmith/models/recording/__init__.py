@@ -2,7 +2,7 @@
 
 The stand-ins hold no data, so nothing is computed and nothing changes. What is done to tensors
 becomes a `torch.fx` graph, and all else that the code reads becomes a guard. A child that has a
-hook or an adapter, or that cannot be recorded, is one node that calls it.
+hook, or that cannot be recorded, is one node that calls it.
 """
 
 from collections.abc import Sequence

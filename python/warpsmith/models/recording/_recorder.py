@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ... import nn as ours
+from .. import _lora
 from .._fp8 import trains_in_fp8
 from .._patching import has_global_hooks, is_bare
 from .._quantized_linear import QuantizedLinear
@@ -204,13 +205,29 @@ class Recorder:
             function = type(module).__base__.forward  # type: ignore[union-attr]
         return wrap(self, function, self.tape.guards.constant(function))(view, *args, **kwargs)
 
+    def _adapted(self, view: ModuleView, input: Symbol) -> Any:
+        """The result of a LoRA layer, or None if it has to run its own `forward`."""
+        guards, adapts = self.tape.guards, _lora.is_adapting(view._view_value)
+        guards.expect(f"{guards.constant(_lora.is_adapting)}({view._view_source})", adapts)
+        if not adapts:
+            return None if adapts is None else view.base_layer(input)
+        node = self.tape.add(_lora.adapted, self.tape.argument((input, view)))
+        node.meta.update(rank=facts.rank_of(input._node), kind=Tensor, is_layer=True)
+        if not self.tape.autocasts:
+            node.meta["dtype"] = facts.dtype_of(input._node)
+        return Symbol(self.tape, node)
+
     def call_module(self, view: ModuleView, args: Any, kwargs: Any) -> Any:
         """A child is recorded with its parent, unless it has a hook or cannot be recorded."""
         module, guards, source = view._view_value, self.tape.guards, view._view_source
         kind = type(module)
         self.has_layers |= _package_of(kind) in ("torch", "warpsmith")
         guards.expect(f"{guards.constant(is_bare)}({source})", bare := is_bare(module))
-        if (
+        is_single = len(args) == 1 and type(args[0]) is Symbol and not kwargs
+        if _lora.is_lora(module) and is_single and not self.has_global_hooks:
+            if (result := self._adapted(view, args[0])) is not None:
+                return result
+        elif (
             bare
             and not self.has_global_hooks
             and kind not in _CALLED

@@ -1,0 +1,97 @@
+"""PEFT's LoRA layers, read as the weights and adapters that `lora_linears` takes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from ..ops import _checks
+from ..ops._lora import Adapter, Layer
+from ..ops._op import is_plain
+from ._fp8 import trains_in_fp8
+from ._patching import is_bare, is_original, type_name
+from ._quantizable import matrix_of
+from ._quantized_linear import QuantizedLinear
+
+_LORA = "peft.tuners.lora.layer.Linear"
+
+
+def is_lora(module: nn.Module) -> bool:
+    return type_name(module) == _LORA
+
+
+def _is_as_made(module: nn.Module) -> bool:
+    return is_bare(module) and is_original(type(module).forward)
+
+
+def _members(module: Any) -> Iterator[tuple[str, Any, Any, Any]]:
+    """The name, A, B and dropout of each adapter that takes part."""
+    children = module._modules
+    for name in () if module.disable_adapters or module.merged else module.active_adapters:
+        if name in children["lora_A"]._modules:
+            yield name, *(children[x]._modules[name] for x in ("lora_A", "lora_B", "lora_dropout"))
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    return _is_as_made(module) and is_plain(matrix_of(module))
+
+
+def refusal(module: Any) -> str | None:
+    """Why a LoRA layer has to run its own `forward`, or None. Parents ask at every call."""
+    base = module._modules["base_layer"]
+    is_quantized = type(base) is QuantizedLinear and _is_as_made(base)
+    if not (_is_as_made(module) and (is_quantized or _is_plain_linear(base))):
+        return "it or the layer within it is hooked, patched, sharded or of an unknown kind"
+    if trains_in_fp8(base):
+        return "the layer within it trains in fp8"
+    if module.disable_adapters and module.merged:
+        return "it is both merged and disabled"
+    for name, a, b, dropout in _members(module):
+        if name in module.lora_variant:
+            return "its adapter is a variant of LoRA, such as DoRA"
+        if not all(_is_plain_linear(x) and x._parameters["bias"] is None for x in (a, b)):
+            return "its adapter has a bias, or is hooked, patched or sharded"
+        is_known = type(dropout) is nn.Identity or (
+            type(dropout) is nn.Dropout and not dropout.inplace
+        )
+        if not (is_known and _is_as_made(dropout) and type(module.scaling[name]) in (int, float)):
+            return "its adapter has a dropout or a scale of an unknown kind"
+    return None
+
+
+def is_adapting(module: Any) -> bool | None:
+    """Whether any adapter takes part, or None if the layer cannot be fused."""
+    return None if refusal(module) else any(True for _ in _members(module))
+
+
+def layer_of(module: Any) -> Layer:
+    """Of a linear layer, plain or quantised, or of a LoRA layer that has no `refusal`."""
+    if is_lora(module):
+        adapters = [
+            Adapter(a.weight, b.weight, module.scaling[name], drop.training * getattr(drop, "p", 0))
+            for name, a, b, drop in _members(module)
+        ]
+        return layer_of(module._modules["base_layer"])._replace(adapters=adapters)
+    weight: Any = module.quantized if type(module) is QuantizedLinear else matrix_of(module)
+    return Layer(weight, module.bias)
+
+
+def takes(input: Any, layer: Layer) -> bool:
+    """Whether this call can be fused. The layer's own `forward` says what is wrong with another."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    if not (is_plain(input) and input.dim() > 1 and input.is_floating_point()):
+        return False
+    weight = layer.weight
+    is_alike = not isinstance(weight, Tensor) or (
+        _checks.product_dtype(weight) is _checks.product_dtype(input)
+    )
+    fits = input.shape[-1] == weight.shape[-1] and input.device == weight.device
+    return is_alike and fits and not input.is_meta
+
+
+def adapted(input: Tensor, module: nn.Module) -> Tensor:
+    """What a recording has for a call of a LoRA layer that can be fused."""
+    return module(input)  # type: ignore[no-any-return]
