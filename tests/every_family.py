@@ -116,6 +116,25 @@ def own_loops_reason(model, expected):
     return next(call.reason for call in calls if call.op == "generate")
 
 
+def assert_near(found, expected, model_type):
+    assert list(found) == list(expected), model_type
+    for name, value in expected.items():
+        tolerance = 2e-4 * float(value.nan_to_num().abs().max()) + 1e-6
+        pair = ({f"{model_type}: {name}": x} for x in (found[name], value))
+        torch.testing.assert_close(*pair, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def every_pair(work, prepare=lambda model: model):
+    """For each type whose plain model can do the work: an optimised copy, and the plain result."""
+    for model_type in CAUSAL_TYPES:
+        try:
+            plain = prepare(tiny(model_type))
+            ours, expected = copy.deepcopy(plain), work(plain)
+        except Exception:
+            continue
+        yield model_type, ws.optimize(ours), expected
+
+
 def compared(model_type, device="cpu"):
     """Checks that an optimised copy gives what the plain model does. Returns the ops that ran, and
     why `generate` runs the model's own loop, if it does.
@@ -134,11 +153,7 @@ def compared(model_type, device="cpu"):
         with ws.record() as calls, sdpa_kernel(SDPBackend.MATH):
             found = outcomes(ws.optimize(ours, generate=False))
         reason = own_loops_reason(ours, expected["tokens"])
-    assert list(found) == list(expected)
-    for name, value in expected.items():
-        tolerance = 2e-4 * float(value.nan_to_num().abs().max()) + 1e-6
-        pair = {name: found[name]}, {name: value}
-        torch.testing.assert_close(*pair, rtol=0, atol=tolerance, equal_nan=True)
+    assert_near(found, expected, model_type)
     return sorted({call.op for call in calls if not call.op.startswith("_")}), reason
 
 

@@ -9,6 +9,7 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 
 import warpsmith as ws
+from every_family import assert_near, every_pair
 from model_support import assert_same, build, distance, results, run
 from warpsmith.models.patterns import lora
 from warpsmith.ops._lora import Adapter, Layer, Recipe, lora_linears
@@ -74,6 +75,25 @@ def test_other_families(family, device, fused):
     plain, ours = pair(build(family, device))
     assert_same(results(ours), results(plain))
     assert len(fused) >= 8
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_family(fused):
+    def gradients(model):
+        torch.manual_seed(0)
+        ids = torch.arange(2, 20).view(2, 9)
+        loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        found = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+        return {"loss": loss.detach(), **found}
+
+    served = 0
+    for model_type, ours, expected in every_pair(gradients, adapted):
+        fused.clear()
+        assert_near(gradients(ours), expected, model_type)
+        served += bool(fused)
+    print(served)
+    assert served >= 100
 
 
 @pytest.mark.parametrize("trains_base", [False, True])

@@ -34,8 +34,8 @@ def rule_for(module: nn.Module) -> Rule | None:
     if release_refusal(kind.__module__.partition(".")[0]) or is_experts(module):
         return None
     if hasattr(kind, "base_model_prefix"):
-        loss = with_transformers("loss")
-        return loss and loss.rule_for(kind)
+        loss, packing = with_transformers("loss"), with_transformers("packing")
+        return loss and (loss.rule_for(kind) or packing.rule_for(kind))
     return _layers.RULES.get(kind) or (_RECORDED if is_recordable(kind) else None)
 
 

@@ -210,6 +210,17 @@ def uninstall(module: nn.Module) -> None:
     module.__dict__.pop(_REPLICATE, None)
 
 
+def forward_with(model: nn.Module, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    """Its class's `forward`, on a shallow copy with other attributes. Another thread may be using
+    the model. What the call itself sets is copied back.
+    """
+    twin, before = object.__new__(type(model)), {**vars(model), **changes}
+    vars(twin).update(before)
+    output = type(model).forward(twin, *args, **kwargs)
+    vars(model).update({k: x for k, x in vars(twin).items() if before.get(k, twin) is not x})
+    return output
+
+
 def check_model(function: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         came = f"is of type {type(model).__name__}"

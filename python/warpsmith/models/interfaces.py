@@ -17,6 +17,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from ..ops._op import constant_when_compiled
+from ._masks import make_mask
 from ._patching import is_original
 from .patterns.attention import attend
 from .recording import HANDLERS, METHOD_HANDLERS, Recorder, Symbol, evaluated, facts
@@ -48,6 +49,9 @@ class ConfigView:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.shared, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.shared, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ConfigView, (self.shared,)
@@ -93,12 +97,8 @@ def attention_forward(
     return attend(query, key, value, attention_mask, dropout, causal, scaling, position_bias), None
 
 
-def _mask(*args: Any, **kwargs: Any) -> Any:
-    return ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](*args, **kwargs)
-
-
 ALL_ATTENTION_FUNCTIONS.register(NAME, attention_forward)
-ALL_MASK_ATTENTION_FUNCTIONS.register(NAME, _mask)
+ALL_MASK_ATTENTION_FUNCTIONS.register(NAME, make_mask)
 
 
 def _interface(recorder: Recorder, method: Any, *args: Any) -> Any:

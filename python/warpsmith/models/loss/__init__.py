@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...ops._checks import product_dtype
 from ...ops._lora import as_one_product, thin_dtype
 from .. import _lora
-from .._patching import as_forward, has_global_hooks, has_known_forward, is_bare
+from .._patching import as_forward, forward_with, has_global_hooks, has_known_forward, is_bare
 from .._quantized_linear import QuantizedLinear
 from .._rules import FUSES_LOSS, Rule
 from .._slower import warn_slower
@@ -88,12 +88,8 @@ def _wants_loss(model: Any, keywords: dict[str, Any]) -> bool:
 
 
 def _with_deferred_logits(model: Any, name: str, args: Any, kwargs: Any) -> Any:
-    # Another thread may be using the model, so a shallow copy gets the other head.
-    head, twin = _DeferringHead(model._modules[name]), object.__new__(type(model))
-    before = {**vars(model), "_modules": {**model._modules, name: head}}
-    vars(twin).update(before)
-    output = type(model).forward(twin, *args, **kwargs)
-    vars(model).update({k: x for k, x in vars(twin).items() if before.get(k, twin) is not x})
+    head = _DeferringHead(model._modules[name])
+    output = forward_with(model, {"_modules": {**model._modules, name: head}}, args, kwargs)
     for factors, _ in head.made:
         factors.keep()
     if any(logits.is_cuda and not is_unread(logits) for _, logits in head.made):

@@ -14,12 +14,19 @@ from torch.fx import Node
 from ..._native import loader
 from ...ops._attention_call import capped, weights_of
 from ...ops.attention import scaled_dot_product_attention
+from .._packed_mask import packing_in, plain_mask
 from ..recording import HANDLERS, Symbol, forms
 from ..recording.facts import name_of, rank_of
 from ._nodes import Part, Rewriting, is_last_dim, is_sole, is_undisturbed, operands, uncast
 from .mlp import Linear
 
 _LAYOUTS = ("view", "reshape", "transpose", "permute", "contiguous")
+
+
+def _pytorch_attends(query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: float) -> bool:
+    if is_compiling() or type(query) is not Tensor or not query.is_cuda or loader.module is None:
+        return False
+    return bool(loader.module.pytorch_attends(query, key, value, mask, dropout))
 
 
 def _dense(
@@ -34,18 +41,17 @@ def _dense(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    mask = plain_mask(mask)
     is_usual = softcap is None and sinks is None and not (causal and mask is not None)
-    if is_usual and not is_compiling() and type(query) is Tensor and query.is_cuda:
-        binding = loader.module
-        if binding is not None and binding.pytorch_attends(query, key, value, mask, dropout):
-            # PyTorch's one fused kernel for these takes no groups.
-            if grouped and (mask is not None or query.dtype is torch.float32):
-                count = query.shape[-3]
-                key, value = (x.repeat_interleave(count // x.shape[-3], -3) for x in (key, value))
-                grouped = False
-            return F.scaled_dot_product_attention(
-                query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped
-            )
+    if is_usual and _pytorch_attends(query, key, value, mask, dropout):
+        # PyTorch's one fused kernel for these takes no groups.
+        if grouped and (mask is not None or query.dtype is torch.float32):
+            count = query.shape[-3]
+            key, value = (x.repeat_interleave(count // x.shape[-3], -3) for x in (key, value))
+            grouped = False
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped
+        )
     return scaled_dot_product_attention(
         query, key, value, mask, dropout, causal, scale, grouped, softcap=softcap, sinks=sinks
     )
@@ -73,7 +79,11 @@ def attend(
     """As transformers' "sdpa", with a result of `[B, S, H, D]`. The mask has any padding, window
     or packing, and then causality too.
     """
-    queries = query.shape[2]
+    packing = packing_in(mask, query, key, value) if dropout == 0 and bias is None else None
+    # The binding only asks whether there is a mask.
+    if packing and not _pytorch_attends(query, key, value, packing.starts, dropout):
+        return packing.attend(query, key, value, scale)
+    queries, mask = query.shape[2], plain_mask(mask)
     is_causal = False
     if causal and mask is None and queries > 1:
         is_causal = True

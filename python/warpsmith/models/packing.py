@@ -1,0 +1,47 @@
+"""Packed batches: samples end to end in a row, which `position_ids` tell apart.
+
+transformers would build a mask of all tokens by all tokens for them. For such a call the model's
+body asks our mask function, which gives a `PackedMask`, and attention is `varlen_attention`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ._patching import as_forward, forward_with
+from ._rules import Rule
+from .interfaces import ConfigView
+
+_MAKERS = {"create_causal_mask", "create_sliding_window_causal_mask"}
+
+
+def _specialise(kind: Any) -> Callable[..., Any]:
+    signature = inspect.signature(kind.forward)
+    names = list(signature.parameters)[1:]
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        others = (given.get(x) for x in ("attention_mask", "past_key_values", "cache"))
+        if (
+            not torch.compiler.is_compiling()
+            and given.get("position_ids") is not None
+            and all(x is None for x in others)
+            and self.config._attn_implementation == "sdpa"
+        ):
+            return forward_with(self, {"config": ConfigView(self.config)}, args, kwargs)
+        return type(self).forward(self, *args, **kwargs)
+
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    return as_forward(forward)
+
+
+@functools.cache
+def rule_for(kind: Any) -> Rule | None:
+    """For a body that makes causal masks, and does nothing else by the kind of attention."""
+    names = getattr(getattr(inspect.unwrap(kind.forward), "__code__", None), "co_names", ())
+    if not _MAKERS.intersection(names) or "_attn_implementation" in names:
+        return None
+    return Rule(_specialise(kind), lambda _: "varlen_attention, on a packed batch")
