@@ -1,6 +1,6 @@
 """Trainer and TRL's trainers follow the plain model's losses on an optimised one."""
 
-import copy
+import functools
 
 import peft
 import pytest
@@ -44,15 +44,16 @@ def dpo(model, common, **options):
     data = datasets.Dataset.from_dict(
         {"prompt": texts(5), "chosen": texts(6), "rejected": texts(7)}
     )
-    reference = None if options["peft_config"] else copy.deepcopy(model)
-    return trl.DPOTrainer(model, reference, trl.DPOConfig(**common), train_dataset=data, **options)
+    return trl.DPOTrainer(model, None, trl.DPOConfig(**common), train_dataset=data, **options)
 
 
-def grpo(model, common, **options):
+def grpo(model, common, beta=0.0, **options):
     def reward(completion_ids, **_):
         return [sum(ids) / 100 for ids in completion_ids]
 
-    config = trl.GRPOConfig(**common, num_generations=2, max_completion_length=5)
+    config = trl.GRPOConfig(
+        **common, beta=beta, temperature=0.8, num_generations=2, max_completion_length=5
+    )
     data = datasets.Dataset.from_dict({"prompt": texts(5)})
     return trl.GRPOTrainer(model, reward, config, train_dataset=data, **options)
 
@@ -62,20 +63,78 @@ def history(trainer):
     return [[x["loss"], x["grad_norm"]] for x in trainer.state.log_history if "loss" in x]
 
 
-@pytest.mark.parametrize("make", [sft, dpo, grpo])
+def loaded(folder):
+    """From files, as TRL loads its reference model from them too."""
+    build("llama").save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+grpo_with_reference = functools.partial(grpo, beta=0.1)
+
+
+@pytest.mark.parametrize("make", [sft, dpo, grpo_with_reference])
 @pytest.mark.parametrize("has_lora", [False, True])
-def test_trls_trainers(make, has_lora, tmp_path):
+def test_trls_trainers(make, has_lora, any_device, tmp_path):
+    found = []
+    for prepare in (lambda x: x, functools.partial(ws.optimize, generate=False)):
+        model = prepare(loaded(tmp_path))
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(r=2, target_modules="all-linear") if has_lora else None
+        common = settings(tmp_path, any_device) | {"learning_rate": 1e-3}
+        trainer = make(model, common, processing_class=tokenizer(), peft_config=lora)
+        # TRL's own head is left on a CPU and in float32, unless the reference is asked for.
+        with ws.backend("reference"), ws.record() as calls:
+            found.append(history(trainer))
+    ops = {call.op for call in calls}
+    assert "scaled_dot_product_attention" in ops
+    assert ("linear_log_probs" in ops) == (make is grpo_with_reference)
+    assert len(found[0]) == 3 and all(norm > 0 for _, norm in found[0])
+    torch.testing.assert_close(*found, rtol=2e-3, atol=1e-4)
+    if make is not sft and not has_lora:
+        assert "model.layers.0" in ws.explain(trainer.ref_model).replaced
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_grpo_runs_on_our_head_in_16_bits(has_lora, tmp_path):
+    lora = peft.LoraConfig(r=2, target_modules="all-linear") if has_lora else None
+    common = settings(tmp_path, "cuda") | {"bf16": True}
+    model = ws.optimize(loaded(tmp_path))
+    trainer = grpo_with_reference(model, common, processing_class=tokenizer(), peft_config=lora)
+    with ws.record() as calls:
+        assert all(norm > 0 for _, norm in history(trainer))
+    assert {call.reason for call in calls if call.op == "linear_log_probs"} == {None}
+
+
+def test_trls_head_comes_back_with_restore(tmp_path):
+    model, ids = ws.optimize(loaded(tmp_path)), tokens()
+    grpo(model, settings(tmp_path, "cpu"), processing_class=tokenizer())
+    outputs = []
+    for is_ours in (True, False):
+        with ws.backend("reference"), ws.record() as calls:
+            output = model(input_ids=ids, labels=ids.where(ids % 3 > 0, -100), fused_lm_head=True)
+        assert ("linear_log_probs" in {call.op for call in calls}) == is_ours
+        outputs.append(dict(output))
+        ws.restore(model)
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-5)
+    assert "grpo" in model.model_tags
+
+
+def test_a_plain_model_leaves_its_reference_plain(tmp_path):
+    model = ws.restore(ws.optimize(loaded(tmp_path)))
+    trainer = dpo(model, settings(tmp_path, "cpu"), processing_class=tokenizer())
+    assert not ws.explain(trainer.ref_model).replaced
+
+
+def test_packing_in_sft_builds_no_mask(tmp_path):
     found = []
     for prepare in (lambda x: x, ws.optimize):
-        model = prepare(build("llama"))
-        lora = peft.LoraConfig(r=2, target_modules="all-linear") if has_lora else None
-        common = settings(tmp_path, "cpu") | {"learning_rate": 1e-3}
+        common = settings(tmp_path, "cpu") | {"packing": True, "max_length": 30}
         with ws.record() as calls:
             found.append(
-                history(make(model, common, processing_class=tokenizer(), peft_config=lora))
+                history(sft(prepare(build("llama")), common, processing_class=tokenizer()))
             )
-    assert "scaled_dot_product_attention" in {call.op for call in calls}
-    assert len(found[0]) == 3 and all(norm > 0 for _, norm in found[0])
+    assert {x.op for x in calls if x.op.endswith("attention")} == {"varlen_attention"}
     torch.testing.assert_close(*found, rtol=2e-3, atol=1e-4)
 
 

@@ -2,13 +2,14 @@
 
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from . import _fp8, _layers, _patching
+from . import _fp8, _layers, _patching, _trl
 from ._bound import USES_GRAPHS, unsharded
 from ._experts import is_experts
 from ._graphs import forget_graphs, replayed
@@ -101,6 +102,12 @@ def _keeping_ours(name: str) -> str:
 _RESETTING = [_keeping_ours(name) for name in ("set_use_kernels", "reset_kernels")]
 
 
+@_patching.as_method
+def add_model_tags(model: Any, *args: Any, **kwargs: Any) -> Any:
+    _trl.adjust_trainer(sys._getframe(2), model, optimize)  # the frame between is BoundMethod's
+    return type(model).add_model_tags(model, *args, **kwargs)
+
+
 def _mark(module: nn.Module, attribute: str, is_on: bool) -> None:
     """A `forward` that a trainer has wrapped cannot be taken out, but can be switched off."""
     if is_on:
@@ -155,7 +162,7 @@ def optimize(
         )
     for module in modules:
         _mark(module, _fp8.USES_FP8, module in fp8_layers)
-        for name in _RESETTING:
+        for name in (*_RESETTING, _trl.TAGGING):
             if hasattr(type(module), name):
                 _patching.bind(module, name)
         _set_generate(module, generate and not release_refusal("transformers"))
@@ -184,7 +191,7 @@ def restore(model: Model) -> Model:
             _mark(module, attribute, False)
         if interface := interface_of(module):
             interface.uninstall(module)
-        for name in (*_RESETTING, "generate"):
+        for name in (*_RESETTING, _trl.TAGGING, "generate"):
             _patching.unbind(module, name)
         for release in RELEASES:
             release(module)
