@@ -1,19 +1,21 @@
-"""Times `linear_log_probs` and `optim.AdamW` against PyTorch, by the wall clock. It prints JSON."""
+"""Times LoRA, `linear_log_probs` and `optim.AdamW` by the wall clock, and prints JSON."""
 
 import argparse
 import copy
+import gc
 import json
 import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import warpsmith as ws
-from models import Bench
+from models import Bench, passes, sharing_weights
 from warpsmith._native import sources
 from warpsmith.bench.runner import OURS, Row
 
@@ -88,23 +90,88 @@ def adamw(bench: Bench, bits: int | None) -> Row:
     return {"case": f"AdamW with clipping, {size}" + ", 8-bit moments" * (bits == 8), **row}
 
 
+def _with_lora(model: Any) -> Any:
+    """B is drawn too, so that A has a gradient to compare."""
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=1e-3)
+    return model
+
+
+def _gradient(model: Any, ids: Tensor) -> Tensor:
+    model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    gradient = next(x.grad for x in model.parameters() if x.requires_grad)
+    model.zero_grad()
+    return gradient  # type: ignore[no-any-return]
+
+
+def lora(bench: Bench) -> Row:
+    plain = _with_lora(bench.build("Llama-3.2-1B"))
+    ids = bench.tokens(plain, 4, 2048)
+    models = {OURS: ws.optimize(sharing_weights(plain)), "eager": plain}
+    models |= {"compile": torch.compile(plain, dynamic=False)} if bench.compiles else {}
+    steps = {who: partial(_gradient, model, ids) for who, model in models.items()}
+    row = bench.compare(steps, 1.4, lambda: _require_near(steps[OURS](), steps["eager"](), 0.1))
+    return {"case": "Llama-3.2-1B with LoRA, 4×2048", **row, "most_gigabytes": 11}
+
+
+def qlora(bench: Bench) -> Row:
+    """The peaks include both models."""
+    bases = {OURS: ws.quantize_model(bench.build("Llama-3.2-1B"))}
+    bases["our bfloat16"] = bench.build("Llama-3.2-1B")
+    ids = bench.tokens(bases[OURS], 4, 2048)
+    steps = {who: partial(_gradient, _with_lora(ws.optimize(x)), ids) for who, x in bases.items()}
+    return {"case": "The same on an int4 base", **bench.compare(steps, 0.85, lambda: None)}
+
+
+def long_qlora(bench: Bench) -> Row:
+    model = _with_lora(ws.optimize(ws.quantize_model(bench.build("Llama-3-8B"))))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    ids = bench.tokens(model, 1, 8192)
+    optimizer = ws.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-4)
+
+    def step() -> None:
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    case = "Llama-3-8B with QLoRA, 1×8192, checkpointing and AdamW"
+    return {"case": case, **bench.compare({OURS: step}, 1.0, lambda: None), "most_gigabytes": 11}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl", action="store_true", help="time TRL's fused head too")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, which need no GPU")
+    kinds = ["lora", "log_probs", "adamw"]
+    parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
     options = parser.parse_args()
     if not (options.rehearse or ws.status()["native"]):
         parser.error("the kernels cannot run here; `warpsmith status` says why")
-    bench = Bench(compiles=not options.rehearse, is_rehearsal=options.rehearse, rounds=7)
-    rows = [log_probs(bench, is_frozen=x, with_trl=options.trl) for x in (False, True)]
-    rows += [adamw(bench, bits) for bits in (None, 8)]
+    bench = Bench(
+        compiles=not options.rehearse,
+        is_rehearsal=options.rehearse,
+        rounds=1 if options.rehearse else 7,
+    )
+    cases: dict[str, list[Callable[[Bench], Row]]] = {
+        "lora": [lora, qlora, long_qlora],
+        "log_probs": [partial(log_probs, is_frozen=x, with_trl=options.trl) for x in (False, True)],
+        "adamw": [partial(adamw, bits=bits) for bits in (None, 8)],
+    }
+    rows = []
+    for case in (case for name in options.only for case in cases[name]):
+        rows.append(case(bench))
+        print(rows[-1], file=sys.stderr, flush=True)
+        torch.compiler.reset()
+        gc.collect()
     about = {
         "gpu": torch.cuda.get_device_name() if bench.device == "cuda" else None,
         "torch": torch.__version__,
         "csrc_hash": sources.csrc_hash(),
     }
     print(json.dumps({**about, "rows": rows}, indent=1))
-    return int(not options.rehearse and any(row["ratio"] < row["bar"] for row in rows))
+    return int(not options.rehearse and not all(map(passes, rows)))
 
 
 if __name__ == "__main__":

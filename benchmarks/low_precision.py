@@ -24,7 +24,7 @@ import transformers
 from torch import Tensor
 
 import warpsmith as ws
-from models import Bench, sharing_weights
+from models import LLAMA_3_8B, Bench, sharing_weights
 from warpsmith._native import sources
 from warpsmith.bench import measure
 from warpsmith.bench.runner import OURS, Row
@@ -34,16 +34,6 @@ _OUTPUTS, _DEPTH = 14336, 4096
 # Of a weight, so that each has left L2 before its next turn.
 _COPIES = 8
 _INT4_BARS = {1: 2.7, 16: 2.4, 32: 2.1, 64: 1.6, 128: 1.05, 512: 0.85}
-_LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "eos_token_id": None,
-    "pad_token_id": 0,
-}
 _SMALL_LLAMA = {
     "vocab_size": 256,
     "hidden_size": 1024,
@@ -209,7 +199,7 @@ def _tokens_per_second(model: Any, ids: Tensor) -> int:
 
 
 def decoding() -> Iterator[Row]:
-    plain = _llama(32, **_LLAMA_3_8B).eval()
+    plain = _llama(32, **LLAMA_3_8B).eval()
     models = {
         "bfloat16": plain,
         "int4": ws.quantize_model(sharing_weights(plain)),
@@ -228,7 +218,7 @@ def decoding() -> Iterator[Row]:
 
 
 def training() -> Iterator[Row]:
-    plain = _llama(8, **_LLAMA_3_8B).train()
+    plain = _llama(8, **LLAMA_3_8B).train()
     ids = torch.randint(plain.config.vocab_size, (4, 2048), device="cuda")
 
     def step(model: Any) -> Tensor:

@@ -68,6 +68,16 @@ _LANGUAGE_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "BERT-base": ("bert", {}),
     "Gemma-3-1B": ("gemma3_text", _GEMMA_3_1B),
 }
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+}
 _WHISPER_SMALL = {
     "d_model": 768,
     **{f"{half}_layers": 12 for half in ("encoder", "decoder")},
@@ -95,6 +105,7 @@ _OTHER_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         "qwen3_moe",
         _QWEN3_30B_A3B | {"num_hidden_layers": 4, "vocab_size": 32768},
     ),
+    "Llama-3-8B": ("llama", LLAMA_3_8B),
     "Phi-3-mini": ("phi3", {"sliding_window": 2047, "eos_token_id": None}),
     "Whisper-small": ("whisper", _WHISPER_SMALL),
     "ModernBERT-base": ("modernbert", {}),
@@ -391,7 +402,7 @@ def run_together(bench: Bench, cases: list[str]) -> list[Row]:
 def passes(row: Row) -> bool:
     if "error" in row:
         return False
-    peak = row["peak_gigabytes"].get(OURS, 0)
+    peak = row.get("peak_gigabytes", {}).get(OURS, 0)
     return row["ratio"] >= row["bar"] and peak <= row.get("most_gigabytes", peak)
 
 

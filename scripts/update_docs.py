@@ -348,10 +348,17 @@ def _steps_shown(family: str, index: int) -> list[str]:
 
 
 def draw_plots() -> None:
-    from warpsmith.bench.plot import save_length_plot, save_loss_plot, save_plot
+    from warpsmith.bench.plot import (
+        save_fine_tuning_plot,
+        save_length_plot,
+        save_loss_plot,
+        save_plot,
+    )
 
     curves = next(row for row in _results("low_precision")["rows"] if "losses" in row)
     save_loss_plot(curves, ROOT / "docs/images/fp8_loss.png")
+    tuned = _results("loss_curves")["curves"]
+    save_fine_tuning_plot(tuned, ROOT / "docs/images/fine_tuning_loss.png")
     swept = {row["case"]: row for row in _rows("attention", "sweep")}
     lengths = {case.sample.shapes[0][2]: swept[str(case)] for case in LENGTHS}
     save_length_plot(_results("attention"), lengths, ROOT / "docs/images/attention_lengths.png")

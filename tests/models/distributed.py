@@ -10,12 +10,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import warpsmith as ws
-from model_support import assert_same, build, tokens
+from model_support import assert_same, build, tokens, with_lora
 
 
 def sharded(model, device):
     mesh = init_device_mesh(device, (dist.get_world_size(),))
-    for module in (*model.model.layers, model):
+    for module in (*model.get_decoder().layers, model):
         fully_shard(module, mesh=mesh)
     return model
 
@@ -87,6 +87,16 @@ def main(device, folder):
                     assert_same(train(prepare(build(family, device)), own, reads_logits), expected)
                 ran = {call.op for call in calls if call.variant or device == "cpu"}
                 assert ran >= {"linear_cross_entropy", mlp, "add_rms_norm"}, ran
+
+    def adapted():
+        return with_lora(build("llama", device), "q_proj", "v_proj", "down_proj", "lm_head")
+
+    expected = train(adapted(), ids, False)
+    for name, prepare in ways.items():
+        print("LoRA", name, flush=True)
+        with ws.record() as calls:
+            assert_same(train(prepare(adapted()), own, False), expected)
+        assert "linear_cross_entropy" in {call.op for call in calls}
     saves_when_sharded(device, folder)
     steps_when_sharded(device, ids, own)
     dist.destroy_process_group()

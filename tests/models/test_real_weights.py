@@ -3,13 +3,16 @@ folders of their names in WARPSMITH_TEST_MODELS.
 """
 
 import copy
+import json
 import os
 import pydoc_data.topics
 import re
+import runpy
 import sys
 import textwrap
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -185,6 +188,46 @@ def test_the_chat_example():
     assert (
         "Paris" in run(sys.executable, example, question, "--temperature=0", "--tokens=12").stdout
     )
+
+
+CHAT = [
+    {"role": "user", "content": "What is a warp?"},
+    {"role": "assistant", "content": "Thirty-two lanes\u2028that move as one."},
+]
+
+
+def test_the_chat_example_saves_a_merged_model(tmp_path):
+    tokenizer, _ = load(SMOL)
+    line = json.dumps({"messages": CHAT}, ensure_ascii=False)
+    (tmp_path / "chats.jsonl").write_bytes(f"\ufeff{line}\r\n\r\n".encode())
+    options = ["--method=qlora", "--steps=3", "--batch=1", f"--output={tmp_path / 'tuned'}"]
+    run(sys.executable, ROOT / "examples/fine_tune_chat.py", tmp_path / "chats.jsonl", *options)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned/merged").float()
+    base = ws.quantize_model(load(SMOL)[1].to(merged.config.dtype)).float()
+    ids = tokenizer.apply_chat_template(CHAT, return_tensors="pt").input_ids
+    with torch.no_grad():
+        before = base(ids, labels=ids).loss
+        adapted = peft.PeftModel.from_pretrained(base, tmp_path / "tuned/adapter")
+        assert merged(ids, labels=ids).loss < before
+        assert distance(merged(ids).logits, adapted(ids).logits) < 0.05
+    with ws.backend("reference"), ws.record() as calls:
+        ws.generate(merged, ids, max_new_tokens=2)
+    assert ("generate", "reference", None) in calls
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"\n", "no conversation"),
+        (b'\n{"messages": [}', "line 2, is not JSON"),
+        (b'{"messages": [{"role": "user"}]}', 'line 1: wanted "messages"'),
+        ("{}".encode("utf-16"), "as UTF-8"),
+    ],
+)
+def test_the_chat_example_names_what_is_wrong_with_a_file(content, cause, tmp_path):
+    (path := tmp_path / "chats.jsonl").write_bytes(content)
+    with pytest.raises(SystemExit, match=cause):
+        runpy.run_path(str(ROOT / "examples/fine_tune_chat.py"))["read_chats"](path)
 
 
 @pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])  # which has no pad token

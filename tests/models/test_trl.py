@@ -1,6 +1,7 @@
 """Trainer and TRL's trainers follow the plain model's losses on an optimised one."""
 
 import functools
+import warnings
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ import transformers
 
 import warpsmith as ws
 from model_support import VOCABULARY, build, tokens
+from warpsmith.models import _slower
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
@@ -83,11 +85,11 @@ def test_trls_trainers(make, has_lora, any_device, tmp_path):
         common = settings(tmp_path, any_device) | {"learning_rate": 1e-3}
         trainer = make(model, common, processing_class=tokenizer(), peft_config=lora)
         # TRL's own head is left on a CPU and in float32, unless the reference is asked for.
-        with ws.backend("reference"), ws.record() as calls:
+        with ws.backend("reference" if any_device == "cpu" else "auto"), ws.record() as calls:
             found.append(history(trainer))
     ops = {call.op for call in calls}
     assert "scaled_dot_product_attention" in ops
-    assert ("linear_log_probs" in ops) == (make is grpo_with_reference)
+    assert ("linear_log_probs" in ops) == (make is grpo_with_reference and any_device == "cpu")
     assert len(found[0]) == 3 and all(norm > 0 for _, norm in found[0])
     torch.testing.assert_close(*found, rtol=2e-3, atol=1e-4)
     if make is not sft and not has_lora:
@@ -118,6 +120,17 @@ def test_trls_head_comes_back_with_restore(tmp_path):
         ws.restore(model)
     torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-5)
     assert "grpo" in model.model_tags
+
+
+def test_a_trainer_that_reads_the_logits_is_warned_of(monkeypatch):
+    monkeypatch.setattr(_slower, "_told", set())
+    model, ids = ws.optimize(build("llama")), tokens()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ws.FallbackWarning)
+        assert model(ids, labels=ids).logits.shape == (*ids.shape, VOCABULARY)
+    older_trl = {"__name__": "trl.trainer.sft_trainer", "output": model(ids, labels=ids)}
+    with pytest.warns(ws.FallbackWarning, match="whole logits, because TRL"):
+        eval("output.logits", older_trl)
 
 
 def test_a_plain_model_leaves_its_reference_plain(tmp_path):

@@ -40,7 +40,6 @@ def test_the_readmes_example_of_ops_runs(any_device):
         ("training", "linear_cross_entropy"),
         ("attention", "scaled_dot_product_attention"),
         ("experts", "moe"),
-        ("fine_tuning", "adamw"),
         ("images", "preprocess"),
         ("workbench", "swiglu"),
     ],
@@ -49,6 +48,11 @@ def test_the_example_that_opens_a_page_runs_its_op(page, op):
     with ws.record() as calls:
         exec(examples_in(f"docs/{page}.md")[0], {})
     assert any(op in call.op for call in calls)
+
+
+def test_the_example_of_the_optimizer_runs():
+    exec(examples_in("docs/fine_tuning.md")[-1], names := {})
+    assert names["optimizer"].grad_norm > 0
 
 
 def test_the_example_of_a_pipeline_runs():

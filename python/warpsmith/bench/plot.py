@@ -112,3 +112,19 @@ def save_loss_plot(row: Row, path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def save_fine_tuning_plot(curves: Mapping[str, Mapping[str, Sequence[float]]], path: Path) -> None:
+    """A panel for each method, with a curve for each run. Each point is the mean of five steps."""
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
+    for axes, (method, runs) in zip(panels, curves.items(), strict=True):
+        for (name, losses), style in zip(runs.items(), ("-", "--"), strict=True):
+            ends = range(5, len(losses) + 1, 5)
+            means = [sum(losses[end - 5 : end]) / 5 for end in ends]
+            axes.plot(ends, means, style, label=name)
+        axes.set(title=method, xlabel="Step")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    panels[0].set(ylabel="Training loss")
+    figure.savefig(path, dpi=110)

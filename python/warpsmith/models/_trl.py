@@ -6,9 +6,12 @@ They offer no hook for either. But each ends by tagging its model, and an optimi
 
 import functools
 import inspect
+import itertools
+import sys
+import traceback
 import weakref
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -76,10 +79,22 @@ def _swap_head(model: nn.Module, function: Any) -> None:
     vars(model)["forward"] = MethodType(twin, model)
 
 
-def adjust_trainer(caller: Any, model: nn.Module, optimize: Callable[[nn.Module], Any]) -> None:
+def _is_trls(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("trl.")
+
+
+def is_calling() -> bool:
+    """Whether the nearest caller outside warpsmith is TRL."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    others = (x for x in frames if not str(x.f_globals.get("__name__")).startswith("warpsmith."))
+    return any(map(_is_trls, itertools.islice(others, 1)))
+
+
+def adjust_trainer(
+    caller: FrameType, model: nn.Module, optimize: Callable[[nn.Module], Any]
+) -> None:
     """`caller` is the frame that has asked for the tags."""
-    is_trl = caller.f_globals.get("__name__", "").startswith("trl.")
-    if not is_trl or caller.f_code.co_name != "__init__":
+    if not _is_trls(caller) or caller.f_code.co_name != "__init__":
         return
     models = [model]
     if isinstance(reference := getattr(caller.f_locals.get("self"), "ref_model", None), nn.Module):

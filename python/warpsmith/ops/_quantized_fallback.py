@@ -178,3 +178,11 @@ def product(
     else:
         output = _multiply(rows, bias, False, weight)
     return output.view(*input.shape[:-1], codes.shape[0])
+
+
+def input_gradient(grad: Tensor, *arguments: Any) -> Tensor:
+    """`grad @ weight + addend`, from the fields of `Codes` and the addend."""
+    *weight, addend = arguments
+    rows = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
+    output: Tensor = _Product.apply(rows, None, True, *weight).view(*grad.shape[:-1], weight[-1])
+    return output if addend is None else output + addend

@@ -9,7 +9,7 @@ from . import _checks
 from ._checks import BadArgument
 from ._op import Op
 from ._outputs import Output
-from ._quantized_fallback import product, unpacked
+from ._quantized_fallback import input_gradient, product, unpacked
 from .elementwise import ACTIVATIONS, check_activation
 from .quantized import QuantizedWeight, describe_unpacked
 
@@ -137,4 +137,5 @@ QUANTIZED_BACKWARD = Op(
     lambda grad, *rest: Output((*grad.shape[:-1], rest[-2]), grad.dtype),
     _input_gradient,
     VARIANTS,
+    low_memory=input_gradient,
 )

@@ -14,7 +14,9 @@ from transformers.utils import ModelOutput
 from ...ops import _checks
 from ...ops.linear_cross_entropy import linear_cross_entropy
 from ...ops.matmul import linear
+from .. import _trl
 from .._deferred import DeferredTensor
+from .._slower import warn_slower
 
 _PLAIN_STEPS = tuple(
     f"{name}Backward" for name in ("View", "UnsafeView", "Alias", "ToCopy", "Mul", "Div", "Tanh")
@@ -228,6 +230,9 @@ def read(value: Any) -> Any:
     if not isinstance(value, _Logits):
         return value
     if value.plain is None:
+        if is_unread(value) and _trl.is_calling():
+            cause = "TRL reads them for its metrics"
+            warn_slower("training makes the whole logits", cause, "Upgrade TRL.")
         with torch.inference_mode(False), torch.enable_grad():
             value.plain = _Read.apply(value)
     return value.plain
