@@ -16,14 +16,14 @@ from warpsmith.models import _packed_mask
 LENGTHS = [[5, 1, 9], [15], [2, 13]]
 
 
-def packed(model, lengths=LENGTHS, **options):
+def packed(model, lengths=LENGTHS, caches=False, **options):
     """The logits and the gradients."""
     rows = [[i for length in row for i in range(length)] for row in lengths]
     ids = tokens(3, 15, model.device) % model.get_input_embeddings().num_embeddings
     model.zero_grad()
     torch.manual_seed(0)
     positions = torch.tensor(rows, device=model.device)
-    output = model(input_ids=ids, position_ids=positions, labels=ids, use_cache=False, **options)
+    output = model(input_ids=ids, position_ids=positions, labels=ids, use_cache=caches, **options)
     output.loss.backward()
     gradients = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
     return {"logits": output.logits.detach(), **gradients}
@@ -59,8 +59,14 @@ def test_no_mask_is_built(family, options, lengths, device, masks):
 def test_under_checkpointing(is_reentrant, device, masks):
     plain, ours = pair("gpt2", device)
     ours.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
-    assert_same(packed(ours), packed(plain))
-    assert not masks
+    found, ops = attention_in(lambda: packed(ours, caches=None))  # which turns the cache off
+    assert_same(found, packed(plain))
+    assert ops == {"varlen_attention"} and not masks
+
+
+def test_with_a_cache_a_row_is_one_sample_as_in_transformers(device):
+    plain, ours = pair("llama", device)
+    assert_same(packed(ours, caches=True), packed(plain, caches=True))
 
 
 def test_under_autocast(any_device, masks):

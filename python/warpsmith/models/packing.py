@@ -18,19 +18,24 @@ from .interfaces import ConfigView
 _MAKERS = {"create_causal_mask", "create_sliding_window_causal_mask"}
 
 
+def _may_be_packed(body: Any, given: dict[str, Any]) -> bool:
+    """transformers looks for samples only where there is neither a mask nor a cache."""
+    others = (given.get(x) for x in ("attention_mask", "past_key_values", "cache"))
+    if given.get("position_ids") is None or any(x is not None for x in others):
+        return False
+    if (caches := given.get("use_cache")) is None:
+        caches = getattr(body.config, "use_cache", False)
+    is_checkpointed = body.training and getattr(body, "gradient_checkpointing", False)
+    return (is_checkpointed or not caches) and body.config._attn_implementation == "sdpa"
+
+
 def _specialise(kind: Any) -> Callable[..., Any]:
     signature = inspect.signature(kind.forward)
     names = list(signature.parameters)[1:]
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
-        others = (given.get(x) for x in ("attention_mask", "past_key_values", "cache"))
-        if (
-            not torch.compiler.is_compiling()
-            and given.get("position_ids") is not None
-            and all(x is None for x in others)
-            and self.config._attn_implementation == "sdpa"
-        ):
+        if not torch.compiler.is_compiling() and _may_be_packed(self, given):
             return forward_with(self, {"config": ConfigView(self.config)}, args, kwargs)
         return type(self).forward(self, *args, **kwargs)
 
