@@ -4,6 +4,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+from process_group import finish
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -99,8 +100,7 @@ def main(device, folder):
         assert "linear_cross_entropy" in {call.op for call in calls}
     saves_when_sharded(device, folder)
     steps_when_sharded(device, ids, own)
-    dist.destroy_process_group()
-    print("all as the plain model")
+    finish()
 
 
 if __name__ == "__main__":

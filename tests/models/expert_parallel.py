@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
+from process_group import finish
 from transformers.distributed import DistributedConfig
 
 import warpsmith as ws
@@ -44,8 +45,7 @@ def main(device, top):
                 assert torch.equal(ws.generate(model, **options), plain.generate(**options))
             # The engine's graphs could not hold the exchange of tokens.
             assert "_sample" not in {call.op for call in calls}
-    dist.destroy_process_group()
-    print("all as the plain model")
+    finish()
 
 
 if __name__ == "__main__":

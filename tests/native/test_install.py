@@ -238,7 +238,7 @@ class TestWheelBuiltBesidePyTorch:
             cuobjdump(library, "--dump-elf-symbols", f"--gpu-architecture=sm_{number}")
             for number in (75, 100, 120)
         ]
-        first, *others = (set(re.findall(r"STO_ENTRY\s+(\S+)", dump)) for dump in dumps)
+        first, *others = (set(re.findall(r"ENTRY\s+(\S+)", dump)) for dump in dumps)
         assert len(first) > 500 and others == [first, first]
 
     def test_an_upgrade_with_no_compiler_falls_back(self, site):
