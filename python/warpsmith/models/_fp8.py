@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from .. import _backend
 from .._native import loader
@@ -71,8 +70,7 @@ def can_multiply(input: Tensor, *weights: Tensor) -> bool:
         )
     if _checks.product_dtype(input).itemsize != 2:
         return _refuse("its products are not in 16 bits", "Use bfloat16 weights, or autocast.")
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if is_transformed or not all(map(is_plain, weights)):
+    if _checks.is_transformed() or not all(map(is_plain, weights)):
         return _refuse("its weights are a tensor subclass, or under torch.func", "Leave `fp8` out.")
     # The ordinary product says what is wrong with a call that does not fit.
     is_alike = _checks.is_autocast(input) or all(x.dtype == input.dtype for x in weights)

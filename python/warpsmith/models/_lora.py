@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from ..ops import _checks
 from ..ops._lora import Adapter, Layer
@@ -80,7 +78,7 @@ def layer_of(module: Any) -> Layer:
 
 def takes(input: Any, layer: Layer) -> bool:
     """Whether this call can be fused. The layer's own `forward` says what is wrong with another."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if _checks.is_transformed():
         return False
     if not (is_plain(input) and input.dim() > 1 and input.is_floating_point()):
         return False

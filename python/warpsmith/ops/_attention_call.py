@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from . import _checks
@@ -241,9 +240,7 @@ class Attention(NamedTuple):
             return True
         if self.scale is not None and self.scale <= 0:
             return True
-        return not torch.compiler.is_compiling() and (
-            torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-        )
+        return not torch.compiler.is_compiling() and _checks.is_transformed()
 
     def reference(self, dropout: float = 0.0) -> Tensor:
         if self._is_beyond_pytorch() or (dropout == 0 and self._needs_formula()):

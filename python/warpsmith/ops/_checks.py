@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # those that the kernels compute in
 EPS32 = torch.finfo(torch.float32).eps
@@ -105,6 +106,11 @@ def is_autocast(tensor: Tensor) -> bool:
         device
     )
     return has_autocast and torch.is_autocast_enabled(device)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def product_dtype(tensor: Tensor) -> torch.dtype:

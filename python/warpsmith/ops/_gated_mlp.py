@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from . import _checks
 from .elementwise import GATE_VALUE_BACKWARD
@@ -71,8 +70,8 @@ def gated_mlp(
     input: Tensor, gate: Tensor, up: Tensor, down: Tensor, residual: Tensor | None, activation: str
 ) -> Tensor:
     """`linear(gated_linear(input, gate, up), down) + residual`. A residual is like the result."""
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if is_transformed or input.dim() < 2 or not (torch.is_grad_enabled() and down.requires_grad):
+    trains = torch.is_grad_enabled() and down.requires_grad
+    if _checks.is_transformed() or input.dim() < 2 or not trains:
         return _in_steps(input, gate, up, down, residual, activation)
     if not _checks.is_autocast(input):
         return _GatedMlp.apply(input, gate, up, down, residual, activation)

@@ -16,13 +16,12 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .. import _backend, _observe
 from .._native import loader
 from ..errors import FallbackWarning, UnsupportedError
-from ._checks import BadArgument
+from ._checks import BadArgument, is_transformed
 from ._outputs import Output
 
 _LIBRARY = torch.library.Library("warpsmith", "DEF")  # type: ignore[no-untyped-call]
@@ -271,10 +270,7 @@ class Op:
         if self._low_memory is None or _backend.current() == "reference":
             return self.reference
         is_eager = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
-        is_transformed = (
-            torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-        )
-        return self._low_memory if is_eager and not is_transformed else self.reference
+        return self._low_memory if is_eager and not is_transformed() else self.reference
 
     def _fall_back(
         self, arguments: Sequence[Any], reason: str, kind: _Kind = _Kind.UNSUPPORTED

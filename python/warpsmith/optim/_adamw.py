@@ -39,9 +39,10 @@ def _total_norm(gradients: Iterable[Tensor]) -> Tensor | None:
     kinds = defaultdict(list)
     for x in gradients:
         sharding = getattr(x, "device_mesh", None), getattr(x, "placements", None)
-        kinds[x.device, torch.promote_types(x.dtype, torch.float32), x.dtype, sharding].append(x)
+        kinds[x.device, x.dtype, sharding].append(x)
     norms = []
-    for (_, wide, *_), tensors in kinds.items():
+    for tensors in kinds.values():
+        wide = torch.promote_types(tensors[0].dtype, torch.float32)
         norm: Any = torch.linalg.vector_norm(
             torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
         )

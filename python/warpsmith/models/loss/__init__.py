@@ -62,15 +62,15 @@ def _name_of_head(model: Any) -> str | None:
 
 def _obstacle(model: Any) -> str | None:
     head = model.get_output_embeddings()
-    kinds = (nn.Linear,) if torch.compiler.is_compiling() else (nn.Linear, QuantizedLinear)
-    is_known = type(head) in kinds and is_bare(head) and has_known_forward(head)
-    if not (is_known or torch.compiler.is_compiling()):
-        is_known = _lora.is_lora(head) and _lora.refusal(head) is None
-    if head is None or (is_known and not has_global_hooks()):
-        return None
     if torch.compiler.is_compiling():
-        return "the output head is quantised, or has an adapter or a hook"
-    return "the output head has a hook, or an adapter that is not fused"
+        is_known = type(head) is nn.Linear
+        cause = "the output head is quantised, or has an adapter or a hook"
+    else:
+        is_lora = _lora.is_lora(head) and _lora.refusal(head) is None
+        is_known = is_lora or type(head) in (nn.Linear, QuantizedLinear)
+        cause = "the output head has a hook, or an adapter that is not fused"
+    is_fused = is_known and is_bare(head) and has_known_forward(head) and not has_global_hooks()
+    return None if head is None or is_fused else cause
 
 
 def _refusal(model: Any) -> str | None:

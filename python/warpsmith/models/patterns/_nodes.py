@@ -1,5 +1,6 @@
 """Reading and rewriting a recorded graph."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -61,6 +62,13 @@ class Rewriting:
         new = self.insert(old, target, *args)
         new.meta["pure"] = old.meta.get("pure", False)
         return self.forward(old, new)
+
+    def replace_together(self, olds: Sequence[Node], target: Any, *args: Any) -> None:
+        """By one call, in the first one's place, which gives a result for each."""
+        results = self.insert(olds[0], target, *args)
+        items = [self.insert(olds[0], operator.getitem, results, i) for i in range(len(olds))]
+        for old, item in zip(olds, items, strict=True):
+            self.forward(old, item)
 
     def forget_write(self, node: Node) -> None:
         """It works in place and is about to go, so it no longer parts the nodes around it."""

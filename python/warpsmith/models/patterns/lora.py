@@ -78,11 +78,8 @@ def join_layers(rewriting: Rewriting) -> None:
             for x in rewriting.tape.graph.nodes
             if (layer := _layer_in(x)) and x.args[0] is input and x.meta["epoch"] == epoch
         }
-        first = next(iter(group))
-        results = rewriting.insert(first, LoraLinears(), input, list(group.values()), (), None)
-        items = [rewriting.insert(first, operator.getitem, results, i) for i in range(len(group))]
-        for product, item in zip(group, items, strict=True):
-            rewriting.forward(product, item)
+        layers = list(group.values())
+        rewriting.replace_together(list(group), LoraLinears(), input, layers, (), None)
 
 
 def fuse_residuals(rewriting: Rewriting) -> None:

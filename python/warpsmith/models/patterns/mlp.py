@@ -199,12 +199,8 @@ def siblings(first: Node) -> list[Node]:
 
 def join_products(rewriting: Rewriting, products: list[Node], part: Part) -> None:
     """The part takes the input and each layer, and gives their results."""
-    first = products[0]
     layers = (argument for x in products for argument in x.args[1:])
-    results = rewriting.insert(first, part, first.args[0], *layers)
-    items = [rewriting.insert(first, operator.getitem, results, i) for i in range(len(products))]
-    for product, item in zip(products, items, strict=True):
-        rewriting.forward(product, item)
+    rewriting.replace_together(products, part, products[0].args[0], *layers)
 
 
 def _trains_in_fp8(product: Any) -> bool:
