@@ -1,4 +1,4 @@
-"""Times LoRA, `linear_log_probs` and `optim.AdamW` by the wall clock, and prints JSON."""
+"""Times LoRA, attention, `linear_log_probs` and `optim.AdamW` by the wall clock, as JSON."""
 
 import argparse
 import copy
@@ -8,16 +8,21 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.models.llama import modeling_llama
 
 import warpsmith as ws
 from models import Bench, passes, sharing_weights
 from warpsmith._native import sources
 from warpsmith.bench.runner import OURS, Row
+
+_FUSED = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
 
 
 def _require_near(found: Tensor, expected: Tensor, share: float) -> None:
@@ -65,6 +70,33 @@ def log_probs(bench: Bench, *, is_frozen: bool, with_trl: bool) -> Row:
     }
 
 
+def attention(bench: Bench, shape: tuple[int, ...], *, causal: bool, dropout: float = 0.0) -> Row:
+    """The peers are PyTorch's own choice of kernel, and each of its fused ones."""
+    shape = (1, 2, 8, shape[3]) if bench.is_rehearsal else shape
+    *leaves, grad = torch.randn(4, *shape, dtype=torch.bfloat16, device=bench.device)
+    leaves = [x.detach().requires_grad_() for x in leaves]
+
+    def work(function: Any, dropout: float = dropout) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(function(*leaves, None, dropout, causal), leaves, grad)
+
+    def ours() -> None:
+        with ws.backend("auto" if bench.is_rehearsal else "native"):
+            work(ws.scaled_dot_product_attention)
+
+    def check() -> None:
+        found, expected = (work(x.scaled_dot_product_attention, 0.0) for x in (ws, F))
+        _require_near(torch.stack(found), torch.stack(expected), 0.01)
+
+    plain = partial(work, F.scaled_dot_product_attention)
+    contenders: dict[str, Any] = {OURS: ours, "eager": plain}
+    for backend in () if bench.is_rehearsal else _FUSED:
+        contenders[backend.name] = sdpa_kernel(backend)(plain)
+    row = bench.compare(contenders, 1.0, check)
+    del row["peak_gigabytes"]
+    sizes = "causal " * causal + "×".join(map(str, shape)) + " with dropout" * (dropout > 0)
+    return {"case": f"Attention and its gradients, {sizes}", **row}
+
+
 def adamw(bench: Bench, bits: int | None) -> Row:
     """With the parameters of Qwen3-0.6B and a head of its own, which are 0.75 billion."""
     model = bench.build("Qwen3-0.6B")
@@ -106,12 +138,25 @@ def _gradient(model: Any, ids: Tensor) -> Tensor:
     return gradient  # type: ignore[no-any-return]
 
 
-def lora(bench: Bench) -> Row:
+def _ligers_step(plain: Any, ids: Tensor) -> Callable[[], Tensor]:
+    """Liger also patches Llama's module, which only its own steps may see."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    model = sharing_weights(plain)
+    with mock.patch.dict(vars(modeling_llama)):
+        apply_liger_kernel_to_llama(model=model.get_base_model())
+        patched = dict(vars(modeling_llama))
+
+    return mock.patch.dict(vars(modeling_llama), patched)(lambda: _gradient(model, ids))
+
+
+def lora(bench: Bench, *, with_liger: bool) -> Row:
     plain = _with_lora(bench.build("Llama-3.2-1B"))
     ids = bench.tokens(plain, 4, 2048)
     models = {OURS: ws.optimize(sharing_weights(plain)), "eager": plain}
     models |= {"compile": torch.compile(plain, dynamic=False)} if bench.compiles else {}
-    steps = {who: partial(_gradient, model, ids) for who, model in models.items()}
+    steps: dict[str, Any] = {who: partial(_gradient, model, ids) for who, model in models.items()}
+    steps |= {"Liger": _ligers_step(plain, ids)} if with_liger else {}
     row = bench.compare(steps, 1.4, lambda: _require_near(steps[OURS](), steps["eager"](), 0.1))
     return {"case": "Llama-3.2-1B with LoRA, 4×2048", **row, "most_gigabytes": 11}
 
@@ -143,8 +188,9 @@ def long_qlora(bench: Bench) -> Row:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl", action="store_true", help="time TRL's fused head too")
+    parser.add_argument("--liger", action="store_true", help="time Liger's LoRA step too")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, which need no GPU")
-    kinds = ["lora", "log_probs", "adamw"]
+    kinds = ["lora", "attention", "log_probs", "adamw"]
     parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
     options = parser.parse_args()
     if not (options.rehearse or ws.status()["native"]):
@@ -155,7 +201,12 @@ def main() -> int:
         rounds=1 if options.rehearse else 7,
     )
     cases: dict[str, list[Callable[[Bench], Row]]] = {
-        "lora": [lora, qlora, long_qlora],
+        "lora": [partial(lora, with_liger=options.liger), qlora, long_qlora],
+        "attention": [
+            partial(attention, shape=(4, 8, 4096, 256), causal=True),
+            partial(attention, shape=(32, 12, 512, 64), causal=False, dropout=0.1),
+            partial(attention, shape=(32, 12, 512, 32), causal=False),
+        ],
         "log_probs": [partial(log_probs, is_frozen=x, with_trl=options.trl) for x in (False, True)],
         "adamw": [partial(adamw, bits=bits) for bits in (None, 8)],
     }

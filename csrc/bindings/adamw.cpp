@@ -2,6 +2,7 @@
 
 #include "bindings/layout.h"
 #include "bindings/op.h"
+#include "kernels/adamw/gradient_norm.h"
 
 namespace warpsmith::binding {
 namespace {
@@ -103,10 +104,33 @@ struct AdamW
   }
 };
 
+struct GradientNorm : Op<GradientNorm, Tensor(TensorList)> {
+  static constexpr const char* kName = "_gradient_norm";
+  static constexpr bool kDifferentiable = false;
+
+  static const char* refusal(TensorList gradients) {
+    for (const Tensor& tensor : gradients) {
+      if (const char* reason = refusal_beside(gradients[0], tensor)) return reason;
+      if (tensor.dtype() != gradients[0].dtype()) return "the tensors have different dtypes";
+      if (!tensor.is_non_overlapping_and_dense()) return "a gradient has gaps in memory";
+    }
+    return gradients.empty() ? kShapesDiffer : nullptr;
+  }
+
+  static Tensor run(Call& call, TensorList gradients) {
+    Tensor norm = new_tensor({}, at::kFloat);
+    adamw::NormArgs args{dtype_of(gradients[0].scalar_type()), {}, norm.mutable_data_ptr<float>()};
+    for (const Tensor& tensor : gradients)
+      args.arrays.push_back({tensor.const_data_ptr(), tensor.numel()});
+    call.run(args, adamw::kVariants);
+    return norm;
+  }
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<AdamW>(library);
+  register_ops<AdamW, GradientNorm>(library);
 }
 
 }  // namespace warpsmith::binding

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/randint.h>
 #include <ATen/ops/zeros.h>
 
 #include "bindings/autocast.h"
@@ -35,6 +36,8 @@ struct Attention {
   OptionalWindow window;
   OptionalScale softcap;
   OptionalTensor sinks;
+  double dropout = 0;
+  OptionalTensor seed;
 
   const char* name() const {
     return query_starts ? "varlen_attention" : "scaled_dot_product_attention";
@@ -44,6 +47,11 @@ struct Attention {
     if (const char* reason = heads_refusal(query, key, value, scale, window)) return reason;
     if (window && !causal) return "a window must be causal";
     if (query.dim() != key.dim()) return "the queries and the keys differ in rank";
+    if (!(dropout >= 0 && dropout <= attention::kMostDropout))
+      return "the dropout is negative, or keeps nothing";
+    if (seed &&
+        (seed->device() != query.device() || seed->dtype() != at::kLong || seed->dim() != 0))
+      return "the seed is not one int64 beside the queries";
     if (softcap || sinks) {
       const c10::SymInt heads = query.dim() == 2 ? 1 : query.sym_size(query_starts ? 1 : -3);
       if (const char* reason = scores_refusal(query, heads, softcap, sinks)) return reason;
@@ -59,11 +67,28 @@ struct Attention {
   }
 
   const char* slower(bool with_backward) const {
-    DeviceFacts facts;
     // PyTorch would need a window as a mask, and has no kernel for a soft cap or for sinks.
     if (window || softcap || sinks) return nullptr;
+    DeviceFacts facts;
     if (refusal() != nullptr || !current_device_facts(facts).ok()) return nullptr;
     return slower(workload(query.scalar_type(), with_backward), facts);
+  }
+
+  // A checkpoint may run a call without gradients, and then again with them. PyTorch's dropout
+  // differs from ours, so with dropout no choice between the two may depend on that.
+  bool may_train(bool trains) const { return trains || dropout != 0; }
+
+  // From PyTorch's generator, so that it follows manual_seed, checkpoints and CUDA graphs.
+  Attention seeded() const {
+    Attention call = *this;
+    if (dropout != 0) call.seed = at::randint(INT64_MAX, {}, query.options().dtype(at::kLong));
+    return call;
+  }
+
+  template <class Callee, class... First>
+  auto call(VariantName variant, const First&... first) const {
+    return Callee::call(first..., query, key, value, mask, query_starts, key_starts, most_keys,
+                        causal, scale, window, softcap, sinks, dropout, seed, variant);
   }
 
   static const char* slower(const attention::Workload& work, const DeviceFacts& facts) {
@@ -79,8 +104,9 @@ struct Attention {
     for (int64_t dim = 0; dim + 1 < query.dim(); ++dim)
       scores *= static_cast<double>(known(query.sym_size(dim)));
     const int64_t width = query.sym_size(-1).guard_int(__FILE__, __LINE__);
-    return {dtype_of(dtype), width,         known(query.sym_size(-2)),
-            scores,          with_backward, mask.has_value()};
+    return {
+        dtype_of(dtype),  width,       known(query.sym_size(-2)), scores, may_train(with_backward),
+        mask.has_value(), dropout != 0};
   }
 
  private:
@@ -103,7 +129,8 @@ struct Attention {
     if (mask->device() != query.device()) return kDifferentDevices;
     if (mask->dtype() != at::kBool && mask->dtype() != at::kFloat && mask->dtype() != query.dtype())
       return "the mask is not boolean, float32 or of the queries' dtype";
-    if (wants_gradient(mask) && (softcap || at::globalContext().deterministicAlgorithms()))
+    const bool may_learn = mask->is_floating_point() && may_train(wants_gradient(mask));
+    if (may_learn && (softcap || at::globalContext().deterministicAlgorithms()))
       return "the mask's gradient comes from PyTorch, under a soft cap or if it must be repeatable";
     if (mask->dim() > query.dim()) return kShapesDiffer;
     for (int64_t dim = -mask->dim(); dim < 0; ++dim) {
@@ -127,6 +154,8 @@ class AttentionViews {
     args.causal = call.causal;
     args.window = call.window.value_or(0);
     args.softcap = static_cast<float>(call.softcap.value_or(0));
+    args.dropout = call.dropout;
+    if (call.seed) args.seed = call.seed->const_data_ptr<int64_t>();
     if (call.sinks) args.sinks = view_of(held(call.sinks->contiguous()));
     if (statistics.defined())
       args.statistics = static_cast<float*>(view_of(held(statistics.contiguous())).data);
@@ -213,9 +242,10 @@ TensorPair attend(Call& call, const Attention& attention, bool keep) {
 // An op whose last arguments are Attention's.
 template <class Self, class Result, class... First>
 using OverAttention =
-    Op<Self, Result(First..., const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
-                    const OptionalTensor&, const OptionalTensor&, c10::SymInt, bool, OptionalScale,
-                    OptionalWindow, OptionalScale, const OptionalTensor&)>;
+    Op<Self,
+       Result(First..., const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
+              const OptionalTensor&, const OptionalTensor&, c10::SymInt, bool, OptionalScale,
+              OptionalWindow, OptionalScale, const OptionalTensor&, double, const OptionalTensor&)>;
 
 struct AttentionKeeping : OverAttention<AttentionKeeping, TensorPair> {
   static constexpr const char* kName = "_attention_keeping";
@@ -295,19 +325,21 @@ struct AttentionOp : Op<Self, Tensor(const Tensor&, const Tensor&, const Tensor&
                                      const OptionalTensor&)> {
   template <class... Arguments>
   static Tensor run(Call& call, const Arguments&... arguments) {
-    return std::get<0>(attend(call, Self::attention(arguments...), /*keep=*/false));
+    const Attention a = Self::attention(arguments...);
+    if (a.dropout == 0) return std::get<0>(attend(call, a, /*keep=*/false));
+    // As with gradients, so that even a call that the kernels then decline draws the same.
+    return std::get<0>(a.seeded().call<AttentionKeeping>(call.variant()));
   }
 
   static Tensor forward(Context& context, const Tensor& query, const Tensor& key,
                         const Tensor& value, Rest... rest, const OptionalTensor& sinks,
                         VariantName variant) {
-    const Attention a = Self::attention(query, key, value, rest..., sinks);
-    auto [output, statistics] =
-        AttentionKeeping::call(query, key, value, a.mask, a.query_starts, a.key_starts, a.most_keys,
-                               a.causal, a.scale, a.window, a.softcap, sinks, variant);
+    const Attention a = Self::attention(query, key, value, rest..., sinks).seeded();
+    auto [output, statistics] = a.call<AttentionKeeping>(variant);
     context.save_for_backward({output, statistics, query, key, value, a.mask.value_or(Tensor()),
                                a.query_starts.value_or(Tensor()), a.key_starts.value_or(Tensor()),
-                               sinks.value_or(Tensor())});
+                               sinks.value_or(Tensor()), a.seed.value_or(Tensor())});
+    context.saved_data["dropout"] = a.dropout;
     context.saved_data["for_mask"] = a.mask && a.mask->requires_grad();
     context.saved_data["most_keys"] = a.most_keys;
     context.saved_data["causal"] = a.causal;
@@ -326,7 +358,8 @@ struct AttentionOp : Op<Self, Tensor(const Tensor&, const Tensor&, const Tensor&
         if_defined(saved[6]), if_defined(saved[7]), data["most_keys"].toSymInt(),
         data["causal"].toBool(), data["scale"].toOptional<double>(),
         data["window"].toOptional<int64_t>(), data["softcap"].toOptional<double>(),
-        if_defined(saved[8]), saved_variant(context));
+        if_defined(saved[8]), data["dropout"].toDouble(), if_defined(saved[9]),
+        saved_variant(context));
     Gradients gradients{of_query, of_key, of_value, for_mask ? of_mask : Tensor()};
     gradients.resize(3 + sizeof...(Rest));
     gradients.push_back(saved[8].defined() ? of_sinks : Tensor());
@@ -346,17 +379,18 @@ struct DenseAttention : AttentionOp<DenseAttention, const OptionalTensor&, doubl
   static constexpr const char* kName = "scaled_dot_product_attention";
 
   static Attention attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                             const OptionalTensor& mask, double /*dropout*/, bool causal,
+                             const OptionalTensor& mask, double dropout, bool causal,
                              OptionalScale scale, bool /*grouped*/, OptionalWindow window,
                              OptionalScale softcap, const OptionalTensor& sinks) {
-    return {query, key, value, mask, {}, {}, 0, causal, scale, window, softcap, sinks};
+    return {query, key, value, mask, {}, {}, 0, causal, scale, window, softcap, sinks, dropout};
   }
 
   static const char* refusal(const Tensor& query, const Tensor& key, const Tensor& value,
                              const OptionalTensor& mask, double dropout, bool causal,
                              OptionalScale scale, bool grouped, OptionalWindow window,
                              OptionalScale softcap, const OptionalTensor& sinks) {
-    if (dropout != 0) return "dropout comes from PyTorch";
+    if (DeviceFacts facts; dropout != 0 && !current_device_facts(facts).ok())
+      return "the kernels cannot run on this GPU";
     const Attention call =
         attention(query, key, value, mask, dropout, causal, scale, grouped, window, softcap, sinks);
     if (const char* reason = call.refusal()) return reason;
@@ -401,14 +435,14 @@ struct PackedAttention
 bool pytorch_attends(const Tensor& query, const Tensor& key, const Tensor& value,
                      const OptionalTensor& mask, double dropout) {
   if (current_backend() != Backend::kAuto) return false;
-  if (dropout != 0) return true;
   // Autocast will give the three one narrow dtype.
   const bool is_cast = at::autocast::is_autocast_enabled(at::kCUDA);
   const c10::DeviceGuard guard(query.device());
   DeviceFacts facts;
   if (query.dim() < 2 || key.dim() < 2 || !current_device_facts(facts).ok()) return false;
   const auto dtype = is_cast ? at::autocast::get_autocast_dtype(at::kCUDA) : query.scalar_type();
-  const Attention call{query, key, value, mask};
+  Attention call{query, key, value, mask};
+  call.dropout = dropout;
   const bool trains = wants_gradient(query) || wants_gradient(key) || wants_gradient(value);
   return Attention::slower(call.workload(dtype, trains), facts) != nullptr;
 }

@@ -26,6 +26,15 @@ int64_t rows_in_chunk(int64_t rows, int64_t hidden, int64_t classes) {
   return round_up(ceil_div(rows, larger<int64_t>(1, ceil_div(rows, most))), kTileRows);
 }
 
+// Every chunk reads and writes the input's float32 gradient, which a K of 4,096 hides.
+int64_t classes_in_chunk(int64_t rows, int64_t classes) {
+  constexpr int64_t kMostLogits = int64_t{1} << 27;
+  constexpr int64_t kLongEnough = 4096;
+  constexpr int64_t kTileColumns = 256;
+  const int64_t most = larger(kLongEnough, kMostLogits / rows);
+  return round_up(ceil_div(classes, ceil_div(classes, most)), kTileColumns);
+}
+
 // output = left @ right + bias, by our kernels or, where `auto` expects it to be faster, by cuBLAS.
 void multiply(Call& call, const Tensor& left, const Tensor& right, const Tensor& bias,
               Tensor output) {
@@ -100,6 +109,37 @@ TensorTriple sweep_head(Call& call, const Tensor& input, const Tensor& weight,
   return {wanted[0] ? of_input.view(input.sizes()) : nothing(),
           wanted[1] ? of_weight.slice(0, 0, classes) : nothing(),
           wanted[2] ? of_bias.slice(0, 0, classes) : nothing()};
+}
+
+TensorTriple sweep_classes(Call& call, const Tensor& input, const Tensor& weight,
+                           const OptionalTensor& bias, Wanted wanted, ChunkVisitor visit) {
+  const at::ScalarType dtype = input.scalar_type();
+  const int64_t rows = c10::multiply_integers(input.sizes().slice(0, input.dim() - 1));
+  const int64_t classes = weight.size(0);
+  const Tensor matrix = input.reshape({rows, input.size(-1)});
+  const Tensor biases = bias ? bias->contiguous() : Tensor();
+  Tensor of_input = wanted[0] ? new_tensor(matrix.sizes(), at::kFloat) : nothing();
+  const Tensor of_weight = wanted[1] ? new_tensor(weight.sizes(), dtype) : nothing();
+  const Tensor of_bias = wanted[2] ? new_tensor({classes}, at::kFloat) : nothing();
+  if (rows == 0 || classes == 0) {
+    for (const Tensor& gradient : {of_input, of_weight, of_bias}) gradient.zero_();
+  } else {
+    const int64_t length = smaller(classes_in_chunk(rows, classes), classes);
+    const Tensor buffer = new_tensor({rows * length}, dtype);
+    for (int64_t first = 0, count = 0; first < classes; first += count) {
+      count = smaller(length, classes - first);
+      // Rows that are not aligned are several times slower, so the last few classes go alone.
+      if (const int width = vector_width(dtype_of(dtype)); count > width) count -= count % width;
+      const Tensor logits = buffer.narrow(0, 0, rows * count).view({rows, count});
+      const Tensor part = weight.narrow(0, first, count);
+      multiply(call, matrix, part.t(), bias ? biases.narrow(0, first, count) : Tensor(), logits);
+      visit(first, logits);
+      if (wanted[0]) accumulate(call, logits, part, first > 0 ? 1 : 0, of_input);
+      if (wanted[1]) multiply(call, logits.t(), matrix, {}, of_weight.narrow(0, first, count));
+      if (wanted[2]) of_bias.narrow(0, first, count).copy_(column_sums(call, logits));
+    }
+  }
+  return {wanted[0] ? of_input.to(dtype).view(input.sizes()) : of_input, of_weight, of_bias};
 }
 
 }  // namespace warpsmith::binding

@@ -9,6 +9,14 @@
 namespace warpsmith::binding {
 namespace {
 
+// The log-probabilities, the entropies, the rows' summaries, and perhaps a gradient.
+using Kept = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+template <class T>
+T* rows_from(const Tensor& tensor, int64_t first) {
+  return tensor.defined() ? static_cast<T*>(view_of(tensor).data) + first : nullptr;
+}
+
 // The public op's arguments.
 struct Policy {
   Tensor input;
@@ -33,23 +41,53 @@ struct Policy {
                         linear_weight.sym_size(0), options(), {});
   }
 
-  Tensor new_result() const { return new_tensor(target.sizes(), at::kFloat); }
+  Criterion criterion(Call& call) const {
+    return {call, target, {}, options(), input.scalar_type(), linear_weight.size(0)};
+  }
 
-  // The tensors are contiguous and float32, or undefined.
-  TensorTriple sweep(Call& call, Wanted wanted, const TensorPair& results,
-                     const TensorPair& grads) const {
-    Criterion criterion(call, target, {}, options(), input.scalar_type(), linear_weight.size(0));
-    if (std::get<0>(results).defined()) criterion.watch_targets();
+  // If it `forms`, it gives the gradient of each row of the input, for a result whose own is 1.
+  Kept results(Call& call, bool forms) const {
+    using cross_entropy::RowSummary;
+    at::DimVector sizes(target.sizes());
+    const Tensor log_probs = new_tensor(sizes, at::kFloat);
+    const Tensor entropies = new_tensor(sizes, at::kFloat);
+    const Tensor ones = forms ? new_tensor(sizes, at::kFloat).fill_(1) : Tensor();
+    sizes.push_back(sizeof(RowSummary) / sizeof(float));
+    const Tensor summaries = new_tensor(sizes, at::kFloat);
+    Criterion labels = criterion(call);
+    labels.watch_targets();
     const auto visit = [&](int64_t first, const Tensor& logits) {
-      const auto own = [&](const Tensor& all) {
-        return all.defined() ? static_cast<float*>(view_of(all).data) + first : nullptr;
-      };
-      const cross_entropy::LogProbRows rows{criterion.labels(first),   criterion.logit_map(),
-                                            own(std::get<0>(results)), own(std::get<1>(results)),
-                                            own(std::get<0>(grads)),   own(std::get<1>(grads))};
+      const cross_entropy::LogProbRows rows{labels.labels(first),
+                                            labels.logit_map(),
+                                            rows_from<RowSummary>(summaries, first),
+                                            rows_from<float>(log_probs, first),
+                                            rows_from<float>(entropies, first),
+                                            0,
+                                            logits.size(1),
+                                            rows_from<float>(ones, first)};
       call.run(cross_entropy::LogProbArgs{rows, view_of(logits)}, cross_entropy::kLogProbVariants);
     };
-    return sweep_head(call, input, linear_weight, linear_bias, wanted, visit);
+    return {log_probs, entropies, summaries,
+            std::get<0>(sweep_head(call, input, linear_weight, linear_bias, {forms}, visit))};
+  }
+
+  // The tensors are contiguous and float32. The last may be undefined.
+  TensorTriple gradients(Call& call, Wanted wanted, const Tensor& summaries,
+                         const Tensor& of_log_probs, const Tensor& of_entropies) const {
+    const Criterion labels = criterion(call);
+    const auto visit = [&](int64_t first, const Tensor& logits) {
+      const cross_entropy::LogProbRows rows{labels.labels(),
+                                            labels.logit_map(),
+                                            rows_from<cross_entropy::RowSummary>(summaries, 0),
+                                            nullptr,
+                                            nullptr,
+                                            first,
+                                            linear_weight.size(0),
+                                            rows_from<float>(of_log_probs, 0),
+                                            rows_from<float>(of_entropies, 0)};
+      call.run(cross_entropy::LogProbArgs{rows, view_of(logits)}, cross_entropy::kLogProbVariants);
+    };
+    return sweep_classes(call, input, linear_weight, linear_bias, wanted, visit);
   }
 
   template <class Callee, class... First>
@@ -68,8 +106,7 @@ template <class Self, class Result, class... First>
 using PolicyOp = Op<Self, Result(First..., const Tensor&, const Tensor&, const Tensor&,
                                  const OptionalTensor&, double, double, OptionalCap, int64_t)>;
 
-// Also gives the gradient of each row of the input, for a log-probability whose own is 1.
-struct LogProbsKeeping : PolicyOp<LogProbsKeeping, TensorTriple> {
+struct LogProbsKeeping : PolicyOp<LogProbsKeeping, Kept> {
   static constexpr const char* kName = "_linear_log_probs_keeping";
   static constexpr bool kDifferentiable = false;
 
@@ -82,75 +119,90 @@ struct LogProbsKeeping : PolicyOp<LogProbsKeeping, TensorTriple> {
     return Policy{arguments...}.refusal();
   }
   template <class... Arguments>
-  static TensorTriple run(Call& call, const Arguments&... arguments) {
-    const Policy policy{arguments...};
-    const TensorPair results{policy.new_result(), policy.new_result()};
-    const TensorPair grads{policy.new_result().fill_(1), Tensor()};
-    return {std::get<0>(results), std::get<1>(results),
-            std::get<0>(policy.sweep(call, {true, false, false}, results, grads))};
+  static Kept run(Call& call, const Arguments&... arguments) {
+    return Policy{arguments...}.results(call, /*forms=*/true);
   }
 };
 
-// Makes the logits again. Autograd rounds the float32 gradients.
-struct LogProbsBackward
-    : PolicyOp<LogProbsBackward, TensorTriple, const Tensor&, const OptionalTensor&, Wanted> {
+// Makes the logits again. Autograd rounds the bias's float32 gradient.
+struct LogProbsBackward : PolicyOp<LogProbsBackward, TensorTriple, const Tensor&,
+                                   const OptionalTensor&, const Tensor&, Wanted> {
   static constexpr const char* kName = "_linear_log_probs_backward";
 
   template <class... Arguments>
   static const char* refusal(const Tensor& of_log_probs, const OptionalTensor& of_entropies,
-                             Wanted /*wanted*/, const Arguments&... arguments) {
+                             const Tensor& summaries, Wanted /*wanted*/,
+                             const Arguments&... arguments) {
     const Policy policy{arguments...};
     for (const Tensor& grad : {of_log_probs, of_entropies.value_or(of_log_probs)}) {
       if (const char* reason = refusal_beside(policy.input, grad)) return reason;
       if (!may_equal(grad.sym_sizes(), policy.target.sym_sizes())) return kShapesDiffer;
     }
+    if (const char* reason = refusal_beside(policy.input, summaries)) return reason;
+    constexpr int64_t kFloats = sizeof(cross_entropy::RowSummary) / sizeof(float);
+    if (!may_equal(summaries.sym_numel(), policy.target.sym_numel() * kFloats))
+      return kShapesDiffer;
     return policy.refusal();
   }
   template <class... Arguments>
   static TensorTriple run(Call& call, const Tensor& of_log_probs,
-                          const OptionalTensor& of_entropies, Wanted wanted,
-                          const Arguments&... arguments) {
-    const auto dense = [](const Tensor& grad) { return grad.to(at::kFloat).contiguous(); };
-    return Policy{arguments...}.sweep(
-        call, wanted, {}, {dense(of_log_probs), of_entropies ? dense(*of_entropies) : Tensor()});
+                          const OptionalTensor& of_entropies, const Tensor& summaries,
+                          Wanted wanted, const Arguments&... arguments) {
+    const auto dense = [](const Tensor& tensor) { return tensor.to(at::kFloat).contiguous(); };
+    return Policy{arguments...}.gradients(call, wanted, dense(summaries), dense(of_log_probs),
+                                          of_entropies ? dense(*of_entropies) : Tensor());
   }
 };
 
-struct LinearLogProbs : PolicyOp<LinearLogProbs, TensorPair> {
-  static constexpr const char* kName = "linear_log_probs";
+struct SummarisedLogProbs;
 
+// The log-probabilities and the entropies. A third result is the summaries, with no gradient.
+template <class Self, class Result, class Summarised = SummarisedLogProbs>
+struct LogProbs : PolicyOp<Self, Result> {
+  static Result first_of(const Kept& kept) {
+    if constexpr (std::is_same_v<Result, TensorPair>) {
+      return {std::get<0>(kept), std::get<1>(kept)};
+    } else {
+      return {std::get<0>(kept), std::get<1>(kept), std::get<2>(kept)};
+    }
+  }
+
+  template <class... Any>
+  static const char* shown_as(const Any&... /*arguments*/) {
+    return "linear_log_probs";
+  }
   template <class... Arguments>
   static const char* refusal(const Arguments&... arguments) {
     return Policy{arguments...}.refusal();
   }
   template <class... Arguments>
-  static TensorPair run(Call& call, const Arguments&... arguments) {
-    const Policy policy{arguments...};
-    TensorPair results{policy.new_result(), policy.new_result()};
-    policy.sweep(call, {}, results, {});
-    return results;
+  static Result run(Call& call, const Arguments&... arguments) {
+    return first_of(Policy{arguments...}.results(call, /*forms=*/false));
   }
 
   // A row's gradient is a multiple of one that is known now. So under a frozen head, the logits
   // need not be made again. In float16 it would underflow before a loss scale could reach it.
   template <class... Arguments>
-  static TensorPair forward(Context& context, const Arguments&... arguments) {
+  static Result forward(Context& context, const Arguments&... arguments) {
     const PolicyAndVariant x{arguments...};
     const Tensor bias = x.linear_bias.value_or(Tensor());
-    const bool is_frozen =
-        !x.linear_weight.requires_grad() && !(bias.defined() && bias.requires_grad());
-    const auto [log_probs, entropies, formed] =
-        is_frozen && x.input.scalar_type() != at::kHalf
-            ? x.template call<LogProbsKeeping>(x.variant)
-            : std::tuple_cat(x.template call<LinearLogProbs>(x.variant), std::tuple(Tensor()));
+    const bool forms = !x.linear_weight.requires_grad() &&
+                       !(bias.defined() && bias.requires_grad()) &&
+                       x.input.scalar_type() != at::kHalf;
+    const Kept kept =
+        forms ? x.template call<LogProbsKeeping>(x.variant)
+              : std::tuple_cat(x.template call<Summarised>(x.variant), std::tuple(Tensor()));
+    const Tensor& summaries = std::get<2>(kept);
+    if (std::is_same_v<Result, TensorTriple>) context.mark_non_differentiable({summaries});
     context.set_materialize_grads(false);
-    context.save_for_backward({x.input, x.linear_weight, x.target, bias, formed});
+    context.save_for_backward(
+        {x.input, x.linear_weight, x.target, bias, std::get<3>(kept), summaries});
     auto& data = context.saved_data;
     data["temperature"] = x.temperature;
     data["logit_scale"] = x.logit_scale;
     data["softcap"] = x.softcap;
     data["ignore_index"] = x.ignore_index;
-    return {log_probs, entropies};
+    return first_of(kept);
   }
 
   static Gradients backward(Context& context, const Gradients& grads) {
@@ -171,25 +223,34 @@ struct LinearLogProbs : PolicyOp<LinearLogProbs, TensorPair> {
     const int64_t wanted = wanted_gradients(context);
     const auto [of_input, of_weight, of_bias] = policy.call<LogProbsBackward>(
         saved_variant(context), grads[0].defined() ? grads[0] : at::zeros_like(grads[1]),
-        if_defined(grads[1]), Wanted{(wanted & 1) != 0, (wanted & 2) != 0, (wanted & 8) != 0});
+        if_defined(grads[1]), saved[5],
+        Wanted{(wanted & 1) != 0, (wanted & 2) != 0, (wanted & 8) != 0});
     return only_wanted({of_input, of_weight, Tensor(), of_bias}, wanted);
   }
 
-  static TensorPair on_autocast(const Tensor& input, const Tensor& linear_weight,
-                                const Tensor& target, const OptionalTensor& linear_bias,
-                                double temperature, double logit_scale, OptionalCap softcap,
-                                int64_t ignore_index, VariantName variant) {
+  static Result on_autocast(const Tensor& input, const Tensor& linear_weight, const Tensor& target,
+                            const OptionalTensor& linear_bias, double temperature,
+                            double logit_scale, OptionalCap softcap, int64_t ignore_index,
+                            VariantName variant) {
     const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastCUDA);
-    return call(autocast(input), autocast(linear_weight), target, autocast(linear_bias),
-                temperature, logit_scale, softcap, ignore_index, variant);
+    return Self::call(autocast(input), autocast(linear_weight), target, autocast(linear_bias),
+                      temperature, logit_scale, softcap, ignore_index, variant);
   }
+};
+
+struct LinearLogProbs : LogProbs<LinearLogProbs, TensorPair> {
+  static constexpr const char* kName = "linear_log_probs";
+};
+
+struct SummarisedLogProbs : LogProbs<SummarisedLogProbs, TensorTriple> {
+  static constexpr const char* kName = "_linear_log_probs_summarised";
 };
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<LinearLogProbs, LogProbsKeeping, LogProbsBackward>(library);
-  register_autocast<LinearLogProbs>(library);
+  register_ops<LinearLogProbs, SummarisedLogProbs, LogProbsKeeping, LogProbsBackward>(library);
+  register_autocast<LinearLogProbs, SummarisedLogProbs>(library);
 }
 
 }  // namespace warpsmith::binding

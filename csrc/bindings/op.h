@@ -11,8 +11,8 @@
 //
 // The signature is the schema's, less its last argument, `variant`. All but run() see traced
 // tensors too, so they use symbolic sizes and never read data. An op without backward() is either
-// not differentiable or itself a gradient, whose derivative comes from its reference. With a pair
-// of results, backward() gets a list of their gradients.
+// not differentiable or itself a gradient, whose derivative comes from its reference. With several
+// results, backward() gets a list of their gradients.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -190,30 +190,32 @@ struct Op<Self, Result(Arguments...)> {
     }
   }
 
-  static constexpr bool kIsPair = std::is_same_v<Result, TensorPair>;
+  static constexpr bool kIsOne = std::is_same_v<Result, Tensor>;
 
   static Gradients gradients_of(Context& context, const Gradients& grads) {
-    if constexpr (kIsPair) {
-      return Self::backward(context, grads);
-    } else {
+    if constexpr (kIsOne) {
       return Self::backward(context, {grads[0]});
+    } else {
+      return Self::backward(context, grads);
     }
   }
 
   static Result recorded(Arguments... arguments, VariantName variant) {
     const auto forward = [&](Context& context) -> Gradients {
       Result result = Self::forward(context, arguments..., variant);
-      if constexpr (kIsPair) {
-        return {std::get<0>(result), std::get<1>(result)};
-      } else {
+      if constexpr (kIsOne) {
         return {result};
+      } else {
+        return std::apply([](const auto&... each) { return Gradients{each...}; }, result);
       }
     };
     Gradients results = record(Self::kName, variant, {detail::as_input(arguments)...}, forward);
-    if constexpr (kIsPair) {
+    if constexpr (kIsOne) {
+      return results[0];
+    } else if constexpr (std::is_same_v<Result, TensorPair>) {
       return {results[0], results[1]};
     } else {
-      return results[0];
+      return {results[0], results[1], results[2]};
     }
   }
 

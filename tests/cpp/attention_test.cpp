@@ -27,9 +27,7 @@ TEST(AttentionSelection, TakesEveryHeadSizeOnAmpereAndLater) {
         ASSERT_TRUE(forward && backward && decoding) << width;
         const Variant best = gpu.has_hopper_kernels ? Variant::kWgmma : Variant::kMma;
         EXPECT_EQ(forward.plan().variant, is_fast ? best : Variant::kTiled);
-        EXPECT_EQ(backward.plan().variant, !is_fast      ? Variant::kTiled
-                                           : width > 128 ? Variant::kMma
-                                                         : best);
+        EXPECT_EQ(backward.plan().variant, is_fast ? best : Variant::kTiled);
         EXPECT_GE(decoding.plan().variant, Variant::kDecoding);
         EXPECT_LE(decoding.plan().shared_bytes, gpu.shared_bytes_per_block);
         if (forward.plan().variant == Variant::kWgmma) {
@@ -58,6 +56,29 @@ TEST(AttentionSelection, RepeatableGradientsHaveNoAtomics) {
   for (const bool repeatable : {false, true}) {
     args.repeatable = repeatable;
     EXPECT_EQ(select(args, kAda).plan().problem.query_sums == nullptr, repeatable);
+  }
+}
+
+TEST(AttentionSelection, WideHeadsAreRepeatableOnHopper) {
+  GradientArgs args = gradients_of(args_of({2, 4, 300, 256}, 2, 500));
+  args.repeatable = true;
+  const GradientPlan plan = select(args, kHopper).plan();
+  EXPECT_EQ(plan.variant, Variant::kWgmma);
+  EXPECT_EQ(plan.problem.query_sums, nullptr);
+}
+
+TEST(AttentionSelection, DropoutGetsAKernelThatHasIt) {
+  const int64_t seed = 1;
+  for (const int64_t queries : {1, 300}) {
+    Args args = args_of({1, 4, queries, 64}, 2, 50000);
+    args.dropout = 0.1;
+    EXPECT_FALSE(select(args, kHopper));
+    args.seed = &seed;
+    const Plan plan = select(args, kHopper).plan();
+    EXPECT_EQ(kWgmmaShapes[plan.shape].scores, Scores::kAny);
+    EXPECT_EQ(plan.schedule.pieces, 1);
+    EXPECT_EQ(select(args, kAda).plan().variant, Variant::kMma);
+    EXPECT_EQ(select(gradients_of(args), kAda).plan().problem.query_sums, nullptr);
   }
 }
 

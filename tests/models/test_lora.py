@@ -11,8 +11,9 @@ from peft.tuners.lora import Linear as LoraLinear
 import warpsmith as ws
 from every_family import assert_near, every_pair
 from model_support import assert_same, build, distance, results, run
+from support import on_hopper
 from warpsmith.models.patterns import lora
-from warpsmith.ops._lora import Adapter, Layer, Recipe, lora_linears
+from warpsmith.ops._lora import Adapter, Layer, Recipe, lora_gated_mlp, lora_linears
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|fan_in_fan_out|embedding)")
 
@@ -49,7 +50,12 @@ def fused(monkeypatch):
         calls.append((len(layers), recipe is not None))
         return lora_linears(input, layers, residual, recipe)
 
+    def counted_mlp(*arguments):
+        calls.extend([(2, arguments[-1] is not None), (1, "in the same op")])
+        return lora_gated_mlp(*arguments)
+
     monkeypatch.setattr(lora, "lora_linears", counted)
+    monkeypatch.setattr(lora, "lora_gated_mlp", counted_mlp)
     return calls
 
 
@@ -67,7 +73,7 @@ def fused(monkeypatch):
 def test_layers_of_one_input_share_a_call(options, device, fused):
     plain, ours = pair(build("qwen2", device), **options)
     assert_same(seeded(ours), seeded(plain))
-    assert fused[4:] == [(3, True), (1, False), (2, True), (1, True)]
+    assert fused[4:] == [(3, True), (1, False), (2, True), (1, "in the same op")]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert", "qwen3", "mistral"])
@@ -265,6 +271,62 @@ def test_first_and_second_derivatives(dropout):
     inputs = [torch.randn(x, dtype=torch.float64, requires_grad=True) for x in shapes]
     assert torch.autograd.gradcheck(outputs, inputs)
     assert torch.autograd.gradgradcheck(outputs, inputs)
+
+
+def test_the_gated_mlps_derivatives():
+    def output(x, residual, *tensors):
+        layers = [
+            Layer(w, None, [Adapter(a, b, 2.0, 0.0)])
+            for w, a, b in zip(*[iter(tensors)] * 3, strict=True)
+        ]
+        return lora_gated_mlp(x, layers, "silu", residual)
+
+    shapes = (17, 2), (17, 2), *[(3, 2), (1, 2), (3, 1)] * 2, (2, 3), (1, 3), (2, 1)
+    inputs = [torch.randn(x, dtype=torch.float64, requires_grad=True) for x in shapes]
+    assert torch.autograd.gradcheck(output, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(output, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "inner", "ranks", "storage"),
+    [
+        (17, 64, 128, (8, 8, 8), "plain"),
+        (300, 200, 328, (4, 0, 3), "plain"),
+        (1000, 512, 1096, (0, 72, 130), "transposed"),
+        (130, 4104, 256, (16, 64, 16), "plain"),
+        (50, 37, 91, (16, 16, 16), "plain"),
+        (2100, 256, 384, (16, 16, 16), "int4"),
+        (100, 256, 384, (16, 16, 16), "int4"),
+    ],
+)
+def test_low_rank_terms_inside_16_bit_products(rows, width, inner, ranks, storage, device):
+    def drawn(*shape):
+        return (torch.randn(shape, device=device) / shape[-1] ** 0.5).bfloat16()
+
+    layers, exact = [], []
+    x, residual = ((drawn(rows, width) * width**0.5).requires_grad_() for _ in range(2))
+    leaves = [x, residual]
+    for rank, shape in zip(ranks, [(inner, width)] * 2 + [(width, inner)], strict=True):
+        weight, thin = drawn(*shape), (drawn(rank, shape[1]), drawn(shape[0], rank or 1)[:, :rank])
+        weight = weight.T.contiguous().T if storage == "transposed" else weight
+        weight = ws.quantize(weight) if storage == "int4" else weight
+        leaves += [y.requires_grad_() for y in thin] if rank else []
+        layers.append(Layer(weight, None, [Adapter(*thin, 0.5, 0.0)] if rank else []))
+        plain = weight.dequantize() if storage == "int4" else weight
+        exact.append(plain.double() + 0.5 * thin[1].double() @ thin[0].double())
+    gate, up = (x.double() @ w.T for w in exact[:2])
+    expected = torch.nn.functional.silu(gate) * up @ exact[2].T + residual
+    with ws.record() as calls:
+        found = lora_gated_mlp(x, layers, "silu", residual)
+    if device == "cuda" and on_hopper() and width % 8 == 0 and (storage, rows) != ("int4", 100):
+        assert [call.op for call in calls if call.op != "dequantize"] == ["gated_linear", "linear"]
+    grad = drawn(rows, width)
+    pairs = [[y, *torch.autograd.grad(y, leaves, grad.to(y))] for y in (found, expected)]
+    pairs[0] += lora_linears(x, [layers[1]._replace(bias=exact[0][:, 0].bfloat16()), layers[0]])
+    pairs[1] += [up + exact[0][:, 0], gate]
+    assert all(distance(*pair) < 0.012 for pair in zip(*pairs, strict=True))
+    with torch.no_grad():
+        assert torch.equal(lora_gated_mlp(x, layers, "silu", residual), found)
 
 
 def test_an_empty_batch_and_writing_to_a_result(any_device):

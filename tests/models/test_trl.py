@@ -62,7 +62,9 @@ def grpo(model, common, beta=0.0, **options):
 
 def history(trainer):
     trainer.train()
-    return [[x["loss"], x["grad_norm"]] for x in trainer.state.log_history if "loss" in x]
+    steps = [x for x in trainer.state.log_history if "loss" in x]
+    metrics = "entropy", "mean_token_accuracy", "logits/chosen"
+    return [[x["loss"], x["grad_norm"], *(x[n] for n in metrics if n in x)] for x in steps]
 
 
 def loaded(folder):
@@ -89,8 +91,8 @@ def test_trls_trainers(make, has_lora, any_device, tmp_path):
             found.append(history(trainer))
     ops = {call.op for call in calls}
     assert "scaled_dot_product_attention" in ops
-    assert ("linear_log_probs" in ops) == (make is grpo_with_reference and any_device == "cpu")
-    assert len(found[0]) == 3 and all(norm > 0 for _, norm in found[0])
+    assert ("linear_log_probs" in ops) == (any_device == "cpu")
+    assert len(found[0]) == 3 and all(norm > 0 for _, norm, *_ in found[0])
     torch.testing.assert_close(*found, rtol=2e-3, atol=1e-4)
     if make is not sft and not has_lora:
         assert "model.layers.0" in ws.explain(trainer.ref_model).replaced
@@ -104,7 +106,7 @@ def test_grpo_runs_on_our_head_in_16_bits(has_lora, tmp_path):
     model = ws.optimize(loaded(tmp_path))
     trainer = grpo_with_reference(model, common, processing_class=tokenizer(), peft_config=lora)
     with ws.record() as calls:
-        assert all(norm > 0 for _, norm in history(trainer))
+        assert all(norm > 0 for _, norm, *_ in history(trainer))
     assert {call.reason for call in calls if call.op == "linear_log_probs"} == {None}
 
 

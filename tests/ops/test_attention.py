@@ -133,7 +133,7 @@ def test_a_long_window_falls_back_in_blocks(mask):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"dropout_p": 0.5}, "dropout"),
+        ({"dropout_p": 1.0}, "keeps nothing"),
         ({"scale": -1.0}, "scale is not positive"),
     ],
 )

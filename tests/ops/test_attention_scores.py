@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import each_float, has_mma, on_hopper
+from attention_support import assert_as_formula, heads, skip_unless_it_fits
+from support import each_float
 
 attend = ws.scaled_dot_product_attention
 
@@ -21,39 +22,6 @@ def formula(q, k, v, bias=None, *, ahead=None, softcap=None, sinks=None):
     weights = weights if ahead is None else weights.tril(ahead)
     total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
     return weights / total @ v
-
-
-def assert_as_formula(ours, exact, tensors, *, backward=True):
-    """Each result is within a few roundings, as a whole."""
-    eps = torch.finfo(tensors[0].dtype).eps
-    found = []
-    for function, inputs in ((ours, tensors), (exact, [x.double() for x in tensors])):
-        inputs = [x.detach().requires_grad_(backward) for x in inputs]
-        output = function(*inputs)
-        grad = (
-            torch.linspace(-9, 9, output.numel(), device=output.device).sin().to(tensors[0].dtype)
-        )
-        gradients = backward and torch.autograd.grad(
-            output, inputs, grad.view(output.shape).to(output)
-        )
-        found.append([output, *(gradients or ())])
-    for own, wanted, like in zip(*found, [tensors[0], *tensors], strict=False):
-        assert own.dtype == like.dtype and own.shape == wanted.shape
-        assert (own - wanted).norm() <= (2 * eps + 1e-5) * wanted.norm()
-
-
-def heads(device, dtype, queries, keys, width, batch=2):
-    shapes = (batch, 4, queries, width), *[(batch, 2, keys, width)] * 2
-    return [(1.5 * torch.randn(shape, device=device)).to(dtype) for shape in shapes]
-
-
-def skip_unless_it_fits(variant, device, dtype):
-    if device == "cpu" and variant not in (None, "tiled"):
-        pytest.skip("the fallback has no variants")
-    if device == "cuda" and variant in ("mma", "wgmma", "block_decoding"):
-        lacks_unit = not on_hopper() if variant == "wgmma" else not has_mma(dtype)
-        if dtype == torch.float32 or lacks_unit:
-            pytest.skip("the tensor cores do not take it")
 
 
 @each_float

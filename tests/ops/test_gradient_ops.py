@@ -87,6 +87,8 @@ def test_attention(packed):
         3,
         None,
         None,
+        0.0,
+        None,
     )
     output, statistics = ops._attention_keeping(*arguments)
     # The first query to see any key sees key 0 alone.
@@ -106,7 +108,7 @@ def test_attention(packed):
 @pytest.mark.parametrize("softcap", [None, 0.7])
 def test_attention_with_sinks_and_a_learned_mask(softcap):
     q, k, v, mask, sinks = tensors = leaves((3, 4, 9, 8), *[(3, 2, 7, 8)] * 2, (4, 1, 7), (4,))
-    arguments = (q, k, v, mask, None, None, 0, True, 0.3, None, softcap, sinks)
+    arguments = (q, k, v, mask, None, None, 0, True, 0.3, None, softcap, sinks, 0.0, None)
     output, statistics = ops._attention_keeping(*arguments)
     grad = torch.randn_like(output)
     expected = torch.autograd.grad(output, tensors, grad)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import warpsmith as ws
 from support import assert_close, gradients
 from warpsmith.ops import linear_cross_entropy
+from warpsmith.ops.linear_log_probs import SUMMARISED_LOG_PROBS, RowSummary
 from warpsmith.specs import SPECS
 from warpsmith.specs.cross_entropy import Projected
 from warpsmith.testing import check_sample
@@ -61,6 +62,23 @@ def test_a_frozen_head(uses_entropy, dtype, device):
     assert (found[0] - found[1]).norm() <= 4 * torch.finfo(dtype).eps * found[1].norm()
 
 
+@pytest.mark.parametrize("classes", [5, 37, 4099])
+def test_the_metrics_that_trainers_ask_for(classes, device):
+    """The logits are small whole numbers, so many are equal, and only the first is likeliest."""
+    logits = torch.randint(-2, 3, (64, classes), device=device).float()
+    target = torch.randint(classes, (64,), device=device)
+    target[::2], target[1] = logits.argmax(1)[::2], classes - 1
+    input = torch.eye(64, device=device, requires_grad=True)
+    log_probs, _, summaries = SUMMARISED_LOG_PROBS.call(
+        input, logits.T.contiguous(), target, None, 0.5, 1.0, None, -100, None
+    )
+    rows = RowSummary(*summaries.unbind(-1))
+    assert not summaries.requires_grad and log_probs.requires_grad
+    assert torch.equal(rows.is_likeliest > 0, logits.argmax(1) == target)
+    assert_close(rows.mean, 2 * logits.mean(1))
+    assert_close(rows.chosen - rows.max - rows.sum.log(), log_probs)
+
+
 def test_the_fallback_in_chunks(monkeypatch):
     input, weight, target = head("cpu")
     found = []
@@ -75,10 +93,10 @@ def test_the_internal_ops_references():
     input, weight, target = head("cpu")
     bias, ops = torch.randn(37, requires_grad=True), torch.ops.warpsmith
     arguments, options = (input, weight, target, bias), {"temperature": 0.5, "softcap": 2.0}
-    *both, formed = ops._linear_log_probs_keeping(*arguments, **options)
+    *both, summaries, formed = ops._linear_log_probs_keeping(*arguments, **options)
     assert_close(formed, torch.autograd.grad(both[0].sum(), input, retain_graph=True)[0])
     grads = list(torch.randn(2, 3, 5))
-    found = ops._linear_log_probs_backward(*grads, [True] * 3, *arguments, **options)
+    found = ops._linear_log_probs_backward(*grads, summaries, [True] * 3, *arguments, **options)
     assert_close(found, torch.autograd.grad(both, (input, weight, bias), grads))
 
 
@@ -108,7 +126,8 @@ def test_a_bad_target_spoils_its_row_and_is_reported(native):
 
 
 @pytest.mark.gpu
-def test_several_chunks(native):
+@pytest.mark.parametrize("rows", [1500, 3000])
+def test_several_chunks(rows, native):
     check_sample(
-        SPECS["linear_log_probs"], Projected((1500,), 16, 50257, 1), torch.bfloat16, "cuda"
+        SPECS["linear_log_probs"], Projected((rows,), 16, 50257, 1), torch.bfloat16, "cuda"
     )

@@ -22,6 +22,12 @@ WS_DEVICE void load_matrices(uint32_t (&words)[4], const void* row) {
   }
 }
 
+// One matrix, from registers to registers.
+WS_DEVICE uint32_t transposed_matrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // Hopper and later.
 template <bool Transpose = false>
 WS_DEVICE void store_matrices(void* row, const uint32_t (&words)[4]) {

@@ -1,26 +1,18 @@
-// One launch updates several dozen tensors, whose addresses are among its arguments. So there is no
-// table to copy to the GPU, and a CUDA graph can hold the step. Memory bounds it.
-//
-// A warp takes one block of 256 elements at a time, which is what shares a scale in 8 bits.
+// Memory bounds it. A warp takes one block of 256 elements at a time, which is what shares a scale
+// in 8 bits.
 #include "kernels/adamw/adamw.h"
 
 #include <cmath>
 
 #include "device/strip.cuh"
+#include "kernels/adamw/batch.cuh"
 #include "kernels/adamw/rounding.cuh"
 #include "kernels/runtime/dispatch.cuh"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::adamw {
 
-// As many as the 4 KiB of a kernel's arguments hold.
-inline constexpr int kMostParameters = 56;
-
-struct Batch {
-  Parameter parameters[kMostParameters];
-  int first_blocks[kMostParameters];
-  int count;
-};
+using Parameters = Batch<Parameter, kElements>;
 
 // The complements and the logarithms come from float64, since the betas are near 1.
 struct Rule {
@@ -223,18 +215,13 @@ WS_DEVICE void update_block(const Parameter& own, const Update& update, int64_t 
 
 template <class T, class State>
 __global__ void __launch_bounds__(kThreads)
-    step(const __grid_constant__ Batch batch, const __grid_constant__ Rule rule) {
+    step(const __grid_constant__ Parameters batch, const __grid_constant__ Rule rule) {
   if (rule.skips != nullptr && *rule.skips != 0) return;
-  int index = 0;
-#pragma unroll
-  for (int jump = 32; jump > 0; jump /= 2) {
-    if (index + jump < batch.count && batch.first_blocks[index + jump] <= blockIdx.x) index += jump;
-  }
-  const Parameter& own = batch.parameters[index];
+  int64_t begin;
+  const Parameter& own = batch.own(begin);
   const float number = *own.step;
   const Update update(rule, number);
   const uint32_t key = mixed(mixed(own.place + 1) + static_cast<uint32_t>(number));
-  const int64_t begin = int64_t{blockIdx.x - batch.first_blocks[index]} * kElements;
   const int64_t end = smaller(begin + kElements, own.count);
 #pragma unroll 1
   for (int64_t block = begin + threadIdx.x / kWarpSize * kBlockLength; block < end;
@@ -264,19 +251,9 @@ Status launch(const Plan& plan, void* /*workspace*/, Stream stream) {
     const auto kernel = args.state_dtype == DType::kBits8 ? step<T, uint8_t>
                         : args.state_dtype == args.dtype  ? step<T, T>
                                                           : step<T, float>;
-    for (auto next = args.parameters.begin(); next != args.parameters.end();) {
-      Batch batch{};
-      int blocks = 0;
-      for (; batch.count < kMostParameters && next != args.parameters.end();
-           ++batch.count, ++next) {
-        batch.parameters[batch.count] = *next;
-        batch.first_blocks[batch.count] = blocks;
-        blocks += static_cast<int>(ceil_div(next->count, kElements));
-      }
-      WS_RETURN_IF_FAILED(
-          launch_kernel("adamw::step", kernel, {blocks, kThreads}, stream, batch, rule));
-    }
-    return {};
+    return Parameters::for_each(args.parameters, [&](const Parameters& batch, int blocks) {
+      return launch_kernel("adamw::step", kernel, {blocks, kThreads}, stream, batch, rule);
+    });
   });
 }
 

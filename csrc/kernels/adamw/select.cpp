@@ -1,4 +1,4 @@
-#include "kernels/adamw/adamw.h"
+#include "kernels/adamw/gradient_norm.h"
 
 namespace warpsmith::adamw {
 
@@ -19,6 +19,20 @@ Selection<Plan> select(const Args& args, const DeviceFacts& /*facts*/,
     plan.args.parameters.push_back(parameter);
   }
   if (blocks > INT32_MAX) return Refusal{"it needs more blocks than a grid holds"};
+  return plan;
+}
+
+Selection<NormPlan> select(const NormArgs& args, const DeviceFacts& /*facts*/,
+                           std::optional<Variant> /*variant*/) {
+  if (!is_floating(args.dtype)) return Refusal{"the dtype is not float32, float16 or bfloat16"};
+  NormPlan plan{Variant::kFused, {args.dtype, {}, args.norm}};
+  int64_t blocks = 0;
+  for (const Array& array : args.arrays) {
+    blocks += ceil_div(array.count, kNormElements);
+    if (array.count > 0) plan.args.arrays.push_back(array);
+  }
+  if (blocks > INT32_MAX) return Refusal{"it needs more blocks than a grid holds"};
+  plan.workspace_bytes = blocks * sizeof(float);
   return plan;
 }
 

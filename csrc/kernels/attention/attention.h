@@ -24,6 +24,8 @@ inline constexpr int kWidestHead = 256;
 // Of the scale, and of its inverse.
 inline constexpr float kLeastScale = 1e-30F;
 
+inline constexpr double kMostDropout = 1 - 1.0 / kDropoutLevels;
+
 // Sequences end to end in one sample, each ending with its last query beside its last key. Both
 // arrays have `sequences` + 1 entries. If either falls or leaves the tensor, every result is NaN.
 struct Packing {
@@ -65,6 +67,9 @@ struct Args {
   float softcap = 0;
   // [H], floating and contiguous: one more logit in each row's softmax, which has no value.
   std::optional<TensorView> sinks;
+  // The share of the weights to drop, from 0 to kMostDropout. It is rounded to a multiple of 2^-15.
+  double dropout = 0;
+  const int64_t* seed = nullptr;  // for dropout, on the GPU
 };
 
 struct GradientArgs {
@@ -116,6 +121,7 @@ struct Workload {
   double scores;
   bool with_backward;
   bool with_mask = false;
+  bool with_dropout = false;
 };
 WS_API const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts);
 WS_API Contest contest_of(const Workload& work);

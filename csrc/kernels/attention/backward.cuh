@@ -2,6 +2,8 @@
 //
 // With P the weights, dP = dO Vᵀ and dS = P (dP - delta):
 //   dQ = scale dS K        dK = scale dSᵀ Q        dV = Pᵀ dO
+// Dropout multiplies dP, and the P in dV, by 0 or by its factor.
+//
 // One launch owns queries and walks the keys. A second owns keys and walks the queries, with
 // everything transposed, so it is the same kernel. Both make P and dP again, which is seven
 // products where five would do with atomics.
@@ -9,6 +11,7 @@
 
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
+#include "kernels/attention/dropout.cuh"
 #include "kernels/attention/engines.cuh"
 #include "kernels/attention/launchers.h"
 #include "kernels/attention/masking.cuh"
@@ -59,6 +62,7 @@ __global__ void __launch_bounds__(Threads, 1)
     const int row = job.row + warp_row;
     const Band band = problem.band(job, RowsAreKeys);
     const Exponents exponents(problem);
+    const bool drops = problem.dropout.is_on();
     own.fetch(problem, job, job.head, job.row);
 
     float of_first[1][kShare / 2] = {};
@@ -91,8 +95,15 @@ __global__ void __launch_bounds__(Threads, 1)
         MaskRows<T, RowsAreKeys>{problem, job.sample, head, row}.apply(weights[0], tile);
         hide_outside(weights[0], band, row, tile.column);
         terms.weigh(weights[0], exponents);
-        if constexpr (RowsAreKeys)
-          Engine::accumulate(of_values, weights, other.second() + first_column);
+        KeptWeights<Columns / 2, RowsAreKeys> kept;
+        if (drops) kept.draw(problem, job.sample, head, row, tile.column);
+        if constexpr (RowsAreKeys) {
+          float kept_weights[1][Columns / 2];
+#pragma unroll
+          for (int i = 0; i < Columns / 2; ++i) kept_weights[0][i] = weights[0][i];
+          if (drops) kept.drop_others(kept_weights[0]);
+          Engine::accumulate(of_values, kept_weights, other.second() + first_column);
+        }
 
         float gradients[1][Columns / 2];
         // The cap's slopes need the scores, which there were no registers to keep.
@@ -101,6 +112,7 @@ __global__ void __launch_bounds__(Threads, 1)
           scale_by_cap_slopes<T>(weights[0], gradients[0], problem.cap);
         }
         Engine::multiply(gradients, own.second() + warp_row * Engine::kPitch, other.second());
+        if (drops) kept.drop_others(gradients[0], problem.dropout.factor);
         terms.differentiate(gradients[0], weights[0]);
         if constexpr (!RowsAreKeys)
           add_to_mask_gradient<false>(problem, gradients[0], job.sample, head, row, tile.column);
@@ -117,9 +129,11 @@ __global__ void __launch_bounds__(Threads, 1)
     scale_rows(of_first[0], {problem.scale, problem.scale});
     store_rows<Engine>(of_first[0], RowsAreKeys ? problem.of_key : problem.of_query, problem.dtype,
                        job, span, row, first_column);
-    if constexpr (RowsAreKeys)
+    if constexpr (RowsAreKeys) {
+      scale_rows(of_values[0], {problem.dropout.factor, problem.dropout.factor});
       store_rows<Engine>(of_values[0], problem.of_value, problem.dtype, job, span, row,
                          first_column);
+    }
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
+#include "kernels/attention/dropout.cuh"
 #include "kernels/attention/engines.cuh"
 #include "kernels/attention/launchers.h"
 #include "kernels/attention/masking.cuh"
@@ -88,7 +89,13 @@ __global__ void __launch_bounds__(kForwardTiles<Engine, Plain>.threads(), 1)
         float corrections[2];
         if (softmax[i].follow(scores[i], exponents, corrections))
           scale_rows(output[i], corrections);
-        if constexpr (!Plain) softmax[i].exponentiate(scores[i], exponents);
+        if constexpr (!Plain) {
+          softmax[i].exponentiate(scores[i], exponents);
+          if (!problem.dropout.is_on()) continue;
+          KeptWeights<kColumns / 2, /*RowsAreKeys=*/false> kept;
+          kept.draw(problem, job.sample, job.head, first_row + i * kWarpRows, tile.column);
+          kept.drop_others(scores[i]);
+        }
       }
       // With no branch from here on, the compiler puts the exponentials between the mma. The other
       // calls lack the registers for that.
@@ -106,7 +113,7 @@ __global__ void __launch_bounds__(kForwardTiles<Engine, Plain>.threads(), 1)
       const int row = job.row + warp_row + i * kWarpRows;
       softmax[i].finish(job.spoiled);
       softmax[i].add_sinks(problem.sinks, {job.head, job.head}, exponents, output[i]);
-      softmax[i].normalise(output[i]);
+      softmax[i].normalise(output[i], Plain ? 1 : problem.dropout.factor);
       softmax[i].keep(problem, job, row, exponents);
       store_rows<Engine>(output[i], problem.output, problem.dtype, job, job.queries, row);
     }

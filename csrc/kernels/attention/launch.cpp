@@ -54,22 +54,28 @@ Status launch_on_hopper(const Plan& plan, Stream stream) {
                            kWrap + 1},
                           maps.bias));
   }
-  WS_RETURN_IF_FAILED(shape.width == kPanelWidth ? launch_wgmma_narrow(plan, maps, stream)
+  WS_RETURN_IF_FAILED(shape.width <= kPanelWidth ? launch_wgmma_narrow(plan, maps, stream)
                                                  : launch_wgmma_wide(plan, maps, stream));
   return launch_merge(plan, stream);
 }
 
 Status launch_on_hopper(const GradientPlan& plan, Stream stream) {
   const GradientProblem& problem = plan.problem;
-  const int queries = problem.by_queries.rows;
+  const bool is_wide = plan.width > kWidestKeyGradients;
+  const int rows = problem.by_queries.rows;
+  const int queries = is_wide ? kGroupRows : rows;
   BackwardMaps maps{};
   WS_RETURN_IF_FAILED(encode(problem, problem.query, false, queries, maps.query));
   WS_RETURN_IF_FAILED(encode(problem, problem.of_output, false, queries, maps.of_output));
-  WS_RETURN_IF_FAILED(encode(problem, problem.key, true, kWgmmaKeys, maps.key));
-  WS_RETURN_IF_FAILED(encode(problem, problem.value, true, kWgmmaKeys, maps.value));
+  WS_RETURN_IF_FAILED(encode(problem, problem.key, true, problem.by_keys.rows, maps.key));
+  WS_RETURN_IF_FAILED(encode(problem, problem.value, true, problem.by_keys.rows, maps.value));
   WS_RETURN_IF_FAILED(encode(problem, problem.of_key, true, kWarpRows, maps.of_key));
   WS_RETURN_IF_FAILED(encode(problem, problem.of_value, true, kWarpRows, maps.of_value));
-  return launch_wgmma(plan, maps, stream);
+  if (!is_wide) return launch_wgmma(plan, maps, stream);
+  WS_RETURN_IF_FAILED(encode(problem, problem.query, false, rows, maps.all_queries));
+  WS_RETURN_IF_FAILED(encode(problem, problem.of_output, false, rows, maps.all_of_outputs));
+  WS_RETURN_IF_FAILED(encode(problem, problem.of_query, false, kWarpRows, maps.of_query));
+  return launch_wgmma_wide(plan, maps, stream);
 }
 #else
 template <class AnyPlan>

@@ -30,10 +30,12 @@ struct ForwardMaps {
 };
 struct BackwardMaps {
   TensorMap query, key, value, of_output, of_key, of_value;
+  TensorMap all_queries, all_of_outputs, of_query;  // for wide heads: of a block that owns queries
 };
 
 Status launch_wgmma_narrow(const Plan& plan, const ForwardMaps& maps, Stream stream);
 Status launch_wgmma_wide(const Plan& plan, const ForwardMaps& maps, Stream stream);
+Status launch_wgmma_wide(const GradientPlan& plan, const BackwardMaps& maps, Stream stream);
 Status launch_wgmma(const GradientPlan& plan, const BackwardMaps& maps, Stream stream);
 
 }  // namespace warpsmith::attention

@@ -1,5 +1,7 @@
 #include "kernels/attention/planning.h"
 
+#include <cmath>
+
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::attention {
@@ -98,6 +100,14 @@ Selection<Problem> describe(const Args& args) {
       return Refusal{"the sinks are not one floating number for each head, contiguous"};
     }
     problem.sinks = {sinks->data, sinks->dtype};
+  }
+  if (args.dropout != 0) {
+    if (!(args.dropout > 0 && args.dropout <= kMostDropout) || args.seed == nullptr)
+      return Refusal{"the dropout is not between 0 and 1, or has no seed"};
+    if (args.packing || args.pages) return Refusal{"packing and pages take no dropout"};
+    const auto threshold = static_cast<int>(std::floor(args.dropout * kDropoutLevels + 0.5));
+    problem.dropout = {args.seed, threshold,
+                       kDropoutLevels / static_cast<float>(kDropoutLevels - threshold)};
   }
   if (args.causal) problem.reach_ahead = 0;
   if (args.window > 0)

@@ -68,6 +68,17 @@ struct Sinks {
   DType dtype = DType::kFloat32;
 };
 
+inline constexpr int kDropoutLevels = 1 << 15;
+
+// A weight is dropped if its random number, one of kDropoutLevels, is below the threshold.
+struct Dropout {
+  const void* seed = nullptr;
+  int threshold = 0;
+  float factor = 1;  // of the weights that are kept
+
+  WS_HOST_DEVICE bool is_on() const { return threshold > 0; }
+};
+
 // A sequence's tokens, within its sample.
 struct Span {
   int start = 0;
@@ -120,11 +131,12 @@ struct Problem {
   int sequences = 0;
   float cap = 0;  // the soft cap over the scale, so that it applies to plain dot products
   Sinks sinks;
+  Dropout dropout;
 
   WS_HOST_DEVICE bool is_packed() const { return query_starts != nullptr; }
 
   // The usual call, whose kernels spend no registers on the rest. It may have a boolean mask.
-  bool is_plain() const { return !mask.is_additive() && cap == 0; }
+  bool is_plain() const { return !mask.is_additive() && cap == 0 && !dropout.is_on(); }
 
   WS_HOST_DEVICE Band band(const Job& job, bool rows_are_keys = false) const {
     const int place = is_packed() ? job.keys.length - job.queries.length : 0;

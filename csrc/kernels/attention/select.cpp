@@ -50,12 +50,13 @@ double cost_of(const WgmmaShape& shape, const Problem& problem, int sms) {
 int fastest_shape(const Problem& problem, int sms) {
   const int width = larger(problem.query.width, problem.value.width);
   const bool is_plain =
-      problem.mask.data == nullptr && problem.cap == 0 && problem.sinks.data == nullptr;
+      problem.is_plain() && problem.mask.data == nullptr && problem.sinks.data == nullptr;
   int best = -1;
   double least = 0;
   for (int i = 0; i < static_cast<int>(std::size(kWgmmaShapes)); ++i) {
     const WgmmaShape& shape = kWgmmaShapes[i];
-    if (shape.width < width || !(is_plain || shape.masked)) continue;
+    if (shape.width < width || (shape.scores == Scores::kAny) != problem.dropout.is_on()) continue;
+    if (shape.scores == Scores::kPlain && !is_plain) continue;
     const double cost = cost_of(shape, problem, sms);
     if (best < 0 || cost < least) {
       best = i;
@@ -114,7 +115,8 @@ Selection<Plan> plan_tiles(Plan plan, const Args& args, const DeviceFacts& facts
   const auto schedule = schedule_of(args, problem, rows, /*rows_are_keys=*/false, layout);
   if (!schedule) return Refusal{schedule.reason()};
   plan.schedule = schedule.plan();
-  if (is_wgmma && !args.causal && !args.packing) cut_keys(plan, facts.sm_count, layout);
+  if (is_wgmma && !args.causal && !args.packing && args.dropout == 0)
+    cut_keys(plan, facts.sm_count, layout);
   plan.blocks = is_wgmma ? smaller(plan.schedule.jobs, facts.sm_count) : plan.schedule.jobs;
   const bool is_uneven = args.causal || args.mask || args.packing;
   if (is_uneven && plan.blocks < plan.schedule.jobs) layout.reserve(plan.schedule.taken, 1);
@@ -202,6 +204,8 @@ Selection<Plan> plan_for(Variant variant, const Args& args, const Problem& probl
                          const DeviceFacts& facts) {
   Plan plan{variant, problem};
   plan.width = padded_width(problem);
+  if (problem.dropout.is_on() && (variant == Variant::kNaive || variant >= Variant::kDecoding))
+    return Refusal{"it takes no dropout"};
   if (variant >= Variant::kDecoding) return plan_decoding(plan, args, facts);
   if (args.pages) return Refusal{"it takes no pages"};
   return variant == Variant::kNaive ? plan_naive(plan) : plan_tiles(plan, args, facts);
@@ -225,15 +229,15 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
 }
 
 const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts) {
-  if (work.scores <= kFewScores) return nullptr;
+  if (work.scores <= kFewScores && !work.with_dropout) return nullptr;
   if (work.queries <= kMostDecodingQueries && !work.with_backward) return nullptr;
   if (work.dtype == DType::kFloat32 || work.width % vector_width(work.dtype) != 0)
     return "PyTorch is faster for float32, and for head sizes that are no multiple of 8";
-  // Under a mask it visits every tile, and we skip the hidden ones.
-  if (work.with_backward && work.width > kWidestWgmmaBackward && !work.with_mask)
-    return "PyTorch's backward pass is faster for head sizes above 128";
+  if (facts.has_hopper_kernels) return nullptr;
   // PyTorch's FlashAttention takes no mask, so with one we face a kernel of half its speed.
-  if (facts.has_hopper_kernels || (work.with_mask && facts.has_mma(work.dtype))) return nullptr;
+  if (work.with_mask && !work.with_dropout && facts.has_mma(work.dtype)) return nullptr;
+  if (work.with_dropout || (work.with_backward && work.width > kWidestKeyGradients))
+    return "dropout, and training with head sizes above 128, are tuned only for Hopper";
   return "nothing makes our win over PyTorch certain on this GPU, and `warpsmith tune` has not "
          "measured it";
 }
@@ -242,7 +246,8 @@ Contest contest_of(const Workload& work) {
   constexpr const char* kKinds[2][2] = {{"attention", "attention in training"},
                                         {"masked attention", "masked attention in training"}};
   const bool decodes = work.queries <= kMostDecodingQueries && !work.with_backward;
-  const bool is_usual = work.width <= 128 && work.width % vector_width(work.dtype) == 0;
+  const bool is_usual =
+      !work.with_dropout && work.width <= 128 && work.width % vector_width(work.dtype) == 0;
   const char* kind = decodes ? "decoding attention" : kKinds[work.with_mask][work.with_backward];
   return {is_usual ? kind : nullptr, work.dtype, 4 * work.scores * static_cast<double>(work.width)};
 }

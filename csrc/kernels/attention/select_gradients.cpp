@@ -7,10 +7,8 @@ const char* refusal_of(Variant variant, const GradientArgs& args, const Gradient
                        const DeviceFacts& facts) {
   if (variant == Variant::kNaive || variant >= Variant::kDecoding) return "it has no backward pass";
   if (variant == Variant::kTiled) return nullptr;
-  if (variant == Variant::kWgmma) {
-    if (args.repeatable) return "it is not repeatable";
-    if (padded_width(problem) > kWidestWgmmaBackward) return "the head size is above 128";
-  }
+  if (variant == Variant::kWgmma && args.repeatable && padded_width(problem) <= kWidestKeyGradients)
+    return "it is not repeatable for head sizes up to 128";
   return tensor_core_refusal(
       variant, problem, {problem.of_output, problem.of_query, problem.of_key, problem.of_value},
       facts);
@@ -28,11 +26,17 @@ Selection<GradientPlan> plan_for(Variant variant, const GradientArgs& args,
   problem.query_sums_by_element = variant == Variant::kMma && !args.repeatable &&
                                   problem.is_plain() && facts.code_capability >= 80 &&
                                   atomic.shared_bytes() <= facts.shared_bytes_per_block;
-  const bool is_atomic = variant == Variant::kWgmma || problem.query_sums_by_element;
+  const bool is_wide_wgmma = variant == Variant::kWgmma && plan.width > kWidestKeyGradients;
+  const bool is_atomic =
+      (variant == Variant::kWgmma && !is_wide_wgmma) || problem.query_sums_by_element;
+  int queries = is_wide_wgmma ? kWideQueries : tiles.rows;
+  int keys = is_wide_wgmma ? kWideKeys : tiles.rows;
+  if (is_atomic) {
+    queries = queries_in_sums(plan.width);
+    keys = variant == Variant::kWgmma ? kWgmmaKeys : atomic.keys();
+  }
   WorkspaceLayout layout;
-  const auto by_queries = schedule_of(
-      args.forward, problem, is_atomic ? queries_in_sums(plan.width) : tiles.rows, false, layout);
-  const int keys = variant == Variant::kWgmma ? kWgmmaKeys : is_atomic ? atomic.keys() : tiles.rows;
+  const auto by_queries = schedule_of(args.forward, problem, queries, false, layout);
   const auto by_keys = schedule_of(args.forward, problem, keys, true, layout);
   if (!by_queries || !by_keys) return kTooManyJobs;
   problem.by_queries = by_queries.plan();

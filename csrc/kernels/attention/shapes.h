@@ -52,7 +52,7 @@ constexpr Tiles backward_tiles(bool tensor_cores, int width) {
   return tensor_cores ? Tiles{bytes, 4, 64, 4096 / width, 2} : Tiles{bytes, 2, 32, 16};
 }
 
-// The keys' and values' gradients fill the registers at this width, so wider heads take two blocks.
+// The keys' and values' gradients fill the registers at this width, so wider heads need other ways.
 inline constexpr int kWidestKeyGradients = 128;
 
 // The decoding kernel takes this many keys at a time, and counts a new sequence as that many more.
@@ -77,11 +77,14 @@ constexpr int panels_of(int width) {
   return static_cast<int>(ceil_div(width, kPanelWidth));
 }
 
+// What a kernel has code for. Each includes those before it.
+enum class Scores : uint8_t { kPlain, kMasked, kAny };
+
 struct WgmmaShape {
   int width;
   int groups;  // of consumers
   int columns;
-  bool masked;
+  Scores scores;
   int teraflops;  // on an H100, in long sequences with no mask
 
   constexpr int rows() const { return groups * kGroupRows; }
@@ -99,25 +102,33 @@ struct WgmmaShape {
   }
 };
 
-// A masked shape's tiles are whole cells. Only those shapes have code for soft caps and sinks.
+// A masked shape's tiles are whole cells, and it has code for soft caps and sinks. kAny adds
+// dropout.
 inline constexpr WgmmaShape kWgmmaShapes[] = {
-    {64, 2, 128, false, 410}, {64, 3, 128, false, 490}, {64, 2, 208, false, 470},
-    {64, 3, 96, false, 465},  {96, 2, 128, false, 560}, {128, 2, 128, false, 630},
-    {192, 2, 96, false, 680}, {64, 2, 128, true, 400},  {128, 2, 128, true, 620},
-    {256, 2, 64, true, 700},
+    {32, 3, 128, Scores::kPlain, 290},  {64, 2, 128, Scores::kPlain, 410},
+    {64, 3, 128, Scores::kPlain, 490},  {64, 2, 208, Scores::kPlain, 470},
+    {64, 3, 96, Scores::kPlain, 465},   {96, 2, 128, Scores::kPlain, 560},
+    {128, 2, 128, Scores::kPlain, 630}, {192, 2, 96, Scores::kPlain, 680},
+    {64, 2, 128, Scores::kMasked, 400}, {128, 2, 128, Scores::kMasked, 620},
+    {256, 2, 64, Scores::kMasked, 700}, {64, 2, 128, Scores::kAny, 400},
+    {128, 2, 64, Scores::kAny, 500},    {256, 2, 64, Scores::kAny, 700},
 };
 
 // The backward passes that add to the queries' gradients atomically. A tile of those sums has this
 // many floats, whatever the head size.
 inline constexpr int kQuerySumsATile = 64 * 128;
 inline constexpr int kWgmmaKeys = 128;
-inline constexpr int kWidestWgmmaBackward = 128;
 
 WS_HOST_DEVICE constexpr int queries_in_sums(int width) {
   return kQuerySumsATile / width;
 }
 
-// Of that pass on mma.sync. A block owns `keys`, and takes `queries` at a time.
+// Hopper's backward pass for wider heads. A block owns these many rows, and takes kGroupRows
+// columns at a time.
+inline constexpr int kWideKeys = kGroupRows;
+inline constexpr int kWideQueries = 2 * kGroupRows;
+
+// Of the atomic pass on mma.sync. A block owns `keys`, and takes `queries` at a time.
 struct AtomicTiles {
   int width;
 

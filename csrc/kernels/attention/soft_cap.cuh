@@ -31,6 +31,21 @@ WS_DEVICE void cap_scores(float (&scores)[Count], float cap) {
   for (float& score : scores) score = cap * tanh_for<T>(score * inverse);
 }
 
+// The same, and the derivative of each.
+template <class T, int Count>
+WS_DEVICE void cap_with_slopes(float (&scores)[Count], float (&slopes)[Count], float cap) {
+#pragma unroll
+  for (float& slope : slopes) slope = 1;
+  if (cap == 0) return;
+  const float inverse = ptx::reciprocal_approx(cap);
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    const float share = tanh_for<T>(scores[i] * inverse);
+    scores[i] = cap * share;
+    slopes[i] = fmaxf(fmaf(-share, share, 1), 0);
+  }
+}
+
 template <class T, int Count>
 WS_DEVICE void scale_by_cap_slopes(float (&values)[Count], const float (&scores)[Count],
                                    float cap) {

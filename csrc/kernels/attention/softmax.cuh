@@ -125,8 +125,8 @@ struct OnlineSoftmax {
   }
 
   template <int Count>
-  WS_DEVICE void normalise(float (&output)[Count]) const {
-    scale_rows(output, {inverse_or_zero(sums[0]), inverse_or_zero(sums[1])});
+  WS_DEVICE void normalise(float (&output)[Count], float factor = 1) const {
+    scale_rows(output, {inverse_or_zero(sums[0]) * factor, inverse_or_zero(sums[1]) * factor});
   }
 
   // In place of normalise(): one of the lane's rows, as Split::partial has it.

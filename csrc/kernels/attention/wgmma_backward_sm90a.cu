@@ -13,16 +13,14 @@ inline constexpr int kBackwardThreads = 3 * kWarpgroupSize;
 inline constexpr int kBackwardStages = 2;
 inline constexpr int kWarpSums = kQuerySumsATile / kBackwardWarps;
 
-// What a kernel has code for. Each includes those before it.
-enum class Scores : uint8_t { kPlain, kMasked, kCappedOrLearned };
-
 // A block's shared memory.
 template <int Width, Scores Kind>
 struct Backward {
   static constexpr int kWidth = Width;
   static constexpr bool kMasked = Kind >= Scores::kMasked;
-  static constexpr bool kCappedOrLearned = Kind == Scores::kCappedOrLearned;
-  static constexpr int kQueries = kQuerySumsATile / Width;
+  static constexpr bool kTakesAny = Kind == Scores::kAny;
+  static constexpr int kQueries = queries_in_sums(larger(Width, kPanelWidth));
+  static constexpr int kQuerySums = smaller(Width, kPanelWidth) / 2;  // of a thread
 
   Panels<kWgmmaKeys, Width> keys;
   Panels<kWgmmaKeys, Width> values;
@@ -77,12 +75,13 @@ WS_DEVICE void produce(const GradientProblem& problem, const BackwardMaps& maps,
   ptx::mbarrier_arrive(barrier);
 }
 
-// This group's 64 x 64 of dS K: half of the columns or, for narrow heads, half of the queries.
+// This group's part of dS K: half of the columns or, for narrow heads, half of the queries.
 template <class T, class S>
-WS_DEVICE void start_query_gradients(float (&sums)[32], const S& shared, int turn, int group) {
+WS_DEVICE void start_query_gradients(float (&sums)[S::kQuerySums], const S& shared, int turn,
+                                     int group) {
   const auto a = shared.of_scores[turn].template operand<true>();
   const auto b = shared.keys.template operand<true>();
-  const int query = S::kWidth == kPanelWidth ? group * kGroupRows : 0;
+  const int query = S::kWidth <= kPanelWidth ? group * kGroupRows : 0;
   ptx::wgmma_fence();
 #pragma unroll
   for (int k = 0; k < kWgmmaKeys; k += 16)
@@ -91,15 +90,16 @@ WS_DEVICE void start_query_gradients(float (&sums)[32], const S& shared, int tur
 }
 
 // As the registers hold them. query_gradients() in terms.cu puts them in order.
-WS_DEVICE void add_to_sums(float* sums, float4* staging, const float (&gradients)[32]) {
+template <int Count>
+WS_DEVICE void add_to_sums(float* sums, float4* staging, const float (&gradients)[Count]) {
   await_stores();
 #pragma unroll
-  for (int i = 0; i < 32; i += 4)
+  for (int i = 0; i < Count; i += 4)
     staging[i / 4 * kWarpSize + lane()] = {gradients[i], gradients[i + 1], gradients[i + 2],
                                            gradients[i + 3]};
   ptx::tma_fence_shared_writes();
   __syncwarp();
-  if (ptx::is_elected()) ptx::tma_add_range(sums, staging, kWarpSums * sizeof(float));
+  if (ptx::is_elected()) ptx::tma_add_range(sums, staging, kWarpSize * sizeof(gradients));
 }
 
 template <class T, class S>
@@ -125,26 +125,32 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     start_scores<T>(weights, shared.keys, group * kGroupRows, shared.queries[stage]);
     start_scores<T>(gradients, shared.values, group * kGroupRows, shared.of_outputs[stage]);
 
+    const bool drops = S::kTakesAny && problem.dropout.is_on();
+    KeptWeights<S::kQueries / 2, /*RowsAreKeys=*/true> kept;
+    if (drops) kept.draw(problem, job.sample, shared.heads[stage], row, step.tile().column);
+
     const QueryTerms<true> terms{shared.terms[stage], S::kQueries};
-    ptx::wgmma_wait<S::kCappedOrLearned ? 0 : 1>();
+    ptx::wgmma_wait<S::kTakesAny ? 0 : 1>();
     pin(weights);
-    if constexpr (S::kCappedOrLearned) {
+    if constexpr (S::kTakesAny) {
       pin(gradients);
+      if (drops) kept.drop_others(gradients, problem.dropout.factor);
       terms.cap<T>(weights, gradients, problem.cap);
     }
     if constexpr (S::kMasked)
       MaskRows<T, true>{problem, job.sample, shared.heads[stage], row}.apply(weights, step.tile());
     hide_outside(weights, band, row, step.tile().column);
     hide_missing_rows(weights,
-                      S::kCappedOrLearned ? job.keys.length - row : keys_left);  // no register
+                      S::kTakesAny ? job.keys.length - row : keys_left);  // no register
     terms.weigh(weights, exponents);
     pin(weights);
     ptx::wgmma_wait<0>();
     pin(gradients);
     terms.differentiate(gradients, weights);
-    if constexpr (S::kCappedOrLearned) {
+    if constexpr (S::kTakesAny) {
       add_to_mask_gradient<true>(problem, gradients, job.sample, shared.heads[stage], row,
                                  step.tile().column);
+      if (drops) kept.drop_others(weights);
     }
 
     uint32_t rounded_weights[S::kQueries / 16][4];
@@ -154,7 +160,7 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     start_sums<T>(of_values, rounded_weights, shared.of_outputs[stage], true);
     shared.of_scores[turn].write(warp * kWarpRows, rounded_gradients);
     ptx::barrier_wait(1, 2 * kWarpgroupSize);
-    float of_queries[32];
+    float of_queries[S::kQuerySums];
     start_query_gradients<T>(of_queries, shared, turn, group);
     start_sums<T>(of_keys, rounded_gradients, shared.queries[stage], true);
 
@@ -169,6 +175,7 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
   pin(of_keys);
   pin(of_values);
   const ptx::Corner at = corner_of<true>(problem, job, job.head, row);
+  if (S::kTakesAny) scale_rows(of_values, {problem.dropout.factor, problem.dropout.factor});
   shared.values.template store<T>(warp * kWarpRows, of_values, maps.of_value, at);
   scale_rows(of_keys, {problem.scale, problem.scale});
   ptx::barrier_wait(1, 2 * kWarpgroupSize);
@@ -213,15 +220,22 @@ Status launch_shape(const GradientProblem& problem, const BackwardMaps& maps, St
 
 template <int Width>
 Status launch_width(const GradientProblem& problem, const BackwardMaps& maps, Stream stream) {
-  if (problem.cap > 0 || problem.of_mask.data != nullptr)
-    return launch_shape<Backward<Width, Scores::kCappedOrLearned>>(problem, maps, stream);
-  if (problem.mask.data != nullptr)
-    return launch_shape<Backward<Width, Scores::kMasked>>(problem, maps, stream);
-  return launch_shape<Backward<Width, Scores::kPlain>>(problem, maps, stream);
+  switch (scores_of(problem)) {
+    case Scores::kPlain:
+      return launch_shape<Backward<Width, Scores::kPlain>>(problem, maps, stream);
+    case Scores::kMasked:
+      return launch_shape<Backward<Width, Scores::kMasked>>(problem, maps, stream);
+    default:
+      return launch_shape<Backward<Width, Scores::kAny>>(problem, maps, stream);
+  }
 }
 
 Status launch_wgmma(const GradientPlan& plan, const BackwardMaps& maps, Stream stream) {
-  return (plan.width == 64 ? launch_width<64> : launch_width<128>)(plan.problem, maps, stream);
+  const GradientProblem& problem = plan.problem;
+  if (larger(problem.query.width, problem.value.width) <= 32 &&
+      scores_of(problem) == Scores::kPlain)
+    return launch_shape<Backward<32, Scores::kPlain>>(problem, maps, stream);
+  return (plan.width == 64 ? launch_width<64> : launch_width<128>)(problem, maps, stream);
 }
 
 }  // namespace warpsmith::attention

@@ -19,7 +19,8 @@ struct Forward {
   static constexpr int kGroups = kShape.groups;
   static constexpr int kRows = kShape.rows();
   static constexpr int kColumns = kShape.columns;
-  static constexpr bool kMasked = kShape.masked;
+  static constexpr bool kMasked = kShape.scores >= Scores::kMasked;
+  static constexpr bool kDrops = kShape.scores == Scores::kAny;
   static constexpr int kThreads = kShape.threads();
   static constexpr int kQueryStages = kShape.query_stages();
   static constexpr int kStages = kShape.stages();
@@ -160,6 +161,7 @@ class Consumer {
     start_scores<T>(scores, shared_.queries[queries_.stage()], warp_ / 4 * kGroupRows,
                     shared_.ring[keys]);
     turns.pass();
+    draw(step.tile());
     ptx::wgmma_wait<0>();
     release_by_warp(shared_.ring_barriers, keys);
     weigh(scores, step.tile(), corrections);
@@ -187,6 +189,7 @@ class Consumer {
       free_results();
       const OnlineSoftmax before = softmax_;
       if (opens) softmax_ = {};
+      draw(step.tile());
 
       ptx::wgmma_wait<1>();
       release_by_warp(shared_.ring_barriers, keys);
@@ -228,6 +231,13 @@ class Consumer {
     row_ = job.row + warp_ * kWarpRows;
   }
 
+  WS_DEVICE void draw(Tile tile) {
+    if constexpr (S::kDrops) {
+      const Job& job = shared_.jobs[queries_.stage()];
+      kept_.draw(problem_, job.sample, job.head, row_, tile.column);
+    }
+  }
+
   WS_DEVICE bool weigh(float (&scores)[S::kColumns / 2], Tile tile, float (&corrections)[2]) {
     pin(scores);
     if constexpr (S::kMasked) {
@@ -241,6 +251,7 @@ class Consumer {
     }
     hide_outside(scores, band_, row_, tile.column);
     const bool moved = softmax_.weigh(scores, exponents_, corrections);
+    if constexpr (S::kDrops) kept_.drop_others(scores);
     pin(scores);
     return moved;
   }
@@ -283,7 +294,7 @@ class Consumer {
       }
       return;
     }
-    softmax.normalise(output);
+    softmax.normalise(output, S::kDrops ? problem_.dropout.factor : 1);
     shared_.queries[stage].template store<T>(warp_ * kWarpRows, output, maps_.output,
                                              corner_of<false>(problem_, job, job.head, row));
     softmax.keep(problem_, job, row, exponents_);
@@ -305,6 +316,7 @@ class Consumer {
   const int warp_;
   const Exponents exponents_;
   OnlineSoftmax softmax_;
+  KeptWeights<S::kDrops ? S::kColumns / 2 : 8, /*RowsAreKeys=*/false> kept_;
   Band band_;
   int row_;
   int leaving_ = -1;  // the stage whose results TMA may still be reading
@@ -334,7 +346,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   }
 }
 
-// A file builds the shapes of 64 columns, or the others.
+// A file builds the shapes of one panel, or the others.
 template <bool Narrow, int Index = 0>
 Status launch_wgmma_forward(const Plan& plan, const ForwardMaps& maps, Stream stream) {
   if constexpr (Index == std::size(kWgmmaShapes)) {
@@ -342,7 +354,7 @@ Status launch_wgmma_forward(const Plan& plan, const ForwardMaps& maps, Stream st
   } else {
     using S = Forward<Index>;
     static_assert(sizeof(S) == S::kShape.shared_bytes() && S::kStages >= 3);
-    if constexpr ((S::kWidth == kPanelWidth) == Narrow) {
+    if constexpr ((S::kWidth <= kPanelWidth) == Narrow) {
       if (plan.shape == Index) {
         const LaunchShape shape{plan.blocks, S::kThreads, sizeof(S)};
         const bool is_half = plan.problem.dtype == DType::kFloat16;

@@ -1,4 +1,4 @@
-// What Hopper's two kernels share: tiles on their way in and out, and the producer's word to the
+// What Hopper's kernels share: tiles on their way in and out, and the producer's word to the
 // consumers.
 #pragma once
 
@@ -9,6 +9,7 @@
 #include "device/ptx/warpgroup.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "device/swizzled_tile.cuh"
+#include "kernels/attention/dropout.cuh"
 #include "kernels/attention/launchers.h"
 #include "kernels/attention/masking.cuh"
 #include "kernels/attention/softmax.cuh"
@@ -31,6 +32,13 @@ struct Step {
   WS_DEVICE bool has(uint32_t flag) const { return (word & flag) != 0; }
   WS_DEVICE Tile tile() const { return {static_cast<int>(word >> 3), has(kAltered)}; }
 };
+
+// In the backward pass, soft caps and a mask's gradient need kAny too.
+inline Scores scores_of(const GradientProblem& problem) {
+  if (problem.cap > 0 || problem.of_mask.data != nullptr || problem.dropout.is_on())
+    return Scores::kAny;
+  return problem.mask.data != nullptr ? Scores::kMasked : Scores::kPlain;
+}
 
 // For a stage that the lanes read themselves, and not through wgmma: each says that it has done.
 WS_DEVICE void release_by_lanes(PipelineBarriers& barriers, int stage) {

@@ -36,10 +36,8 @@ struct WithEntropy {
     return {first.max, first.sum + second.sum, first.distances + second.distances};
   }
   template <int N>
-  static WS_DEVICE State push_all(State state, const float (&x)[N]) {
-    float max = state.max;
-#pragma unroll
-    for (const float logit : x) max = fmaxf(max, logit);
+  static WS_DEVICE State push_all(State state, const float (&x)[N], float largest) {
+    const float max = fmaxf(state.max, largest);
     state = below(max, state);
 #pragma unroll
     for (const float logit : x) {
@@ -74,49 +72,94 @@ WS_DEVICE void for_each_strip(const T* row, int classes, const LogitMap& map, Vi
   }
 }
 
+// The sum of the logits, and the largest of those before the target.
+struct ForMetrics {
+  using State = float2;
+  static WS_DEVICE State identity() { return {0.0F, minus_infinity()}; }
+  static WS_DEVICE State merge(State a, State b) { return {a.x + b.x, fmaxf(a.y, b.y)}; }
+};
+
 template <class T>
-__global__ void __launch_bounds__(kMostLogProbWarps* kWarpSize)
-    log_probs(const __grid_constant__ LogProbRows args, T* logits, int64_t pitch, int classes) {
-  using Math = MathFor<T>;
-  using Reducer = WithEntropy<Math>;
+WS_DEVICE RowSummary summary_of(const T* row, int classes, int target, const LogitMap& map) {
+  using Reducer = WithEntropy<MathFor<T>>;
+  constexpr int N = kVectorWidth<T>;
+  float chosen[] = {to_float(row[target])};
+  map_logits(map, chosen);
+  auto state = Reducer::identity();
+  auto metrics = ForMetrics::identity();
+  for_each_strip(row, classes, map, [&](int column, auto& x) {
+    float largest = x[0];
+    float total = x[0];
+#pragma unroll
+    for (int i = 1; i < N; ++i) largest = fmaxf(largest, x[i]), total += x[i];
+    state = Reducer::push_all(state, x, largest);
+    float2 own{total, column < target ? largest : minus_infinity()};
+    if (column + N > classes || (column < target && column + N > target)) {
+      own = ForMetrics::identity();
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        own = ForMetrics::merge(own, {column + i < classes ? x[i] : 0.0F,
+                                      column + i < target ? x[i] : minus_infinity()});
+      }
+    }
+    metrics = ForMetrics::merge(metrics, own);
+  });
+  state = block_reduce<Reducer>(state);
+  metrics = block_reduce<ForMetrics>(metrics);
+  const bool is_likeliest = chosen[0] >= state.max && chosen[0] > metrics.y;
+  return {state.max,
+          state.sum,
+          state.distances / state.sum,
+          chosen[0],
+          metrics.x / static_cast<float>(classes),
+          is_likeliest ? 1.0F : 0.0F};
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMostLogProbWarps* kWarpSize, 2)
+    log_probs(const __grid_constant__ LogProbRows args, T* logits, int64_t pitch, int columns) {
   constexpr int N = kVectorWidth<T>;
   const LogitMap& map = args.logit_map;
   T* const row = logits + blockIdx.x * pitch;
   ptx::await_previous_grid();
-  const Label<T> label(args.labels, blockIdx.x, classes);
-  float chosen[] = {label.is_class() ? to_float(row[label.target]) : 0};
-  map_logits(map, chosen);
+  const Label<T> label(args.labels, blockIdx.x, args.classes);
+  RowSummary summary{};
+  if (args.log_probs == nullptr) {
+    summary = args.summaries[blockIdx.x];
+  } else {
+    if (label.is_class()) summary = summary_of(row, columns, label.target, map);
+    if (threadIdx.x == 0) {
+      // A row with no class has its label's weight as every result: 0 or NaN.
+      const float log_sum = logf(summary.sum);
+      args.summaries[blockIdx.x] = summary;
+      args.log_probs[blockIdx.x] =
+          label.is_class() ? (summary.chosen - summary.max) - log_sum : label.weight;
+      args.entropies[blockIdx.x] =
+          label.is_class() ? log_sum + summary.mean_distance : label.weight;
+    }
+  }
+  if (args.of_log_probs == nullptr) return;
 
-  auto state = Reducer::identity();
-  if (label.is_class())
-    for_each_strip(row, classes, map, [&](int, auto& x) { state = Reducer::push_all(state, x); });
-  state = block_reduce<Reducer>(state);
-  const float log_sum = logf(state.sum);
-  const float entropy = log_sum + state.distances / state.sum;
-  // A row with no class has its label's weight as every result: 0 or NaN.
-  if (threadIdx.x == 0 && args.log_probs != nullptr)
-    args.log_probs[blockIdx.x] =
-        label.is_class() ? (chosen[0] - state.max) - log_sum : label.weight;
-  if (threadIdx.x == 0 && args.entropies != nullptr)
-    args.entropies[blockIdx.x] = label.is_class() ? entropy : label.weight;
-  if (args.of_log_probs == nullptr && args.of_entropies == nullptr) return;
-
-  const float of_log_prob = args.of_log_probs == nullptr ? 0 : args.of_log_probs[blockIdx.x];
+  const float of_log_prob = args.of_log_probs[blockIdx.x];
   const float of_entropy = args.of_entropies == nullptr ? 0 : args.of_entropies[blockIdx.x];
-  const float inverse_sum = 1 / state.sum;
-  const float mean_distance = state.distances * inverse_sum;
+  const float inverse_sum = 1 / summary.sum;
   const float inverse_cap = 1 / map.cap;
-  for_each_strip(row, classes, map, [&](int column, auto& x) {
+  const int target = label.target - static_cast<int>(args.first_class);
+  for_each_strip(row, columns, map, [&](int column, auto& x) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float distance = state.max - x[i];
-      const float probability = Math::exp(-distance) * inverse_sum;
-      const float factor = of_entropy * (fminf(distance, kFarthest) - mean_distance) - of_log_prob;
-      const float gradient =
-          fmaf(probability, factor, column + i == label.target ? of_log_prob : 0);
-      x[i] = label.is_class() ? gradient * slope_at(map, inverse_cap, x[i]) : label.weight;
+      // Computed again, a logit may round the other way. That must not show in 1 - p of a sure
+      // target, nor take it past the maximum.
+      const bool is_target = column + i == target;
+      const float logit = is_target ? summary.chosen : fminf(x[i], summary.max);
+      const float distance = summary.max - logit;
+      const float probability = MathFor<T>::exp(-distance) * inverse_sum;
+      const float factor =
+          of_entropy * (fminf(distance, kFarthest) - summary.mean_distance) - of_log_prob;
+      const float gradient = fmaf(probability, factor, is_target ? of_log_prob : 0);
+      x[i] = label.is_class() ? gradient * slope_at(map, inverse_cap, logit) : label.weight;
     }
-    store_strip(row + column, x, classes - column);
+    store_strip(row + column, x, columns - column);
   });
 }
 

@@ -11,13 +11,28 @@ namespace warpsmith::cross_entropy {
 enum class LogProbVariant : uint8_t { kBlock };
 inline constexpr VariantNames<LogProbVariant, 1> kLogProbVariants{{"block"}};
 
-// Each pointer is to a number for each row, or null.
+// What the forward pass keeps of a row's mapped logits. The last two are for a trainer's metrics.
+struct RowSummary {
+  float max;
+  float sum;            // of exp(logit - max)
+  float mean_distance;  // from the maximum, under the softmax
+  float chosen;         // the target's logit
+  float mean;
+  float is_likeliest;  // 1 if the target is the first class with the largest logit, and otherwise 0
+};
+
+// Each pointer is to an entry for each row, or null.
 struct LogProbRows {
   Labels labels;  // with no weights and no smoothing
   LogitMap logit_map;
+  RowSummary* summaries = nullptr;
+  // With these two, the summaries are written. Without them they are read, and the logits may be
+  // those of only some classes, from `first_class` on.
   float* log_probs = nullptr;
   float* entropies = nullptr;
-  // With either of the results' gradients, the logits are overwritten by theirs.
+  int64_t first_class = 0;
+  int64_t classes = 0;
+  // With the first of the results' gradients, the logits are overwritten by theirs.
   const float* of_log_probs = nullptr;
   const float* of_entropies = nullptr;
 };

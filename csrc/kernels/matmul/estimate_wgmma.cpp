@@ -97,7 +97,7 @@ double estimate(const Choice& choice, const Problem& problem, const SharedLayout
   const double epilogue = stores + beyond_stores;
   const double exposed = shape.alternating ? 0 : 0.86 + beyond_stores;
 
-  const auto steps = static_cast<double>(ceil_div(problem.k, kWgmmaDepth));
+  const auto steps = static_cast<double>(steps_of(problem));
   const int waves = shares.whole_patches / resident;
   double time = waves == 0 ? 0 : waves * larger(steps * step(1) + exposed, epilogue);
   if (shares.shared_patches > 0) {

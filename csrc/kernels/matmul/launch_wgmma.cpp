@@ -60,6 +60,14 @@ Status encode_maps(const Plan& plan, TensorMaps& maps) {
   for (int i = 0; i < weights; ++i) {
     WS_RETURN_IF_FAILED(encode_operand(problem, problem.b[i], problem.n, plan.shared.b, maps.b[i]));
   }
+  if (Problem extension = problem; problem.extension_k > 0) {
+    extension.k = problem.extension_k;
+    for (int i = 0; i <= weights; ++i) {
+      WS_RETURN_IF_FAILED(
+          encode_operand(extension, plan.extension[i], i == 0 ? problem.m : problem.n,
+                         i == 0 ? plan.shared.a : plan.shared.b, maps.extension[i]));
+    }
+  }
   if (plan.shared.ragged) return {};
   WS_RETURN_IF_FAILED(encode_tensor_map(boxed_results(plan, epilogue.output, 1), maps.output));
   if (epilogue.kept == nullptr) return {};

@@ -60,6 +60,14 @@ struct Scales {
   WS_HOST_DEVICE bool exist() const { return a.data != nullptr; }
 };
 
+// A second product into the same sums, as more steps of K: a low-rank adapter's, for example. Only
+// kWgmma takes it, for single matrices with aligned lines that run the same way as the first's.
+struct Extension {
+  TensorView a;
+  TensorView b;
+  std::optional<TensorView> up;
+};
+
 struct Args {
   TensorView a;                  // [..., M, K]
   TensorView b;                  // [..., K, N]
@@ -72,6 +80,7 @@ struct Args {
   void* kept = nullptr;
   bool allow_tf32 = false;  // float32 operands may be rounded to 10 bits for the tensor cores
   Scales scales;
+  std::optional<Extension> extension;
 };
 
 // a as [M, K], or b as [N, K], with two axes of batches.
@@ -105,6 +114,7 @@ struct Problem {
   int m = 0;
   int n = 0;
   int k = 0;  // of fp8, in pairs, so that its loads are those of a 16-bit product
+  int extension_k = 0;
   int64_t batches = 0;
   Divisor inner_batches;
   Epilogue epilogue;
@@ -154,6 +164,7 @@ struct Plan {
   DType dtype = DType::kFloat32;
   Problem problem;
   Repack repacks[3];  // of a, b[0] and b[1]
+  Operand extension[3];
   int64_t blocks = 0;
   int shape = 0;              // kWgmma: its place in kWgmmaShapes. kMma: mma_shape's argument.
   SharedLayout shared;        // kWgmma

@@ -151,9 +151,36 @@ Selection<Plan> describe_fp8(Args args) {
   return plan;
 }
 
+Selection<Plan> describe_extended(Args args) {
+  const Extension extension = *std::exchange(args.extension, std::nullopt);
+  const auto first = describe(args);
+  args.a = extension.a;
+  args.b = extension.b;
+  args.up = extension.up;
+  const auto second = first ? describe(args) : first;
+  if (!second) return second;
+  Plan plan = first.plan();
+  Problem& problem = plan.problem;
+  const Problem& more = second.plan().problem;
+  if (args.output.rank() != 2 || args.scales.exist() || problem.k == 0 ||
+      problem.epilogue.gated != more.epilogue.gated || more.k >= kLargestSize - problem.k) {
+    return Refusal{"an extension goes with one 16-bit product, and is gated as that is"};
+  }
+  problem.extension_k = more.k;
+  for (int i = 0; i < 3; ++i) {
+    const Operand& operand = plan.extension[i] = i == 0 ? more.a : more.b[i - 1];
+    if (operand.transposed != (i == 0 ? problem.a : problem.b[0]).transposed ||
+        !has_aligned_lines(second.plan(), operand, i == 0 ? problem.m : problem.n)) {
+      return Refusal{"an extension's lines are not aligned, or run another way than the product's"};
+    }
+  }
+  return plan;
+}
+
 }  // namespace
 
 Selection<Plan> describe(const Args& args) {
+  if (args.extension) return describe_extended(args);
   if (args.scales.exist()) return describe_fp8(args);
   if (const char* complaint = complaint_about(args)) return Refusal{complaint};
   Plan plan;

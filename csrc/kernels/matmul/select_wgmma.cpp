@@ -51,8 +51,7 @@ SharedLayout layout_for(const Choice& choice, const Plan& plan, const DeviceFact
 Tiling tiles_for(const Choice& choice, const Problem& problem) {
   const WgmmaShape& shape = kWgmmaShapes[choice.shape];
   return {shape.rows(), problem.epilogue.gated ? shape.columns / 2 : shape.columns,
-          choice.cluster_rows, choice.cluster_columns,
-          static_cast<int>(ceil_div(problem.k, kWgmmaDepth))};
+          choice.cluster_rows, choice.cluster_columns, steps_of(problem)};
 }
 
 // The transposed store adds a bias and no more.
@@ -66,6 +65,7 @@ void swap_operands(Plan& plan) {
   std::swap(problem.a, problem.b[0]);
   std::swap(problem.m, problem.n);
   std::swap(plan.repacks[0], plan.repacks[1]);
+  std::swap(plan.extension[0], plan.extension[1]);
   plan.shared.swapped = true;
 }
 
@@ -140,7 +140,7 @@ Choice fastest_choice(Plan plan, const DeviceFacts& facts) {
 
 // The search takes longer than a small product does, and models repeat their shapes.
 Choice remembered_choice(const Plan& plan, const DeviceFacts& facts) {
-  using Key = std::array<int64_t, 7>;
+  using Key = std::array<int64_t, 8>;
   thread_local std::array<std::pair<Key, Choice>, 127> memory{};
   const Problem& problem = plan.problem;
   const Epilogue& work = problem.epilogue;
@@ -149,13 +149,8 @@ Choice remembered_choice(const Plan& plan, const DeviceFacts& facts) {
                           work.residual != nullptr, work.kept != nullptr, problem.scales.exist()}) {
     flags = 2 * flags + int{flag};
   }
-  const Key key{problem.m,
-                problem.n,
-                problem.k,
-                problem.batches,
-                flags,
-                facts.sm_count,
-                facts.shared_bytes_per_sm};
+  const Key key{problem.m,       problem.n, problem.k,      problem.extension_k,
+                problem.batches, flags,     facts.sm_count, facts.shared_bytes_per_sm};
   uint64_t hash = 0;
   for (const int64_t part : key) hash = hash * 1000003 + part;
   auto& entry = memory[hash % memory.size()];

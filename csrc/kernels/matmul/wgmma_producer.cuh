@@ -30,9 +30,9 @@ WS_DEVICE void load_operands(const Problem& problem, const TensorMaps& maps,
   const int halves = is_b && problem.epilogue.gated ? 2 : 1;
   const int tile_rows = boxes.count * boxes.rows;
   const int half_rows = halves == 2 ? tile_rows / 2 : tile_rows;
-  const OperandMaps* matrices = is_b ? maps.b : &maps.a;
+  const OperandMaps* first_product = is_b ? maps.b : &maps.a;
   ring += is_b ? layout.a_bytes : 0;
-  ptx::tma_prefetch_map(matrices->whole);
+  ptx::tma_prefetch_map(first_product->whole);
 
   int step = producer / 2;
   if (step == 1) pipeline.advance();
@@ -49,7 +49,9 @@ WS_DEVICE void load_operands(const Problem& problem, const TensorMaps& maps,
     if (is_first) ptx::await_previous_grid();
 #pragma unroll 1
     for (; step < job.steps; step += 2, pipeline.advance(), pipeline.advance()) {
-      const int k = (job.first_step + step) * kWgmmaDepth;
+      int k = (job.first_step + step) * kWgmmaDepth;
+      const OperandMaps* matrices = k < problem.k ? first_product : maps.extension + is_b;
+      if (k >= problem.k) k = (k - problem.k) & -kWgmmaDepth;
       uint64_t* full = pipeline.acquire();
       ptx::mbarrier_arrive_expecting(full, halves * loaded * kSwizzledLineBytes);
       char* stage = ring + pipeline.stage() * layout.stage_bytes;

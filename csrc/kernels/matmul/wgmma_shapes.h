@@ -16,6 +16,12 @@ inline constexpr int kBarrierBytes = 288;  // of a Pipeline and four Inboxes
 inline constexpr int kFlagBytes = 128;     // of a StreamKFixup
 inline constexpr int kMostWgmmaStages = 16;
 
+// An extension begins on a step of its own. TMA fills the rest of each last step with zeros.
+constexpr int steps_of(const Problem& problem) {
+  return static_cast<int>(ceil_div(problem.k, kWgmmaDepth) +
+                          ceil_div(problem.extension_k, kWgmmaDepth));
+}
+
 // Each consumer warpgroup holds `group_rows` x `columns` sums. They share one tile or, alternating,
 // take a tile each, so that one's epilogue runs under the other's products.
 struct WgmmaShape {
@@ -99,6 +105,7 @@ struct TensorMaps {
   OperandMaps b[2];
   TensorMap output;
   TensorMap kept;
+  OperandMaps extension[3];  // as a and b
 };
 
 // The kernel's argument. `Operands` is what its main loop and its epilogue need beyond the rest.

@@ -76,8 +76,11 @@ def layer_of(module: Any) -> Layer:
     return Layer(weight, module.bias)
 
 
-def takes(input: Any, layer: Layer) -> bool:
-    """Whether this call can be fused. The layer's own `forward` says what is wrong with another."""
+def takes(input: Any, layer: Layer, width: int | None = None) -> bool:
+    """Whether this call can be fused. The layer's own `forward` says what is wrong with another.
+
+    With `width`, the layer's input is like `input` but has that many columns.
+    """
     if _checks.is_transformed():
         return False
     if not (is_plain(input) and input.dim() > 1 and input.is_floating_point()):
@@ -86,7 +89,7 @@ def takes(input: Any, layer: Layer) -> bool:
     is_alike = not isinstance(weight, Tensor) or (
         _checks.product_dtype(weight) is _checks.product_dtype(input)
     )
-    fits = input.shape[-1] == weight.shape[-1] and input.device == weight.device
+    fits = (width or input.shape[-1]) == weight.shape[-1] and input.device == weight.device
     return is_alike and fits and not input.is_meta
 
 

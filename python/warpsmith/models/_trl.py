@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from .. import _backend
 from ..ops._checks import product_dtype
-from ..ops.linear_log_probs import LINEAR_LOG_PROBS
+from ..ops.linear_log_probs import SUMMARISED_LOG_PROBS, RowSummary
 
 TAGGING = "add_model_tags"
 
@@ -28,7 +28,7 @@ _PARAMETERS = (
     " outputs support_ids score_ids vocab_size"
 )
 _OPTIONAL_OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
-_OUR_OUTPUTS = {"log_probs", "entropy"}
+_OUR_OUTPUTS = {"log_probs", "entropy", "mean_logits", "is_top1"}
 
 
 class _Head:
@@ -48,8 +48,11 @@ class _Head:
         if any(x is not None and product_dtype(x) is not dtype for x in (weight, bias)):
             return None
         options = float(temperature), float(scale), softcap, -100, None
-        both = LINEAR_LOG_PROBS.attempt(hidden, weight, targets, bias, *options)
-        return both and (both[0], both[1] if "entropy" in outputs else None, *[None] * 4)
+        if not (found := SUMMARISED_LOG_PROBS.attempt(hidden, weight, targets, bias, *options)):
+            return None
+        rows = RowSummary(*found[2].unbind(-1))
+        named = {"entropy": found[1], "mean_logits": rows.mean, "is_top1": rows.is_likeliest > 0}
+        return found[0], *(named[x] if x in outputs else None for x in _OPTIONAL_OUTPUTS), None
 
     def apply(self, *arguments: Any) -> Any:
         return self._ours(*arguments) or self._theirs.apply(*arguments)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from . import _checks
+from ._attention_dropout import dropout_factors
 from ._checks import BadArgument
 from ._op import is_plain
 from ._outputs import Output
@@ -122,6 +123,9 @@ class Attention(NamedTuple):
     window: int | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
+    dropout: float = 0.0
+    # With it, dropout draws as the kernels do. Without it, PyTorch draws.
+    seed: Tensor | None = None
 
     def name(self) -> str:
         return "scaled_dot_product_attention" if self.query_starts is None else "varlen_attention"
@@ -200,6 +204,11 @@ class Attention(NamedTuple):
     def weights(self, first: int, count: int) -> Tensor:
         return weights_of(self.scores(first, count), self.sink_column())
 
+    def dropped(self, weights: Tensor, first: int) -> Tensor:
+        if self.seed is None:
+            return F.dropout(weights, self.dropout)
+        return weights * dropout_factors(self.seed, self.dropout, weights.shape, first)
+
     def scores(self, first: int, count: int) -> Tensor:
         scores, mask = self.unmasked_scores(first, count), self.whole_mask(first, count)
         if mask is None:
@@ -218,12 +227,12 @@ class Attention(NamedTuple):
         tensors = (*self[:4], self.sinks)
         return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
-    def by_formula(self, dropout: float = 0.0, *, recomputes: bool = False) -> Tensor:
+    def by_formula(self, *, recomputes: bool = False) -> Tensor:
         """It has every derivative, which PyTorch's fused kernels lack."""
         values = self.widened(self.value)
 
         def attend(first: int, count: int, values: Tensor) -> Tensor:
-            return F.dropout(self.weights(first, count), dropout) @ values
+            return self.dropped(self.weights(first, count), first) @ values
 
         run = partial(checkpoint, attend, use_reentrant=False) if recomputes else attend
         most = _MOST_MASKED if recomputes else _MOST_SCORES
@@ -232,7 +241,7 @@ class Attention(NamedTuple):
         return self._spoiled_if_unsound(output)
 
     def _is_beyond_pytorch(self) -> bool:
-        return self.softcap is not None or self.sinks is not None
+        return any(x is not None for x in (self.softcap, self.sinks, self.seed))
 
     def _needs_formula(self) -> bool:
         tensors = (self.query, self.key, self.value)
@@ -242,9 +251,9 @@ class Attention(NamedTuple):
             return True
         return not torch.compiler.is_compiling() and _checks.is_transformed()
 
-    def reference(self, dropout: float = 0.0) -> Tensor:
-        if self._is_beyond_pytorch() or (dropout == 0 and self._needs_formula()):
-            return self.by_formula(dropout)
+    def reference(self) -> Tensor:
+        if self._is_beyond_pytorch() or (self.dropout == 0 and self._needs_formula()):
+            return self.by_formula()
         q, k, v = (
             _aligned(_unrepeated(self.heads_first(x))) for x in (self.query, self.key, self.value)
         )
@@ -278,7 +287,7 @@ class Attention(NamedTuple):
             k,
             v,
             mask,
-            dropout,
+            self.dropout,
             self.causal and is_plain,
             scale=self.scale,
             enable_gqa=bool(is_grouped),
@@ -290,17 +299,17 @@ class Attention(NamedTuple):
         output = output[0].transpose(0, 1) if is_packed else output
         return self._spoiled_if_unsound(output.to(_checks.product_dtype(self.query)))
 
-    def low_memory(self, dropout: float = 0.0) -> Tensor:
+    def low_memory(self) -> Tensor:
         """The reference, with no mask or scores of all queries by all keys."""
         if self.query_starts is not None:
             is_captured = self.query.is_cuda and torch.cuda.is_current_stream_capturing()
             return self.reference() if is_captured or self.query.is_meta else self._by_sequence()
         if self._is_beyond_pytorch():
-            return self.by_formula(dropout, recomputes=self._is_differentiated())
+            return self.by_formula(recomputes=self._is_differentiated())
         is_masked = self.causal and (self.window is not None or self.mask is not None)
         if not is_masked or self.query.shape[-2] <= self._queries_at_once():
-            return self.reference(dropout)
-        return self._in_blocks(0, dropout)
+            return self.reference()
+        return self._in_blocks(0)
 
     def _queries_at_once(self) -> int:
         masks = 1 if self.mask is None else math.prod(self.mask.shape[:-2])
@@ -308,12 +317,12 @@ class Attention(NamedTuple):
         keys = keys if self.window is None else min(keys, self.window + _MOST_QUERIES)
         return min(max(_MOST_MASKED // max(masks * keys, 1), _FEWEST_QUERIES), _MOST_QUERIES)
 
-    def _in_blocks(self, ahead: int, dropout: float = 0.0) -> Tensor:
+    def _in_blocks(self, ahead: int) -> Tensor:
         """The first query stands beside key `ahead`."""
         count = self._queries_at_once()
 
         def attend(first: int, _: Tensor) -> Tensor:
-            return self._block(first, count, first + ahead).reference(dropout)
+            return self._block(first, count, first + ahead).reference()
 
         # Kept for the backward pass, the blocks' masks would add up to a whole one. The tensor
         # tells `checkpoint` whose generator to restore.
@@ -339,8 +348,9 @@ class Attention(NamedTuple):
             )
             own = whole[..., first : first + count, seen]
             mask = own & mask if own.dtype == torch.bool else own.where(mask, -math.inf)
-        scoring = {"scale": self.scale, "softcap": self.softcap, "sinks": self.sinks}
-        return Attention(query, key, value, mask)._replace(**scoring)  # type: ignore[arg-type]
+        return self._replace(
+            query=query, key=key, value=value, mask=mask, causal=False, window=None
+        )
 
     def _by_sequence(self) -> Tensor:
         """It reads the starts, and so waits for the GPU."""

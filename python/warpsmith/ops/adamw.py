@@ -1,4 +1,4 @@
-"""One step of AdamW for many tensors, in place. `warpsmith.optim.AdamW` is its only caller."""
+"""The ops of `warpsmith.optim.AdamW`: the gradients' norm, and a step for many tensors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._moment_codes import BLOCK_LENGTH, decoded, encoded
 from ._op import Op
+from ._outputs import Output
 
 # Of the fallback, which has several temporary tensors of this length.
 _ELEMENTS_AT_ONCE = 1 << 20
@@ -117,6 +118,19 @@ def _reference(
             _update(_Rule(*options), places[i], steps[i], scales[i] if scales else None, w, g, m, v)
 
 
+def _norm(gradients: Sequence[Tensor]) -> Tensor:
+    wide = torch.promote_types(gradients[0].dtype, torch.float32)
+    norms = torch.stack(torch._foreach_norm(list(gradients), 2, dtype=wide))
+    return torch.linalg.vector_norm(norms).float()  # type: ignore[no-any-return]
+
+
+# Of tensors of one dtype together. It is summed in float32 at least, unlike `clip_grad_norm_`'s.
+GRADIENT_NORM = Op(
+    "_gradient_norm(Tensor[] gradients, *, str? variant=None) -> Tensor",
+    lambda _: Output((), torch.float32),
+    _norm,
+    {"fused": "one read of each tensor, for many in a launch"},
+)
 # kernels/adamw/adamw.h says what the arguments are.
 ADAMW = Op(
     "_adamw(Tensor(a!)[] weights, Tensor[] gradients, Tensor(b!)[] first_moments,"

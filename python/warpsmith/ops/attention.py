@@ -63,7 +63,7 @@ def scaled_dot_product_attention(
     arguments = (query, key, value, attn_mask, *options)
     if torch.compiler.is_compiling() and dropout_p != 0:
         # The compiler may merge two calls of an op of ours, which would then share their draws.
-        return _dense(*arguments).reference(dropout_p)
+        return _dense(*arguments).reference()
     return DENSE.call(*arguments, variant)
 
 
@@ -106,13 +106,15 @@ def _dense(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    _dropout: float,
+    dropout: float,
     causal: bool,
     scale: float | None,
     _grouped: bool,
     *rest: Any,
 ) -> Attention:
-    return Attention(query, key, value, mask, None, None, 0, causal, scale, *rest)
+    return Attention(query, key, value, mask, None, None, 0, causal, scale, *rest)._replace(
+        dropout=dropout
+    )
 
 
 def _packed(
@@ -212,9 +214,9 @@ DENSE = Op(
     " float dropout_p=0.0, bool is_causal=False, float? scale=None, bool enable_gqa=False, *,"
     " int? window=None, float? softcap=None, Tensor? sinks=None, str? variant=None) -> Tensor",
     _describe_dense,
-    lambda *arguments: _dense(*arguments).reference(arguments[4]),
+    lambda *arguments: _dense(*arguments).reference(),
     VARIANTS,
-    low_memory=lambda *arguments: _dense(*arguments).low_memory(arguments[4]),
+    low_memory=lambda *arguments: _dense(*arguments).low_memory(),
 )
 PACKED = Op(
     "varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k,"
@@ -276,7 +278,7 @@ def _backward(
     of_keys = of_values = of_sinks = keys.new_zeros(())
     for chunk in call.chunks():
         weights, own = call.weights(*chunk), grads.narrow(-2, *chunk)
-        of_weights = own @ values.mT
+        of_weights = call.dropped(own @ values.mT, chunk[0])
         delta = (weights * of_weights).sum(-1, keepdim=True)
         of_scores = weights * (of_weights - delta)
         of_masks += [of_scores] if for_mask else []
@@ -286,7 +288,7 @@ def _backward(
             of_scores = of_scores * (1 - (call.unmasked_scores(*chunk) / call.softcap).square())
         of_queries.append(of_scores @ keys * call.factor())
         of_keys = of_keys + of_scores.mT @ queries.narrow(-2, *chunk) * call.factor()
-        of_values = of_values + weights.mT @ own
+        of_values = of_values + call.dropped(weights, chunk[0]).mT @ own
     gradients = (torch.cat(of_queries, -2), of_keys, of_values)
     nothing, mask = NOTHING.empty(grad.device), call.mask if for_mask else None
     return (
@@ -299,7 +301,7 @@ def _backward(
 _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? query_starts,"
     " Tensor? key_starts, SymInt most_keys, bool causal, float? scale, int? window,"
-    " float? softcap, Tensor? sinks, *, str? variant=None"
+    " float? softcap, Tensor? sinks, float dropout, Tensor? seed, *, str? variant=None"
 )
 Op(
     f"_attention_keeping({_CALL}) -> (Tensor, Tensor)",

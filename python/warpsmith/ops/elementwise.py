@@ -22,6 +22,13 @@ _VARIANTS = {
 _NUMBERS = (numbers.Number, torch.SymInt, torch.SymFloat)
 
 
+def gate_product(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """`silu_mul` or `gelu_mul`, by the activation's name."""
+    if activation == "silu":
+        return SILU_MUL.call(gate, up, None)
+    return GELU_MUL.call(gate, up, "none" if activation == "gelu" else "tanh", None)
+
+
 def check_activation(activation: object, *, optional: bool) -> None:
     if optional and activation is None:
         return

@@ -45,6 +45,17 @@ def linear_log_probs(
     return both if return_entropy else both[0]  # type: ignore[no-any-return]
 
 
+class RowSummary(NamedTuple):
+    """As in kernels/cross_entropy/log_probs.h. The ops stack these in a last dimension."""
+
+    max: Tensor
+    sum: Tensor
+    mean_distance: Tensor
+    chosen: Tensor
+    mean: Tensor
+    is_likeliest: Tensor
+
+
 class Policy(NamedTuple):
     input: Tensor
     linear_weight: Tensor
@@ -97,6 +108,23 @@ class Policy(NamedTuple):
         entropy = -(every.exp() * every.clamp(min=_LOWEST_LOG_PROB)).sum(-1)
         return chosen.masked_fill(is_ignored, 0), entropy.masked_fill(is_ignored, 0)
 
+    @torch.no_grad()
+    def summaries(self) -> Tensor:
+        every, logits = self._all_log_probs()
+        is_ignored = (self.target == self.ignore_index).unsqueeze(-1)
+        target = self.target.long().unsqueeze(-1).masked_fill(is_ignored, 0)
+        top = logits.amax(-1, True)
+        distances = (top - logits).clamp(max=-_LOWEST_LOG_PROB)
+        summary = RowSummary(
+            top,
+            distances.neg().exp().sum(-1, True),
+            (every.exp() * distances).sum(-1, True),
+            logits.gather(-1, target),
+            logits.mean(-1, True),
+            logits.argmax(-1, True) == target,
+        )
+        return torch.cat(summary, -1).masked_fill(is_ignored, 0)
+
     def results_in_chunks(self) -> tuple[Tensor, Tensor]:
         """For the fallback. Each chunk's logits are made again in the backward pass."""
         flat, length = self.head().flattened(), rows_in_chunk(len(self.linear_weight))
@@ -136,15 +164,39 @@ class Policy(NamedTuple):
 _OF_THE_INPUT = True, False, False
 
 
-def _describe_keeping(*arguments: Any) -> list[Output]:
+def _describe_summarised(*arguments: Any) -> list[Output]:
+    results = Policy(*arguments).describe()
+    return [*results, results[0]._replace(shape=(*results[0].shape, len(RowSummary._fields)))]
+
+
+def _summarised(*arguments: Any) -> tuple[Tensor, ...]:
     policy = Policy(*arguments)
-    return [*policy.describe(), policy.head().describe_gradients(_OF_THE_INPUT)[0]]
+    return *policy.results(), policy.summaries()
+
+
+def _describe_keeping(*arguments: Any) -> list[Output]:
+    formed = Policy(*arguments).head().describe_gradients(_OF_THE_INPUT)[0]
+    return [*_describe_summarised(*arguments), formed]
 
 
 def _keeping(*arguments: Any) -> tuple[Tensor, ...]:
-    policy = Policy(*arguments)
-    results = policy.results()
+    results, policy = _summarised(*arguments), Policy(*arguments)
     return *results, policy.gradients(torch.ones_like(results[0]), None, _OF_THE_INPUT)[0]
+
+
+def _describe_backward(*arguments: Any) -> list[Output]:
+    wanted, policy = arguments[3], Policy(*arguments[4:])
+    of_input, of_weight, of_bias = policy.head().describe_gradients(wanted)
+    return [
+        of_input,
+        of_weight._replace(dtype=policy.input.dtype) if wanted[1] else of_weight,
+        of_bias,
+    ]
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    found = Policy(*arguments[4:]).gradients(*arguments[:2], arguments[3])
+    return tuple(x.to(y.dtype) for x, y in zip(found, _describe_backward(*arguments), strict=True))
 
 
 _PARAMETERS = (
@@ -159,17 +211,24 @@ LINEAR_LOG_PROBS = Op(
     _VARIANTS,
     low_memory=lambda *arguments: Policy(*arguments).results_in_chunks(),
 )
+SUMMARISED_LOG_PROBS = Op(
+    f"_linear_log_probs_summarised({_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
+    _describe_summarised,
+    _summarised,
+    _VARIANTS,
+    shown_as="linear_log_probs",
+)
 Op(
-    f"_linear_log_probs_keeping({_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
+    f"_linear_log_probs_keeping({_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)",
     _describe_keeping,
     _keeping,
     _VARIANTS,
     shown_as="linear_log_probs",
 )
 Op(
-    "_linear_log_probs_backward(Tensor of_log_probs, Tensor? of_entropy, bool[3] wanted,"
-    f" {_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
-    lambda *arguments: Policy(*arguments[3:]).head().describe_gradients(arguments[2]),
-    lambda *arguments: Policy(*arguments[3:]).gradients(*arguments[:3]),
+    "_linear_log_probs_backward(Tensor of_log_probs, Tensor? of_entropy, Tensor summaries,"
+    f" bool[3] wanted, {_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
+    _describe_backward,
+    _backward,
     _VARIANTS,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _checks
 from ._op import Op
-from ._outputs import Output
+from ._outputs import NOTHING, Output
 from ._pytorch_calls import takes_calls_of
 from .elementwise import ACTIVATIONS, check_activation
 from .quantized import QuantizedWeight
@@ -165,6 +165,22 @@ def _gated_keeping(
     return ACTIVATIONS[activation](sums[0]) * sums[1], sums
 
 
+def _describe_extended(input: Tensor, weight: Tensor, *rest: Any) -> list[Output]:
+    output, up, keep = Output((len(input), len(weight)), input.dtype), rest[4], rest[7]
+    kept = output._replace(shape=(1 if up is None else 2, *output.shape))
+    return [output, kept if keep else NOTHING]
+
+
+def _extended(input: Tensor, weight: Tensor, thin: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    thin_weight, bias, residual, up, thin_up, activation, keep = rest
+    sums = [F.linear(input, weight, bias).addmm_(thin, thin_weight.T)]
+    sums += [] if up is None else [F.linear(input, up).addmm_(thin, thin_up.T)]
+    output = sums[0] if activation is None else ACTIVATIONS[activation](sums[0])
+    output = output if up is None else output * sums[1]
+    kept = torch.stack(sums) if keep else NOTHING.empty(input.device)
+    return output if residual is None else output + residual, kept
+
+
 _LINEAR = (
     "(Tensor input, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? residual=None,"
     " *, str? variant=None)"
@@ -201,6 +217,16 @@ GATED_LINEAR_KEEPING = Op(
     _gated_keeping,
     _VARIANTS,
     shown_as="gated_linear",
+)
+# For matrices. The sums have `thin_input @ thin_weight.T` too, as more steps of the same kernel.
+EXTENDED_LINEAR = Op(
+    "_extended_linear(Tensor input, Tensor weight, Tensor thin_input, Tensor thin_weight,"
+    " Tensor? bias, Tensor? residual, Tensor? up, Tensor? thin_up, str? activation, bool keep, *,"
+    " str? variant=None) -> (Tensor, Tensor)",
+    _describe_extended,
+    _extended,
+    {"wgmma": _VARIANTS["wgmma"]},
+    shown_as=lambda *arguments: "linear" if arguments[6] is None else "gated_linear",
 )
 MATMUL_BACKWARD = Op(
     "_matmul_backward(Tensor left, Tensor right, Tensor? addend, *, str? variant=None) -> Tensor",

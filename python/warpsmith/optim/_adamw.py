@@ -1,13 +1,14 @@
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..ops.adamw import ADAMW
-from ._state import MOMENTS, exported, imported, initial, local
+from ..ops.adamw import ADAMW, GRADIENT_NORM
+from ._state import MOMENTS, State, exported, imported, initial, local
 
 Group = dict[str, Any]
 
@@ -34,31 +35,27 @@ def _check(group: Mapping[str, Any]) -> None:
         require("decoupled_weight_decay", lambda x: x is not False, "True, as in AdamW")
 
 
-def _total_norm(gradients: Iterable[Tensor]) -> Tensor | None:
-    """In float32 at least, which `clip_grad_norm_` is not."""
-    kinds = defaultdict(list)
-    for x in gradients:
-        sharding = getattr(x, "device_mesh", None), getattr(x, "placements", None)
-        kinds[x.device, x.dtype, sharding].append(x)
-    norms = []
-    for tensors in kinds.values():
-        wide = torch.promote_types(tensors[0].dtype, torch.float32)
-        norm: Any = torch.linalg.vector_norm(
-            torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
-        )
-        norms.append((norm.full_tensor() if hasattr(norm, "full_tensor") else norm).float())
+@dataclass
+class _Batch:
+    """Parameters of one group that are alike in device, dtypes and sharding: one call of the op."""
+
+    group: Group
+    is_sharded: bool
+    parameters: list[Tensor] = field(default_factory=list)
+    gradients: list[Tensor] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)
+
+    def norm(self) -> Tensor:
+        if not self.is_sharded:
+            return GRADIENT_NORM.call(self.gradients, None)
+        return GRADIENT_NORM.reference(self.gradients).full_tensor()  # type: ignore[no-any-return]
+
+
+def _total_norm(norms: Sequence[Tensor]) -> Tensor | None:
     if len(norms) < 2:
         return next(iter(norms), None)
     return torch.stack([norm.to(norms[0].device) for norm in norms]).norm()  # type: ignore[no-any-return]
-
-
-def _gradient_of(parameter: Any) -> Tensor:
-    gradient = parameter.grad
-    if gradient.layout != torch.strided or parameter.is_complex():
-        raise RuntimeError("warpsmith.optim.AdamW: it takes no sparse or complex gradients")
-    if getattr(gradient, "placements", None) != getattr(parameter, "placements", None):
-        gradient = gradient.redistribute(placements=parameter.placements)
-    return gradient  # type: ignore[no-any-return]
 
 
 class AdamW(torch.optim.Optimizer):
@@ -112,16 +109,8 @@ class AdamW(torch.optim.Optimizer):
         clipping = (group["max_grad_norm"] / (self.grad_norm + 1e-6)).clamp(max=1)
         return clipping if unscaling is None else clipping * unscaling.to(clipping.device)
 
-    def _update(
-        self,
-        group: Group,
-        parameters: list[Tensor],
-        gradients: list[Tensor],
-        places: list[int],
-        factor: Tensor | None,
-    ) -> None:
-        """For parameters of one device and dtype."""
-        states = [self.state[x] for x in parameters]
+    def _update(self, batch: _Batch, factor: Tensor | None) -> None:
+        group, states = batch.group, batch.states
         steps, lr = [state["step"] for state in states], group["lr"]
         is_on_gpu = isinstance(lr, Tensor) and lr.is_cuda
         given = lr if is_on_gpu else None, factor, getattr(self, "found_inf", None)
@@ -130,13 +119,12 @@ class AdamW(torch.optim.Optimizer):
             torch._foreach_add_(steps, 1)
         else:
             torch._foreach_add_(steps, (numbers[2] == 0).float(), alpha=1)
+        arrays = [batch.parameters, batch.gradients, *([x[n] for x in states] for n in MOMENTS)]
         ADAMW.call(
-            [local(x) for x in parameters],
-            [local(x) for x in gradients],
-            *([local(state[name]) for state in states] for name in MOMENTS),
+            *([list(map(local, x)) for x in arrays] if batch.is_sharded else arrays),
             [state["scales"] for state in states if "scales" in state],
             steps,
-            places,
+            batch.places,
             *numbers,
             *map(
                 float,
@@ -145,7 +133,8 @@ class AdamW(torch.optim.Optimizer):
             bool(group["stochastic_rounding"]),
             None,
         )
-        torch.autograd.graph.increment_version([x for x in parameters if local(x) is not x])
+        if batch.is_sharded:
+            torch.autograd.graph.increment_version(batch.parameters)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         with torch.enable_grad():
@@ -154,28 +143,40 @@ class AdamW(torch.optim.Optimizer):
             self._step()
         return loss
 
-    def _step(self) -> None:
-        batches: dict[Any, tuple[Group, list[Tensor], list[Tensor], list[int]]] = {}
+    def _batches(self) -> list[_Batch]:
+        """This loop is most of a step's time on the host."""
+        batches: dict[Any, _Batch] = {}
+        x: Any
         for place, (group, x) in enumerate(self._parameters()):
-            if x.grad is None:
+            if (gradient := x.grad) is None:
                 continue
-            gradient = _gradient_of(x)
+            dtype, sharding = x.dtype, None
+            if gradient.layout is not torch.strided or dtype.is_complex:
+                raise RuntimeError("warpsmith.optim.AdamW: it takes no sparse or complex gradients")
+            if type(x) is not nn.Parameter and local(x) is not x:
+                sharding = x.device_mesh, x.placements
+                if gradient.placements != x.placements:
+                    gradient = gradient.redistribute(placements=x.placements)
             if not (state := self.state[x]):
                 state.update(initial(x, group["state_bits"]))
-            key = id(group), x.device, x.dtype, gradient.dtype, state["exp_avg"].dtype
-            _, parameters, gradients, places = batches.setdefault(key, (group, [], [], []))
-            parameters.append(x)
-            gradients.append(gradient)
-            places.append(place)
+            key = id(group), x.device, dtype, gradient.dtype, state["exp_avg"].dtype, sharding
+            if (batch := batches.get(key)) is None:
+                batch = batches[key] = _Batch(group, sharding is not None)
+            batch.parameters.append(x)
+            batch.gradients.append(gradient)
+            batch.states.append(state)
+            batch.places.append(place)
+        return list(batches.values())
 
-        scale = getattr(self, "grad_scale", None)
+    def _step(self) -> None:
+        batches, scale = self._batches(), getattr(self, "grad_scale", None)
         unscaling = None if scale is None else scale.reciprocal()
-        clipped = (x for x in batches.values() if x[0]["max_grad_norm"] is not None)
-        self.grad_norm = _total_norm(gradient for batch in clipped for gradient in batch[2])
+        clipped = (x for x in batches if x.group["max_grad_norm"] is not None)
+        self.grad_norm = _total_norm([batch.norm() for batch in clipped])
         if self.grad_norm is not None and unscaling is not None:
             self.grad_norm = self.grad_norm * unscaling.to(self.grad_norm).reshape(())
-        for batch in batches.values():
-            self._update(*batch, self._gradient_factor(batch[0], unscaling))
+        for batch in batches:
+            self._update(batch, self._gradient_factor(batch.group, unscaling))
 
     def state_dict(self) -> dict[str, Any]:
         """As PyTorch's. Moments in 8 bits come as float32, from which they load back exactly."""

@@ -241,6 +241,8 @@ _DENSE_SAMPLES = [
     Attended((1, 4, 150, 128), 2, 200, window=90, softcap=4.0, **_CAUSAL),
     Attended((2, 2, 70, 64), keys=90, mask=(70, 90), softcap=3.0),
     Attended((3, 2, 16, 256), 1, 40, window=4, **_CAUSAL),
+    Attended((1, 2, 450, 256), 1, 390, **_CAUSAL),
+    Attended((2, 2, 420, 32), 1, 300, **_CAUSAL),
 ]
 _PACKED_SAMPLES = [
     Packed([], (2, 2), 8),

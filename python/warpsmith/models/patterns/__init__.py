@@ -55,4 +55,5 @@ EVERYTHING: Passes = (
     lora.recompute_inputs,
     norm.fuse_sums,
     lora.fuse_residuals,
+    lora.fuse_gated_mlps,
 )

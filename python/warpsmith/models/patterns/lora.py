@@ -2,12 +2,12 @@
 
 import operator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.fx import Node
 
-from ...ops._lora import Layer, Recipe, lora_linears
+from ...ops._lora import Layer, Recipe, lora_gated_mlp, lora_linears
 from .. import _lora, weights
 from .._quantized_linear import QuantizedLinear
 from ..recording.facts import is_number
@@ -21,6 +21,15 @@ def _is_adapted(weight: Any) -> bool:
     return not isinstance(weight, Tensor | QuantizedLinear)
 
 
+def _read(layers: Any) -> list[Layer]:
+    return [Layer(x, bias) if isinstance(x, Tensor) else _lora.layer_of(x) for x, bias in layers]
+
+
+def _is_like_result(residual: Any, input: Tensor, layer: Layer) -> bool:
+    shape = (*input.shape[:-1], layer.weight.shape[0])
+    return can_add(input, residual) and residual.shape == shape
+
+
 @dataclass(frozen=True)
 class LoraLinears(Part):
     """Layers of one input, each a weight and a bias. One with an adapter is its own weight."""
@@ -31,27 +40,47 @@ class LoraLinears(Part):
     def gives(self) -> str:
         return "linear with LoRA"
 
-    def __call__(self, input: Tensor, layers: Any, sources: Any = (), residual: Any = None) -> Any:
-        found = [
-            Layer(weight, bias) if isinstance(weight, Tensor) else _lora.layer_of(weight)
-            for weight, bias in layers
-        ]
+    def recipe(self, sources: Any) -> Recipe | None:
         # Otherwise the maker has not kept its input, and the model may go on to change that.
         is_kept = self.maker is not None and sources[0].requires_grad
         is_kept = is_kept and all(x is None or isinstance(x, Tensor) for x in sources)
-        recipe = Recipe(self.maker, sources) if is_kept else None
-        shape = (*input.shape[:-1], found[0].weight.shape[0])
-        adds = can_add(input, residual) and residual.shape == shape
+        return Recipe(self.maker, sources) if is_kept else None
+
+    def __call__(self, input: Tensor, layers: Any, sources: Any = (), residual: Any = None) -> Any:
+        found, recipe = _read(layers), self.recipe(sources)
         if not all(_lora.takes(input, layer) for layer in found):
             outputs: Any = [
                 weight(input) if _is_adapted(weight) else weights.linear(input, weight, bias)
                 for weight, bias in layers
             ]
-        elif adds:
+        elif _is_like_result(residual, input, found[0]):
             return lora_linears(input, found, residual, recipe)
         else:
             outputs = lora_linears(input, found, None, recipe)
         return outputs if residual is None else [residual + outputs[0]]
+
+
+@dataclass(frozen=True)
+class LoraGatedMlp(Part):
+    """The gate's and the other factor's layers, and then the last one."""
+
+    first: LoraLinears
+    last: LoraLinears  # whose maker is the gate
+
+    def gives(self) -> str:
+        return "gated MLP with LoRA"
+
+    def __call__(self, input: Tensor, layers: Any, sources: Any, residual: Any) -> Any:
+        gate, up, down = found = _read(layers)
+        is_paired = gate.weight.shape == up.weight.shape and gate.bias is None and up.bias is None
+        takes = _lora.takes(input, gate) and _lora.takes(input, up)
+        if not (is_paired and takes and _lora.takes(input, down, gate.weight.shape[0])):
+            factors = self.first(input, layers[:2], sources)
+            return self.last(self.last.maker(*factors), layers[2:], factors, residual)
+        addend = residual if _is_like_result(residual, input, down) else None
+        recipe = self.first.recipe(sources)
+        output = lora_gated_mlp(input, found, self.last.maker.activation, addend, recipe)
+        return [output if addend is residual else residual + output]
 
 
 def _layer_in(node: Node) -> tuple[Any, Any] | None:
@@ -111,3 +140,24 @@ def recompute_inputs(rewriting: Rewriting) -> None:
             ):
                 node.target = replace(part, maker=made.target)
                 node.update_arg(2, made.args)
+
+
+def fuse_gated_mlps(rewriting: Rewriting) -> None:
+    for node in rewriting.nodes():
+        if not (isinstance(node.target, LoraLinears) and isinstance(node.target.maker, Gate)):
+            continue
+        match node.args:
+            case (
+                made,
+                [down],
+                (
+                    Node(target=operator.getitem, args=(Node() as first, 0)) as gate,
+                    Node(target=operator.getitem, args=(other, 1)) as up,
+                ),
+                residual,
+            ) if other is first and isinstance(first.target, LoraLinears):
+                input, layers, sources, _ = cast(Any, first.args)
+                is_private = is_sole(made, node) and len(gate.users) == 2 == len(up.users)
+                if is_private and len(layers) == 2 and first.meta["epoch"] == node.meta["epoch"]:
+                    part = LoraGatedMlp(first.target, node.target)
+                    rewriting.replace(node, part, input, [*layers, down], sources, residual)

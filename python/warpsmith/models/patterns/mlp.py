@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from ...ops.elementwise import GELU_MUL, SILU_MUL
+from ...ops.elementwise import gate_product
 from ...ops.matmul import GATED_LINEAR, gated_linear
 from .. import weights
 from ..recording.facts import name_of, rank_of
@@ -57,9 +57,7 @@ class Gate(Part):
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
         if not isinstance(up, Tensor) or gate.shape != up.shape or gate.dtype is not up.dtype:
             return Activation(self.activation)(gate) * up
-        if self.activation == "silu":
-            return SILU_MUL.call(gate, up, None)
-        return GELU_MUL.call(gate, up, "none" if self.activation == "gelu" else "tanh", None)
+        return gate_product(gate, up, self.activation)
 
 
 @dataclass(frozen=True)
