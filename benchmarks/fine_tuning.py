@@ -1,4 +1,4 @@
-"""Times LoRA, attention, `linear_log_probs` and `optim.AdamW` by the wall clock, as JSON."""
+"""Times LoRA, attention, `linear_log_probs` and `optim.AdamW`, and prints JSON."""
 
 import argparse
 import copy
@@ -21,6 +21,7 @@ import warpsmith as ws
 from models import Bench, passes, sharing_weights
 from warpsmith._native import sources
 from warpsmith.bench.runner import OURS, Row
+from warpsmith.bench.timer import measure
 
 _FUSED = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
 
@@ -71,7 +72,7 @@ def log_probs(bench: Bench, *, is_frozen: bool, with_trl: bool) -> Row:
 
 
 def attention(bench: Bench, shape: tuple[int, ...], *, causal: bool, dropout: float = 0.0) -> Row:
-    """The peers are PyTorch's own choice of kernel, and each of its fused ones."""
+    """As CUDA graphs. The peers are PyTorch's own choice of kernel, and each of its fused ones."""
     shape = (1, 2, 8, shape[3]) if bench.is_rehearsal else shape
     *leaves, grad = torch.randn(4, *shape, dtype=torch.bfloat16, device=bench.device)
     leaves = [x.detach().requires_grad_() for x in leaves]
@@ -91,8 +92,11 @@ def attention(bench: Bench, shape: tuple[int, ...], *, causal: bool, dropout: fl
     contenders: dict[str, Any] = {OURS: ours, "eager": plain}
     for backend in () if bench.is_rehearsal else _FUSED:
         contenders[backend.name] = sdpa_kernel(backend)(plain)
-    row = bench.compare(contenders, 1.0, check)
-    del row["peak_gigabytes"]
+    check()
+    timings = measure(contenders, rounds=max(bench.rounds, 2))
+    times = {who: round(x.microseconds / 1e3, 4) for who, x in timings.items()}
+    ratio = min(x for who, x in times.items() if who != OURS) / times[OURS]
+    row = {"milliseconds": times, "ratio": round(ratio, 3), "bar": 1.0}
     sizes = "causal " * causal + "×".join(map(str, shape)) + " with dropout" * (dropout > 0)
     return {"case": f"Attention and its gradients, {sizes}", **row}
 

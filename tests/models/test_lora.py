@@ -319,7 +319,7 @@ def test_low_rank_terms_inside_16_bit_products(rows, width, inner, ranks, storag
     with ws.record() as calls:
         found = lora_gated_mlp(x, layers, "silu", residual)
     if device == "cuda" and on_hopper() and width % 8 == 0 and (storage, rows) != ("int4", 100):
-        assert [call.op for call in calls if call.op != "dequantize"] == ["gated_linear", "linear"]
+        assert [call.op for call in calls if call.op != "_dequantize"] == ["gated_linear", "linear"]
     grad = drawn(rows, width)
     pairs = [[y, *torch.autograd.grad(y, leaves, grad.to(y))] for y in (found, expected)]
     pairs[0] += lora_linears(x, [layers[1]._replace(bias=exact[0][:, 0].bfloat16()), layers[0]])

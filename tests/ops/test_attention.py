@@ -348,7 +348,7 @@ class TestOnAGpu:
             return calls[0].variant
 
         ours = "wgmma" if on_hopper() else None
-        assert [variant(torch.bfloat16, 256, trains) for trains in (False, True)] == [ours, None]
+        assert [variant(torch.bfloat16, 256, trains) for trains in (False, True)] == [ours, ours]
         assert [variant(torch.float32, 64, False), variant(torch.float16, 64, True)] == [None, ours]
 
 

@@ -37,8 +37,8 @@ struct WithEntropy {
   }
   template <int N>
   static WS_DEVICE State push_all(State state, const float (&x)[N], float largest) {
-    const float max = fmaxf(state.max, largest);
-    state = below(max, state);
+    if (largest > state.max) state = below(largest, state);
+    const float max = state.max;
 #pragma unroll
     for (const float logit : x) {
       const float term = Math::exp(logit - max);
@@ -144,23 +144,35 @@ __global__ void __launch_bounds__(kMostLogProbWarps* kWarpSize, 2)
   const float of_entropy = args.of_entropies == nullptr ? 0 : args.of_entropies[blockIdx.x];
   const float inverse_sum = 1 / summary.sum;
   const float inverse_cap = 1 / map.cap;
-  const int target = label.target - static_cast<int>(args.first_class);
-  for_each_strip(row, columns, map, [&](int column, auto& x) {
+  const auto gradient = [&](float logit, float of_target) {
+    // Computed again, a logit may round up, and so pass the maximum.
+    const float distance = fmaxf(summary.max - logit, 0);
+    const float probability = MathFor<T>::exp(-distance) * inverse_sum;
+    const float factor =
+        of_entropy * (fminf(distance, kFarthest) - summary.mean_distance) - of_log_prob;
+    const float slope = slope_at(map, inverse_cap, logit);
+    return label.is_class() ? fmaf(probability, factor, of_target) * slope : label.weight;
+  };
+  if (label.is_class() && of_entropy == 0 && map.cap == 0) {
+    // The usual case has a third of the instructions, which would otherwise bound the kernel.
+    const float factor = -of_log_prob * inverse_sum * map.scale;
+    for_each_strip(row, columns, map, [&](int column, auto& x) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      // Computed again, a logit may round the other way. That must not show in 1 - p of a sure
-      // target, nor take it past the maximum.
-      const bool is_target = column + i == target;
-      const float logit = is_target ? summary.chosen : fminf(x[i], summary.max);
-      const float distance = summary.max - logit;
-      const float probability = MathFor<T>::exp(-distance) * inverse_sum;
-      const float factor =
-          of_entropy * (fminf(distance, kFarthest) - summary.mean_distance) - of_log_prob;
-      const float gradient = fmaf(probability, factor, is_target ? of_log_prob : 0);
-      x[i] = label.is_class() ? gradient * slope_at(map, inverse_cap, logit) : label.weight;
-    }
-    store_strip(row + column, x, columns - column);
-  });
+      for (float& logit : x) logit = MathFor<T>::exp(fminf(logit - summary.max, 0)) * factor;
+      store_strip(row + column, x, columns - column);
+    });
+  } else {
+    for_each_strip(row, columns, map, [&](int column, auto& x) {
+#pragma unroll
+      for (float& logit : x) logit = gradient(logit, 0);
+      store_strip(row + column, x, columns - column);
+    });
+  }
+  // The thread that has just written there. With the kept logit, 1 - p of a sure target is right
+  // however this one has rounded.
+  const int target = label.target - static_cast<int>(args.first_class);
+  if (target >= 0 && target < columns && target / N % blockDim.x == threadIdx.x)
+    row[target] = from_float<T>(gradient(summary.chosen, of_log_prob));
 }
 
 Status launch(const LogProbPlan& plan, void* /*workspace*/, Stream stream) {

@@ -8,7 +8,7 @@ Selection<LogProbPlan> select(const LogProbArgs& args, const DeviceFacts& /*fact
                               std::optional<LogProbVariant> /*variant*/) {
   constexpr int64_t kMostClasses = 1 << 30;
   // So that the block's reduction is a small part of its work.
-  constexpr int kVectorsAThread = 4;
+  constexpr int kVectorsAThread = 8;
   const TensorView& logits = args.logits;
   if (!is_floating(logits.dtype) || logits.rank() != 2 ||
       (logits.sizes[1] > 1 && logits.strides[1] != 1))

@@ -5,9 +5,10 @@ low-rank term joins the large product. The backward pass has the same form. Only
 `x` unless it is cheap to make.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -46,14 +47,36 @@ class Recipe(NamedTuple):
 
 
 class _Plan(NamedTuple):
+    dtype: torch.dtype  # of the thin products
     quantized: Sequence[QuantizedWeight | None]  # for each layer
-    ranks: Sequence[int]  # for each layer
+    ranks: Sequence[Sequence[int]]  # for each layer, its adapters'
+    scales: list[float]  # for each adapter
     reads: Sequence[tuple[int, float]]  # runs of A's rows that see one input, and its dropout
     remake: Callable[..., Tensor] | None
     # The activation of a gate whose factors are the two layers' results, or the recipe's tensors.
     gate_after: str | None
     gate_before: str | None
     trains: bool
+
+    def parted(self, tensors: Sequence[Any]) -> list[Sequence[Any]]:
+        """The layers' weights and biases, the adapters' A and B, and the rest."""
+        ends = list(accumulate([len(self.ranks)] * 2 + [len(self.scales)] * 2, initial=0))
+        return [tensors[first:end] for first, end in pairwise([*ends, None])]
+
+    def weights(self, plain: Sequence[Tensor]) -> list[Any]:
+        return [own or weight for own, weight in zip(self.quantized, plain, strict=True)]
+
+    def factors(self, each_a: Sequence[Tensor], each_b: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        """One A for all the layers, with the scales in it, and each layer's B or None."""
+        a, rest = _joined(torch._foreach_mul(tuple(each_a), self.scales), 0), iter(each_b)
+        bs = [_joined([next(rest) for _ in x], 1).to(self.dtype) if x else None for x in self.ranks]
+        return a.to(self.dtype), bs
+
+    def by_layer(self, thin: Tensor) -> Sequence[Tensor]:
+        return _parts(thin, list(map(sum, self.ranks)), 1)
+
+    def by_read(self, tensor: Tensor, dim: int) -> Sequence[Tensor]:
+        return _parts(tensor, [rank for rank, _ in self.reads], dim)
 
 
 def thin_dtype(input: Tensor, adapters: Sequence[Adapter]) -> torch.dtype:
@@ -68,10 +91,14 @@ def _joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tuple(tensors), dim)
 
 
+def _parts(tensor: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+    return [tensor] if len(sizes) == 1 else tensor.split_with_sizes(sizes, dim)
+
+
 def _reads(adapters: Sequence[Adapter]) -> list[tuple[int, float]]:
     reads = []
     for dropout, run in groupby(adapters, lambda x: x.dropout):
-        ranks = [len(x.a) for x in run]
+        ranks = [x.a.shape[0] for x in run]
         reads += [(rank, dropout) for rank in (ranks if dropout else [sum(ranks)])]
     return reads
 
@@ -84,9 +111,14 @@ def _masked(rows: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
 
 
 def _padded(adapter: Adapter) -> Adapter:
-    if not (added := -len(adapter.a) % _RANK_MULTIPLE):
+    if not (added := -adapter.a.shape[0] % _RANK_MULTIPLE):
         return adapter
     return adapter._replace(a=F.pad(adapter.a, (0, 0, 0, added)), b=F.pad(adapter.b, (0, added)))
+
+
+def _without_autocast(tensor: Tensor) -> Any:
+    is_on = torch.is_autocast_enabled(device := tensor.device.type)
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -94,7 +126,10 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 class _LoraLinears(torch.autograd.Function):
-    """After `a`, it takes each layer's weight, bias and scaled B, and then the recipe's tensors.
+    """Its last arguments are as `_Plan.parted` takes them, and end with the recipe's tensors.
+
+    The adapters are scaled, joined and rounded in here, since the host is slower than the GPU at
+    making and running a node for each of those steps.
 
     With a gate after the layers, a last result is the gate's. That one has no history: the next
     node differentiates the gate, since it needs the gate's result again at the same moment.
@@ -102,16 +137,15 @@ class _LoraLinears(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, plan: _Plan, input: Tensor, residual: Any, a: Tensor, *rest: Any
+        context: Any, plan: _Plan, input: Tensor, residual: Any, *rest: Any
     ) -> tuple[Tensor, ...]:
-        end = 3 * len(plan.ranks)
-        plain, biases, bs = rest[0:end:3], rest[1:end:3], rest[2:end:3]
-        weights = [own or weight for own, weight in zip(plan.quantized, plain, strict=True)]
+        plain, biases, each_a, each_b, sources = plan.parted(rest)
+        weights, (a, bs) = plan.weights(plain), plan.factors(each_a, each_b)
         rows, parts, masks = _rows(input), [], []
         wide = rows.to(a.dtype)
-        for (_, dropout), own in zip(plan.reads, a.split([x for x, _ in plan.reads]), strict=True):
+        for (_, dropout), own in zip(plan.reads, plan.by_read(a, 0), strict=True):
             seen, mask = torch.native_dropout(wide, dropout, True) if dropout else (wide, None)
-            parts.append(seen @ own.T)
+            parts.append(F.linear(seen, own))
             masks.append(mask)
         thin, gate = _joined(parts, 1), plan.gate_after
         if gate and (
@@ -120,16 +154,16 @@ class _LoraLinears(torch.autograd.Function):
             outputs = [*(fused[1] if plan.trains else [fused[0]] * 2), fused[0]]
         else:
             addend = None if residual is None else _rows(residual)
-            layers = zip(weights, biases, thin.split(plan.ranks, 1), bs, strict=True)
+            layers = zip(weights, biases, plan.by_layer(thin), bs, strict=True)
             outputs = [_lora_products.linear(rows, w, bias, addend, *x) for w, bias, *x in layers]
             outputs += [gate_product(outputs[0], outputs[1], gate)] if gate else []
         # Detached, since autograd forbids writing to a view that a function has made.
-        outputs = [x.unflatten(0, input.shape[:-1]).detach() for x in outputs]
+        outputs = [x.view(*input.shape[:-1], x.shape[1]).detach() for x in outputs]
         if gate:
             context.mark_non_differentiable(outputs[2])
         context.set_materialize_grads(not gate)
-        sources = rest[end:] if plan.remake else [input]
-        context.save_for_backward(a, thin, *plain, *bs, *masks, *sources)
+        sources = sources if plan.remake else [input]
+        context.save_for_backward(*plain, *bs, *each_a, *each_b, a, thin, *masks, *sources)
         context.plan, context.shape, context.dtype = plan, input.shape, input.dtype
         return tuple(outputs)
 
@@ -138,7 +172,7 @@ class _LoraLinears(torch.autograd.Function):
         grads = grads[: len(context.plan.ranks)]
         if (given := next((x for x in grads if x is not None), None)) is None:
             return (None,) * len(context.needs_input_grad)
-        with torch.autocast(given.device.type, enabled=False):
+        with _without_autocast(given):
             return _gradients(context, [torch.zeros_like(given) if x is None else x for x in grads])
 
 
@@ -159,22 +193,21 @@ def _input_gradient(
 
 def _gradients(context: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     plan, wanted = context.plan, context.needs_input_grad
-    saved = iter(context.saved_tensors)
-    (a, thin), plain, bs, masks = (
-        [next(saved) for _ in range(count)] for count in (2, *[len(grads)] * 2, len(plan.reads))
-    )
-    sources, (sizes, dropouts) = list(saved), zip(*plan.reads, strict=True)
-    reads = list(zip(a.split(sizes), masks, dropouts, strict=True))
+    plain, bs, each_a, each_b, (a, thin, *rest) = plan.parted(context.saved_tensors)
+    masks, sources = rest[: len(plan.reads)], rest[len(plan.reads) :]
+    # What was kept has no history, which a second derivative needs.
+    if needs_history := torch.is_grad_enabled():
+        a, bs = plan.factors(each_a, each_b)
+    reads = list(zip(plan.by_read(a, 0), masks, (x for _, x in plan.reads), strict=True))
     flat = [_rows(grad).contiguous() for grad in grads]
     converted = [grad if b is None else grad.to(a.dtype) for grad, b in zip(flat, bs, strict=True)]
-    of_thin = _joined([x @ b for x, b in zip(converted, bs, strict=True) if b is not None], 1)
-    pairs = list(zip(of_thin.split(sizes, 1), reads, strict=True))
+    of_thin = _joined([x.mm(b) for x, b in zip(converted, bs, strict=True) if b is not None], 1)
+    pairs = list(zip(plan.by_read(of_thin, 1), reads, strict=True))
 
     of_input, of_sources = None, [None] * len(sources) if plan.remake else []
     passes_gate = plan.gate_before and any(wanted[-2:])
     if wanted[1] or passes_gate:
-        weights = [own or weight for own, weight in zip(plan.quantized, plain, strict=True)]
-        of_input = _input_gradient(flat, weights, pairs).view(context.shape)
+        of_input = _input_gradient(flat, plan.weights(plain), pairs).view(context.shape)
     if passes_gate:
         *of_sources, input = GATE_VALUE_BACKWARD.call(of_input, *sources, plan.gate_before, None)
         of_input = None
@@ -182,21 +215,25 @@ def _gradients(context: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ..
         input = plan.remake(*sources) if plan.remake else sources[0]
     rows = _rows(input).to(context.dtype)
     wide = rows.to(a.dtype)
-    if torch.is_grad_enabled():  # what was kept has no history, which is then needed
-        thin = _joined([_masked(wide, *drop) @ own.T for own, *drop in reads], 1)
+    if needs_history:
+        thin = _joined([F.linear(_masked(wide, *drop), own) for own, *drop in reads], 1)
 
-    of_layers: list[Tensor | None] = []
-    for grad, as_thin, own in zip(flat, converted, thin.split(plan.ranks, 1), strict=True):
-        of_weight, of_bias, of_b = wanted[4 + len(of_layers) :][:3]
-        of_layers += (
-            MATMUL_BACKWARD.call(grad.T, rows, None, None) if of_weight else None,
-            grad.sum(0) if of_bias else None,
-            as_thin.T @ own if of_b else None,
-        )
-    of_a = None
-    if wanted[3]:
-        of_a = _joined([part.T @ _masked(wide, *drop) for part, (_, *drop) in pairs], 0)
-    return None, of_input, grads[0] if wanted[2] else None, of_a, *of_layers, *of_sources
+    for_weights, for_biases, for_a, for_b, _ = plan.parted(wanted[3:])
+    of_weights = [
+        MATMUL_BACKWARD.call(grad.T, rows, None, None) if is_wanted else None
+        for grad, is_wanted in zip(flat, for_weights, strict=True)
+    ]
+    of_biases = [x.sum(0) if wants else None for x, wants in zip(flat, for_biases, strict=True)]
+    of_a: Sequence[Tensor | None] = [None] * len(each_a)
+    if any(for_a):
+        whole = _joined([part.t().mm(_masked(wide, *drop)) for part, (_, *drop) in pairs], 0)
+        each = _parts(whole.to(each_a[0].dtype), [x.shape[0] for x in each_a], 0)
+        of_a = torch._foreach_mul(tuple(each), plan.scales)
+    of_b: list[Tensor | None] = [] if any(for_b) else [None] * len(each_b)
+    for grad, own, ranks in zip(converted, plan.by_layer(thin), plan.ranks, strict=True):
+        of_b += _parts(grad.t().mm(own), ranks, 1) if ranks and any(for_b) else ()
+    of_residual = grads[0] if wanted[2] else None
+    return None, of_input, of_residual, *of_weights, *of_biases, *of_a, *of_b, *of_sources
 
 
 def _with_same_autocast(function: Callable[..., Tensor], input: Tensor) -> Callable[..., Tensor]:
@@ -214,31 +251,31 @@ def _node(
     gate_after: str | None = None,
     gate_before: str | None = None,
 ) -> Sequence[Tensor]:
-    layers = [x._replace(adapters=list(map(_padded, x.adapters))) for x in layers]
-    adapters = [adapter for layer in layers for adapter in layer.adapters]
+    padded = [list(map(_padded, x.adapters)) for x in layers]
+    adapters = [adapter for own in padded for adapter in own]
     dtype, narrow = _checks.product_dtype(input), thin_dtype(input, adapters)
     if residual is not None and not residual.dtype is narrow is dtype:
         return [residual + _node(input, layers, None, recipe, gate_after, gate_before)[0]]
-    tensors: list[Tensor | None] = []
-    for weight, bias, own in layers:
-        tensors += (
-            weight.to(dtype) if isinstance(weight, Tensor) else None,
-            None if bias is None else bias.to(dtype),
-            _joined([x.b * x.scale for x in own], 1).to(narrow) if own else None,
-        )
     plan = _Plan(
+        narrow,
         [None if isinstance(x.weight, Tensor) else x.weight for x in layers],
-        [sum(len(adapter.a) for adapter in x.adapters) for x in layers],
+        [[adapter.a.shape[0] for adapter in own] for own in padded],
+        [float(x.scale) for x in adapters],
         _reads(adapters),
         recipe and _with_same_autocast(recipe.function, input),
         gate_after,
         gate_before,
         torch.is_grad_enabled(),
     )
-    a = _joined([x.a for x in adapters], 0).to(narrow)
-    tensors += recipe.tensors if recipe else ()
-    with torch.autocast(input.device.type, enabled=False):
-        return _LoraLinears.apply(plan, input.to(dtype), residual, a, *tensors)  # type: ignore[no-any-return]
+    tensors = [
+        *(x.weight.to(dtype) if isinstance(x.weight, Tensor) else None for x in layers),
+        *(None if x.bias is None else x.bias.to(dtype) for x in layers),
+        *(x.a for x in adapters),
+        *(x.b for x in adapters),
+        *(recipe.tensors if recipe else ()),
+    ]
+    with _without_autocast(input):
+        return _LoraLinears.apply(plan, input.to(dtype), residual, *tensors)  # type: ignore[no-any-return]
 
 
 def lora_linears(

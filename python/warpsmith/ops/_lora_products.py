@@ -24,7 +24,7 @@ _FEWEST_ROWS_TO_UNPACK = 2048
 def _matrices(rows: Tensor, thin: Tensor, *weights: Weight) -> list[Tensor] | None:
     """The weights, if `_extended_linear` should try them."""
     is_plain = all(isinstance(x, Tensor) for x in weights)
-    has_rows = len(rows) >= (_FEWEST_ROWS if is_plain else _FEWEST_ROWS_TO_UNPACK)
+    has_rows = rows.shape[0] >= (_FEWEST_ROWS if is_plain else _FEWEST_ROWS_TO_UNPACK)
     fits = thin.dtype is rows.dtype and (rows.element_size() == 2 or not rows.is_cuda)
     if torch.is_grad_enabled() or not (has_rows and fits):
         return None
@@ -73,5 +73,8 @@ def times_weight(grad: Tensor, weight: Weight, addend: Tensor) -> Tensor:
 def input_gradient(grad: Tensor, weight: Weight, of_thin: Tensor, a: Tensor) -> Tensor:
     """`grad @ weight + of_thin @ a`"""
     if plain := _matrices(grad, of_thin, weight):
-        return linear(grad, plain[0].T, None, None, of_thin, a.T)
+        options = None, None, None, None, None, False, None
+        if found := EXTENDED_LINEAR.attempt(grad, plain[0].t(), of_thin, a.t(), *options):
+            return found[0]  # type: ignore[no-any-return]
+        weight = plain[0]
     return times_weight(grad, weight, (of_thin @ a).to(grad.dtype))

@@ -195,7 +195,7 @@ def _describe_backward(*arguments: Any) -> list[Output]:
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    found = Policy(*arguments[4:]).gradients(*arguments[:2], arguments[3])
+    found = Policy(*arguments[4:]).gradients(arguments[0], arguments[1], arguments[3])
     return tuple(x.to(y.dtype) for x, y in zip(found, _describe_backward(*arguments), strict=True))
 
 
