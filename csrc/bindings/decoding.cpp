@@ -1,33 +1,16 @@
-// The private ops of generate's decoding step. None has gradients.
+// The private ops of a layer in the engine's steps.
+#include <ATen/ops/cat.h>
+
 #include "bindings/elementwise.h"
 #include "bindings/layout.h"
 #include "bindings/quantized_product.h"
+#include "bindings/step_op.h"
 #include "kernels/attention/step.h"
+#include "kernels/matmul/matmul.h"
 #include "kernels/quantized/quantized.h"
-#include "kernels/sampling/sampling.h"
 
 namespace warpsmith::binding {
 namespace {
-
-// Declines unless the kernels can take the tensor through a bare pointer.
-template <class T = void>
-T* dense_data(const Tensor& tensor, const Tensor& beside, at::ScalarType dtype, Ints sizes) {
-  if (tensor.device() != beside.device() || tensor.dtype() != dtype || tensor.sizes() != sizes ||
-      !tensor.is_contiguous()) {
-    throw Declined{"a tensor is not contiguous, or not of the wanted device, dtype and shape"};
-  }
-  return static_cast<T*>(view_of(tensor).data);
-}
-
-template <class Self, class Signature>
-struct StepOp : Op<Self, Signature> {
-  static constexpr bool kDifferentiable = false;
-  // They are never traced, so run() checks the tensors as it takes them.
-  template <class... Any>
-  static const char* refusal(const Any&... /*arguments*/) {
-    return nullptr;
-  }
-};
 
 // The output, and the sum with the skip, which is empty without one.
 struct Project
@@ -86,6 +69,17 @@ struct Project
       call.run(args, projection::kVariants);
       return {output, sum};
     }
+    if (!norm_weight && !skip && bits == 16 && count > 1 && !gated &&
+        call.facts().has_hopper_kernels) {
+      matmul::Args product{args.input, view_of(values[0].t()), args.output};
+      for (size_t i = 1; i < count; ++i) product.beside.push_back(view_of(values[i].t()));
+      const Tensor bias = biases.empty() ? Tensor() : at::cat(biases);
+      product.activation = activation ? known : std::nullopt;
+      product.bias = bias.defined() ? bias.const_data_ptr() : nullptr;
+      product.residual = args.epilogue.residual;
+      call.run(product, matmul::kVariants);
+      return {output, sum};
+    }
     if (norm_weight || skip || bits == 16 ||
         quantized::multiplies_in_fp8(args.format, input.size(1), call.facts()))
       throw Declined{"separate kernels are faster for so many rows"};
@@ -96,31 +90,30 @@ struct Project
   }
 };
 
-struct Attend : StepOp<Attend, Tensor(const Tensor&, const Tensor&, const Tensor&, at::TensorList,
-                                      double, double, const OptionalTensor&, const OptionalTensor&,
-                                      bool, const Tensor&, const Tensor&, const Tensor&,
-                                      const Tensor&, const Tensor&, double, std::optional<int64_t>,
-                                      std::optional<double>, const OptionalTensor&)> {
-  static constexpr const char* kName = "_attend";
+// The arguments with which both `_attend` and `_store` begin.
+struct Newest {
+  const Tensor& q;
+  const Tensor& k;
+  const Tensor& v;
+  at::TensorList norm_weights;
+  double norm_offset;
+  double eps;
+  const OptionalTensor& cos;
+  const OptionalTensor& sin;
+  bool interleaved;
+  const Tensor& key_cache;
+  const Tensor& value_cache;
 
-  static Tensor run(Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
-                    at::TensorList norm_weights, double norm_offset, double eps,
-                    const OptionalTensor& cos, const OptionalTensor& sin, bool interleaved,
-                    const Tensor& key_cache, const Tensor& value_cache, const Tensor& pages,
-                    const Tensor& lengths, const Tensor& arrivals, double scale,
-                    std::optional<int64_t> window, std::optional<double> softcap,
-                    const OptionalTensor& sinks) {
-    if (q.dim() != 3 || k.dim() != 3 || pages.dtype() != at::kInt || norm_weights.size() > 2 ||
+  attention::NewestArgs args(const Tensor& output) const {
+    if (q.dim() != 3 || k.dim() != 3 || norm_weights.size() > 2 ||
         cos.has_value() != sin.has_value() || (cos && cos->dim() != 2)) {
       throw Declined{kShapesDiffer};
     }
-    for (const Tensor* other : {&k, &v, &key_cache, &value_cache, &pages}) {
+    for (const Tensor* other : {&k, &v, &key_cache, &value_cache}) {
       if (other->device() != q.device()) throw Declined{kDifferentDevices};
     }
-    attention::StepArgs args{{view_of(q), view_of(k), view_of(v)},
-                             {view_of(key_cache), view_of(value_cache)},
-                             view_of(pages),
-                             dense_data<int>(lengths, q, at::kInt, {q.size(0)})};
+    attention::NewestArgs args{{view_of(q), view_of(k), view_of(v)},
+                               {view_of(key_cache), view_of(value_cache)}};
     if (cos) {
       const bool is_wide = cos->dtype() == at::kFloat;
       const auto table_of = [&](const Tensor& table) {
@@ -133,6 +126,48 @@ struct Attend : StepOp<Attend, Tensor(const Tensor&, const Tensor&, const Tensor
     args.norms = {{}, static_cast<float>(norm_offset), static_cast<float>(eps)};
     for (size_t i = 0; i < norm_weights.size(); ++i)
       args.norms.weights[i] = dense_data(norm_weights[i], q, q.scalar_type(), {q.size(2)});
+    args.output = view_of(output);
+    return args;
+  }
+};
+
+template <class Self, class... Rest>
+struct NewestOp : StepOp<Self, Tensor(const Tensor&, const Tensor&, const Tensor&, at::TensorList,
+                                      double, double, const OptionalTensor&, const OptionalTensor&,
+                                      bool, const Tensor&, const Tensor&, Rest...)> {
+  static Tensor run(Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
+                    at::TensorList norm_weights, double norm_offset, double eps,
+                    const OptionalTensor& cos, const OptionalTensor& sin, bool interleaved,
+                    const Tensor& key_cache, const Tensor& value_cache, Rest... rest) {
+    const Newest newest{q,   k,   v,           norm_weights, norm_offset, eps,
+                        cos, sin, interleaved, key_cache,    value_cache};
+    Tensor output = new_tensor(q.sizes(), q.scalar_type());
+    call.run(Self::args(newest, output, rest...), attention::kStepVariants);
+    return output;
+  }
+};
+
+struct Store : NewestOp<Store, const Tensor&> {
+  static constexpr const char* kName = "_store";
+
+  static attention::StoreArgs args(const Newest& newest, const Tensor& output,
+                                   const Tensor& slots) {
+    return {newest.args(output), dense_data<int>(slots, output, at::kInt, {output.size(0)})};
+  }
+};
+
+struct Attend : NewestOp<Attend, const Tensor&, const Tensor&, const Tensor&, double,
+                         std::optional<int64_t>, std::optional<double>, const OptionalTensor&> {
+  static constexpr const char* kName = "_attend";
+
+  static attention::StepArgs args(const Newest& newest, const Tensor& output, const Tensor& pages,
+                                  const Tensor& lengths, const Tensor& arrivals, double scale,
+                                  std::optional<int64_t> window, std::optional<double> softcap,
+                                  const OptionalTensor& sinks) {
+    const Tensor& q = newest.q;
+    attention::StepArgs args{newest.args(output), view_of(pages),
+                             dense_data<int>(lengths, q, at::kInt, {q.size(0)})};
+    dense_data(pages, q, at::kInt, pages.sizes());
     if (sinks) {
       if (const char* reason = refusal_beside(q, sinks)) throw Declined{reason};
       args.sinks = {dense_data(*sinks, q, sinks->scalar_type(), {q.size(1)}),
@@ -141,85 +176,15 @@ struct Attend : StepOp<Attend, Tensor(const Tensor&, const Tensor&, const Tensor
     args.scale = static_cast<float>(scale);
     args.softcap = static_cast<float>(softcap.value_or(0));
     args.window = window.value_or(0);
-    args.arrivals = dense_data<int>(arrivals, q, at::kInt, {q.size(0), k.size(1)});
-    Tensor output = new_tensor(q.sizes(), q.scalar_type());
-    args.output = view_of(output);
-    call.run(args, attention::kStepVariants);
-    return output;
-  }
-};
-
-sampling::EndTokens end_tokens_of(Ints tokens) {
-  if (tokens.size() > sampling::kMostEndTokens) throw Declined{"there are more than 8 end tokens"};
-  sampling::EndTokens ends;
-  for (const int64_t token : tokens)
-    ends.tokens[ends.count++] = static_cast<int>(std::clamp<int64_t>(token, -1, INT32_MAX));
-  return ends;
-}
-
-struct Sample
-    : StepOp<Sample, Tensor(const Tensor&, const OptionalTensor&, const Tensor&, const Tensor&,
-                            double, Ints, int64_t, double, int64_t, double, double)> {
-  static constexpr const char* kName = "_sample";
-
-  static Tensor run(Call& call, const Tensor& logits, const OptionalTensor& seen,
-                    const Tensor& seed, const Tensor& steps, double repetition_penalty,
-                    Ints end_tokens, int64_t least_steps, double temperature, int64_t top_k,
-                    double top_p, double min_p) {
-    const auto as_int = [](int64_t n) { return static_cast<int>(smaller<int64_t>(n, INT32_MAX)); };
-    if (logits.dim() != 2) throw Declined{kShapesDiffer};
-    Tensor chosen = new_tensor({logits.size(0)}, at::kLong);
-    const sampling::Rule rule{static_cast<float>(repetition_penalty),
-                              end_tokens_of(end_tokens),
-                              as_int(least_steps),
-                              static_cast<float>(temperature),
-                              as_int(top_k),
-                              static_cast<float>(top_p),
-                              static_cast<float>(min_p)};
-    call.run(
-        sampling::Args{
-            view_of(logits), rule,
-            seen ? dense_data<uint8_t>(*seen, logits, at::kBool, logits.sizes()) : nullptr,
-            dense_data<int64_t>(seed, logits, at::kLong, {}),
-            dense_data<int>(steps, logits, at::kInt, chosen.sizes()), chosen.data_ptr<int64_t>()},
-        sampling::kVariants);
-    return chosen;
-  }
-};
-
-struct Advance
-    : StepOp<Advance, void(const Tensor&, const Tensor&, const Tensor&, const OptionalTensor&,
-                           const Tensor&, const Tensor&, int64_t, Ints, int64_t)> {
-  static constexpr const char* kName = "_advance";
-
-  static void run(Call& call, const Tensor& chosen, const Tensor& progress, const Tensor& tokens,
-                  const OptionalTensor& seen, const Tensor& pages, const Tensor& inputs,
-                  int64_t page_size, Ints end_tokens, int64_t pad_token) {
-    const int64_t sequences = chosen.numel();
-    sampling::AdvanceArgs args{
-        static_cast<int>(sequences),
-        dense_data<int64_t>(chosen, chosen, at::kLong, {sequences}),
-        end_tokens_of(end_tokens),
-        pad_token,
-        dense_data<int>(progress, chosen, at::kInt, {sampling::kProgressRows, sequences}),
-        dense_data<int64_t>(tokens, chosen, at::kLong, {tokens.size(0), sequences}),
-        tokens.size(0)};
-    if (seen) {
-      args.vocabulary = seen->size(-1);
-      args.seen = dense_data<uint8_t>(*seen, chosen, at::kBool, {sequences, args.vocabulary});
-    }
-    args.most_pages = pages.size(-1);
-    args.pages = dense_data<int>(pages, chosen, at::kInt, {sequences, args.most_pages});
-    args.page_size = static_cast<int>(page_size);
-    args.inputs = dense_data<int64_t>(inputs, chosen, at::kLong, {2, sequences});
-    call.run(args, sampling::kVariants);
+    args.arrivals = dense_data<int>(arrivals, q, at::kInt, {q.size(0), newest.k.size(1)});
+    return args;
   }
 };
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<Project, Attend, Sample, Advance>(library);
+  register_ops<Project, Store, Attend>(library);
 }
 
 }  // namespace warpsmith::binding

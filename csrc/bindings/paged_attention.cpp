@@ -26,10 +26,10 @@ struct CacheScale {
 };
 
 struct PagedAttention
-    : Op<PagedAttention,
-         Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                OptionalScale, OptionalWindow, OptionalScale, const OptionalTensor&,
-                const OptionalTensor&, const OptionalTensor&)> {
+    : Op<PagedAttention, Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                                const Tensor&, OptionalScale, OptionalWindow, OptionalScale,
+                                const OptionalTensor&, const OptionalTensor&, const OptionalTensor&,
+                                const OptionalTensor&, std::optional<c10::SymInt>)> {
   static constexpr const char* kName = "paged_attention";
   static constexpr const char* kWithoutBackward = "its gradients come from PyTorch";
 
@@ -37,24 +37,30 @@ struct PagedAttention
                              const Tensor& table, const Tensor& lengths, OptionalScale scale,
                              OptionalWindow window, OptionalScale softcap,
                              const OptionalTensor& sinks, const OptionalTensor& key_scale,
-                             const OptionalTensor& value_scale) {
+                             const OptionalTensor& value_scale, const OptionalTensor& starts,
+                             const std::optional<c10::SymInt>& most_queries) {
     if (const char* reason = heads_refusal(query, keys, values, scale, window, is_fp8_cache(keys)))
       return reason;
     if (const char* reason = cache_scale_refusal(keys, key_scale)) return reason;
     if (const char* reason = cache_scale_refusal(values, value_scale)) return reason;
     if (const char* reason = indices_refusal(query, table, 2)) return reason;
     if (const char* reason = indices_refusal(query, lengths, 1)) return reason;
+    if (const char* reason = starts ? indices_refusal(query, *starts, 1) : nullptr) return reason;
+    if (most_queries && (!starts || TORCH_GUARD_OR_FALSE(most_queries->sym_lt(0))))
+      return "the most queries are negative, or come without starts";
+    const c10::SymInt sequences = starts ? starts->sym_size(0) - 1 : query.sym_size(0);
     const bool fits = query.dim() == 3 && keys.dim() == 4 &&
                       may_share_heads(query.sym_size(1), keys.sym_size(2)) &&
-                      may_equal(table.sym_size(0), query.sym_size(0)) &&
-                      may_equal(lengths.sym_size(0), query.sym_size(0));
+                      may_equal(table.sym_size(0), sequences) &&
+                      may_equal(lengths.sym_size(0), sequences);
     return fits ? scores_refusal(query, query.sym_size(1), softcap, sinks) : kShapesDiffer;
   }
 
   static Tensor run(Call& call, const Tensor& query, const Tensor& keys, const Tensor& values,
                     const Tensor& table, const Tensor& lengths, OptionalScale scale,
                     OptionalWindow window, OptionalScale softcap, const OptionalTensor& sinks,
-                    const OptionalTensor& key_scale, const OptionalTensor& value_scale) {
+                    const OptionalTensor& key_scale, const OptionalTensor& value_scale,
+                    const OptionalTensor& starts, const std::optional<c10::SymInt>& most_queries) {
     Tensor output = new_tensor({query.size(0), query.size(1), values.size(3)}, query.scalar_type());
     // A cache is too large to copy for the sake of its alignment.
     const auto readable = [](const Tensor& cache) {
@@ -63,10 +69,13 @@ struct PagedAttention
     const bool reads_table = table.dtype() == at::kInt && table.stride(1) == 1;
     const Tensor ready[] = {with_whole_heads(query), readable(keys), readable(values),
                             reads_table ? table : as_int32(table), as_int32(lengths)};
-    attention::Args args{rearranged(ready[0], {0, 1, -1, 2}),
+    const auto as_heads = [&](const Tensor& tokens) {
+      return starts ? rearranged(tokens, {-1, 1, 0, 2}) : rearranged(tokens, {0, 1, -1, 2});
+    };
+    attention::Args args{as_heads(ready[0]),
                          rearranged(ready[1], {0, 2, 1, 3}),
                          rearranged(ready[2], {0, 2, 1, 3}),
-                         rearranged(output, {0, 1, -1, 2}),
+                         as_heads(output),
                          scale_for(query, scale),
                          /*causal=*/true,
                          window.value_or(0)};
@@ -80,7 +89,15 @@ struct PagedAttention
     args.softcap = static_cast<float>(softcap.value_or(0));
     const Tensor dense_sinks = sinks ? sinks->contiguous() : Tensor();
     if (sinks) args.sinks = view_of(dense_sinks);
-    call.run(args, attention::kVariants);
+    if (!starts) {
+      call.run(args, attention::kVariants);
+      return output;
+    }
+    const Tensor dense_starts = as_int32(*starts);
+    args.pages->query_starts = dense_starts.const_data_ptr<int>();
+    args.pages->sequences = table.size(0);
+    args.pages->most_queries = most_queries ? most_queries->expect_int() : query.size(0);
+    call.run(attention::PagedArgs{args}, attention::kVariants);
     return output;
   }
 };

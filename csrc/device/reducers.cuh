@@ -15,6 +15,12 @@ struct Sum {
   static WS_DEVICE State push(State state, float x, int64_t) { return state + x; }
 };
 
+struct WholeSum {
+  using State = uint64_t;
+  static WS_DEVICE State identity() { return 0; }
+  static WS_DEVICE State merge(State a, State b) { return a + b; }
+};
+
 // Two sums side by side.
 struct SumOfPairs {
   using State = float2;

@@ -1,5 +1,6 @@
 // Products with quantised weights, and the rest of a decoding step but its attention.
 #include "kernels/projection/projection.h"
+#include <cstring>
 
 #include <algorithm>
 
@@ -165,8 +166,7 @@ void check_unpacking(Checker& checker, DType dtype, projection::Format format) {
 // Each rule leaves the likeliest token alone, by another way.
 void check_sampling(Checker& checker, int64_t vocabulary) {
   const Tensor logits = Tensor::random(DType::kFloat32, {{3, vocabulary}});
-  const Tensor seed = Tensor::holding(std::vector<int64_t>{7});
-  const Tensor steps = Tensor::holding(std::vector<int>(3));
+  const Tensor log_probs = Tensor::poisoned(DType::kFloat32, {3});
   const std::vector<double> scores = logits.values();
   Expected expected;
   for (auto row = scores.begin(); row != scores.end(); row += vocabulary)
@@ -178,12 +178,15 @@ void check_sampling(Checker& checker, int64_t vocabulary) {
                   {{Tensor::poisoned(DType::kInt64, {3}), expected}}};
   for (const auto& [temperature, top_k, top_p] :
        {std::tuple{0.0F, 0, 1.0F}, {1.0F, 1, 1.0F}, {1.0F, 50, 0.0F}, {1.0F, 0, 0.0F}}) {
-    checker.check(test, sampling::Args{logits.view(),
-                                       {1, {}, 0, temperature, top_k, top_p},
-                                       nullptr,
-                                       static_cast<const int64_t*>(seed.view().data),
-                                       static_cast<const int*>(steps.view().data),
-                                       static_cast<int64_t*>(test.outputs[0].tensor.view().data)});
+    const sampling::Draw draw{7, 0, -1, 1, 0, {}, temperature, top_k, top_p};
+    std::vector<int> words(size_t{3} * sampling::kDrawWords);
+    for (size_t i = 0; i < words.size(); i += sampling::kDrawWords)
+      std::memcpy(&words[i], &draw, sizeof(draw));
+    const Tensor draws = Tensor::holding(words);
+    checker.check(
+        test, sampling::Args{logits.view(), static_cast<const sampling::Draw*>(draws.view().data),
+                             nullptr, 0, static_cast<int64_t*>(test.outputs[0].tensor.view().data),
+                             static_cast<float*>(log_probs.view().data)});
   }
 }
 

@@ -10,7 +10,7 @@ from . import image, nn, optim
 from ._backend import backend
 from ._native.status import status
 from ._observe import record
-from .engine import generate
+from .engine import Engine, generate
 from .errors import FallbackWarning, UnsupportedError
 from .introspection import explain, variants
 from .memory import host_empty
@@ -38,6 +38,7 @@ from .pipeline import Pipeline
 __version__ = "0.1.0"
 
 __all__ = [
+    "Engine",
     "FallbackWarning",
     "Pipeline",
     "QuantizedWeight",

@@ -1,11 +1,11 @@
 """generate: on the reference ops without a GPU, and on the kernels with one."""
 
 import copy
-import dataclasses
 import functools
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -13,11 +13,11 @@ import transformers
 
 import warpsmith as ws
 from model_support import LLAMA_LIKE, build, distance, padded_left, tokens, with_lora
-from warpsmith.engine import _session, _sessions, _state
+from warpsmith.engine import _loop, _memory, _session, _sessions, _worker
 from warpsmith.engine._own_loop import within_own_loop
-from warpsmith.engine._request import read_request
 from warpsmith.engine._runner import Runner
 from warpsmith.models import _slower
+from warpsmith.ops import sampling
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_a_prefill_in_chunks_runs_no_more_tokens_at_once(loop, monkeypatch):
     counts, logits = [], Runner.logits
     monkeypatch.setattr(Runner, "logits", lambda *x: counts.append(len(x[2])) or logits(*x))
     ours(build("llama", loop), tokens(2, 21, loop), max_new_tokens=1, prefill_chunk_size=8)
-    assert counts == [16, 16, 10]
+    assert counts == [16, 16, 16]  # the last are 10, and padding
 
 
 def test_a_generation_config_may_come_by_position(loop):
@@ -205,21 +205,26 @@ def test_each_steps_logits_against_float32(loop, family, bits, dtype):
 @torch.no_grad()
 def errors_of_steps(model, prompts, steps, kv_dtype=None, **options):
     """For the first and the last sequence: from float32's logits to ours, and to the model's."""
-    runner, session, (ids, mask) = Runner(model), _session.Session(), prompts.values()
-    request = read_request(model, ids, {"attention_mask": mask, "max_new_tokens": steps, **options})
-    request = dataclasses.replace(request, kv_dtype=kv_dtype)
-    batch = session.state_for(runner, session.survey(runner), request)
-    batch.prefill(runner, request, 0)
-    found, errors = [batch.logits.clone()], []
-    for _ in range(steps - 1):
-        batch.step(runner)
-        found.append(batch.logits.clone())
-    for row in (0, -1):
-        text = torch.cat([ids[row][mask[row].bool()], batch.tokens[: steps - 1, row]])
+    (ids, mask), sample = prompts.values(), sampling.SAMPLE.call
+    sizes = len(ids) + 1, ids.shape[1] + steps, model.config.vocab_size
+    found, errors = torch.zeros(sizes, device=ids.device), []
+
+    def keeping_the_logits(logits, draws, *rest):
+        """A graph can hold this. Padding has slot -1."""
+        found[draws[:, sampling.SLOT], draws[:, sampling.POSITION]] = logits.float()
+        return sample(logits, draws, *rest)
+
+    _sessions.forget_session(model)
+    with mock.patch.object(sampling.SAMPLE, "call", keeping_the_logits):
+        options |= {"max_new_tokens": steps, "eos_token_id": None, "kv_dtype": kv_dtype}
+        whole = ours(model, **prompts, **options)
+    _sessions.forget_session(model)
+    for row in (0, len(ids) - 1):
+        text = whole[row, -int(mask[row].sum()) - steps : -1]
         with ws.backend("reference"):
             rounded = model(text[None]).logits[0, -steps:]
             exact = copy.deepcopy(model).float()(text[None]).logits[0, -steps:]
-        own = [x[row] for x in found]
+        own = found[row, len(text) + 1 - steps : len(text) + 1]
         errors.append([list(map(distance, logits, exact)) for logits in (own, rounded)])
     return errors
 
@@ -251,7 +256,7 @@ def test_an_fp8_cache_holds_values_past_448_too(loop, family, chunk):
     ids = prompts["input_ids"][:1]
     plain = ours(model, ids, max_new_tokens=5)
     assert ours(model, ids, max_new_tokens=5, **options).shape == plain.shape
-    assert _sessions.session_of(model, _session.Session)._caches[0].keys.dtype.itemsize == 1
+    assert _sessions.session_of(model, _session.Session)._loop.memory.caches[0].keys.itemsize == 1
     assert torch.equal(ours(model, ids, max_new_tokens=5), plain)
     with pytest.raises(ValueError, match=r"`kv_dtype` is torch\.int8"):
         ws.generate(model, ids, kv_dtype=torch.int8)
@@ -311,7 +316,7 @@ def test_changes_to_the_model_are_noticed(loop):
 
 def test_batches_are_kept_until_restore_and_hold_no_model(loop, monkeypatch):
     made = []
-    monkeypatch.setattr(_session, "DecodingState", lambda *a: noted(made, _state.DecodingState(*a)))
+    monkeypatch.setattr(_loop, "Worker", lambda *a: noted(made, _worker.Worker(*a)))
     model = build("llama", loop)
     with torch.inference_mode():
         assert_as_its_own(model, input_ids=tokens(3, 14, loop))
@@ -353,9 +358,9 @@ def test_a_failing_streamer_leaves_the_model_usable(loop):
 
 def test_bad_requests_are_refused_before_they_start(loop, monkeypatch):
     if loop == "cpu":
-        monkeypatch.setattr(_session, "free_bytes", lambda _: 2**30)
+        monkeypatch.setattr(_memory, "free_bytes", lambda _: 2**30)
     model, ids, streamer = build("llama", loop), tokens(device=loop), Streamer()
-    with pytest.raises(torch.OutOfMemoryError, match=r"3 sequences of up to 11 \+ 10+ tokens need"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"11 \+ 10+ tokens need"):
         ws.generate(model, ids, max_new_tokens=10**10, streamer=streamer)
     with pytest.raises(IndexError, match="`input_ids` has tokens outside 0 to 202"):
         ws.generate(model, ids + 100, max_new_tokens=3, streamer=streamer)

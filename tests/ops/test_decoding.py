@@ -9,19 +9,20 @@ import torch.nn.functional as F
 from transformers import generation
 
 import warpsmith as ws
-from support import gpu_facts
-from warpsmith.ops import decoding
+from support import assert_close, gpu_facts
+from warpsmith.ops import decoding, sampling
+from warpsmith.ops.checksum import CHECKSUM
 from warpsmith.ops.decoding import (
     Epilogue,
     HeadNorms,
     Norm,
     Prologue,
     Rotation,
-    Rule,
     Scoring,
     Weights,
 )
 from warpsmith.ops.elementwise import ACTIVATIONS
+from warpsmith.ops.sampling import Rule, stream_of
 from warpsmith.specs.decoding import SPECS
 from warpsmith.testing import check_sample
 
@@ -138,6 +139,17 @@ def test_the_binding_says_which_projections_it_takes():
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("rows", [9, 32, 100, 256, 1000])
+@pytest.mark.parametrize("columns", [(4096, 1024, 1024), (576, 192, 192), (64, 72), (2048, 512, 8)])
+def test_many_rows_of_16_bit_projections_are_one_kernel(native, rows, columns):
+    layer = Layer("cuda", rows, 520, columns, 16)
+    normed = layer.norm.of(layer.input).half()
+    found = decoding.project(normed, layer.weights, Prologue(), Epilogue())
+    assert_near(found[0], torch.cat(layer.products, 1))
+
+
 class Step:
     """The newest heads, and caches of shuffled pages in which all that is unused is NaN."""
 
@@ -239,9 +251,18 @@ def test_a_bad_length_or_page_spoils_its_own_sequence_alone(device):
     assert torch.equal(step.caches.nan_to_num(), caches.nan_to_num())
 
 
+def draws_for(rules, device, seed=0, step=0):
+    rows = (x.packed(stream_of(seed, i), 5, log_probs=True) for i, x in enumerate(rules))
+    draws = torch.frombuffer(bytearray(b"".join(rows)), dtype=torch.int32).view(len(rules), -1)
+    draws[:, sampling.POSITION] += step
+    draws[:, sampling.SLOT] = torch.arange(len(rules))
+    return draws.to(device)
+
+
 def sample(logits, rule, seen=None, seed=0, step=0):
-    steps = torch.full((len(logits),), step, dtype=torch.int32, device=logits.device)
-    return decoding.sample(logits, seen, torch.tensor(seed, device=logits.device), steps, rule)
+    seen = torch.zeros_like(logits, dtype=torch.bool) if seen is None else seen
+    draws = draws_for([rule] * len(logits), logits.device, seed, step)
+    return sampling.SAMPLE.call(logits, draws, seen, None)[0]
 
 
 RULES = [
@@ -307,16 +328,43 @@ def test_end_tokens_wait_for_the_least_steps(device):
     assert [sample(logits, rule, step=step).item() for step in (4, 5)] == [1, 2]
 
 
+def test_each_row_has_its_own_rule_and_draws_as_it_would_alone(device):
+    rules = [Rule(), *RULES, Rule(temperature=1e-40), Rule(1, (3,), 2, 1e35)]
+    logits = 3 * torch.randn(len(rules), 5000, device=device)
+    logits[:, 9] = -math.inf
+    seen, draws = torch.rand_like(logits) < 0.5, draws_for(rules, device)
+    chosen, log_probs = sampling.SAMPLE.call(logits, draws, seen, None)
+    assert_close(log_probs, logits.log_softmax(1).gather(1, chosen[:, None])[:, 0])
+    assert chosen[-2] == logits[-2].argmax() and log_probs.isfinite().all()
+    for i in range(len(rules)):
+        assert sampling.SAMPLE.call(logits[i : i + 1], draws[i : i + 1], seen, None)[0] == chosen[i]
+
+
 def test_advancing(device):
     def tensor(values, dtype=torch.int32):
         return torch.tensor(values, dtype=dtype, device=device)
 
-    progress = tensor([[1, 1, 1, 2], [5, 3, 0, 8], [0] * 4, [0, 0, 1, 0]])
-    tokens, seen = tensor([[0] * 4] * 2, torch.int64), tensor([[0] * 5] * 4, torch.bool)
-    chosen, pages = tensor([1, 4, 2, 5], torch.int64), tensor([[7, 9], [2, -1], [-1, -1], [0, 1]])
-    inputs = tensor([[0] * 4] * 2, torch.int64)
-    decoding.ADVANCE.call(chosen, progress, tokens, seen, pages, inputs, 4, [4], -3, None)
-    assert progress.tolist() == [[2, 2, 2, 3], [6, 4, 1, 9], [37, 11, -1, -1], [0, 1, 1, 0]]
-    assert tokens.tolist() == [[0] * 4, [1, 4, -3, 0]]
-    assert seen.nonzero().tolist() == [[0, 1], [1, 4], [2, 2]]
-    assert inputs.tolist() == [[1, 4, 2, 5], [5, 3, 0, 8]]
+    draws, latest = draws_for([Rule()] * 3, device), tensor([9] * 3, torch.int64)
+    draws[:, sampling.SLOT] = tensor([2, -1, 0])
+    seen, turn = tensor([[0] * 5] * 3, torch.bool), tensor(1)
+    mailbox = torch.zeros(2, 3, 2, dtype=torch.int32, pin_memory=device == "cuda")
+    inputs, places = tensor([[0, 0, 0], [4, 0, 7]], torch.int64), tensor([[5, 1, 8], [20, 0, 39]])
+    drawn = tensor([1, 4, 3], torch.int64), tensor([-1, -2, -3], torch.float32)
+    sampling.ADVANCE.call(*drawn, draws, latest, seen, mailbox, turn, inputs, places, None)
+    assert turn == 0 and mailbox[..., 0].tolist() == [[0, 0, 0], [1, 0, 3]]
+    assert mailbox.view(torch.float32)[1, :, 1].tolist() == [-1, 0, -3]
+    assert latest.tolist() == [3, 9, 1] and seen.nonzero().tolist() == [[0, 3], [2, 1]]
+    assert inputs.tolist() == [[1, 0, 3], [5, 0, 8]] and places.tolist() == [[6, 1, 9], [21, 0, 40]]
+    assert draws[:, sampling.POSITION].tolist() == [6, 5, 6]
+
+
+def test_a_checksum_notices_any_change(device):
+    tensors = [torch.randn(n, device=device).half() for n in (1, 70_001, 0, 300_000)]
+    tensors += [torch.zeros(64, 64, device=device).T, torch.arange(99, device=device).byte()[1::2]]
+    found = [int(CHECKSUM.call(tensors, None))]
+    assert int(CHECKSUM.call([x.clone() for x in tensors], None)) == found[0]
+    for i, place in [(0, 0), (1, 70_000), (3, 0), (3, 131_072), (4, (5, 9)), (5, 48)]:
+        tensors[i][place] += 1
+        found.append(int(CHECKSUM.call(tensors, None)))
+    tensors[3] = tensors[3].roll(8)
+    assert len({*found, int(CHECKSUM.call(tensors, None))}) == 8

@@ -209,3 +209,93 @@ def test_bad_appends(device):
         RuntimeError, match=r"`slots` has shape \(2,\); wanted one for each of the 3"
     ):
         ws.append_kv(k, k, cache, cache.clone(), slots[:2])
+
+
+class Extended:
+    """Sequences' last queries, with spare tokens at both ends. All that is unused is NaN."""
+
+    def __init__(self, device, dtype, counts, lengths, heads=(8, 2), width=64, size=16):
+        self.counts, self.lengths = counts, lengths
+        entries = max(lengths) // size + 1
+        self.table = torch.randperm(len(counts) * entries, device=device).view(-1, entries).int()
+        self.q = torch.randn(sum(counts) + 5, heads[0], width, device=device).to(dtype)
+        self.starts = 2 + torch.tensor([0, *counts], device=device).cumsum(0)
+        self.caches = self.q.new_full((2, self.table.numel(), size, heads[1], width), math.nan)
+        self.tokens = [torch.randn(2, n, heads[1], width, device=device).to(dtype) for n in lengths]
+        for pages, own in zip(self.table, self.tokens, strict=True):
+            slots = (size * pages[:, None] + torch.arange(size, device=device)).flatten()
+            self.caches.flatten(1, 2)[:, slots[: own.shape[1]]] = own
+
+    def ours(self, caches=None, **options):
+        options = {"cu_seqlens_q": self.starts, "max_seqlen_q": max(self.counts), **options}
+        lengths = self.table.new_tensor(self.lengths)
+        return ws.paged_attention(self.q, *(caches or self.caches), self.table, lengths, **options)
+
+    def expected(self, **options):
+        k, v = torch.cat(self.tokens, 1).double()
+        of_keys = torch.tensor([0, *self.lengths], device=k.device).cumsum(0)
+        with ws.backend("reference"):
+            sizes = self.starts, of_keys, 0, 0
+            return ws.varlen_attention(self.q.double(), k, v, *sizes, is_causal=True, **options)
+
+
+def assert_within_rounding(found, expected):
+    tolerance = 4 * torch.finfo(found.dtype).eps + 1e-5
+    torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("scoring", ["plain", "window", "cap and sinks"])
+@pytest.mark.parametrize(
+    ("counts", "lengths", "shape"),
+    [
+        ([5], [2100], {"heads": (32, 8), "width": 128}),
+        ([1, 8, 0, 3, 16], [40, 8, 7, 300, 17], {}),
+        ([2, 3], [30, 3], {"size": 5, "width": 40}),
+        ([1] * 40 + [4, 5], [*range(1, 400, 10), 100, 5], {"heads": (3, 3)}),
+        ([1, 1, 200, 4, 5, 0, 17], [900, 1, 200, 60, 700, 0, 333], {"heads": (8, 2), "width": 128}),
+        ([130, 2], [410, 77], {"heads": (20, 1), "width": 256, "size": 7}),
+    ],
+)
+def test_several_queries_of_each_sequence(device, dtype, scoring, counts, lengths, shape):
+    call = Extended(device, dtype, counts, lengths, **shape)
+    sinks = 3 + torch.randn(call.q.shape[1], device=device)
+    options = {"plain": {}, "window": {"window": 21}}.get(scoring, {"softcap": 2.0, "sinks": sinks})
+    if scoring == "window":
+        for pages, count, length in zip(call.table, counts, lengths, strict=True):
+            pages[: max(length - count - 20, 0) // call.caches.shape[2]] = -1
+    expected = call.expected(**options)
+    assert_within_rounding(call.ours(**options), expected)
+    assert_within_rounding(call.ours(**options, max_seqlen_q=None), expected)
+    with ws.backend("reference"):
+        assert_within_rounding(call.ours(**options), expected)
+
+
+@pytest.mark.parametrize("counts", [[1, 7, 3], [1, 70, 3]])
+def test_several_queries_on_an_fp8_cache(device, counts):
+    call = Extended(device, torch.bfloat16, counts, [500, 90, 3])
+    scales = torch.tensor([0.5, 2.0], device=device)
+    codes = (call.caches / scales[:, None]).to(torch.float8_e4m3fn)
+    call.tokens = [
+        (x / scales[:, None]).to(codes.dtype).float() * scales[:, None] for x in call.tokens
+    ]
+    assert_within_rounding(call.ours([*codes], k_scale=scales, v_scale=scales), call.expected())
+
+
+@pytest.mark.parametrize("count", [3, 40])
+@pytest.mark.parametrize("fault", ["falling", "outside", "page", "length", "most"])
+def test_several_queries_with_bad_indices_raise_or_give_nan(device, count, fault):
+    call, options = Extended(device, torch.bfloat16, [2, count, 1], [50] * 3), {}
+    if fault in ("falling", "outside"):
+        call.starts[2] = 0 if fault == "falling" else 10**6
+    elif fault == "page":
+        call.table[1, 0] = -1
+    elif fault == "length":
+        call.lengths = [50, 10**6, 50]
+    else:
+        options = {"max_seqlen_q": 2}
+    if device == "cpu":
+        with pytest.raises((IndexError, ValueError), match="paged_attention"):
+            call.ours(**options)
+    else:
+        assert call.ours(**options)[4 : 4 + count].isnan().all()

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "device/strip.cuh"
-#include "kernels/adamw/batch.cuh"
 #include "kernels/adamw/rounding.cuh"
+#include "kernels/runtime/batch.cuh"
 #include "kernels/runtime/dispatch.cuh"
 #include "kernels/runtime/launch.h"
 

@@ -5,7 +5,7 @@
 #include "device/block.cuh"
 #include "device/reducers.cuh"
 #include "device/strip.cuh"
-#include "kernels/adamw/batch.cuh"
+#include "kernels/runtime/batch.cuh"
 #include "kernels/runtime/dispatch.cuh"
 #include "kernels/runtime/launch.h"
 

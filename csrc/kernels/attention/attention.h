@@ -35,7 +35,7 @@ struct Packing {
   int64_t most_keys = 0;  // a hint, for the order of the work
 };
 
-// One query a sample, which is its sequence's last token. The keys and values are
+// A sample has one query, which is its sequence's last token. The keys and values are
 // [pages, H, page size, D]. A length or a needed page that is out of range makes that sample NaN.
 struct Pages {
   const int* table = nullptr;
@@ -45,6 +45,11 @@ struct Pages {
   // The keys and values may both be fp8 (e4m3), as kBits8. These then multiply each head's, unless
   // they are null.
   const float* scales[2] = {};
+  // Or the queries are one sample, in which each sequence's last few lie end to end. The starts
+  // have `sequences` + 1 entries. If they fall or leave the tensor, some results are NaN.
+  const int* query_starts = nullptr;
+  int64_t sequences = 0;
+  int64_t most_queries = 0;  // of a sequence. One with more may give NaN.
 };
 
 struct Args {
@@ -102,6 +107,16 @@ struct Plan {
   size_t workspace_bytes = 0;
 };
 
+// Pages with packed queries. A decoding kernel takes the sequences that have few, and a tiled one
+// the others, if there may be any.
+struct PagedArgs : Args {};
+struct PagedPlan {
+  Variant variant = Variant::kDecoding;
+  Plan few;
+  std::optional<Plan> many;
+  size_t workspace_bytes = 0;
+};
+
 struct GradientPlan {
   Variant variant = Variant::kTiled;
   GradientProblem problem;
@@ -113,6 +128,8 @@ WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
                               std::optional<Variant> variant = std::nullopt);
 WS_API Selection<GradientPlan> select(const GradientArgs& args, const DeviceFacts& facts,
                                       std::optional<Variant> variant = std::nullopt);
+WS_API Selection<PagedPlan> select(const PagedArgs& args, const DeviceFacts& facts,
+                                   std::optional<Variant> variant = std::nullopt);
 // Why PyTorch's own kernels should take such a call, or null. `scores` counts all heads'.
 struct Workload {
   DType dtype;
@@ -127,6 +144,7 @@ WS_API const char* slower_than_pytorch(const Workload& work, const DeviceFacts& 
 WS_API Contest contest_of(const Workload& work);
 
 WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
+WS_API Status launch(const PagedPlan& plan, void* workspace, Stream stream);
 WS_API Status launch(const GradientPlan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::attention

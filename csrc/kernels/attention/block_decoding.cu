@@ -27,16 +27,19 @@ __global__ void __launch_bounds__(kMostDecodingWarps* kWarpSize, Engine::kWidth 
     };
     ptx::await_previous_grid();
 
-    const int chunks = SeenKeys(problem, paging, sample).chunks();
+    const SeenKeys seen(problem, paging, sample);
+    if (seen.rows.queries.length == 0) return;
+    const int chunks = seen.chunks();
     attend<Engine>(problem, paging, split,
                    {sample, key_head, first_row, end_row, warp * chunks / warps,
                     (warp + 1) * chunks / warps, partials_of(warp)});
     __syncthreads();
     for (int row = first_row + warp; row < end_row; row += warps) {
+      if (!seen.rows.has(problem, row)) continue;
       Part<Engine::kWidth / kWarpSize> part;
       part.absorb(partials_of(0) + (row - first_row) * split.pitch(),
                   partials_of(1) - partials_of(0), warps, Exponents(problem));
-      part.finish(problem, sample, row, offset_of_row(problem, problem.output, sample, row));
+      part.finish(problem, sample, row, seen.rows.offset(problem, problem.output, sample, row));
     }
   }
 }

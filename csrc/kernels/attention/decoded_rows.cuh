@@ -4,10 +4,28 @@
 
 namespace warpsmith::attention {
 
-// In decoding, a sample's rows are its heads' queries, head after head.
-WS_DEVICE int64_t offset_of_row(const Problem& problem, const Heads& heads, int sample, int row) {
-  return heads.offset(sample, row / problem.queries, row % problem.queries);
-}
+// In decoding, a sample's rows are its heads' queries, head after head. Where the queries are
+// packed, each head has room for problem.queries, of which the sample may use fewer.
+struct DecodedRows {
+  Span queries;
+
+  WS_DEVICE DecodedRows(const Problem& problem, const Paging& paging, int sample)
+      : queries{0, problem.queries} {
+    if (paging.query_starts == nullptr) return;
+    const int start = paging.query_starts[sample];
+    const int end = paging.query_starts[sample + 1];
+    const bool is_taken =
+        start >= 0 && start <= end && end <= paging.tokens && end - start <= paging.few;
+    queries = {start, is_taken ? end - start : 0};
+  }
+
+  WS_DEVICE bool has(const Problem& problem, int row) const {
+    return row % problem.queries < queries.length;
+  }
+  WS_DEVICE int64_t offset(const Problem& problem, const Heads& heads, int sample, int row) const {
+    return heads.offset(sample, row / problem.queries, queries.start + row % problem.queries);
+  }
+};
 
 WS_DEVICE void keep_statistics(const Problem& problem, int sample, int row, float top, float sum) {
   if (problem.statistics == nullptr) return;

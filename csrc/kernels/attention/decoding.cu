@@ -24,8 +24,9 @@ __global__ void __launch_bounds__(kMostDecodingWarps* kWarpSize, 1)
     const int group_rows = problem.group * problem.queries;
     const int first_row = key_head * group_rows + worker % split.row_tiles * kWarpRows;
     const auto cost_of = [&](int sample) {
-      return sample < problem.samples ? kChunksToStart + SeenKeys(problem, paging, sample).chunks()
-                                      : 0;
+      if (sample >= problem.samples) return 0;
+      const SeenKeys seen(problem, paging, sample);
+      return seen.rows.queries.length > 0 ? kChunksToStart + seen.chunks() : 0;
     };
     // Three loads wait for each other before the first key comes, so the first two start early.
     if (paging.lengths != nullptr) {

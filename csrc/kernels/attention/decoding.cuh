@@ -13,11 +13,13 @@ namespace warpsmith::attention {
 
 // The keys that any query of a sample sees.
 struct SeenKeys {
+  DecodedRows rows;
   int begin = 0;
   int end = 0;
   bool spoiled = false;
 
-  WS_DEVICE SeenKeys(const Problem& problem, const Paging& paging, int sample) {
+  WS_DEVICE SeenKeys(const Problem& problem, const Paging& paging, int sample)
+      : rows(problem, paging, sample) {
     if (paging.lengths == nullptr) {
       end = smaller(problem.keys, problem.queries + problem.reach_ahead);
       return;
@@ -25,7 +27,7 @@ struct SeenKeys {
     const int length = paging.lengths[sample];
     spoiled = length < 0 || length > problem.keys;
     end = spoiled ? 0 : length;
-    begin = larger(end - 1 - problem.reach_back, 0);
+    begin = larger(end - rows.queries.length - problem.reach_back, 0);
   }
 
   // An empty sequence has one, so that some range writes its zeros.
@@ -153,8 +155,8 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
   for (int i = 0; i < kLaneRows; ++i) {
     const int row = segment.first_row + copied_row(i);
     copy_row<Engine, /*Once=*/false>(queries, i, problem.query, problem.dtype,
-                                     offset_of_row(problem, problem.query, sample, row),
-                                     row < segment.end_row);
+                                     seen.rows.offset(problem, problem.query, sample, row),
+                                     row < segment.end_row && seen.rows.has(problem, row));
   }
 
   int rows[2];
@@ -162,7 +164,8 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     rows[half] = smaller(segment.first_row + lane_row(half), segment.end_row - 1);
-    places[half] = paging.lengths != nullptr ? seen.end - 1 : rows[half] % problem.queries;
+    places[half] = rows[half] % problem.queries;
+    if (paging.lengths != nullptr) places[half] += seen.end - seen.rows.queries.length;
   }
   const Exponents exponents(problem);
   float output[1][Engine::kWidth / 2] = {};
@@ -200,10 +203,8 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
     for (int i = 0; i < kChunkKeys / 2; ++i) {
       const int column = key + lane_column() + column_of(i);
       const int ahead = column - places[half_of(i)];
-      // An fp8 cache is paged, and its one query sees all from `first` to `end`.
-      const bool shown = column < end && (kWidens || (ahead <= problem.reach_ahead &&
-                                                      -ahead <= problem.reach_back &&
-                                                      biases[i] != minus_infinity()));
+      const bool shown = column < end && ahead <= problem.reach_ahead &&
+                         -ahead <= problem.reach_back && biases[i] != minus_infinity();
       const float score = fmaf(scores[0][i], exponents.biased ? problem.scale : 1.0F, biases[i]);
       scores[0][i] = shown ? score : minus_infinity();
     }
@@ -223,13 +224,15 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
                       exponents, output[0]);
   }
   if (segment.partials == nullptr) softmax.normalise(output[0]);
+  const DecodedRows own(problem, paging, sample);  // again, to spare the loop its registers
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (segment.first_row + lane_row(half) >= segment.end_row) continue;
+    if (segment.first_row + lane_row(half) >= segment.end_row || !own.has(problem, rows[half]))
+      continue;
     if constexpr (kWidens) {
       float* partial = segment.partials + lane_row(half) * split.pitch();
       T* row = static_cast<T*>(problem.output.data) +
-               offset_of_row(problem, problem.output, sample, rows[half]);
+               own.offset(problem, problem.output, sample, rows[half]);
       engine.each_four(output[0], half, [&](int column, const float (&values)[4]) {
         if (segment.partials != nullptr) return store_pack(partial + column, narrow<float>(values));
         if (column < problem.output.width) store_pack(row + column, narrow<T>(values));
@@ -243,7 +246,7 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
       continue;
     }
     store_row<Engine>(output[0], half, problem.output, problem.dtype,
-                      offset_of_row(problem, problem.output, sample, rows[half]));
+                      own.offset(problem, problem.output, sample, rows[half]));
     if (lane() % kLanesInRow == 0)
       keep_statistics(problem, sample, rows[half], softmax.tops[half], softmax.sums[half]);
   }

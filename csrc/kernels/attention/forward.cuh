@@ -20,10 +20,32 @@ template <class Engine, bool Plain>
 inline constexpr Tiles kForwardTiles =
     forward_tiles(Engine::kTensorCores, Engine::kWidth, Plain, kCodeCapability);
 
+// As copy_tile(), from the job's pages. It reads no key that the window hides from all its queries.
+template <class Engine, int Rows, int Threads>
+WS_DEVICE void copy_pages(typename Engine::Element* tile, const Heads& heads, const Paging& paging,
+                          ForwardJob& job, int64_t start, int row) {
+  constexpr int N = kVectorWidth<typename Engine::Element>;
+  constexpr int kVectors = Engine::kWidth / N;
+  const int column = threadIdx.x % kVectors * N;
+  const int* table = paging.table + (job.sequence - 1) * paging.table_pitch;
+#pragma unroll 4
+  for (int line = threadIdx.x / kVectors; line < Rows; line += Threads / kVectors) {
+    const auto [entry, token] = paging.page_size.divide_as<uint32_t>(row + line);
+    const bool is_needed = row + line >= job.band.lowest && row + line < job.band.columns;
+    const int page = is_needed ? table[entry] : 0;
+    const bool is_there = page >= 0 && page < paging.pages;
+    if (is_needed && !is_there) job.spoiled = true;
+    Engine::template copy</*Once=*/!Engine::kTensorCores>(
+        tile + Engine::place(line, column), heads, paging.dtype,
+        start + heads.offset(page, 0, token), column, is_needed && is_there);
+  }
+}
+
 // `Plain` is as in Problem::is_plain().
-template <class Engine, bool Plain>
+template <class Engine, bool Plain, bool Paged = false>
 __global__ void __launch_bounds__(kForwardTiles<Engine, Plain>.threads(), 1)
-    forward(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule) {
+    forward(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule,
+            const __grid_constant__ Paging paging) {
   if constexpr (kIsBuilt<Engine>) {
     using T = typename Engine::Element;
     constexpr Tiles kTiles = kForwardTiles<Engine, Plain>;
@@ -50,8 +72,16 @@ __global__ void __launch_bounds__(kForwardTiles<Engine, Plain>.threads(), 1)
     const Exponents exponents(problem, /*may_be_masked=*/!Plain);
     const auto fetch = [&](T* target, const Heads& heads, int64_t start, Tile tile) {
       if (!tile) return;
+      if constexpr (Paged)
+        return copy_pages<Engine, kColumns, kThreads>(target, heads, paging, job, start,
+                                                      tile.column);
       copy_tile<Engine, kColumns, kThreads>(target, heads, problem.dtype, start, job.band.columns,
                                             tile.column);
+    };
+    // Only an fp8 cache has scales, and the tensor cores do not take that here.
+    const auto rescale = [&](auto& fragment, const float* scales) {
+      if (!Paged || Engine::kTensorCores || scales == nullptr) return;
+      scale_rows(fragment, {scales[job.head / problem.group], scales[job.head / problem.group]});
     };
     TileWalk<kRows, kColumns, /*RowsAreKeys=*/false, /*Masked=*/true> walk(problem, job, job.head);
     Tile tile = walk.next();
@@ -78,6 +108,7 @@ __global__ void __launch_bounds__(kForwardTiles<Engine, Plain>.threads(), 1)
 #pragma unroll
         for (int i = 0; i < kBlocks; ++i) {
           const int row = first_row + i * kWarpRows;
+          rescale(scores[i], paging.scales[0]);
           if constexpr (!Plain) cap_scores<T>(scores[i], problem.cap);
           MaskRows<T, false>{problem, job.sample, job.head, row}.template apply<Plain>(scores[i],
                                                                                        tile);
@@ -91,7 +122,7 @@ __global__ void __launch_bounds__(kForwardTiles<Engine, Plain>.threads(), 1)
           scale_rows(output[i], corrections);
         if constexpr (!Plain) {
           softmax[i].exponentiate(scores[i], exponents);
-          if (!problem.dropout.is_on()) continue;
+          if (Paged || !problem.dropout.is_on()) continue;
           KeptWeights<kColumns / 2, /*RowsAreKeys=*/false> kept;
           kept.draw(problem, job.sample, job.head, first_row + i * kWarpRows, tile.column);
           kept.drop_others(scores[i]);
@@ -111,6 +142,7 @@ __global__ void __launch_bounds__(kForwardTiles<Engine, Plain>.threads(), 1)
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       const int row = job.row + warp_row + i * kWarpRows;
+      rescale(output[i], paging.scales[1]);
       softmax[i].finish(job.spoiled);
       softmax[i].add_sinks(problem.sinks, {job.head, job.head}, exponents, output[i]);
       softmax[i].normalise(output[i], Plain ? 1 : problem.dropout.factor);
@@ -125,10 +157,12 @@ Status launch_forward(const char* name, const Plan& plan, Stream stream) {
   return dispatch_engine<TensorCores>(plan.problem.dtype, plan.width, [&](auto tag) {
     using Engine = typename decltype(tag)::Type;
     constexpr bool kHasPlain = TensorCores && Engine::kWidth <= 128;
-    const auto kernel =
-        plan.problem.is_plain() ? forward<Engine, kHasPlain> : forward<Engine, false>;
+    const auto kernel = plan.paging.lengths != nullptr ? forward<Engine, false, /*Paged=*/true>
+                        : plan.problem.is_plain()      ? forward<Engine, kHasPlain>
+                                                       : forward<Engine, false>;
     const LaunchShape shape{plan.blocks, plan.warps * kWarpSize, plan.shared_bytes};
-    return launch_kernel(name, kernel, shape.starting_early(), stream, plan.problem, plan.schedule);
+    return launch_kernel(name, kernel, shape.starting_early(), stream, plan.problem, plan.schedule,
+                         plan.paging);
   });
 }
 

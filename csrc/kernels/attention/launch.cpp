@@ -103,8 +103,15 @@ Status launch(const Plan& planned, void* workspace, Stream stream) {
   place(plan.problem, workspace);
   place(plan.schedule, workspace);
   WS_RETURN_IF_FAILED(launch_mask_summary(plan.problem, stream));
-  WS_RETURN_IF_FAILED(launch_scheduling(plan.problem, plan.schedule, stream));
+  WS_RETURN_IF_FAILED(launch_scheduling(plan.problem, plan.schedule, plan.paging, stream));
   return launch_tiles(plan, stream);
+}
+
+Status launch(const PagedPlan& plan, void* workspace, Stream stream) {
+  WS_RETURN_IF_FAILED(launch_blanks(plan, stream));
+  WS_RETURN_IF_FAILED(launch(plan.few, workspace, stream));
+  if (!plan.many) return {};
+  return launch(*plan.many, static_cast<char*>(workspace) + plan.few.workspace_bytes, stream);
 }
 
 Status launch(const GradientPlan& planned, void* workspace, Stream stream) {
@@ -115,7 +122,7 @@ Status launch(const GradientPlan& planned, void* workspace, Stream stream) {
   WS_RETURN_IF_FAILED(launch_mask_summary(problem, stream));
   for (Schedule* schedule : {&problem.by_queries, &problem.by_keys}) {
     place(*schedule, workspace);
-    WS_RETURN_IF_FAILED(launch_scheduling(problem, *schedule, stream));
+    WS_RETURN_IF_FAILED(launch_scheduling(problem, *schedule, {}, stream));
   }
   WS_RETURN_IF_FAILED(launch_terms(problem, stream));
   WS_RETURN_IF_FAILED(problem.query_sums_by_element ? launch_atomic_mma(plan, stream)

@@ -16,7 +16,9 @@ Status launch_mma(const GradientPlan& plan, Stream stream);
 Status launch_atomic_mma(const GradientPlan& plan, Stream stream);
 
 // Before and after the main kernels.
-Status launch_scheduling(const Problem& problem, const Schedule& schedule, Stream stream);
+Status launch_scheduling(const Problem& problem, const Schedule& schedule, const Paging& paging,
+                         Stream stream);
+Status launch_blanks(const PagedPlan& plan, Stream stream);
 Status launch_mask_summary(const Problem& problem, Stream stream);
 Status launch_merge(const Plan& plan, Stream stream);
 Status launch_terms(const GradientProblem& problem, Stream stream);

@@ -13,7 +13,8 @@ inline constexpr int kMostMergingWarps = 16;
 
 template <int N>
 __global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 1)
-    merge(const __grid_constant__ Problem problem, const __grid_constant__ Split split) {
+    merge(const __grid_constant__ Problem problem, const __grid_constant__ Paging paging,
+          const __grid_constant__ Split split) {
   constexpr int kPitch = N * kWarpSize + 2;
   __shared__ float of_warp[kMostMergingWarps * kPitch];
   const int sample = blockIdx.x / (problem.heads * problem.queries);
@@ -22,8 +23,9 @@ __global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 1)
   const int warps = blockDim.x / kWarpSize;
   const Exponents exponents(problem);
   const int64_t pitch = split.partial(problem, warps, 0) - split.partials;
-  const int64_t offset = offset_of_row(problem, problem.output, sample, row);
   ptx::await_previous_grid();
+  const DecodedRows rows(problem, paging, sample);
+  if (!rows.has(problem, row)) return;
   const auto [first, parts] = split.parts != nullptr
                                   ? reinterpret_cast<const int2*>(split.parts)[sample]
                                   : int2{sample * split.ranges, split.ranges};
@@ -36,7 +38,7 @@ __global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 1)
   __syncthreads();
   if (warp > 0) return;
   part.absorb(of_warp + kPitch, kPitch, warps - 1, exponents);
-  part.finish(problem, sample, row, offset);
+  part.finish(problem, sample, row, rows.offset(problem, problem.output, sample, row));
 }
 
 Status launch_merge(const Plan& plan, Stream stream) {
@@ -52,7 +54,7 @@ Status launch_merge(const Plan& plan, Stream stream) {
                           static_cast<int>(smaller<int64_t>(warps, kMostMergingWarps)) * kWarpSize};
   const auto kernel = plan.width == 64 ? merge<2> : plan.width == 128 ? merge<4> : merge<8>;
   return launch_kernel("attention::merge", kernel, shape.starting_early(), stream, problem,
-                       plan.split);
+                       plan.paging, plan.split);
 }
 
 }  // namespace warpsmith::attention

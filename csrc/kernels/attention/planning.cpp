@@ -33,12 +33,13 @@ const char* shape_refusal(const Args& args) {
   const Dims& q = args.query.sizes;
   const Dims& k = args.key.sizes;
   const int64_t width = args.value.sizes[3];
-  const bool fits = (args.pages ? q[2] == 1 : k[0] == q[0]) && k[3] == q[3] &&
-                    (k[1] == 0 ? q[1] == 0 : q[1] % k[1] == 0 && q[1] >= k[1]) &&
-                    args.value.sizes == Dims{k[0], k[1], k[2], width} &&
-                    args.output.sizes == Dims{q[0], q[1], q[2], width} &&
-                    (!args.mask || args.mask->sizes == Dims{q[0], q[1], q[2], k[2]}) &&
-                    (!args.packing || q[0] == 1);
+  const bool fits =
+      (args.pages ? q[2] == 1 || args.pages->query_starts != nullptr : k[0] == q[0]) &&
+      k[3] == q[3] && (k[1] == 0 ? q[1] == 0 : q[1] % k[1] == 0 && q[1] >= k[1]) &&
+      args.value.sizes == Dims{k[0], k[1], k[2], width} &&
+      args.output.sizes == Dims{q[0], q[1], q[2], width} &&
+      (!args.mask || args.mask->sizes == Dims{q[0], q[1], q[2], k[2]}) &&
+      (!args.packing || q[0] == 1);
   return fits ? nullptr : "the shapes do not fit each other";
 }
 

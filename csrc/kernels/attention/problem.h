@@ -235,6 +235,10 @@ struct Paging {
   Divisor page_size;
   DType dtype = DType::kFloat32;  // of the keys and values, paged or not: kBits8 is fp8
   const float* scales[2] = {};
+  // With packed queries. The decoding kernels take sequences of up to `few`, and only those.
+  const int* query_starts = nullptr;
+  int tokens = 0;
+  int few = 0;
 };
 
 // `total` chunks of keys, in `count` ranges that differ by at most one.

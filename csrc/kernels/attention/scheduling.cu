@@ -22,13 +22,16 @@ struct Boundaries {
 };
 
 __global__ void __launch_bounds__(kSchedulingThreads)
-    scheduling(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule) {
+    scheduling(const __grid_constant__ Problem problem, const __grid_constant__ Schedule schedule,
+               const __grid_constant__ Paging paging) {
   ptx::await_previous_grid();
   if (threadIdx.x == 0 && schedule.taken != nullptr) *schedule.taken = 0;
   if (!problem.is_packed()) return;
 
   Boundaries queries{problem.query_starts, problem.sequences, problem.queries, true};
-  Boundaries keys{problem.key_starts, problem.sequences, problem.keys, true};
+  Boundaries keys = paging.lengths != nullptr
+                        ? queries
+                        : Boundaries{problem.key_starts, problem.sequences, problem.keys, true};
   const int count = problem.sequences + kSpareSequences;
   bool rises = true;
   for (int i = threadIdx.x; i < count; i += kSchedulingThreads)
@@ -58,15 +61,23 @@ __global__ void __launch_bounds__(kSchedulingThreads)
         job.keys.length = 0;
       }
     }
+    if (paging.lengths != nullptr) {
+      const bool is_taken = sequence > 0 && sequence < count - 1 && job.queries.length > paging.few;
+      const int length = is_taken ? paging.lengths[sequence - 1] : 0;
+      job.spoiled = length < 0 || length > problem.keys;
+      job.keys = {0, job.spoiled ? 0 : length};
+      if (!is_taken) job.row = -1;
+    }
     schedule.packed[tile] = job;
   }
 }
 
-Status launch_scheduling(const Problem& problem, const Schedule& schedule, Stream stream) {
+Status launch_scheduling(const Problem& problem, const Schedule& schedule, const Paging& paging,
+                         Stream stream) {
   if (schedule.packed == nullptr && schedule.taken == nullptr) return {};
   const LaunchShape shape{1, problem.is_packed() ? kSchedulingThreads : kWarpSize};
   return launch_kernel("attention::scheduling", scheduling, shape.starting_early(), stream, problem,
-                       schedule);
+                       schedule, paging);
 }
 
 }  // namespace warpsmith::attention

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/attention/planning.h"
@@ -86,6 +87,18 @@ void cut_keys(Plan& plan, int sms, WorkspaceLayout& layout) {
   reserve_partials(plan, int64_t{plan.problem.samples} * schedule.pieces, layout);
 }
 
+void use_pages(Plan& plan, const Args& args, const Pages& pages) {
+  Problem& problem = plan.problem;
+  plan.paging = {pages.table,
+                 pages.table_pitch,
+                 pages.lengths,
+                 static_cast<int>(args.key.sizes[0]),
+                 Divisor(problem.keys),
+                 args.key.dtype,
+                 {pages.scales[0], pages.scales[1]}};
+  problem.keys = static_cast<int>(smaller<int64_t>(pages.table_width * problem.keys, kLongest));
+}
+
 Selection<Plan> plan_naive(Plan plan) {
   const Problem& problem = plan.problem;
   if (problem.is_packed()) return Refusal{"it takes no packed sequences"};
@@ -102,8 +115,8 @@ Selection<Plan> plan_tiles(Plan plan, const Args& args, const DeviceFacts& facts
     if (const char* reason = tensor_core_refusal(plan.variant, problem, {}, facts))
       return Refusal{reason};
   }
-  const Tiles tiles =
-      forward_tiles(plan.tensor_cores, plan.width, problem.is_plain(), facts.code_capability);
+  const Tiles tiles = forward_tiles(plan.tensor_cores, plan.width,
+                                    problem.is_plain() && !args.pages, facts.code_capability);
   plan.warps = tiles.warps;
   plan.shared_bytes = tiles.forward_bytes();
   if (plan.shared_bytes > facts.shared_bytes_per_block) return kNoRoom;
@@ -129,16 +142,7 @@ Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& fa
   Problem& problem = plan.problem;
   if (problem.is_packed()) return Refusal{"it takes no packed sequences"};
   if (problem.queries > kMostDecodingQueries) return Refusal{"there are more than 16 queries"};
-  if (const auto& pages = args.pages) {
-    plan.paging = {pages->table,
-                   pages->table_pitch,
-                   pages->lengths,
-                   static_cast<int>(args.key.sizes[0]),
-                   Divisor(problem.keys),
-                   {},
-                   {pages->scales[0], pages->scales[1]}};
-    problem.keys = static_cast<int>(smaller<int64_t>(pages->table_width * problem.keys, kLongest));
-  }
+  if (args.pages) use_pages(plan, args, *args.pages);
   plan.paging.dtype = args.key.dtype;
   if (plan.variant == Variant::kBlockDecoding && args.key.dtype == DType::kBits8)
     return Refusal{"it takes no fp8 cache"};
@@ -226,6 +230,52 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
     if (auto plan = plan_for(faster, args, problem.plan(), facts)) return plan;
   }
   return plan_for(Variant::kTiled, args, problem.plan(), facts);
+}
+
+Selection<PagedPlan> select(const PagedArgs& args, const DeviceFacts& facts,
+                            std::optional<Variant> variant) {
+  const auto described = describe(args);
+  if (!described) return Refusal{described.reason()};
+  if (!args.pages || args.pages->query_starts == nullptr || args.query.sizes[0] != 1)
+    return Refusal{"there are no pages, or the queries are not packed"};
+  const Pages& pages = *args.pages;
+  const Problem& whole = described.plan();
+  // Beside long sequences, the short ones get one tile of rows, since most of them have one query.
+  const int64_t most = std::clamp<int64_t>(pages.most_queries, 1, larger(whole.queries, 1));
+  const int few =
+      most <= kMostDecodingQueries ? static_cast<int>(most) : larger(1, kWarpRows / whole.group);
+
+  // For the decoding kernels, every sequence is a sample that begins at the first token.
+  Args by_sample = args;
+  for (TensorView* view : {&by_sample.query, &by_sample.output}) {
+    view->sizes[0] = pages.sequences;
+    view->strides[0] = 0;
+    view->sizes[2] = few;
+  }
+  const auto decoding = select(by_sample, facts, variant);
+  if (!decoding) return Refusal{decoding.reason()};
+  if (decoding.plan().tensor_cores && !(whole.query.in_vectors && whole.output.in_vectors))
+    return Refusal{"the tokens do not begin on 16-byte boundaries"};
+  PagedPlan plan{decoding.plan().variant, decoding.plan(), {}, decoding.plan().workspace_bytes};
+  plan.few.problem.query.token = args.query.strides[2];
+  plan.few.problem.output.token = args.output.strides[2];
+  Paging& paging = plan.few.paging;
+  paging.query_starts = pages.query_starts;
+  paging.tokens = whole.queries;
+  paging.few = few;
+  if (most <= few) return plan;
+
+  Plan tiled{Variant::kMma, whole, {}, paging};
+  tiled.width = plan.few.width;
+  tiled.problem.keys = plan.few.problem.keys;
+  tiled.problem.query_starts = pages.query_starts;
+  tiled.problem.sequences = static_cast<int>(pages.sequences);
+  if (!plan.few.tensor_cores || paging.dtype == DType::kBits8) tiled.variant = Variant::kTiled;
+  const auto many = plan_tiles(tiled, args, facts);
+  if (!many) return Refusal{many.reason()};
+  plan.many = many.plan();
+  plan.workspace_bytes += many.plan().workspace_bytes;
+  return plan;
 }
 
 const char* slower_than_pytorch(const Workload& work, const DeviceFacts& facts) {

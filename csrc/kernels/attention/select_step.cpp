@@ -6,10 +6,10 @@ namespace {
 // So that the lengths of all sequences have a sum in an int.
 constexpr int64_t kLongestInStep = 1 << 25;
 
-bool fits(const StepArgs& args) {
+bool fits(const NewestArgs& args) {
   const auto& [queries, keys, values] = args.newest;
   const Dims& cache = args.caches[0].sizes;
-  if (queries.rank() != 3 || cache.size() != 4 || args.table.rank() != 2) return false;
+  if (queries.rank() != 3 || cache.size() != 4) return false;
   const int64_t sequences = queries.sizes[0];
   const Dims token{sequences, cache[2], cache[3]};
   for (const TensorView& view : {keys, values, args.caches[0], args.caches[1], args.output}) {
@@ -17,11 +17,10 @@ bool fits(const StepArgs& args) {
   }
   return keys.sizes == token && values.sizes == token && args.caches[1].sizes == cache &&
          queries.sizes[2] == cache[3] && cache[2] > 0 && queries.sizes[1] % cache[2] == 0 &&
-         args.output.sizes == queries.sizes && args.table.sizes[0] == sequences &&
-         args.table.dtype == DType::kBits32;
+         args.output.sizes == queries.sizes;
 }
 
-bool is_dense(const StepArgs& args) {
+bool is_dense(const NewestArgs& args) {
   for (const TensorView& view : args.newest) {
     if (view.strides[2] != 1 || (view.sizes[1] > 1 && view.strides[1] != view.sizes[2]))
       return false;
@@ -29,10 +28,10 @@ bool is_dense(const StepArgs& args) {
   for (const TensorView& cache : args.caches) {
     if (!cache.is_contiguous() || !is_aligned(cache.data, kVectorBytes)) return false;
   }
-  return args.table.is_contiguous() && args.output.is_contiguous();
+  return args.output.is_contiguous();
 }
 
-const char* refusal(const StepArgs& args) {
+const char* newest_refusal(const NewestArgs& args) {
   const TensorView& queries = args.newest[0];
   if (size_of(queries.dtype) != 2 || !is_floating(queries.dtype))
     return "it takes float16 and bfloat16";
@@ -41,52 +40,73 @@ const char* refusal(const StepArgs& args) {
   const Dims& cache = args.caches[0].sizes;
   if (cache[3] == 0 || cache[3] > 256 || cache[3] % 16 != 0)
     return "the head size is not a multiple of 16, up to 256";
-  const StepShape shape = step_shape(static_cast<int>(cache[3]));
   if (args.rotation.width < 0 || args.rotation.width > cache[3] || args.rotation.width % 2 != 0)
     return "the rotation is not of whole pairs within a head";
+  if (cache[0] * cache[1] > INT32_MAX) return "the caches hold more than 2^31 tokens";
+  return queries.sizes[0] > kLongestInStep ? "there are more than 2^25 tokens" : nullptr;
+}
+
+const char* refusal(const StepArgs& args) {
+  if (const char* reason = newest_refusal(args)) return reason;
+  const TensorView& queries = args.newest[0];
+  const TensorView& table = args.table;
+  const Dims& cache = args.caches[0].sizes;
+  const StepShape shape = step_shape(static_cast<int>(cache[3]));
+  if (table.rank() != 2 || table.sizes[0] != queries.sizes[0] || table.dtype != DType::kBits32 ||
+      !table.is_contiguous())
+    return "the table is not a contiguous row of int32 for each sequence";
   if (queries.sizes[0] > kMostStepSequences) return "there are more than 32 sequences";
   if (queries.sizes[1] > shape.most_queries() * cache[2])
     return "too many queries share a head of keys";
-  if (cache[0] * cache[1] > INT32_MAX || args.table.sizes[1] * cache[1] > kLongestInStep)
-    return "the caches hold more than 2^31 tokens, or a sequence more than 2^25";
+  if (table.sizes[1] * cache[1] > kLongestInStep) return "a sequence has more than 2^25 tokens";
   if (!(args.scale > 0 && args.softcap >= 0) || args.window < 0)
     return "the scale, the soft cap or the window is not positive";
   return nullptr;
 }
 
-}  // namespace
-
-Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
-                           std::optional<StepVariant> /*variant*/) {
-  if (const char* reason = refusal(args)) return Refusal{reason};
+StepProblem problem_of(const NewestArgs& args) {
   const Dims& cache = args.caches[0].sizes;
-  StepPlan plan;
-  plan.dtype = args.output.dtype;
-  StepProblem& problem = plan.problem;
+  StepProblem problem;
   for (int i = 0; i < 3; ++i) {
     problem.newest[i] = args.newest[i].data;
     problem.pitches[i] = args.newest[i].strides[0];
   }
   for (int i = 0; i < 2; ++i) problem.caches[i] = args.caches[i].data;
-  problem.table = static_cast<const int*>(args.table.data);
-  problem.lengths = args.lengths;
   problem.rotation = args.rotation;
   problem.norms = args.norms;
-  problem.sinks = args.sinks;
-  problem.arrivals = args.arrivals;
   problem.output = args.output.data;
-  problem.cap = args.softcap / args.scale;
-  problem.scale = args.scale;
-  problem.window =
-      static_cast<int>(args.window == 0 ? kLongestInStep : smaller(args.window, kLongestInStep));
   problem.sequences = static_cast<int>(args.output.sizes[0]);
   problem.key_heads = static_cast<int>(cache[2]);
   problem.group = static_cast<int>(args.output.sizes[1] / cache[2]);
   problem.head_size = static_cast<int>(cache[3]);
   problem.pages = static_cast<int>(cache[0]);
-  problem.entries = static_cast<int>(args.table.sizes[1]);
-  problem.longest = static_cast<int>(problem.entries * cache[1]);
   problem.page_size = Divisor(cache[1]);
+  return problem;
+}
+
+}  // namespace
+
+Selection<StorePlan> select(const StoreArgs& args, const DeviceFacts& /*facts*/,
+                            std::optional<StepVariant> /*variant*/) {
+  if (const char* reason = newest_refusal(args)) return Refusal{reason};
+  return StorePlan{StepVariant::kPieces, problem_of(args), args.slots, args.output.dtype};
+}
+
+Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
+                           std::optional<StepVariant> /*variant*/) {
+  if (const char* reason = refusal(args)) return Refusal{reason};
+  StepPlan plan{StepVariant::kPieces, problem_of(args), args.output.dtype};
+  StepProblem& problem = plan.problem;
+  problem.table = static_cast<const int*>(args.table.data);
+  problem.lengths = args.lengths;
+  problem.sinks = args.sinks;
+  problem.arrivals = args.arrivals;
+  problem.cap = args.softcap / args.scale;
+  problem.scale = args.scale;
+  problem.window =
+      static_cast<int>(args.window == 0 ? kLongestInStep : smaller(args.window, kLongestInStep));
+  problem.entries = static_cast<int>(args.table.sizes[1]);
+  problem.longest = static_cast<int>(problem.entries * args.caches[0].sizes[1]);
   plan.is_small = step_shape(problem.head_size).shared_bytes() > facts.shared_bytes_per_block;
   if (args.output.count() == 0) return plan;
 

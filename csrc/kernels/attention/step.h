@@ -39,19 +39,28 @@ struct HeadNorms {
 };
 
 // All is contiguous but the sequences of `newest`.
-struct StepArgs {
-  TensorView newest[3];          // queries, keys and values: [sequences, H, D] of 16 bits
-  TensorView caches[2];          // [pages, page size, H, D]
-  TensorView table;              // [sequences, entries] of int32
-  const int* lengths = nullptr;  // with the newest token
+struct NewestArgs {
+  TensorView newest[3];  // queries, keys and values: [sequences, H, D] of 16 bits
+  TensorView caches[2];  // [pages, page size, H, D]
   Rotation rotation;
   HeadNorms norms;
+  TensorView output;  // as the queries
+};
+
+// The step without its attention, for any number of tokens. The output is the queries, normalised
+// and rotated. A token whose slot lies outside the caches is not stored.
+struct StoreArgs : NewestArgs {
+  const int* slots = nullptr;
+};
+
+struct StepArgs : NewestArgs {
+  TensorView table;              // [sequences, entries] of int32
+  const int* lengths = nullptr;  // with the newest token
   float scale = 1;
   float softcap = 0;  // 0 for none
   Sinks sinks;
   int64_t window = 0;       // 0 for none
   int* arrivals = nullptr;  // [sequences, heads of keys]: zeros, before and after
-  TensorView output;        // as the queries
 };
 
 // A block holds this many keys and values at once, in about 100 KiB: half of a Hopper SM.
@@ -120,6 +129,17 @@ struct StepPlan {
   size_t workspace_bytes = 0;
 };
 
+struct StorePlan {
+  StepVariant variant = StepVariant::kPieces;
+  StepProblem problem;
+  const int* slots = nullptr;
+  DType dtype = DType::kBFloat16;
+  size_t workspace_bytes = 0;
+};
+
+WS_API Selection<StorePlan> select(const StoreArgs& args, const DeviceFacts& facts,
+                                   std::optional<StepVariant> variant = std::nullopt);
+WS_API Status launch(const StorePlan& plan, void* workspace, Stream stream);
 WS_API Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
                                   std::optional<StepVariant> variant = std::nullopt);
 WS_API Status launch(const StepPlan& plan, void* workspace, Stream stream);

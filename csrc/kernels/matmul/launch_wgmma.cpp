@@ -63,10 +63,17 @@ Status encode_maps(const Plan& plan, TensorMaps& maps) {
   if (Problem extension = problem; problem.extension_k > 0) {
     extension.k = problem.extension_k;
     for (int i = 0; i <= weights; ++i) {
-      WS_RETURN_IF_FAILED(
-          encode_operand(extension, plan.extension[i], i == 0 ? problem.m : problem.n,
-                         i == 0 ? plan.shared.a : plan.shared.b, maps.extension[i]));
+      WS_RETURN_IF_FAILED(encode_operand(extension, plan.more[i], i == 0 ? problem.m : problem.n,
+                                         i == 0 ? plan.shared.a : plan.shared.b, maps.more[i]));
     }
+  }
+  // The first matrix's map goes on past its end, where no tile reads.
+  const bool swapped = plan.shared.swapped;
+  for (int i = 0; i < 2 && problem.part_starts[i] != INT32_MAX; ++i) {
+    const int end =
+        smaller(swapped ? problem.m : problem.n, i == 0 ? problem.part_starts[1] : INT32_MAX);
+    WS_RETURN_IF_FAILED(encode_operand(problem, plan.more[i], end - problem.part_starts[i],
+                                       swapped ? plan.shared.a : plan.shared.b, maps.more[i]));
   }
   if (plan.shared.ragged) return {};
   WS_RETURN_IF_FAILED(encode_tensor_map(boxed_results(plan, epilogue.output, 1), maps.output));

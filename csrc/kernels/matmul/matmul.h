@@ -81,6 +81,9 @@ struct Args {
   bool allow_tf32 = false;  // float32 operands may be rounded to 10 bits for the tensor cores
   Scales scales;
   std::optional<Extension> extension;
+  // Up to two more matrices like b, whose products stand beside its in the output. It goes as an
+  // extension does, but with neither that nor `up`. Each but the last has whole 64s of columns.
+  SmallVector<TensorView, 2> beside;
 };
 
 // a as [M, K], or b as [N, K], with two axes of batches.
@@ -115,6 +118,7 @@ struct Problem {
   int n = 0;
   int k = 0;  // of fp8, in pairs, so that its loads are those of a 16-bit product
   int extension_k = 0;
+  int part_starts[2] = {INT32_MAX, INT32_MAX};  // the first columns of Args::beside
   int64_t batches = 0;
   Divisor inner_batches;
   Epilogue epilogue;
@@ -164,7 +168,7 @@ struct Plan {
   DType dtype = DType::kFloat32;
   Problem problem;
   Repack repacks[3];  // of a, b[0] and b[1]
-  Operand extension[3];
+  Operand more[3];    // the extension's, in that order, or the matrices beside b
   int64_t blocks = 0;
   int shape = 0;              // kWgmma: its place in kWgmmaShapes. kMma: mma_shape's argument.
   SharedLayout shared;        // kWgmma

@@ -168,7 +168,7 @@ Selection<Plan> describe_extended(Args args) {
   }
   problem.extension_k = more.k;
   for (int i = 0; i < 3; ++i) {
-    const Operand& operand = plan.extension[i] = i == 0 ? more.a : more.b[i - 1];
+    const Operand& operand = plan.more[i] = i == 0 ? more.a : more.b[i - 1];
     if (operand.transposed != (i == 0 ? problem.a : problem.b[0]).transposed ||
         !has_aligned_lines(second.plan(), operand, i == 0 ? problem.m : problem.n)) {
       return Refusal{"an extension's lines are not aligned, or run another way than the product's"};
@@ -177,9 +177,35 @@ Selection<Plan> describe_extended(Args args) {
   return plan;
 }
 
+Selection<Plan> describe_parts(Args args) {
+  constexpr Refusal kUnlike{"the matrices side by side are not alike, aligned, and whole 64s wide"};
+  const auto others = std::exchange(args.beside, {});
+  if (args.b.rank() != 2 || args.up || args.extension || args.scales.exist()) return kUnlike;
+  int64_t starts[2] = {INT32_MAX, INT32_MAX};
+  for (int i = 0; i < others.size(); ++i) {
+    if (others[i].rank() != 2 || others[i].dtype != args.b.dtype || others[i].sizes[1] < 2 ||
+        others[i].sizes[0] != args.b.sizes[0] || args.b.sizes[1] == 0 || args.b.sizes[1] % 64 != 0)
+      return kUnlike;
+    starts[i] = args.b.sizes[1];
+    args.b.sizes[1] += others[i].sizes[1];
+  }
+  const auto whole = describe(args);
+  if (!whole) return whole;
+  Plan plan = whole.plan();
+  Problem& problem = plan.problem;
+  if (problem.k < 2 || !has_aligned_lines(plan, problem.b[0], 1)) return kUnlike;
+  for (int i = 0; i < others.size(); ++i) {
+    problem.part_starts[i] = static_cast<int>(starts[i]);
+    plan.more[i] = {others[i].data, others[i].strides[1], others[i].strides[0]};
+    if (problem.b[0].transposed || !has_aligned_lines(plan, plan.more[i], 1)) return kUnlike;
+  }
+  return plan;
+}
+
 }  // namespace
 
 Selection<Plan> describe(const Args& args) {
+  if (!args.beside.empty()) return describe_parts(args);
   if (args.extension) return describe_extended(args);
   if (args.scales.exist()) return describe_fp8(args);
   if (const char* complaint = complaint_about(args)) return Refusal{complaint};

@@ -111,12 +111,16 @@ Selection<Plan> plan_hopper(Plan plan, const DeviceFacts& facts) {
   return plan;
 }
 
+bool needs_wgmma(const Args& args) {
+  return args.extension || !args.beside.empty();
+}
+
 Selection<Plan> plan_variant(Plan plan, Variant variant, const Args& args,
                              const DeviceFacts& facts) {
   plan.variant = variant;
   if (plan.problem.batches == 0) return plan;
   if (plan.problem.k == 0) return plan_elements(plan);
-  if (args.extension && variant != Variant::kWgmma) return Refusal{"it takes no extension"};
+  if (needs_wgmma(args) && variant != Variant::kWgmma) return Refusal{"it takes one a and one b"};
   if (plan.problem.scales.exist() && variant != Variant::kWgmma) {
     if (variant != Variant::kMma) return Refusal{"it does not take fp8"};
     if (!facts.has_fp8_mma())
@@ -165,7 +169,7 @@ bool outruns_streaming(const Plan& plan, const DeviceFacts& facts) {
 
 Selection<Plan> plan_fastest(const Plan& plan, const Args& args, const DeviceFacts& facts) {
   const Problem& problem = plan.problem;
-  if (args.extension) return plan_variant(plan, Variant::kWgmma, args, facts);
+  if (needs_wgmma(args)) return plan_variant(plan, Variant::kWgmma, args, facts);
   if (problem.scales.exist()) {
     const Variant variant = facts.has_hopper_kernels ? Variant::kWgmma : Variant::kMma;
     return plan_variant(plan, variant, args, facts);

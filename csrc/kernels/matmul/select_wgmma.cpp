@@ -65,7 +65,7 @@ void swap_operands(Plan& plan) {
   std::swap(problem.a, problem.b[0]);
   std::swap(problem.m, problem.n);
   std::swap(plan.repacks[0], plan.repacks[1]);
-  std::swap(plan.extension[0], plan.extension[1]);
+  if (problem.extension_k > 0) std::swap(plan.more[0], plan.more[1]);
   plan.shared.swapped = true;
 }
 
@@ -73,6 +73,10 @@ bool is_worth_estimating(const Choice& choice, const Problem& problem, int patch
   const WgmmaShape& shape = kWgmmaShapes[choice.shape];
   if (resident == 0 || (problem.epilogue.gated && !shape.can_gate())) return false;
   if ((choice.swapped && !shape.can_swap()) || shape.is_fp8 != problem.scales.exist()) return false;
+  for (const int start : problem.part_starts) {
+    if (start != INT32_MAX && start % (choice.swapped ? shape.rows() : shape.columns) != 0)
+      return false;
+  }
   if (choice.shares_sm) return shape.shares_sm() && patches <= resident;
   if (choice.cluster_columns > 1) return problem.n > tiles_for(choice, problem).tile_columns;
   if (choice.cluster_rows == 1) return true;
@@ -140,7 +144,7 @@ Choice fastest_choice(Plan plan, const DeviceFacts& facts) {
 
 // The search takes longer than a small product does, and models repeat their shapes.
 Choice remembered_choice(const Plan& plan, const DeviceFacts& facts) {
-  using Key = std::array<int64_t, 8>;
+  using Key = std::array<int64_t, 10>;
   thread_local std::array<std::pair<Key, Choice>, 127> memory{};
   const Problem& problem = plan.problem;
   const Epilogue& work = problem.epilogue;
@@ -149,8 +153,16 @@ Choice remembered_choice(const Plan& plan, const DeviceFacts& facts) {
                           work.residual != nullptr, work.kept != nullptr, problem.scales.exist()}) {
     flags = 2 * flags + int{flag};
   }
-  const Key key{problem.m,       problem.n, problem.k,      problem.extension_k,
-                problem.batches, flags,     facts.sm_count, facts.shared_bytes_per_sm};
+  const Key key{problem.m,
+                problem.n,
+                problem.k,
+                problem.extension_k,
+                problem.part_starts[0],
+                problem.part_starts[1],
+                problem.batches,
+                flags,
+                facts.sm_count,
+                facts.shared_bytes_per_sm};
   uint64_t hash = 0;
   for (const int64_t part : key) hash = hash * 1000003 + part;
   auto& entry = memory[hash % memory.size()];

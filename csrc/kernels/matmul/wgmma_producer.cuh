@@ -30,9 +30,9 @@ WS_DEVICE void load_operands(const Problem& problem, const TensorMaps& maps,
   const int halves = is_b && problem.epilogue.gated ? 2 : 1;
   const int tile_rows = boxes.count * boxes.rows;
   const int half_rows = halves == 2 ? tile_rows / 2 : tile_rows;
-  const OperandMaps* first_product = is_b ? maps.b : &maps.a;
+  const OperandMaps* own_maps = is_b ? maps.b : &maps.a;
   ring += is_b ? layout.a_bytes : 0;
-  ptx::tma_prefetch_map(first_product->whole);
+  ptx::tma_prefetch_map(own_maps->whole);
 
   int step = producer / 2;
   if (step == 1) pipeline.advance();
@@ -43,14 +43,20 @@ WS_DEVICE void load_operands(const Problem& problem, const TensorMaps& maps,
     const int w = operand.batch_strides[1] == 0 ? 0 : outer;
     // Rows past the operand's last are left out where they can be. Only dropped sums see their
     // place.
-    const int top = is_b ? job.column : job.row;
+    int top = is_b ? job.column : job.row;
     const int existing = smaller(larger((is_b ? problem.n : problem.m) - top, 0), half_rows);
     const int loaded = transposed ? (existing + 63) & ~63 : existing;
+    const OperandMaps* first_product = own_maps;
+    if (is_b != layout.swapped && top >= problem.part_starts[0]) {
+      const int part = top >= problem.part_starts[1] ? 1 : 0;
+      first_product = maps.more + part;
+      top -= problem.part_starts[part];
+    }
     if (is_first) ptx::await_previous_grid();
 #pragma unroll 1
     for (; step < job.steps; step += 2, pipeline.advance(), pipeline.advance()) {
       int k = (job.first_step + step) * kWgmmaDepth;
-      const OperandMaps* matrices = k < problem.k ? first_product : maps.extension + is_b;
+      const OperandMaps* matrices = k < problem.k ? first_product : maps.more + is_b;
       if (k >= problem.k) k = (k - problem.k) & -kWgmmaDepth;
       uint64_t* full = pipeline.acquire();
       ptx::mbarrier_arrive_expecting(full, halves * loaded * kSwizzledLineBytes);

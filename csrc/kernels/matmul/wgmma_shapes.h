@@ -105,7 +105,7 @@ struct TensorMaps {
   OperandMaps b[2];
   TensorMap output;
   TensorMap kept;
-  OperandMaps extension[3];  // as a and b
+  OperandMaps more[3];  // as in Plan
 };
 
 // The kernel's argument. `Operands` is what its main loop and its epilogue need beyond the rest.

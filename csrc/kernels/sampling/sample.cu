@@ -21,12 +21,6 @@ inline constexpr int kSpreadThreads = 256;
 inline constexpr int kMostListed = 4096;
 using Best = ArgMaxWith<int>;
 
-struct WholeSum {
-  using State = uint64_t;
-  static WS_DEVICE State identity() { return 0; }
-  static WS_DEVICE State merge(State a, State b) { return a + b; }
-};
-
 // SplitMix64's finaliser.
 WS_DEVICE uint64_t mixed(uint64_t x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ULL;
@@ -43,15 +37,22 @@ WS_DEVICE float gumbel(uint64_t stream, int token) {
 template <class T>
 struct Scores {
   const Plan& plan;
+  const Draw& draw;
   const T* logits;
   const uint8_t* seen;
+  float penalty;
   bool may_end;
 
-  WS_DEVICE Scores(const Plan& plan, int64_t sequence)
+  // If `is_plain`, there is neither.
+  WS_DEVICE Scores(const Plan& plan, int64_t row, bool is_plain = false)
       : plan(plan),
-        logits(static_cast<const T*>(plan.logits) + sequence * plan.pitch),
-        seen(plan.seen != nullptr ? plan.seen + sequence * plan.vocabulary : nullptr),
-        may_end(plan.rule.least_steps <= 0 || plan.steps[sequence] >= plan.rule.least_steps) {}
+        draw(plan.draws[row]),
+        logits(static_cast<const T*>(plan.logits) + row * plan.pitch),
+        penalty(is_plain ? 1 : draw.repetition_penalty),
+        may_end(is_plain || draw.position >= draw.first_end) {
+    const bool is_penalised = penalty != 1 && draw.slot >= 0 && draw.slot < plan.slots;
+    seen = is_penalised ? plan.seen + int64_t{draw.slot} * plan.vocabulary : nullptr;
+  }
 
   // Calls visit(token, score) for one thread's share, in order.
   template <class Visit>
@@ -88,15 +89,14 @@ struct Scores {
 
  private:
   WS_DEVICE float penalised(float score, bool is_seen) const {
-    const float penalty = plan.rule.repetition_penalty;
     return !is_seen ? score : score < 0 ? score * penalty : __fdividef(score, penalty);
   }
 
   template <int N>
   WS_DEVICE void ban(int first, float (&scores)[N]) const {
 #pragma unroll 1
-    for (int end = 0; !may_end && end < plan.rule.end_tokens.count; ++end) {
-      const int place = plan.rule.end_tokens.tokens[end] - first;
+    for (int end = 0; !may_end && end < kMostEndTokens; ++end) {
+      const int place = draw.end_tokens[end] - first;
       if (place < 0 || place >= N) continue;
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = i == place ? minus_infinity() : scores[i];
@@ -124,11 +124,11 @@ struct Candidates {
 };
 
 template <class T>
-WS_DEVICE int draw(const Plan& plan, const Scores<T>& scores, float top, float own_top, int step) {
+WS_DEVICE int draw(const Plan& plan, const Scores<T>& scores, float top, float own_top) {
   __shared__ Threshold threshold;
   __shared__ Best::State list[kMostListed];
   __shared__ int listed;
-  const Rule& rule = plan.rule;
+  const Draw& rule = scores.draw;
   const float coolness = 1 / rule.temperature;
   const auto log_weight = [&](float score) { return score == top ? 0 : (score - top) * coolness; };
   const bool has_top_k = rule.top_k > 0 && rule.top_k < plan.vocabulary;
@@ -169,7 +169,7 @@ WS_DEVICE int draw(const Plan& plan, const Scores<T>& scores, float top, float o
   }
 
   const float least = rule.min_p > 0 ? logf(rule.min_p) : minus_infinity();
-  const uint64_t stream = mixed(mixed(*plan.seed) + (uint64_t{blockIdx.x} << 32) + step);
+  const uint64_t stream = mixed(rule.stream + rule.position);
   Best::State best = Best::identity();
   kept.each([&](int token, float score) {
     if (log_weight(score) >= least)
@@ -191,22 +191,42 @@ __global__ void __launch_bounds__(kSpreadThreads)
   if (thread % kWarpSize == 0) likeliest[thread / kWarpSize] = best;
 }
 
-template <class T, bool Draws>
+template <class T>
+WS_DEVICE float log_prob_of(const Scores<T>& plain, int token) {
+  float top = kLowestFloat;
+  float sum = 0;
+  plain.each([&](int, float score) {
+    if (score > top) {
+      sum *= __expf(top - score);
+      top = score;
+    }
+    sum += __expf(score - top);
+  });
+  const float highest = block_reduce<Max>(top);
+  sum = block_reduce<Sum>(sum * __expf(top - highest));
+  return (to_float(plain.logits[token]) - highest) - logf(sum);
+}
+
+template <class T>
 __global__ void __launch_bounds__(kThreads)
     sample(const __grid_constant__ Plan plan, Best::State* likeliest) {
-  const int64_t sequence = blockIdx.x;
+  const int64_t row = blockIdx.x;
   ptx::await_previous_grid();
-  const int step = plan.steps[sequence];
-  const Scores<T> scores(plan, sequence);
+  const Scores<T> scores(plan, row);
   const Best::State own =
       likeliest != nullptr ? likeliest[thread_in_grid()] : scores.likeliest(threadIdx.x, kThreads);
   const Best::State best = block_reduce<Best>(own);
   int token = best.position;
-  if constexpr (Draws) {
-    // NaN and infinity leave nothing to weigh.
-    if (isfinite(best.value)) token = draw(plan, scores, best.value, own.value, step);
-  }
-  if (threadIdx.x == 0) plan.chosen[sequence] = token;
+  // NaN and infinity leave nothing to weigh.
+  if (scores.draw.temperature > 0 && isfinite(best.value))
+    token = draw(plan, scores, best.value, own.value);
+  if (token < 0 || token >= plan.vocabulary) token = best.position;  // options that keep nothing
+  const float log_prob = scores.draw.wants_log_prob != 0
+                             ? log_prob_of(Scores<T>(plan, row, /*is_plain=*/true), token)
+                             : 0;
+  if (threadIdx.x > 0) return;
+  plan.chosen[row] = token;
+  plan.log_probs[row] = log_prob;
 }
 
 Status launch(const Plan& plan, void* workspace, Stream stream) {
@@ -215,14 +235,14 @@ Status launch(const Plan& plan, void* workspace, Stream stream) {
   return dispatch_floating(plan.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
     if (plan.workspace_bytes > 0) {
-      const LaunchShape shape{plan.sequences * (kLikeliest * kWarpSize / kSpreadThreads),
+      const LaunchShape shape{plan.rows * (kLikeliest * kWarpSize / kSpreadThreads),
                               kSpreadThreads};
       WS_RETURN_IF_FAILED(launch_kernel("sampling::first_pass", first_pass<T>,
                                         shape.starting_early(), stream, plan, likeliest));
     }
-    return launch_kernel(
-        "sampling::sample", plan.rule.temperature > 0 ? sample<T, true> : sample<T, false>,
-        LaunchShape{plan.sequences, kThreads}.starting_early(), stream, plan, likeliest);
+    return launch_kernel("sampling::sample", sample<T>,
+                         LaunchShape{plan.rows, kThreads}.starting_early(), stream, plan,
+                         likeliest);
   });
 }
 

@@ -16,30 +16,32 @@ inline constexpr VariantNames<Variant, 1> kVariants{{"block"}};
 inline constexpr int kMostEndTokens = 8;
 inline constexpr int kLikeliest = 1024;
 
-struct EndTokens {
-  int tokens[kMostEndTokens] = {};
-  int count = 0;
-};
-
-// In the order in which transformers applies them. Tokens that tie are kept or dropped together.
-struct Rule {
+// How one row of logits becomes a token. The options are in the order in which transformers applies
+// them, and tokens that tie are kept or dropped together. ops/sampling.py packs the same fields.
+struct Draw {
+  // The noise is a function of this and of the position, and of nothing else in the batch.
+  uint64_t stream = 0;
+  int position = 0;  // of the token that is drawn
+  int slot = -1;     // the sequence's row in `seen` and in `latest`, or -1 for padding
   float repetition_penalty = 1;
-  EndTokens end_tokens;  // which are not drawn before `least_steps`
-  int least_steps = 0;
+  int first_end = 0;  // before this position, no end token is drawn
+  int end_tokens[kMostEndTokens] = {-1, -1, -1, -1, -1, -1, -1, -1};
   float temperature = 0;  // 0 takes the first of the likeliest
   int top_k = 0;          // 0 keeps all
   float top_p = 1;
   float min_p = 0;
+  int wants_log_prob = 0;
+  int unused = 0;
 };
+inline constexpr int kDrawWords = sizeof(Draw) / sizeof(int);
 
-// The draw is a function of the seed, the sequence's place and its step.
 struct Args {
-  TensorView logits;  // [sequences, vocabulary], with contiguous rows
-  Rule rule;
-  const uint8_t* seen = nullptr;  // as the logits, contiguous: the tokens that the penalty is for
-  const int64_t* seed = nullptr;
-  const int* steps = nullptr;
+  TensorView logits;  // [rows, vocabulary], with contiguous rows
+  const Draw* draws = nullptr;
+  const uint8_t* seen = nullptr;  // [slots, vocabulary]: the tokens that the penalty is for
+  int slots = 0;
   int64_t* chosen = nullptr;
+  float* log_probs = nullptr;  // of the chosen tokens under the plain logits, or 0 if not wanted
 };
 
 struct Plan {
@@ -47,14 +49,14 @@ struct Plan {
   DType dtype = DType::kFloat32;
   const void* logits = nullptr;
   int64_t pitch = 0;
-  int sequences = 0;
+  int rows = 0;
   int vocabulary = 0;
-  Rule rule;
+  const Draw* draws = nullptr;
   const uint8_t* seen = nullptr;
-  const int64_t* seed = nullptr;
-  const int* steps = nullptr;
+  int slots = 0;
   int64_t* chosen = nullptr;
-  // Of kLikeliest tokens with their scores for each sequence, if many SMs make the first pass.
+  float* log_probs = nullptr;
+  // Of kLikeliest tokens with their scores for each row, if many SMs make the first pass.
   size_t workspace_bytes = 0;
 };
 
@@ -62,25 +64,31 @@ WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
                               std::optional<Variant> variant = std::nullopt);
 WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
-// The rows of AdvanceArgs::progress.
-enum Progress : uint8_t { kSteps, kLengths, kSlots, kEnded, kProgressRows };
+struct Drawn {
+  int token;
+  float log_prob;
+};
 
-// A sequence takes its chosen token, or `pad_token` if it has ended, and grows by one. What has no
-// place in a tensor is not written, and a position with no page gives slot -1.
+// Hands the chosen tokens to the host and to later steps. Padding changes nothing.
 struct AdvanceArgs {
-  int sequences = 0;
+  int rows = 0;
   const int64_t* chosen = nullptr;
-  EndTokens end_tokens;
-  int64_t pad_token = 0;
-  int* progress = nullptr;    // [kProgressRows, sequences]
-  int64_t* tokens = nullptr;  // [most_steps, sequences]
-  int64_t most_steps = 0;
-  uint8_t* seen = nullptr;  // [sequences, vocabulary], or null
+  const float* log_probs = nullptr;
+  Draw* draws = nullptr;
+  int slots = 0;
+  int64_t* latest = nullptr;  // each slot's last token
+  uint8_t* seen = nullptr;
   int64_t vocabulary = 0;
-  const int* pages = nullptr;  // [sequences, most_pages]
-  int64_t most_pages = 0;
-  int page_size = 1;
-  int64_t* inputs = nullptr;  // [2, sequences]: the next step's tokens, and their positions
+  // [turns, most_rows], as a rule in the host's memory. Each call takes the next turn.
+  Drawn* mailbox = nullptr;
+  int turns = 0;
+  int most_rows = 0;
+  int* turn = nullptr;
+  // If each row is a sequence, it moves on by a token, so that the same step can run again as long
+  // as none needs a new page. Otherwise these are null.
+  int64_t* inputs = nullptr;  // [2, rows]: the tokens, and their positions
+  int* places = nullptr;      // [place_count, rows]: the lengths, and the slots in the KV caches
+  int place_count = 0;
 };
 
 struct AdvancePlan {

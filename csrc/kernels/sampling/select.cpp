@@ -12,11 +12,6 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts,
   }
   if (larger(logits.sizes[0], logits.sizes[1]) > kLargest)
     return Refusal{"a dimension has more than 2^24 entries"};
-  const Rule& rule = args.rule;
-  if (!(rule.temperature >= 0 && rule.repetition_penalty > 0 && rule.top_k >= 0 &&
-        rule.top_p >= 0 && rule.min_p <= 1)) {
-    return Refusal{"an option is out of its range"};
-  }
   // One SM takes about a microsecond for each 8,000 logits, and a second kernel about two.
   constexpr int64_t kFewestToSpread = 1 << 15;
   const bool spreads = logits.sizes[1] >= kFewestToSpread && 4 * logits.sizes[0] <= facts.sm_count;
@@ -26,17 +21,17 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts,
               logits.strides[0],
               static_cast<int>(logits.sizes[0]),
               static_cast<int>(logits.sizes[1]),
-              rule,
+              args.draws,
               args.seen,
-              args.seed,
-              args.steps,
+              args.slots,
               args.chosen,
+              args.log_probs,
               spreads ? static_cast<size_t>(logits.sizes[0]) * kLikeliest * 8 : 0};
 }
 
 Selection<AdvancePlan> select(const AdvanceArgs& args, const DeviceFacts& /*facts*/,
                               std::optional<Variant> /*variant*/) {
-  if (args.page_size < 1) return Refusal{"a page holds no token"};
+  if (args.turns < 1 || args.rows > args.most_rows) return Refusal{"the mailbox is too small"};
   return AdvancePlan{Variant::kBlock, args};
 }
 

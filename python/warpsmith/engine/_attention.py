@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -69,7 +70,7 @@ class Packing(NamedTuple):
 
     starts: Tensor
     longest: int
-    slots: Tensor
+    slots: Tensor | None = None
 
 
 @dataclass
@@ -77,12 +78,19 @@ class Step:
     """One pass through the model. Its attention calls take the layers' caches in turn."""
 
     caches: list[KvCache]
-    positions: Tensor
+    groups: list[int]  # of each layer
     # The rotary tables of all positions, by the call that makes them, and other constants.
     tables: dict[Any, Tensor]
     capacity: int
     applies_softcap: bool
+    positions: Tensor
+    slots: Tensor  # [groups, tokens]
+    pages: Tensor  # [groups, sequences, entries]
+    lengths: Tensor
     layer: int = field(default=0, init=False)
+
+    def own(self, by_group: Tensor) -> Tensor:
+        return by_group[self.groups[self.layer]]
 
     def scoring(self, q: Tensor, window: Window, scale: Any, softcap: Any, sinks: Any) -> Scoring:
         scale = default_scale(q) if scale is None else float(scale)
@@ -91,45 +99,66 @@ class Step:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """On `[tokens, H, D]`."""
+        self.caches[self.layer].append(k, v, self.own(self.slots))
+        return self.attend_to_stored(q, scoring)
+
+    def attend_to_stored(self, q: Tensor, scoring: Scoring) -> Tensor:
         raise NotImplementedError
-
-
-@dataclass
-class Prefill(Step):
-    queries: Packing
-    # If the queries are a chunk of the prompts: all tokens so far, which are then read back.
-    keys: Packing | None = None
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        cache, queries, keys = self.caches[self.layer], self.queries, self.keys
-        if keys is None or len(keys.slots) == len(queries.slots):
-            cache.fit_scales(k, v)
-        cache.append(k, v, queries.slots)
-        if keys is not None:
-            k, v = cache.read(keys.slots, v.dtype)
-        seen = keys or queries
-        lengths = queries.starts, seen.starts, queries.longest, seen.longest
-        return varlen_attention(q, k, v, *lengths, is_causal=True, **scoring._asdict())
 
 
 @dataclass
 class Decode(Step):
     """One new token of each sequence."""
 
-    slots: Tensor
-    pages: Tensor
-    lengths: Tensor
     arrivals: Tensor
 
     def paged(self) -> Paged:
         keys, values, *_ = self.caches[self.layer]
-        arrivals = self.arrivals[: len(self.pages) * keys.shape[2]].view(len(self.pages), -1)
-        return Paged(keys, values, self.pages, self.lengths, arrivals)
+        count = self.lengths.shape[0]
+        arrivals = self.arrivals[: count * keys.shape[2]].view(count, -1)
+        return Paged(keys, values, self.own(self.pages), self.lengths, arrivals)
+
+    def attend_to_stored(self, q: Tensor, scoring: Scoring) -> Tensor:
+        cache = self.caches[self.layer]
+        return cache.attend(q, self.own(self.pages), self.lengths, **scoring._asdict())
+
+
+@dataclass
+class Extend(Step):
+    """Any number of tokens of each sequence. No shape depends on those, so a graph can hold it."""
+
+    starts: Tensor
+    most_queries: int
+
+    def attend_to_stored(self, q: Tensor, scoring: Scoring) -> Tensor:
+        packing = {"cu_seqlens_q": self.starts, "max_seqlen_q": self.most_queries}
+        cache = self.caches[self.layer]
+        return cache.attend(q, self.own(self.pages), self.lengths, **packing, **scoring._asdict())
+
+
+@dataclass
+class Prefill(Step):
+    """Many tokens, for the fastest kernel, which reads no pages. The first sequences decode."""
+
+    decoding: int
+    queries: Packing  # of the others
+    # For each group, those sequences' keys. None if they are just this step's.
+    keys: list[Packing] | None
+    fits_scales: bool
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        cache = self.caches[self.layer]
-        cache.append(k, v, self.slots)
-        return cache.attend(q, self.pages, self.lengths, **scoring._asdict())
+        cache, count, options = self.caches[self.layer], self.decoding, scoring._asdict()
+        if self.fits_scales:
+            cache.fit_scales(k, v)
+        cache.append(k, v, self.own(self.slots))
+        seen = self.queries if self.keys is None else self.keys[self.groups[self.layer]]
+        k, v = (k[count:], v[count:]) if seen.slots is None else cache.read(seen.slots, v.dtype)
+        lengths = self.queries.starts, seen.starts, self.queries.longest, seen.longest
+        output = varlen_attention(q[count:], k, v, *lengths, is_causal=True, **options)
+        if count == 0:
+            return output
+        pages = self.own(self.pages)[:count]
+        return torch.cat([cache.attend(q[:count], pages, self.lengths[:count], **options), output])
 
 
 current_step: ContextVar[Any] = ContextVar("step")

@@ -47,6 +47,12 @@ class KvCache(NamedTuple):
         pairs = zip(self[:2], self[2:], strict=True)
         return [widened(x.flatten(0, 1)[slots], scale).to(dtype) for x, scale in pairs]
 
-    def attend(self, q: Tensor, pages: Tensor, lengths: Tensor, **scoring: Any) -> Tensor:
-        scoring |= {"k_scale": self.k_scale, "v_scale": self.v_scale}
-        return paged_attention(q, self.keys, self.values, pages, lengths, **scoring)
+    def attend(self, q: Tensor, pages: Tensor, lengths: Tensor, **options: Any) -> Tensor:
+        options |= {"k_scale": self.k_scale, "v_scale": self.v_scale}
+        return paged_attention(q, self.keys, self.values, pages, lengths, **options)
+
+    def grown(self, pages: int) -> "KvCache":
+        parts = [x.new_empty(pages, *x.shape[1:]) for x in self[:2]]  # type: ignore[union-attr]
+        for new, old in zip(parts, (self.keys, self.values), strict=True):
+            new[: len(old)] = old
+        return self._replace(keys=parts[0], values=parts[1])

@@ -22,7 +22,7 @@ from ..models.recording.facts import is_number
 from ..models.weights import resolved
 from ..ops import decoding
 from ..ops.decoding import Epilogue, HeadNorms, Rotation
-from ._attention import PagedAttention, attend, by_token, current_step
+from ._attention import Decode, PagedAttention, attend, by_token, current_step
 from ._deferred import DeferredNorm, DeferredSum, plain
 from ._fused_experts import fuse_routing, reaches_experts, zeros_like
 from ._products import project
@@ -103,7 +103,12 @@ class StepAttention(_Fused):
                 return None
             turn = Rotation(tables[0][0], tables[1][0], self.rope.interleaved)
         scoring = step.scoring(q, *options)
-        output = decoding.attend(list(map(by_token, heads)), norms, turn, step.paged(), scoring)
+        newest, output = (list(map(by_token, heads)), norms, turn), None
+        if isinstance(step, Decode) and q.shape[2] <= decoding.MOST_SEQUENCES:
+            output = decoding.attend(*newest, step.paged(), scoring)
+        if output is None:
+            queries = decoding.store(*newest, step.caches[step.layer][:2], step.own(step.slots))
+            output = None if queries is None else step.attend_to_stored(queries, scoring)
         step.layer += output is not None
         return None if output is None else output[None]
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable
 
 import torch
-from torch import Tensor
 
 from .._capture import GraphPool
 
@@ -11,17 +10,18 @@ from .._capture import GraphPool
 class Graphs:
     def __init__(self) -> None:
         self._pool = GraphPool()
-        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
-    def run(self, key: Hashable, work: Callable[[], Tensor]) -> Tensor:
-        """The result holds until the next call.
-
-        The first time, the work runs as it is: that loads its kernels, and it may never come again.
+    def run(self, key: Hashable, work: Callable[[], None]) -> None:
+        """The first time, the work runs as it is: that loads its kernels, and it may never come
+        again.
         """
         if key not in self._captured:
             if not self._pool.is_warm(key):
                 return work()
-            self._captured[key] = self._pool.capture(work)
-        graph, result = self._captured[key]
-        graph.replay()
-        return result
+            self._captured[key], _ = self._pool.capture(work)
+        return self._captured[key].replay()
+
+    def clear(self) -> None:
+        """For when some of the tensors have moved."""
+        self._captured.clear()

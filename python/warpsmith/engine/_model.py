@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .. import _backend
 from .._native import loader
 from ..models._fingerprint import functions_of
 from ..models._patching import has_global_hooks, has_hooks, is_original, means_its_class
@@ -36,18 +35,18 @@ def language_model_of(model: Any) -> Any:
     return model
 
 
-def check_device(device: torch.device, dtype: torch.dtype) -> None:
-    is_reference = _backend.current() == "reference"
-    if device.type != "cuda" and not (is_reference and device.type == "cpu"):
-        raise Unsupported(f"the model is on {device}, not a CUDA GPU")
-    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise Unsupported(f"the model is {dtype}")
-    if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) != dtype:
-        raise Unsupported("autocast is on, with another dtype than the model's", "Turn it off.")
-    if not is_reference:
-        binding = loader.load()
-        if error := loader.error if binding is None else binding.device_error(device.index):
-            raise Unsupported(str(error))
+def kernel_refusal(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"the model is on {device}, not a CUDA GPU"
+    binding = loader.load()
+    error = loader.error if binding is None else binding.device_error(device.index)
+    return str(error) if error else None
+
+
+def _has_other_variant(state: dict[str, Any]) -> bool:
+    """DoRA's layers, like LoRA's, take each token by itself."""
+    variants = (state.get("lora_variant") or {}).values()
+    return any(not type(variant).__name__.startswith("Dora") for variant in variants)
 
 
 def _fault_of(module: Any, device: torch.device) -> tuple[str, str] | None:
@@ -57,8 +56,8 @@ def _fault_of(module: Any, device: torch.device) -> tuple[str, str] | None:
         return "{} has a hook, which a graph would not run", "Remove it first."
     if "forward" in state and not means_its_class(module):
         return _REPLACED, _UNDO
-    if state.get("lora_variant") or (state.get("merged_adapters") and module.disable_adapters):
-        return "{} has a variant of LoRA, or is both merged and disabled", _MERGE
+    if _has_other_variant(state) or (state.get("merged_adapters") and module.disable_adapters):
+        return "{} has a variant of LoRA other than DoRA, or is both merged and disabled", _MERGE
     for tensor in state["_parameters"].values():
         if tensor is not None and (type(tensor) is not nn.Parameter or tensor.device != device):
             return "a weight of {} is sharded, or on another device", "Use one GPU."
@@ -70,10 +69,19 @@ def _refusal(model: nn.Module, module: nn.Module, reason: str, remedy: str) -> U
     return Unsupported(reason.format(f"`{name}`" if name else "the model"), remedy)
 
 
-def checked_modules(model: Any, device: torch.device) -> list[nn.Module]:
+def check_outside(model: Any, device: torch.device) -> None:
+    """All that is not in the modules within the model."""
     if has_global_hooks():
         raise Unsupported("there is a global hook, which a graph would not run", "Remove it.")
-    # Every call of `generate` waits for this, and `named_modules` would take most of the time.
+    if fault := _fault_of(model, device):
+        raise _refusal(model, model, *fault)
+    chosen = model.config.get_text_config()._attn_implementation
+    if chosen != "eager" and not is_original(ALL_ATTENTION_FUNCTIONS.get(chosen)):
+        raise Unsupported(f"its attention, {chosen!r}, is not transformers' own", _UNDO)
+
+
+def checked_modules(model: Any, device: torch.device) -> list[nn.Module]:
+    """The model is the first."""
     modules, met = [model], {id(model), id(None)}
     for module in modules:
         if fault := _fault_of(module, device):
@@ -89,7 +97,4 @@ def checked_modules(model: Any, device: torch.device) -> list[nn.Module]:
     for name, function in functions_of(kinds):
         if not is_original(function):
             raise Unsupported(f"something has patched `{name}`", _UNDO)
-    chosen = model.config.get_text_config()._attn_implementation
-    if chosen != "eager" and not is_original(ALL_ATTENTION_FUNCTIONS.get(chosen)):
-        raise Unsupported(f"its attention, {chosen!r}, is not transformers' own", _UNDO)
     return modules

@@ -45,6 +45,8 @@ class Survey:
     longest: int | None = None
     has_rotary: bool = False
     can_capture: bool = True
+    token_bytes: int = 0  # about the most that a step holds at once, for each token
+    weight_bytes: int = 0
     _stored: tuple[Tensor, Tensor] | None = None
 
 
@@ -136,11 +138,13 @@ def _rotary_forward(self: Any, x: Tensor, position_ids: Tensor, *args: Any, **kw
     return tables
 
 
-def survey_of(model: nn.Module, device: torch.device) -> Survey:
+def survey_of(model: nn.Module, device: torch.device, *, evaluates: bool) -> Survey:
     survey, watcher = Survey(), HostWork()
     positions = torch.tensor(_POSITIONS, device=device)
     try:
-        twin = twin_of(model, _NAME, lambda x: _rotary_forward if is_rotary(x) else None)
+        twin = twin_of(
+            model, _NAME, lambda x: _rotary_forward if is_rotary(x) else None, evaluates=evaluates
+        )
         with (
             taking(survey),
             torch.random.fork_rng([device] if device.type == "cuda" else []),

@@ -13,6 +13,13 @@ from ..models._bound import BoundMethod
 from ..models._experts import is_experts
 from ..models.interfaces import ConfigView
 
+# PEFT's name for the base model alone.
+NO_ADAPTER = "__base__"
+
+
+def is_adapted(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("peft.") and hasattr(module, "_active_adapter")
+
 
 def is_rotary(module: nn.Module) -> bool:
     if not type(module).__name__.endswith("RotaryEmbedding"):
@@ -20,7 +27,22 @@ def is_rotary(module: nn.Module) -> bool:
     return list(inspect.signature(type(module).forward).parameters)[2:3] == ["position_ids"]
 
 
-def twin_of(model: nn.Module, attention: str, forward_for: Callable[[nn.Module], Any]) -> Any:
+def _use_adapter(twin: Any, adapter: str) -> None:
+    """As PEFT's `set_adapter`, which would also change which of the shared weights train."""
+    names = [] if adapter == NO_ADAPTER else [adapter]
+    if hasattr(twin, "_adapters"):  # a wrapper, which may have nothing saved for that adapter
+        names = [name for name in names if name in twin._adapters]
+    vars(twin).update(_active_adapter=names, _disable_adapters=not names)
+
+
+def twin_of(
+    model: nn.Module,
+    attention: str,
+    forward_for: Callable[[nn.Module], Any],
+    *,
+    evaluates: bool,
+    adapter: str | None = None,
+) -> Any:
     """Its configs name that attention function. It has no hooks, and no patches on instances."""
     made: dict[int, Any] = {}
 
@@ -54,6 +76,10 @@ def twin_of(model: nn.Module, attention: str, forward_for: Callable[[nn.Module],
             experts_interface.install(twin)
         if "gradient_checkpointing" in state:
             state["gradient_checkpointing"] = False
+        if evaluates:
+            state["training"] = False
+        if adapter is not None and is_adapted(module):
+            _use_adapter(twin, adapter)
         if forward := forward_for(module):
             state["forward"] = BoundMethod(forward, twin, "forward")
         return twin

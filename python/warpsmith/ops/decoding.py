@@ -1,4 +1,4 @@
-"""The private ops of `generate`'s step. Their kernels' headers describe them."""
+"""The private ops of a layer in the engine's steps. Their kernels' headers describe them."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,12 @@ from ._op import Op
 from ._outputs import Output
 from ._quantized_fallback import unpacked
 from .elementwise import ACTIVATIONS
-from .paged_attention import APPEND, PAGED
+from .paged_attention import APPEND, in_pieces
 from .quantized_linear import VARIANTS
 from .rope import ROPE
 
-MOST_END_TOKENS = 8
-# The rows of `progress`.
-STEPS, LENGTHS, SLOTS, ENDED = range(4)
+# That `attend` takes.
+MOST_SEQUENCES = 32
 
 
 class Weights(NamedTuple):
@@ -95,18 +94,6 @@ class Paged(NamedTuple):
     arrivals: Tensor  # [sequences, heads of keys]: int32 zeros, which the kernel counts with
 
 
-class Rule(NamedTuple):
-    """How a token is chosen. A temperature of 0 takes the likeliest."""
-
-    repetition_penalty: float = 1.0
-    end_tokens: tuple[int, ...] = ()
-    least_steps: int = 0
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-
-
 def project(
     input: Tensor, weights: Weights, prologue: Prologue, epilogue: Epilogue
 ) -> tuple[Tensor, Tensor] | None:
@@ -129,8 +116,11 @@ def attend(
     return ATTEND.attempt(*heads, *norms, *rotation, *paged, *scoring, None)
 
 
-def sample(logits: Tensor, seen: Tensor | None, seed: Tensor, steps: Tensor, rule: Rule) -> Tensor:
-    return SAMPLE.call(logits, seen, seed, steps, *rule, None)
+def store(
+    heads: Sequence[Tensor], norms: HeadNorms, rotation: Rotation, caches: Any, slots: Tensor
+) -> Tensor | None:
+    """`attend` without its attention, for any number of tokens. Gives the queries, or None."""
+    return STORE.attempt(*heads, *norms, *rotation, *caches, slots, None)
 
 
 def _products(input: Tensor, weights: Weights) -> list[Tensor]:
@@ -171,9 +161,8 @@ def _slots(pages: Tensor, positions: Tensor, page_size: int) -> Tensor:
     return (page * page_size + positions % page_size).where(exists, -1)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
+def _store(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
     norms, (cos, sin, interleaved) = HeadNorms(*arguments[:3]), arguments[3:6]
-    k_cache, v_cache, pages, lengths, _, *scoring = arguments[6:]
     weights = [*norms.weights, None, None]
     q, k = (Norm(w, *norms[1:]).of(x) for x, w in zip((q, k), weights, strict=False))
     if cos is not None:
@@ -181,85 +170,17 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
             q[:, :, None], k[:, :, None], cos[:, None], sin[:, None], interleaved
         )
         q, k = (heads[:, :, 0] for heads in rotated)
-    slots = _slots(pages, lengths - 1, k_cache.shape[1])
-    APPEND.reference(k.to(v.dtype), v, k_cache, v_cache, slots)
-    output = PAGED.reference(q.to(v.dtype), k_cache, v_cache, pages, lengths, *scoring)
+    APPEND.reference(k.to(v.dtype), v, *arguments[6:])
+    return q.to(v.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
+    k_cache, v_cache, pages, lengths, _, *scoring = arguments[6:]
+    q = _store(q, k, v, *arguments[:8], _slots(pages, lengths - 1, k_cache.shape[1]))
+    output = in_pieces(q, k_cache, v_cache, pages, lengths, *scoring)
     return output.where(lengths[:, None, None] > 0, math.nan)
 
 
-def _mixed(x: Tensor) -> Tensor:
-    """SplitMix64's finaliser, on signed integers that wrap."""
-
-    def folded(x: Tensor, shift: int) -> Tensor:
-        return x ^ (x >> shift & (1 << 64 - shift) - 1)
-
-    x = folded(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
-    return folded(folded(x, 27) * (0x94D049BB133111EB - 2**64), 31)
-
-
-def _gumbel(seed: Tensor, steps: Tensor, vocabulary: int) -> Tensor:
-    sequences, tokens = (torch.arange(n, device=seed.device) for n in (len(steps), vocabulary))
-    streams = _mixed(_mixed(seed) + (sequences << 32) + steps)
-    bits = _mixed(streams[:, None] + tokens * (0x9E3779B97F4A7C15 - 2**64))
-    return -(-(((bits >> 41 & 2**23 - 1) + 0.5) * 2**-23).log()).log()
-
-
-def _sample(
-    logits: Tensor, seen: Tensor | None, seed: Tensor, steps: Tensor, *options: Any
-) -> Tensor:
-    rule, scores, vocabulary = Rule(*options), logits.float(), logits.shape[1]
-    if seen is not None:
-        penalty = rule.repetition_penalty
-        scores = (scores * penalty).where(scores < 0, scores / penalty).where(seen, scores)
-    for token in rule.end_tokens if rule.least_steps > 0 else ():
-        is_token = torch.arange(vocabulary, device=logits.device) == token
-        scores = scores.masked_fill(is_token & (steps < rule.least_steps)[:, None], -math.inf)
-    top, likeliest = scores.max(1, keepdim=True)
-    if rule.temperature == 0:
-        return likeliest[:, 0]
-    scores = (scores - top) / rule.temperature
-    if 0 < rule.top_k < vocabulary:
-        scores = scores.masked_fill(scores < scores.topk(rule.top_k).values[:, -1:], -math.inf)
-    if rule.top_p < 1:
-        ranked = scores.sort(descending=True).values
-        short = (ranked.double().softmax(1).cumsum(1)[:, :-1] < rule.top_p).sum(1, keepdim=True)
-        scores = scores.masked_fill(scores < ranked.gather(1, short), -math.inf)
-    if rule.min_p > 0:
-        scores = scores.masked_fill(scores < math.log(rule.min_p), -math.inf)
-    drawn = (scores + _gumbel(seed, steps, vocabulary)).argmax(1, keepdim=True)
-    return drawn.where(top.isfinite(), likeliest)[:, 0]
-
-
-def _advance(
-    chosen: Tensor,
-    progress: Tensor,
-    tokens: Tensor,
-    seen: Tensor | None,
-    pages: Tensor,
-    inputs: Tensor,
-    page_size: int,
-    end_tokens: Sequence[int],
-    pad_token: int,
-) -> None:
-    def within(index: Tensor, size: int) -> tuple[Tensor, Tensor]:
-        return index.clamp(0, size - 1), (index >= 0) & (index < size)
-
-    steps, positions, _, ended = progress.long()
-    sequences = torch.arange(len(chosen), device=chosen.device)
-    inputs.copy_(torch.stack([chosen, positions]))
-    row, exists = within(steps, len(tokens))
-    given = chosen.where(ended == 0, pad_token)
-    tokens[row, sequences] = given.where(exists, tokens[row, sequences])
-    if seen is not None:
-        column, exists = within(chosen, seen.shape[1])
-        seen[sequences, column] |= exists
-    for token in end_tokens:
-        ended = ended | (chosen == token)
-    slots = _slots(pages, positions, page_size)
-    progress.copy_(torch.stack([steps + 1, positions + 1, slots, ended]))
-
-
-_BLOCK = {"block": "a block takes one sequence"}
 PROJECT = Op(
     "_project(Tensor input, Tensor[] values, Tensor[] groups, Tensor[] biases, int bits,"
     " int group_size, Tensor? norm_weight, float norm_offset, float eps, Tensor? post_weight,"
@@ -269,28 +190,20 @@ PROJECT = Op(
     _project,
     {name: VARIANTS[name] for name in ("streaming", "mma", "wgmma")},
 )
+_NEWEST = (
+    "Tensor q, Tensor k, Tensor v, Tensor[] norm_weights, float norm_offset, float eps,"
+    " Tensor? cos, Tensor? sin, bool interleaved, Tensor(a!) k_cache, Tensor(b!) v_cache"
+)
+STORE = Op(
+    f"_store({_NEWEST}, Tensor slots, *, str? variant=None) -> Tensor",
+    lambda q, *_: Output(tuple(q.shape), q.dtype),
+    _store,
+    {"pieces": "a warp takes a few heads of one token"},
+)
 ATTEND = Op(
-    "_attend(Tensor q, Tensor k, Tensor v, Tensor[] norm_weights, float norm_offset, float eps,"
-    " Tensor? cos, Tensor? sin, bool interleaved, Tensor(a!) k_cache, Tensor(b!) v_cache,"
-    " Tensor pages, Tensor lengths, Tensor(c!) arrivals, float scale, int? window, float? softcap,"
-    " Tensor? sinks, *, str? variant=None) -> Tensor",
+    f"_attend({_NEWEST}, Tensor pages, Tensor lengths, Tensor(c!) arrivals, float scale,"
+    " int? window, float? softcap, Tensor? sinks, *, str? variant=None) -> Tensor",
     lambda q, *_: Output(tuple(q.shape), q.dtype),
     _attend,
     {"pieces": "a block takes a piece of one sequence's keys, for one head"},
-)
-SAMPLE = Op(
-    "_sample(Tensor logits, Tensor? seen, Tensor seed, Tensor steps, float repetition_penalty,"
-    " int[] end_tokens, int least_steps, float temperature, int top_k, float top_p, float min_p, *,"
-    " str? variant=None) -> Tensor",
-    lambda logits, *_: Output((len(logits),), torch.int64),
-    _sample,
-    _BLOCK,
-)
-ADVANCE = Op(
-    "_advance(Tensor chosen, Tensor(a!) progress, Tensor(b!) tokens, Tensor(c!)? seen,"
-    " Tensor pages, Tensor(d!) inputs, int page_size, int[] end_tokens, int pad_token, *,"
-    " str? variant=None) -> ()",
-    lambda *_: [],
-    _advance,
-    {"block": "a thread takes one sequence"},
 )

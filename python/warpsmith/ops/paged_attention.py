@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import _checks
 from ._attention_call import (
+    Attention,
     capped,
     check_groups,
     check_indices,
@@ -41,6 +43,8 @@ def paged_attention(
     sinks: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
     variant: str | None = None,
 ) -> Tensor:
     """Attends from each sequence's last query, `[B, H, D]`, to its tokens in a paged KV cache.
@@ -48,8 +52,11 @@ def paged_attention(
     The caches are `[pages, page size, H, D]`. `block_table` lists each sequence's pages, and
     `seq_lens` counts its tokens. The options are those of `scaled_dot_product_attention`.
     Caches of `float8_e4m3fn` are multiplied by their scales, a float32 for each head.
+
+    With `cu_seqlens_q`, `q` is `[tokens, H, D]`. It then has each sequence's last few queries, end
+    to end, which are causal among themselves. `max_seqlen_q` is the most that a sequence has.
     """
-    options = scale, window, softcap, sinks, k_scale, v_scale
+    options = scale, window, softcap, sinks, k_scale, v_scale, cu_seqlens_q, max_seqlen_q
     return PAGED.call(q, k_cache, v_cache, block_table, seq_lens, *options, variant)
 
 
@@ -114,7 +121,7 @@ def _check_alike(first: str, tokens: Tensor, name: str, other: Tensor) -> None:
         raise BadArgument(RuntimeError, name, f"has dtype {other.dtype}", wanted)
 
 
-def _check_pages(cache: Tensor, table: Tensor, lengths: Tensor, window: int | None) -> None:
+def _check_pages(cache: Tensor, table: Tensor, lengths: Tensor, window: Any) -> None:
     pages, size = cache.shape[:2]
     most = table.shape[1] * size
     wanted = f"0 to {most}, which `block_table` has pages for"
@@ -122,9 +129,29 @@ def _check_pages(cache: Tensor, table: Tensor, lengths: Tensor, window: int | No
     firsts = torch.arange(table.shape[1], device="cpu") * size
     is_needed = firsts < lengths[:, None]
     if window is not None:
-        is_needed &= firsts + size > lengths[:, None] - window
+        is_needed &= firsts + size > (lengths - window)[:, None]
     is_bad = is_needed & ((table < 0) | (table >= pages))
     _checks.refuse_any("block_table", table, is_bad, f"pages from 0 to {pages - 1}")
+
+
+def _check_starts(q: Tensor, starts: Any, most: Any) -> None:
+    if starts is None:
+        if most is not None:
+            raise BadArgument(ValueError, "max_seqlen_q", "is given", "None without `cu_seqlens_q`")
+        return
+    check_indices("q", q, "cu_seqlens_q", starts)
+    if starts.dim() != 1 or starts.shape[0] == 0:
+        raise _checks.bad_shape("cu_seqlens_q", starts, "[sequences + 1]")
+    if most is not None:
+        _checks.instance("max_seqlen_q", most, (int, torch.SymInt), "an integer or None")
+        if most < 0:
+            raise BadArgument(ValueError, "max_seqlen_q", f"is {most}", "0 or more")
+    if _checks.is_readable(starts):
+        is_bad = (starts.diff(prepend=starts.new_zeros(1)) < 0) | (starts > q.shape[0])
+        wanted = f"starts that never fall, from 0 to the {q.shape[0]} tokens"
+        _checks.refuse_any("cu_seqlens_q", starts, is_bad, wanted)
+        if most is not None and len(starts) > 1 and most < (longest := int(starts.diff().max())):
+            raise BadArgument(ValueError, "max_seqlen_q", f"is {most}", f"at least {longest}")
 
 
 def _describe(
@@ -137,21 +164,27 @@ def _describe(
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None,
-    *scales: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    starts: Tensor | None,
+    most_queries: int | None,
 ) -> Output:
-    _check_caches("q", q, k_cache, v_cache, *scales)
+    _check_caches("q", q, k_cache, v_cache, k_scale, v_scale)
+    _check_starts(q, starts, most_queries)
+    sequences = q.shape[0] if starts is None else starts.shape[0] - 1
     _checks.floating("q", q.dtype)
     if k_cache.shape[3] != q.shape[2]:
         raise _checks.bad_shape("k_cache", k_cache, f"the head size of `q`, {q.shape[2]}")
     check_groups("k_cache", k_cache, k_cache.shape[2], q.shape[1])
     for name, indices, rest in (("block_table", table, ", pages"), ("seq_lens", lengths, "")):
         check_indices("q", q, name, indices)
-        if indices.dim() != 1 + bool(rest) or indices.shape[0] != q.shape[0]:
-            raise _checks.bad_shape(name, indices, f"[{q.shape[0]}{rest}]")
+        if indices.dim() != 1 + bool(rest) or indices.shape[0] != sequences:
+            raise _checks.bad_shape(name, indices, f"[{sequences}{rest}]")
     check_options(scale, window)
     check_scores("q", q, q.shape[1], softcap, sinks)
     if _checks.is_readable(table) and _checks.is_readable(lengths):
-        _check_pages(k_cache, table, lengths, window)
+        seen = window if window is None or starts is None else window + starts.diff() - 1
+        _check_pages(k_cache, table, lengths, seen)
     return Output((*q.shape[:2], v_cache.shape[3]), q.dtype)
 
 
@@ -240,7 +273,66 @@ def _attended(
     return output.flatten(1, 2).to(q.dtype).where(is_sound[:, None, None], math.nan)
 
 
-def _in_pieces(
+def _by_token(tokens: int, table: Tensor, lengths: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each query as the last of a sequence of its own: its row of the table, and its length. That
+    is 0 outside every sequence, and -1 where the starts or the length make no sense.
+    """
+    starts, places = starts.long().contiguous(), torch.arange(tokens, device=starts.device)
+    ends = torch.searchsorted(starts, places, right=True)
+    is_inside, rows = (ends > 0) & (ends < len(starts)), (ends - 1).clamp(0, max(len(table) - 1, 0))
+    whole = F.pad(lengths, (0, 1))[rows]
+    own = (whole + places + 1 - starts[ends.clamp(max=len(starts) - 1)]).clamp(min=0)
+    is_sound = (starts.diff(prepend=starts.new_zeros(1)) >= 0).all() & (starts[-1] <= tokens)
+    return rows, own.where(whole >= 0, -1).where(is_inside, 0).where(is_sound, -1)
+
+
+def _reference(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor, *options: Any
+) -> Tensor:
+    if (starts := options[6]) is not None:
+        rows, lengths = _by_token(q.shape[0], table, lengths, starts)
+        table = F.pad(table, (0, 0, 0, 1))[rows]
+        if _checks.is_readable(lengths):  # each query's own copy of its keys might not fit
+            return in_pieces(q, k_cache, v_cache, table, lengths, *options[:6])
+    return _attended(q, k_cache, v_cache, table, lengths, *options[:6])
+
+
+def _by_sequence(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor, *options: Any
+) -> Tensor:
+    """It reads the starts and the lengths, and so waits for the GPU."""
+    scale, window, softcap, sinks, *scales, starts, _ = options
+    bounds = [0, *starts.tolist(), len(q)]
+    parts = [q.new_zeros(bounds[1], q.shape[1], v_cache.shape[3])]
+    if bounds != sorted(bounds):
+        return parts[0].new_full((len(q), *parts[0].shape[1:]), math.nan)
+    for row, span in enumerate(itertools.pairwise(bounds[1:-1])):
+        own, length = q[slice(*span)], lengths[row : row + 1]
+        pages = table[row : row + 1, : max(-(-int(length) // max(k_cache.shape[1], 1)), 0)]
+        seen, is_sound = _visible(k_cache, pages, length, window and window + len(own) - 1)
+        keys, values = (
+            _gathered(cache, pages, seen, factor)[0, :, : max(int(length), 0)].transpose(0, 1)
+            for cache, factor in zip((k_cache, v_cache), scales, strict=True)
+        )
+        of_queries, of_keys = (starts.new_tensor([0, len(x)]) for x in (own, keys))
+        call = Attention(
+            own, keys.to(q.dtype), values.to(q.dtype), None, of_queries, of_keys, 0, True
+        )
+        output = call._replace(scale=scale, window=window, softcap=softcap, sinks=sinks)
+        parts.append(output.low_memory().where(is_sound, math.nan))
+    return torch.cat([*parts, parts[0].new_zeros(len(q) - bounds[-2], *parts[0].shape[1:])])
+
+
+def _low_memory(q: Tensor, *arguments: Any) -> Tensor:
+    if arguments[10] is None:
+        return in_pieces(q, *arguments[:10])
+    if q.is_meta or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return _reference(q, *arguments)
+    with torch.autocast(q.device.type, enabled=False):
+        return _by_sequence(q, *arguments)
+
+
+def in_pieces(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor, lengths: Tensor, *options: Any
 ) -> Tensor:
     size = max(k_cache.shape[1], 1)
@@ -253,7 +345,7 @@ def _in_pieces(
     rows = max(pages // max(used(table, lengths).shape[1], 1), 1)
     parts = zip(q.split(rows), table.split(rows), lengths.split(rows), strict=True)
     pieces = (
-        _attended(own, k_cache, v_cache, used(t, n), n, *options, pages)  # type: ignore[call-arg]
+        _attended(own, k_cache, v_cache, used(t, n), n, *options, pages_at_once=pages)  # type: ignore[misc]
         for own, t, n in parts
     )
     return _joined(pieces, 0, len(q))
@@ -303,11 +395,12 @@ def _append(
 PAGED = Op(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor seq_lens,"
     " *, float? scale=None, int? window=None, float? softcap=None, Tensor? sinks=None,"
-    " Tensor? k_scale=None, Tensor? v_scale=None, str? variant=None) -> Tensor",
+    " Tensor? k_scale=None, Tensor? v_scale=None, Tensor? cu_seqlens_q=None,"
+    " SymInt? max_seqlen_q=None, str? variant=None) -> Tensor",
     _describe,
-    _attended,
+    _reference,
     {name: VARIANTS[name] for name in ("decoding", "block_decoding")},
-    low_memory=_in_pieces,
+    low_memory=_low_memory,
 )
 APPEND = Op(
     "append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, *,"

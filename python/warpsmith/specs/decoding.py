@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import decoding
+from ..ops import decoding, sampling
 from ..ops._op import Op
-from ..ops.decoding import Epilogue, HeadNorms, Norm, Rotation, Rule, Scoring, Weights
+from ..ops.decoding import Epilogue, HeadNorms, Norm, Rotation, Scoring, Weights
 from ..ops.quantized import quantize, stored_shapes
 from .spec import Evidence, Sample, Spec
 
@@ -102,32 +102,53 @@ class _Attended(_Call):
         return [*tensors[:3], *norms, *rotation, *tensors[8:], *scoring]
 
 
-class _Sampled(_Call):
-    def __init__(self, sequences: int, vocabulary: int, **rule: Any) -> None:
-        logits = sequences, vocabulary
-        super().__init__(logits, logits, (), (sequences,), **rule)
-
-    def suited(self, tensors: list[Tensor]) -> list[Tensor]:
-        logits, seen, seed, steps = tensors
-        return [3 * logits, seen > 0.5, (seed.float() * 1e6).long(), (3 * steps).abs().int()]
+class _Stored(_Attended):
+    """As many tokens as there are lengths, each with that slot."""
 
     def arguments(self, tensors: Sequence[Tensor]) -> list[Any]:
-        return [*tensors, *Rule(**self.options)]
+        return [*super().arguments(tensors)[:11], tensors[11] - 2]
+
+
+def _draws(rule: sampling.Rule, slots: Tensor) -> Tensor:
+    rows = (rule.packed(7 * i, i, log_probs=i % 2 == 0) for i in range(len(slots)))
+    words = torch.frombuffer(bytearray(b"".join(rows)), dtype=torch.int32)
+    draws = words.view(len(slots), -1).to(slots.device)
+    draws[:, sampling.SLOT] = slots
+    return draws
+
+
+class _Sampled(_Call):
+    def __init__(self, rows: int, vocabulary: int, **rule: Any) -> None:
+        logits = rows, vocabulary
+        super().__init__(logits, (rows, sampling.DRAW_WORDS), logits, **rule)
+
+    def suited(self, tensors: list[Tensor]) -> list[Tensor]:
+        logits, _, seen = tensors
+        slots = torch.arange(len(logits), device=logits.device).flip(0)
+        return [3 * logits, _draws(sampling.Rule(**self.options), slots), seen > 0.5]
+
+    def arguments(self, tensors: Sequence[Tensor]) -> list[Any]:
+        return [*tensors]
 
 
 class _Advanced(_Call):
-    def __init__(self, sequences: int) -> None:
-        shapes = (sequences,), (4, sequences), (3, sequences), (sequences, 5), (sequences, 2)
-        super().__init__(*shapes, (2, sequences))
+    def __init__(self, rows: int) -> None:
+        state = (rows,), (rows, 5), (3, rows + 1, 2), ()
+        super().__init__(
+            (rows,), (rows,), (rows, sampling.DRAW_WORDS), *state, (2, rows), (3, rows)
+        )
 
     def suited(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Small numbers, some of them past the end of what they index."""
-        chosen, progress, tokens, seen, pages, inputs = ((3 * x).abs().long() for x in tensors)
-        progress[decoding.ENDED] %= 2
-        return [chosen, progress.int(), tokens, seen > 2, pages.int() - 1, inputs]
+        """Small numbers, some of them past the end of what they index. The first row is padding."""
+        chosen, _, _, latest, seen, mailbox, turn, inputs, places = (
+            (3 * x).abs().long() for x in tensors
+        )
+        draws = _draws(sampling.Rule(), torch.arange(len(chosen), device=chosen.device) - 1)
+        state = latest, seen > 2, mailbox.int(), turn.int() % 3
+        return [chosen, tensors[1].float(), draws, *state, inputs, places.int()]
 
     def arguments(self, tensors: Sequence[Tensor]) -> list[Any]:
-        return [*tensors, 2, [1, 4], 0]
+        return [*tensors]
 
 
 class _DecodingSpec(Spec):
@@ -201,6 +222,12 @@ _ATTENDED = [
     _Attended([97, 600], (4, 1), 256, norms=True, softcap=3.0),
     _Attended([30, 900, 16], (4, 4), 128, sinks=True),
 ]
+_STORED = [
+    _Stored(range(1, 70), (32, 8), 128, norms=True),
+    _Stored([700, 5], (14, 2), 80, rotated=20, interleaved=True),
+    _Stored([97, 1, 600], (3, 1), 256, norms=True),
+    _Stored(range(40, 0, -1), (9, 3), 64),
+]
 _SAMPLED = [
     _Sampled(3, 50257),
     _Sampled(5, 999, repetition_penalty=1.3, end_tokens=(0, 7), least_steps=2),
@@ -211,6 +238,7 @@ _SAMPLED = [
 SPECS = [
     _spec(decoding.PROJECT, _PROJECTED, _projection_atols),
     _spec(decoding.ATTEND, _ATTENDED, _attention_atols),
-    _spec(decoding.SAMPLE, _SAMPLED, lambda _: 0.0),
-    _spec(decoding.ADVANCE, [_Advanced(1), _Advanced(300)], lambda _: [0.0] * 4),
+    _spec(decoding.STORE, _STORED, lambda _: [1e-5, 1e-5, 0.0]),
+    _spec(sampling.SAMPLE, _SAMPLED, lambda _: [0.0, 1e-4]),
+    _spec(sampling.ADVANCE, [_Advanced(1), _Advanced(300)], lambda _: [0.0] * 7),
 ]

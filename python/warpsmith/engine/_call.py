@@ -2,14 +2,17 @@
 model's defaults, and then hands us what it would have given its own loop.
 """
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
-from ..ops.decoding import MOST_END_TOKENS, Rule
+from ..ops.sampling import MOST_END_TOKENS, Rule
 from ._own_loop import own_generate
+from ._sequence import Settings
 from ._unsupported import Unsupported
 
 _OWN_OPTIONS = ("attention_mask", "generation_config", "streamer")
@@ -26,6 +29,7 @@ _PREPARED = {
     "use_cache",
     "logits_to_keep",
 }
+_MOST_REMEMBERED = 64
 _PAD_LEFT = 'Make the tokenizer with padding_side="left".'
 # In the order in which the kernel applies them.
 _PROCESSORS = {
@@ -40,17 +44,16 @@ _PROCESSORS = {
 
 
 @dataclass(frozen=True)
-class Request:
-    device: torch.device  # of the result
+class Call:
     prompts: Tensor  # on the CPU, padded on the left, and repeated for each sequence to return
-    lengths: Tensor
-    new_tokens: int
-    rule: Rule
-    pad_token: int
-    streamer: Any
-    penalised: Tensor  # which of the prompts' tokens the repetition penalty counts
-    chunk: int  # the most positions of each prompt to run at once
-    kv_dtype: torch.dtype | None = None
+    lengths: list[int]
+    settings: Settings
+    pad_token: int | None
+    penalised: Tensor | None  # which of the prompts' tokens the repetition penalty counts
+    most_drafts: int | None  # from the prompt's own n-grams
+    repeats: int
+    # Whether all but the first two fields hold for prompts of any length.
+    is_general: bool
 
 
 def _rule_of(processors: Any, config: Any, prompt_length: int) -> Rule:
@@ -87,7 +90,12 @@ def _is_idle(name: str, value: object) -> bool:
 
 def _check_loop(config: Any, criteria: Any, arguments: dict[str, Any]) -> None:
     mode = config.get_generation_mode().value
-    if mode not in ("greedy_search", "sample"):
+    others = (getattr(config, name, None) for name in ("assistant_early_exit", "use_mtp"))
+    if mode == "assisted_generation" and not any(others):
+        if (count := config.prompt_lookup_num_tokens) < 1:
+            came = f"`prompt_lookup_num_tokens` is {count}"
+            raise ValueError(f"warpsmith.generate: {came}; wanted at least 1")
+    elif mode not in ("greedy_search", "sample"):
         raise Unsupported(f"the mode is {mode}")
     if config.prefill_chunk_size is not None and config.prefill_chunk_size < 1:
         came = config.prefill_chunk_size
@@ -103,8 +111,10 @@ def _check_loop(config: Any, criteria: Any, arguments: dict[str, Any]) -> None:
         raise Unsupported(f"the options need {', '.join(sorted(unknown))}")
 
 
-def _lengths_of(prompts: Tensor, mask: Tensor | None) -> Tensor:
-    mask = torch.ones_like(prompts) if mask is None else mask.cpu().long()
+def _lengths_of(prompts: Tensor, mask: Tensor | None) -> list[int]:
+    if mask is None:
+        return [prompts.shape[1]] * len(prompts)
+    mask = mask.cpu().long()
     if mask.shape != prompts.shape:
         raise ValueError(
             f"warpsmith.generate: `attention_mask` has shape {tuple(mask.shape)};"
@@ -114,16 +124,10 @@ def _lengths_of(prompts: Tensor, mask: Tensor | None) -> Tensor:
     padded_left = torch.arange(mask.shape[1], 0, -1, device="cpu") <= lengths[:, None]
     if not torch.equal(mask, padded_left.long()) or not lengths.all():
         raise Unsupported("the prompts are not padded on the left alone", _PAD_LEFT)
-    return lengths
+    return lengths.tolist()
 
 
-def read_request(model: Any, input_ids: Tensor | None, options: dict[str, Any]) -> Request:
-    if not isinstance(input_ids, Tensor) or input_ids.dim() != 2 or input_ids.numel() == 0:
-        raise Unsupported("`input_ids` is not a matrix of tokens")
-    if input_ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(
-            f"warpsmith.generate: `input_ids` has dtype {input_ids.dtype}; wanted int64"
-        )
+def _ask_transformers(model: Any, input_ids: Tensor, options: dict[str, Any]) -> Call:
     for name, value in options.items():
         is_known = name in _OWN_OPTIONS or hasattr(model.generation_config, name)
         if not (is_known or _is_idle(name, value)):
@@ -142,20 +146,79 @@ def read_request(model: Any, input_ids: Tensor | None, options: dict[str, Any]) 
         stopping_criteria: Any,
         generation_config: Any,
         **model_kwargs: Any,
-    ) -> Request:
+    ) -> Call:
         _check_loop(generation_config, stopping_criteria, model_kwargs)
-        prompts, pad = input_ids.cpu().long(), generation_config._pad_token_tensor
-        return Request(
-            input_ids.device,
+        config, prompts = generation_config, input_ids.cpu().long()
+        rule, pad = _rule_of(logits_processor, config, prompts.shape[1]), config._pad_token_tensor
+        settings = Settings(
+            config.max_length - prompts.shape[1], rule, chunk=config.prefill_chunk_size or 2**31
+        )
+        has_penalty = rule.repetition_penalty != 1
+        has_own_lengths = config.max_new_tokens is not None and (
+            not config.min_length or config.min_new_tokens is not None
+        )
+        return Call(
             prompts,
             _lengths_of(prompts, model_kwargs.get("attention_mask")),
-            generation_config.max_length - prompts.shape[1],
-            _rule_of(logits_processor, generation_config, prompts.shape[1]),
-            0 if pad is None else int(pad),
-            options.get("streamer"),
-            _penalised(logits_processor, prompts),
-            generation_config.prefill_chunk_size or prompts.shape[1],
+            settings,
+            None if pad is None else int(pad),
+            _penalised(logits_processor, prompts) if has_penalty else None,
+            config.prompt_lookup_num_tokens,
+            config.num_return_sequences or 1,
+            has_own_lengths and not has_penalty,
         )
 
     rest = {name: value for name, value in options.items() if name != "streamer"}
-    return own_generate(model)(input_ids, **{**rest, "custom_generate": in_place_of_the_loop})
+    return own_generate(model)(input_ids, **{**rest, "custom_generate": in_place_of_the_loop})  # type: ignore[no-any-return]
+
+
+def _frozen(value: Any) -> Any:
+    """It raises TypeError for anything whose contents it cannot see."""
+    if value is None or type(value) in (bool, int, float, str):
+        return type(value), value
+    if type(value) in (list, tuple):
+        return tuple(map(_frozen, value))
+    if type(value) is GenerationConfig:
+        value = {name: x for name, x in vars(value).items() if x is not None}
+    if type(value) is dict:
+        return tuple(value), _frozen(list(value.values()))
+    raise TypeError
+
+
+class CallReader:
+    """transformers takes milliseconds to read the options, so its answers are remembered."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Call] = {}
+
+    def read(self, model: Any, input_ids: Tensor | None, options: dict[str, Any]) -> Call:
+        if not isinstance(input_ids, Tensor) or input_ids.dim() != 2 or input_ids.numel() == 0:
+            raise Unsupported("`input_ids` is not a matrix of tokens")
+        if input_ids.dtype not in (torch.int32, torch.int64):
+            came = f"`input_ids` has dtype {input_ids.dtype}"
+            raise TypeError(f"warpsmith.generate: {came}; wanted int64")
+        plain = {
+            name: x for name, x in options.items() if name not in ("attention_mask", "streamer")
+        }
+        try:
+            key = _frozen([plain, model.generation_config])
+        except TypeError:
+            return _ask_transformers(model, input_ids, options)
+        if (known := self._known.get(key)) is not None:
+            prompts, mask = input_ids.cpu().long(), options.get("attention_mask")
+            # Without a mask, transformers may take some tokens for padding.
+            if isinstance(mask, Tensor) or (mask is None and not _has_padding(prompts, known)):
+                lengths = [x for x in _lengths_of(prompts, mask) for _ in range(known.repeats)]
+                return replace(
+                    known, prompts=prompts.repeat_interleave(known.repeats, 0), lengths=lengths
+                )
+        call = _ask_transformers(model, input_ids, options)
+        if len(self._known) >= _MOST_REMEMBERED:
+            self._known.clear()
+        if call.is_general:
+            self._known[key] = replace(call, prompts=call.prompts.new_empty(0), lengths=[])
+        return call
+
+
+def _has_padding(prompts: Tensor, call: Call) -> bool:
+    return call.pad_token is not None and bool((prompts == call.pad_token).any())

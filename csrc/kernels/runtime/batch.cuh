@@ -7,7 +7,7 @@
 #include "core/portable.h"
 #include "core/status.h"
 
-namespace warpsmith::adamw {
+namespace warpsmith {
 
 // An Entry has a `count` of elements, of which a block takes `Elements`.
 template <class Entry, int Elements>
@@ -48,4 +48,4 @@ struct Batch {
   }
 };
 
-}  // namespace warpsmith::adamw
+}  // namespace warpsmith

@@ -1,0 +1,115 @@
+"""What the host tells the GPU of a step: one array of words, laid out by the step's shape."""
+
+import math
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..ops.sampling import DRAW_WORDS, POSITION
+from ._memory import power_of_two
+from ._pages import PAGE_SIZE
+from ._scheduler import Row
+
+# Up to here the host would take longer to launch a step than the GPU to run it.
+MOST_TOKENS_IN_GRAPH = 1024
+# That attention's decoding kernels take of one sequence.
+_FEW_QUERIES = 16
+
+
+def _padded(count: int, step: int) -> int:
+    """A few sizes serve all, and none is more than half as large again."""
+    if count > 2 * step:
+        return -(-count // step) * step
+    whole = power_of_two(count)
+    return whole * 3 // 4 if whole > 2 and count <= whole * 3 // 4 else whole
+
+
+class Shape(NamedTuple):
+    """All about a step that its graph depends on. If `most_queries` is 1, each row decodes."""
+
+    tokens: int
+    rows: int
+    draws: int
+    most_queries: int
+    keeps_all: bool  # every token has a draw
+
+    @staticmethod
+    def of(rows: list[Row], *, is_padded: bool) -> "Shape":
+        _, _, lengths, draws, _ = zip(*rows, strict=True)
+        tokens, most, keeps_all = sum(lengths), max(lengths), lengths == draws
+        if not is_padded:
+            return Shape(tokens, len(rows), max(sum(draws), 1), max(most, 2), keeps_all)
+        if most == 1 and keeps_all:
+            count = _padded(tokens, 32)
+            return Shape(count, count, count, 1, keeps_all)
+        tokens = _padded(tokens, 128) if tokens > 128 else power_of_two(tokens)
+        count = power_of_two(len(rows))
+        most = max(power_of_two(most), 2) if most <= _FEW_QUERIES else tokens
+        draws_room = tokens if keeps_all else max(count, power_of_two(sum(draws)))
+        return Shape(tokens, count, draws_room, most, keeps_all)
+
+    def layout(self, groups: int) -> list[tuple[int, ...]]:
+        """Of the fields of a packet. The first three are int64."""
+        wide = [(2, self.tokens), (self.draws,), (self.rows,)]
+        return [
+            *wide,
+            (self.draws, DRAW_WORDS),
+            (self.rows,),
+            (groups, self.tokens),
+            (self.rows + 1,),
+        ]
+
+    def ends(self, groups: int) -> list[int]:
+        sizes = (math.prod(x) * (2 if i < 3 else 1) for i, x in enumerate(self.layout(groups)))
+        return list(accumulate(sizes, initial=0))
+
+
+class Packet(NamedTuple):
+    """Views of the words, as arrays or as tensors."""
+
+    inputs: Any  # the tokens and their positions
+    kept: Any  # for each draw, its token's place in the step
+    owners: Any  # for each row, its sequence's slot
+    draws: Any
+    lengths: Any
+    slots: Any  # in each group's KV caches
+    starts: Any
+
+    @staticmethod
+    def over(words: Any, shape: Shape, groups: int, int64: Any) -> "Packet":
+        ends = shape.ends(groups)
+        parts = (words[ends[i] : ends[i + 1]] for i in range(len(ends) - 1))
+        typed = (part.view(int64) if i < 3 else part for i, part in enumerate(parts))
+        return Packet(*(x.reshape(y) for x, y in zip(typed, shape.layout(groups), strict=True)))
+
+    def fill(self, shape: Shape, rows: list[Row], pages: Any, rules: Any) -> None:
+        """The arrays are zeros. `pages` and `rules` have an entry for each slot, and a last one for
+        padding. A token that the host does not know yet stays 0.
+        """
+        sequences, *columns, _ = zip(*rows, strict=True)
+        firsts, lengths, draws = np.array(columns)
+        count, ends = len(rows), lengths.cumsum()
+        self.owners[:] = len(rules) - 1
+        self.owners[:count] = owners = np.array([x.slot for x in sequences])
+        self.starts[1:] = total = ends[-1]
+        self.starts[1 : count + 1] = ends
+        # In a decoding step, padding is a sequence of one token in the scratch page.
+        self.lengths[count:] = shape.most_queries == 1
+        self.lengths[:count] = firsts + lengths
+        self.inputs[1, :total] = positions = np.arange(total) + (firsts + lengths - ends).repeat(
+            lengths
+        )
+        own_pages = pages[:, owners.repeat(lengths), positions // PAGE_SIZE]
+        self.slots[:, :total] = own_pages * PAGE_SIZE + positions % PAGE_SIZE
+        self.slots[:, total:] = 0 if shape.most_queries == 1 else -1
+        for (sequence, first, length, _, drafts), end in zip(rows, ends.tolist(), strict=True):
+            if drafts is not None:
+                self.inputs[0, end - length : end] = [sequence.tokens[first], *drafts]
+            elif first < len(sequence.tokens):
+                self.inputs[0, end - length : end] = sequence.tokens[first : first + length]
+        drawn = draws.sum()
+        self.kept[:drawn] = kept = np.arange(drawn) + (ends - draws.cumsum()).repeat(draws)
+        self.draws[drawn:] = rules[-1]
+        self.draws[:drawn] = rules[owners.repeat(draws)]
+        self.draws[:drawn, POSITION] = positions[kept] + 1

@@ -1,0 +1,219 @@
+"""Runs the scheduler's plans on the device, and fetches their tokens.
+
+A step's last kernel writes its tokens into the host's memory, and also sets up the next step. So
+while a batch only decodes and begins no page, a step is one launch of a graph, with no copy.
+"""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops import decoding, sampling
+from ..ops._rounding import FP8
+from ._attention import Decode, Extend, Packing, Prefill, Step
+from ._graphs import Graphs
+from ._memory import KvMemory, power_of_two
+from ._packet import MOST_TOKENS_IN_GRAPH, Packet, Shape
+from ._pages import PAGE_SIZE, pages_for
+from ._runner import Runner
+from ._scheduler import Plan, Row
+from ._sequence import Sequence
+from ._survey import Survey
+
+# Steps that are queued beyond the one whose tokens the host waits for, so that the GPU never does.
+STEPS_AHEAD = 2
+_LEAST_CAPACITY = 2048
+_WIDEST_HEAD = 256
+
+
+class Ticket(NamedTuple):
+    """For a step that was launched."""
+
+    rows: list[Row]
+    turn: int
+    arrival: torch.cuda.Event | None
+
+
+class Worker:
+    def __init__(self, survey: Survey, memory: KvMemory, device: torch.device, slots: int) -> None:
+        self._survey, self._memory, self._device = survey, memory, device
+        self._groups, self._rows = len(memory.windows), power_of_two(slots)
+        self._is_fp8 = memory.caches[0].keys.dtype == FP8
+        zeros = partial(torch.zeros, device=device)
+        self._latest = zeros(slots, dtype=torch.int64)
+        self._seen = zeros(slots, survey.vocabulary, dtype=torch.bool)
+        heads = max(x.heads for x in survey.layers)
+        self._arrivals = zeros(decoding.MOST_SEQUENCES * heads, dtype=torch.int32)
+        # Each row may verify a few drafts.
+        most = 2 * max(MOST_TOKENS_IN_GRAPH, self._rows)
+        self._words = zeros(
+            Shape(most, most, most, 1, True).ends(self._groups)[-1], dtype=torch.int32
+        )
+        self._mailbox = self._on_host(STEPS_AHEAD + 2, most, 2)
+        self._turn, self._turn_on_host = zeros((), dtype=torch.int32), 0
+        # For each slot, and then for padding.
+        self._rules = np.zeros((slots + 1, sampling.DRAW_WORDS), np.int32)
+        self._rules[-1] = np.frombuffer(sampling.Rule().packed(0, 0), np.int32)
+        self._pages = np.zeros((self._groups, slots + 1, 0), np.int32)
+        self._widen(_LEAST_CAPACITY)
+
+    def _on_host(self, *sizes: int) -> Tensor:
+        is_pinned = self._device.type == "cuda"
+        return torch.empty(sizes, dtype=torch.int32, device="cpu", pin_memory=is_pinned)
+
+    def _widen(self, tokens: int) -> None:
+        """For sequences of that length. The tables are part of every graph."""
+        self._capacity = min(power_of_two(tokens), self._survey.longest or 2**62)
+        entries = pages_for(self._capacity)
+        self._pages = np.pad(self._pages, ((0, 0), (0, 0), (0, entries - self._pages.shape[2])))
+        sizes = self._groups, self._rows, entries
+        self._row_pages = torch.zeros(sizes, dtype=torch.int32, device=self._device)
+        self._constants: dict[Hashable, Tensor] = {}
+        self._graphs = Graphs()
+        # The last step's sequences and shape, if the GPU is ready to move them on again.
+        self._last: tuple[list[Sequence], Shape] | None = None
+
+    def forget_graphs(self) -> None:
+        self._graphs.clear()
+
+    def _take_changes(self, plan: Plan) -> None:
+        if (longest := max(row.first + row.length for row in plan.rows)) > self._capacity:
+            self._widen(longest)
+        for group, slot, first, pages in plan.new_pages:
+            # Those of a sequence that was set back at once may not fit, and are not needed.
+            own = self._pages[group, slot, first : first + len(pages)]
+            own[:] = pages[: len(own)]
+        for sequence in (x for x in plan.admitted if x.slot >= 0):
+            settings, rule = sequence.settings, sequence.settings.rule
+            words = rule.packed(
+                sequence.stream, sequence.prompt_length, log_probs=settings.log_probs
+            )
+            self._rules[sequence.slot] = np.frombuffer(words, np.int32)
+            self._rules[sequence.slot, sampling.SLOT] = sequence.slot
+            if rule.repetition_penalty != 1:
+                tokens = np.array([*sequence.tokens, *sequence.also_seen], np.int64)
+                known = torch.from_numpy(tokens[tokens < self._seen.shape[1]])
+                self._seen[sequence.slot].zero_().index_fill_(0, known.to(self._device), True)
+
+    def _sent(self, shape: Shape, rows: list[Row], words: Tensor | None) -> Tensor:
+        """The step's packet, on the device: in `words` if they are given."""
+        host = self._on_host(shape.ends(self._groups)[-1])
+        (array := host.numpy())[:] = 0
+        packet = Packet.over(array, shape, self._groups, np.int64)
+        packet.fill(shape, rows, self._pages, self._rules)
+        pages = self._on_host(self._groups, shape.rows, pages_for(int(packet.lengths.max())))
+        pages.numpy()[:] = self._pages[:, packet.owners, : pages.shape[2]]
+        self._row_pages[:, : shape.rows, : pages.shape[2]].copy_(pages, non_blocking=True)
+        words = torch.empty_like(host, device=self._device) if words is None else words[: len(host)]
+        words.copy_(host, non_blocking=True)
+        if unknown := sum(row.first >= len(row.sequence.tokens) for row in rows):
+            wide, first = words[: shape.ends(0)[3]].view(torch.int64), shape.ends(0)[2] // 2
+            torch.index_select(self._latest, 0, wide[first : first + unknown], out=wide[:unknown])
+        return words
+
+    def _common(self, runner: Runner, shape: Shape, packet: Packet) -> tuple[Any, ...]:
+        """The fields of every `Step`."""
+        memory, pages = self._memory, self._row_pages[:, : shape.rows]
+        constants = self._constants, self._capacity, runner.applies_softcap
+        places = packet.inputs[1], packet.slots, pages, packet.lengths
+        return memory.caches, memory.groups, *constants, *places
+
+    def _run(
+        self, runner: Runner, adapter: str | None, shape: Shape, packet: Packet, step: Step
+    ) -> None:
+        kept = None if shape.keeps_all else packet.kept
+        logits = runner.logits(step, packet.inputs[0], kept, adapter)
+        drawn = sampling.SAMPLE.call(logits, packet.draws, self._seen, None)
+        moving = None, None
+        if isinstance(step, Decode):
+            first = shape.ends(self._groups)[4]
+            places = self._words[first : first + (1 + self._groups) * shape.rows]
+            moving = packet.inputs, places.view(-1, shape.rows)  # type: ignore[assignment]
+        state = self._latest, self._seen, self._mailbox, self._turn
+        sampling.ADVANCE.call(*drawn, packet.draws, *state, *moving, None)
+
+    def _run_in_place(self, runner: Runner, adapter: str | None, shape: Shape) -> None:
+        packet = Packet.over(self._words, shape, self._groups, torch.int64)
+        common = self._common(runner, shape, packet)
+        step: Step
+        if shape.most_queries == 1:
+            step = Decode(*common, self._arrivals)  # type: ignore[call-arg]
+        else:
+            step = Extend(*common, packet.starts, shape.most_queries)  # type: ignore[call-arg]
+        self._run(runner, adapter, shape, packet, step)
+
+    def _packing(self, lengths: list[int], slots: Any = None) -> Packing:
+        def sent(values: Any) -> Tensor:
+            (host := self._on_host(len(values))).numpy()[:] = values
+            return host.to(self._device, non_blocking=True)
+
+        slots = None if slots is None else sent(slots)
+        return Packing(sent(np.cumsum([0, *lengths])), max(lengths), slots)
+
+    def _keys_of(self, rows: list[Row], group: int) -> Packing:
+        window, parts = self._memory.windows[group], []
+        for sequence, first, length, *_ in rows:
+            seen = np.arange(0 if window is None else max(first - window + 1, 0), first + length)
+            parts.append(
+                self._pages[group, sequence.slot, seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE
+            )
+        return self._packing(list(map(len, parts)), np.concatenate(parts))
+
+    def _prefill(self, runner: Runner, plan: Plan, rows: list[Row], *, is_first: bool) -> None:
+        shape = Shape.of(rows, is_padded=False)
+        packet = Packet.over(self._sent(shape, rows, None), shape, self._groups, torch.int64)
+        single = sum(row.drafts is None for row in rows[: min(plan.decoding, len(rows) - 1)])
+        others, keys = rows[single:], None
+        if any(row.first > 0 for row in others):
+            keys = [self._keys_of(others, group) for group in range(self._groups)]
+        queries = self._packing([row.length for row in others])
+        step = Prefill(*self._common(runner, shape, packet), single, queries, keys, is_first)  # type: ignore[call-arg]
+        self._run(runner, plan.adapter, shape, packet, step)
+
+    def _has_fixed_shape(self, plan: Plan) -> bool:
+        """Whether the step should attend to the pages alone."""
+        tokens = sum(row.length for row in plan.rows)
+        if plan.decoding == len(plan.rows) == tokens:
+            return True
+        # For longer queries, the kernels that read pages take these slowly or not at all.
+        is_odd = any(max(x.key_size, x.value_size) > _WIDEST_HEAD for x in self._survey.layers)
+        is_odd = is_odd or (self._is_fp8 and plan.decoding < len(plan.rows))
+        return tokens <= MOST_TOKENS_IN_GRAPH and not is_odd
+
+    def launch(self, runner: Runner, plan: Plan, *, is_first: bool) -> Ticket:
+        """`is_first` says that the caches held nothing before this step."""
+        self._take_changes(plan)
+        # Those whose token is still on the GPU come first, and those with drafts after the others.
+        rows = sorted(
+            plan.rows[: plan.decoding], key=lambda x: (x.first < len(x.sequence.tokens), x.length)
+        )
+        rows += plan.rows[plan.decoding :]
+        sequences, last, self._last = [row.sequence for row in rows], self._last, None
+        if not self._has_fixed_shape(plan):
+            self._prefill(runner, plan, rows, is_first=is_first)
+        else:
+            moves_on = all(row.length == 1 and row.first % PAGE_SIZE for row in rows)
+            if last is not None and last[0] == sequences and moves_on and not plan.admitted:
+                shape = last[1]
+            else:
+                self._sent(shape := Shape.of(rows, is_padded=True), rows, self._words)
+            work = partial(self._run_in_place, runner, plan.adapter, shape)
+            is_captured = runner.has_kernels and self._survey.can_capture
+            self._graphs.run((plan.adapter, shape), work) if is_captured else work()
+            self._last = (sequences, shape) if shape.most_queries == 1 else None
+        turn, arrival = self._turn_on_host, None
+        self._turn_on_host = (turn + 1) % len(self._mailbox)
+        if self._device.type == "cuda":
+            (arrival := torch.cuda.Event()).record()  # type: ignore[no-untyped-call]
+        return Ticket(rows, turn, arrival)
+
+    def collect(self, ticket: Ticket) -> tuple[list[int], list[float]]:
+        """Waits for the step's tokens and their log-probabilities, one for each draw."""
+        if ticket.arrival is not None:
+            ticket.arrival.synchronize()
+        words = self._mailbox.numpy()[ticket.turn, : sum(row.draws for row in ticket.rows)]
+        return words[:, 0].tolist(), words.view(np.float32)[:, 1].tolist()
