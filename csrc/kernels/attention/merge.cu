@@ -1,7 +1,9 @@
 // Joins the parts of a sequence whose keys were cut, by the online softmax's own rule.
 //
 // A block takes one query. Its warps take the parts in turn, and meet in shared memory. Latency
-// bounds it, so each warp asks for all of a batch of parts before it uses one.
+// bounds it, so each warp asks for all of a batch of parts before it uses one. Thousands of
+// queries have few parts each. Then a warp takes a query, so that all of them fit the GPU at once.
+#include "device/grid.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "kernels/attention/launchers.h"
 #include "kernels/attention/part.cuh"
@@ -10,6 +12,15 @@
 namespace warpsmith::attention {
 
 inline constexpr int kMostMergingWarps = 16;
+
+inline constexpr int kManyQueries = 1024;
+inline constexpr int kManySamples = 32;
+
+// A sample's first part, and their number.
+WS_DEVICE int2 parts_of(const Split& split, int sample) {
+  return split.parts != nullptr ? reinterpret_cast<const int2*>(split.parts)[sample]
+                                : int2{sample * split.ranges, split.ranges};
+}
 
 template <int N>
 __global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 1)
@@ -26,9 +37,7 @@ __global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 1)
   ptx::await_previous_grid();
   const DecodedRows rows(problem, paging, sample);
   if (!rows.has(problem, row)) return;
-  const auto [first, parts] = split.parts != nullptr
-                                  ? reinterpret_cast<const int2*>(split.parts)[sample]
-                                  : int2{sample * split.ranges, split.ranges};
+  const auto [first, parts] = parts_of(split, sample);
   if (parts == 1) return;
 
   Part<N> part;
@@ -41,16 +50,46 @@ __global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 1)
   part.finish(problem, sample, row, rows.offset(problem, problem.output, sample, row));
 }
 
+template <int N>
+__global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 2)
+    merge_many(const __grid_constant__ Problem problem, const __grid_constant__ Paging paging,
+               const __grid_constant__ Split split) {
+  const int query = static_cast<int>(thread_in_grid() / kWarpSize);
+  const int sample = query / (problem.heads * problem.queries);
+  const int row = query % (problem.heads * problem.queries);
+  const Exponents exponents(problem);
+  const int64_t pitch = split.partial(problem, 1, 0) - split.partials;
+  ptx::await_previous_grid();
+  if (sample >= problem.samples) return;
+  const DecodedRows rows(problem, paging, sample);
+  if (!rows.has(problem, row)) return;
+  const auto [first, parts] = parts_of(split, sample);
+  if (parts == 1) return;
+
+  Part<N> part;
+  part.template absorb<16 / N>(split.partial(problem, first, row), pitch, parts, exponents);
+  part.finish(problem, sample, row, rows.offset(problem, problem.output, sample, row));
+}
+
 Status launch_merge(const Plan& plan, Stream stream) {
   const Problem& problem = plan.problem;
   if (plan.split.ranges <= 1) return {};
+  const int64_t queries = int64_t{problem.samples} * problem.heads * problem.queries;
+  if (queries >= kManyQueries && problem.samples >= kManySamples) {
+    const LaunchShape shape{ceil_div(queries, kMostMergingWarps), kMostMergingWarps * kWarpSize};
+    const auto kernel = plan.width == 64    ? merge_many<2>
+                        : plan.width == 128 ? merge_many<4>
+                                            : merge_many<8>;
+    return launch_kernel("attention::merge", kernel, shape.in_chain(), stream, problem, plan.paging,
+                         plan.split);
+  }
   // About one batch each. Pages may hold uneven sequences, of which a few have most of the parts.
   const double sharers =
       plan.paging.lengths != nullptr ? std::sqrt(problem.samples) : problem.samples;
   const int parts = plan.split.parts == nullptr ? plan.split.ranges
                                                 : static_cast<int>(plan.split.ranges / sharers) + 2;
   const int64_t warps = ceil_div(parts, kPartsInBatch);
-  const LaunchShape shape{int64_t{problem.samples} * problem.heads * problem.queries,
+  const LaunchShape shape{queries,
                           static_cast<int>(smaller<int64_t>(warps, kMostMergingWarps)) * kWarpSize};
   const auto kernel = plan.width == 64 ? merge<2> : plan.width == 128 ? merge<4> : merge<8>;
   return launch_kernel("attention::merge", kernel, shape.starting_early(), stream, problem,

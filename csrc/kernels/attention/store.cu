@@ -69,8 +69,7 @@ Status launch(const StorePlan& plan, void* /*workspace*/, Stream stream) {
                           kStoreWarps * kWarpSize};
   const auto kernel =
       plan.dtype == DType::kFloat16 ? store_for<Half>(width) : store_for<BFloat16>(width);
-  return launch_kernel("attention::store", kernel, shape.starting_early(), stream, problem,
-                       plan.slots);
+  return launch_kernel("attention::store", kernel, shape.in_chain(), stream, problem, plan.slots);
 }
 
 }  // namespace warpsmith::attention

@@ -50,7 +50,7 @@ class _Plan(NamedTuple):
     dtype: torch.dtype  # of the thin products
     quantized: Sequence[QuantizedWeight | None]  # for each layer
     ranks: Sequence[Sequence[int]]  # for each layer, its adapters'
-    scales: list[float]  # for each adapter
+    scale: float  # of every adapter
     reads: Sequence[tuple[int, float]]  # runs of A's rows that see one input, and its dropout
     remake: Callable[..., Tensor] | None
     # The activation of a gate whose factors are the two layers' results, or the recipe's tensors.
@@ -60,17 +60,28 @@ class _Plan(NamedTuple):
 
     def parted(self, tensors: Sequence[Any]) -> list[Sequence[Any]]:
         """The layers' weights and biases, the adapters' A and B, and the rest."""
-        ends = list(accumulate([len(self.ranks)] * 2 + [len(self.scales)] * 2, initial=0))
+        counts = len(self.ranks), sum(map(len, self.ranks))
+        ends = list(accumulate([counts[0]] * 2 + [counts[1]] * 2, initial=0))
         return [tensors[first:end] for first, end in pairwise([*ends, None])]
 
     def weights(self, plain: Sequence[Tensor]) -> list[Any]:
         return [own or weight for own, weight in zip(self.quantized, plain, strict=True)]
 
     def factors(self, each_a: Sequence[Tensor], each_b: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        """One A for all the layers, with the scales in it, and each layer's B or None."""
-        a, rest = _joined(torch._foreach_mul(tuple(each_a), self.scales), 0), iter(each_b)
+        """One A for all the layers, and each layer's B or None."""
+        a, rest = _joined(each_a, 0), iter(each_b)
         bs = [_joined([next(rest) for _ in x], 1).to(self.dtype) if x else None for x in self.ranks]
         return a.to(self.dtype), bs
+
+    def side_by_side(self, products: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+        """The scale times each pair's product."""
+        if torch.is_grad_enabled():
+            return self.scale * _joined([x @ y for x, y in products], 1)
+        first, ranks = products[0][0], [y.shape[1] for _, y in products]
+        thin = first.new_empty(first.shape[0], sum(ranks))
+        for part, pair in zip(_parts(thin, ranks, 1), products, strict=True):
+            part.addmm_(*pair, beta=0, alpha=self.scale)
+        return thin
 
     def by_layer(self, thin: Tensor) -> Sequence[Tensor]:
         return _parts(thin, list(map(sum, self.ranks)), 1)
@@ -110,10 +121,21 @@ def _masked(rows: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
     return torch.ops.aten.native_dropout_backward(rows, mask, scale)  # type: ignore[no-any-return]
 
 
-def _padded(adapter: Adapter) -> Adapter:
+def _prepared(adapter: Adapter, scale: float) -> Adapter:
+    """With an aligned rank. The scale is 1 or its own."""
+    if adapter.scale != scale:
+        adapter = adapter._replace(b=adapter.b * adapter.scale, scale=scale)
     if not (added := -adapter.a.shape[0] % _RANK_MULTIPLE):
         return adapter
     return adapter._replace(a=F.pad(adapter.a, (0, 0, 0, added)), b=F.pad(adapter.b, (0, added)))
+
+
+def _gradient_like(parameter: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`, straight from the float32 sums if that is the parameter's dtype."""
+    is_wider = parameter.dtype is torch.float32 and left.element_size() == 2
+    if is_wider and left.is_cuda and not torch.is_grad_enabled():
+        return torch.mm(left.t(), right, torch.float32)
+    return left.t().mm(right)
 
 
 def _without_autocast(tensor: Tensor) -> Any:
@@ -128,7 +150,7 @@ def _rows(tensor: Tensor) -> Tensor:
 class _LoraLinears(torch.autograd.Function):
     """Its last arguments are as `_Plan.parted` takes them, and end with the recipe's tensors.
 
-    The adapters are scaled, joined and rounded in here, since the host is slower than the GPU at
+    The adapters are joined and rounded in here, since the host is slower than the GPU at
     making and running a node for each of those steps.
 
     With a gate after the layers, a last result is the gate's. That one has no history: the next
@@ -145,9 +167,9 @@ class _LoraLinears(torch.autograd.Function):
         wide = rows.to(a.dtype)
         for (_, dropout), own in zip(plan.reads, plan.by_read(a, 0), strict=True):
             seen, mask = torch.native_dropout(wide, dropout, True) if dropout else (wide, None)
-            parts.append(F.linear(seen, own))
+            parts.append((seen, own.t()))
             masks.append(mask)
-        thin, gate = _joined(parts, 1), plan.gate_after
+        thin, gate = plan.side_by_side(parts), plan.gate_after
         if gate and (
             fused := _lora_products.gated_linear(rows, weights, thin, bs, gate, keep=plan.trains)
         ):
@@ -201,7 +223,7 @@ def _gradients(context: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ..
     reads = list(zip(plan.by_read(a, 0), masks, (x for _, x in plan.reads), strict=True))
     flat = [_rows(grad).contiguous() for grad in grads]
     converted = [grad if b is None else grad.to(a.dtype) for grad, b in zip(flat, bs, strict=True)]
-    of_thin = _joined([x.mm(b) for x, b in zip(converted, bs, strict=True) if b is not None], 1)
+    of_thin = plan.side_by_side([x for x in zip(converted, bs, strict=True) if x[1] is not None])
     pairs = list(zip(plan.by_read(of_thin, 1), reads, strict=True))
 
     of_input, of_sources = None, [None] * len(sources) if plan.remake else []
@@ -216,7 +238,7 @@ def _gradients(context: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ..
     rows = _rows(input).to(context.dtype)
     wide = rows.to(a.dtype)
     if needs_history:
-        thin = _joined([F.linear(_masked(wide, *drop), own) for own, *drop in reads], 1)
+        thin = plan.side_by_side([(_masked(wide, *drop), own.t()) for own, *drop in reads])
 
     for_weights, for_biases, for_a, for_b, _ = plan.parted(wanted[3:])
     of_weights = [
@@ -226,12 +248,11 @@ def _gradients(context: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ..
     of_biases = [x.sum(0) if wants else None for x, wants in zip(flat, for_biases, strict=True)]
     of_a: Sequence[Tensor | None] = [None] * len(each_a)
     if any(for_a):
-        whole = _joined([part.t().mm(_masked(wide, *drop)) for part, (_, *drop) in pairs], 0)
-        each = _parts(whole.to(each_a[0].dtype), [x.shape[0] for x in each_a], 0)
-        of_a = torch._foreach_mul(tuple(each), plan.scales)
+        each = [_gradient_like(each_a[0], x, _masked(wide, *drop)) for x, (_, *drop) in pairs]
+        of_a = _parts(_joined(each, 0), [x.shape[0] for x in each_a], 0)
     of_b: list[Tensor | None] = [] if any(for_b) else [None] * len(each_b)
     for grad, own, ranks in zip(converted, plan.by_layer(thin), plan.ranks, strict=True):
-        of_b += _parts(grad.t().mm(own), ranks, 1) if ranks and any(for_b) else ()
+        of_b += _parts(_gradient_like(each_b[0], grad, own), ranks, 1) if ranks and any(for_b) else ()
     of_residual = grads[0] if wanted[2] else None
     return None, of_input, of_residual, *of_weights, *of_biases, *of_a, *of_b, *of_sources
 
@@ -251,7 +272,9 @@ def _node(
     gate_after: str | None = None,
     gate_before: str | None = None,
 ) -> Sequence[Tensor]:
-    padded = [list(map(_padded, x.adapters)) for x in layers]
+    scales = {adapter.scale for layer in layers for adapter in layer.adapters}
+    scale = scales.pop() if len(scales) == 1 else 1
+    padded = [[_prepared(adapter, scale) for adapter in x.adapters] for x in layers]
     adapters = [adapter for own in padded for adapter in own]
     dtype, narrow = _checks.product_dtype(input), thin_dtype(input, adapters)
     if residual is not None and not residual.dtype is narrow is dtype:
@@ -260,7 +283,7 @@ def _node(
         narrow,
         [None if isinstance(x.weight, Tensor) else x.weight for x in layers],
         [[adapter.a.shape[0] for adapter in own] for own in padded],
-        [float(x.scale) for x in adapters],
+        scale,
         _reads(adapters),
         recipe and _with_same_autocast(recipe.function, input),
         gate_after,
@@ -313,7 +336,7 @@ def as_one_product(input: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
     if not layer.adapters:
         return input.to(dtype), weight
     inputs, weights = [input.to(dtype)], [weight]
-    for a, b, scale, dropout in map(_padded, layer.adapters):
+    for a, b, _, dropout in (_prepared(x, 1) for x in layer.adapters):
         inputs.append(F.dropout(inputs[0], dropout) @ a.to(dtype).T)
-        weights.append((b * scale).to(dtype))
+        weights.append(b.to(dtype))
     return torch.cat(inputs, -1), torch.cat(weights, -1)
