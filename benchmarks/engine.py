@@ -24,7 +24,7 @@ import transformers
 import warpsmith as ws
 from models import Bench, elements_read
 from warpsmith._native import sources
-from warpsmith.bench.runner import Row
+from warpsmith.bench.runner import Row, memory_ceiling
 from warpsmith.engine import _drafts
 
 _FLOPS = 700e12
@@ -47,10 +47,8 @@ def _medians(bench: Bench, *works: Callable[[], object]) -> list[float]:
 
 @cache
 def _bandwidth(device: str) -> float:
-    data = torch.randn(2**30 if device == "cuda" else 2**10, device=device)
-    return data.nbytes / min(
-        _seconds(lambda: [ws.sum(data) for _ in range(10)][-1].item()) / 10 for _ in range(3)
-    )
+    """Of a copy, in bytes a second, as for every kernel that memory bounds."""
+    return 1e9 * (memory_ceiling() if device == "cuda" else 1)
 
 
 def _limit(model: Any, prompts: list[int], outputs: list[int]) -> float:
@@ -116,30 +114,38 @@ def large(bench: Bench) -> Iterator[Row]:
         "Llama-3-8B, from `Engine(model)` to the first token: seconds", first, 5, at_most=True
     )
 
-    def decoding_seconds(batch: int, **options: Any) -> float:
-        prompts = _prompts(model, [length] * batch)
+    def step_seconds(batch: int, lengths: tuple[int, int], **options: Any) -> float:
+        prompts, sampled = (
+            _prompts(model, [length] * batch),
+            {"do_sample": bool(options), "top_k": 0},
+        )
         with ws.Engine(model, prefix_cache=False, **options) as engine:
             works = (
-                partial(engine.generate, prompts, max_new_tokens=n, **_ENDLESS)
-                for n in (long, short)
+                partial(engine.generate, prompts, max_new_tokens=n, **sampled, **_ENDLESS)
+                for n in lengths
             )
             times = _medians(bench, *works)
-        return times[0] - times[1]
+        if engine.stats().drafts_accepted > engine.stats().tokens / 100 and not bench.is_rehearsal:
+            raise RuntimeError("drafts were right, so the steps cannot be counted by the tokens")
+        return (times[1] - times[0]) / (lengths[1] - lengths[0])
 
     seconds = {}
     for batch, bar in ((1, 0.92), (32, 0.85), (128, 0.78)):
-        seconds[batch] = decoding_seconds(count := min(batch, 2) if bench.is_rehearsal else batch)
-        limits = [_limit(model, [length] * count, [n] * count) for n in (long, short)]
-        rate = {"warpsmith": round(batch * (long - short) / seconds[batch])}
+        count = min(batch, 2) if bench.is_rehearsal else batch
+        seconds[batch] = step_seconds(count, (short, long))
+        least, most = (_limit(model, [length] * count, [n] * count) for n in (short, long))
+        rate = {"warpsmith": round(batch / seconds[batch])}
         case = f"Llama-3-8B decoding after 512 tokens, batch {batch}: share of the limit"
-        yield _row(case, (limits[0] - limits[1]) / seconds[batch], bar, tokens_per_second=rate)
+        yield _row(
+            case, (most - least) / (long - short) / seconds[batch], bar, tokens_per_second=rate
+        )
 
-    # Every step verifies four drafts, and as good as all are wrong.
+    # Every step verifies four drafts, which are wrong. The shorter call has the first short bursts.
     with (
         mock.patch.object(_drafts, "continuation", lambda _, count: [1] * count),
         mock.patch.object(_drafts.Drafter, "length_for", return_value=4),
     ):
-        verifying = decoding_seconds(1, draft="ngram")
+        verifying = step_seconds(1, (long + short, 2 * long), draft="ngram")
     case = "Llama-3-8B verifying 4 drafts: times a plain step"
     yield _row(case, verifying / seconds[1], 1.15, at_most=True)
 

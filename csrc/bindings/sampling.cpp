@@ -68,10 +68,43 @@ struct Advance : StepOp<Advance, void(const Tensor&, const Tensor&, const Tensor
   }
 };
 
+struct Redraft : StepOp<Redraft, void(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                                      int64_t, const Tensor&, const Tensor&, const Tensor&,
+                                      const Tensor&, const Tensor&, const Tensor&)> {
+  static constexpr const char* kName = "_redraft";
+
+  static void run(Call& call, const Tensor& chosen, const Tensor& starts, const Tensor& history,
+                  const Tensor& pages, int64_t page_size, const Tensor& inputs, const Tensor& draws,
+                  const Tensor& lengths, const Tensor& slots, const Tensor& outbox,
+                  const Tensor& turn) {
+    if (chosen.dim() != 1 || history.dim() != 2 || pages.dim() != 3 || outbox.dim() != 2)
+      throw Declined{kShapesDiffer};
+    const auto ints = [&](const Tensor& tensor, Ints sizes) {
+      return dense_data<int>(tensor, chosen, at::kInt, sizes);
+    };
+    const auto size = [](const Tensor& tensor, int dim) {
+      return static_cast<int>(tensor.size(dim));
+    };
+    const int rows = size(history, 0);
+    const int tokens = size(chosen, 0);
+    call.run(
+        sampling::RedraftArgs{
+            rows, tokens, ints(starts, {rows + 1}),
+            dense_data<int64_t>(chosen, chosen, at::kLong, {tokens}),
+            ints(history, history.sizes()), history.size(1), ints(pages, pages.sizes()),
+            size(pages, 0), size(pages, 1), size(pages, 2), static_cast<int>(page_size),
+            dense_data<int64_t>(inputs, chosen, at::kLong, {2, tokens}), draws_of(draws, chosen),
+            ints(lengths, {rows}), ints(slots, {pages.size(0), tokens}),
+            dense_data<int>(outbox, outbox.is_pinned() ? outbox : chosen, at::kInt, outbox.sizes()),
+            size(outbox, 0), size(outbox, 1), ints(turn, {})},
+        sampling::kVariants);
+  }
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<Sample, Advance>(library);
+  register_ops<Sample, Advance, Redraft>(library);
 }
 
 }  // namespace warpsmith::binding

@@ -231,7 +231,7 @@ def test_text_chats_and_stop_strings(device, tokenizer):
 
 def test_pieces_are_whole_characters(tokenizer, monkeypatch):
     script, collect = iter("aé\xa0b©".encode()), _worker.Worker.collect
-    monkeypatch.setattr(_worker.Worker, "collect", lambda *x: ([next(script)], collect(*x)[1]))
+    monkeypatch.setattr(_worker.Worker, "collect", lambda *x: ([next(script)], *collect(*x)[1:]))
     request = ws.Engine(build("llama"), tokenizer).submit("x", max_new_tokens=8)
 
     async def gathered():
@@ -392,14 +392,22 @@ def test_release_gives_the_memory_back_and_an_engine_ends_with_its_user(device):
     assert alive() is None
 
 
-def with_adapters(device):
-    model = build("qwen3", device)
-    kinds = {
+ADAPTERS = {
+    "layers": {
         "plain": {},
         "dora": {"use_dora": True},
         "saved": {"modules_to_save": ["lm_head", "norm"]},
-        "tokens": {"trainable_token_indices": list(range(3, 150))},
-    }
+    },
+    # In an older PEFT, all of a model's adapters need such tokens if one has them.
+    "tokens": {
+        "plain": {"trainable_token_indices": list(range(3, 150))},
+        "other": {"trainable_token_indices": list(range(100, 190))},
+    },
+}
+
+
+def with_adapters(device, kind="layers"):
+    model, kinds = build("qwen3", device, tie_word_embeddings=kind == "tokens"), ADAPTERS[kind]
     for name, options in kinds.items():
         config = peft.LoraConfig(
             r=4, target_modules=["v_proj", "up_proj"], lora_dropout=0.3, **options
@@ -414,11 +422,14 @@ def with_adapters(device):
     return model.eval(), list(kinds)
 
 
-def test_each_request_has_its_own_adapter(any_device):
-    (model, names), (prompt,) = with_adapters(any_device), prompts_of(37)
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_each_request_has_its_own_adapter(any_device, kind):
+    (model, names), (prompt,) = with_adapters(any_device, kind), prompts_of(37)
     engine = ws.Engine(model.train())
     options = [{"adapter": name} for name in (*names, "__base__", None)]
-    found = tokens_of(engine.generate([prompt] * 6, options, max_new_tokens=12, **ENDLESS))
+    found = tokens_of(
+        engine.generate([prompt] * len(options), options, max_new_tokens=12, **ENDLESS)
+    )
     assert engine.stats().prefix_hits == 0 and model.active_adapter == "plain"
     expected = []
     for name in names:
@@ -434,7 +445,7 @@ def test_each_request_has_its_own_adapter(any_device):
         assert [call.reason for call in calls if call.op == "generate"] == [None]
     with model.disable_adapter():
         expected.append(alone(model, prompt, 12))
-    assert found == [*expected, expected[0]] and len(set(map(tuple, expected))) == 5
+    assert found == [*expected, expected[0]] and len(set(map(tuple, expected))) == len(expected)
 
 
 @pytest.fixture
@@ -482,6 +493,28 @@ def test_drafts_change_no_token(device, family, kind, options, cheap_drafts):
     assert 0 < stats.drafts_accepted <= stats.drafts and stats.pages_in_use == 0
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_burst_of_steps_finds_its_own_drafts(device, family, cheap_drafts, monkeypatch):
+    model, prompts = agreeable(family, device), prompts_of(21, 6, 30)
+    each = [{"seed": 1}, {"seed": 2}, {"seed": 3, "repetition_penalty": 1.1}]
+    options = {**SAMPLED, "top_k": 2, "temperature": 0.05, "max_new_tokens": 150}
+    expected = tokens_of(ws.Engine(model).generate(prompts, each, **options))
+    plans, launch = [], _worker.Worker.launch
+    monkeypatch.setattr(
+        _worker.Worker, "launch", lambda *x, **y: plans.append(x[2]) or launch(*x, **y)
+    )
+    engine = ws.Engine(model, draft="ngram")
+    assert tokens_of(engine.generate(prompts, each, **options)) == expected
+    assert max(plan.steps for plan in plans) > 2
+    from_the_host = sum(len(row.drafts or ()) for plan in plans for row in plan.rows)
+    assert engine.stats().drafts > from_the_host and engine.stats().drafts_accepted > 20
+    # The pages that rejected drafts wrote to are found again only as far as they are right.
+    longer = [[*x, *y[:140]] for x, y in zip(prompts[:2], expected, strict=False)]
+    greedy = {"max_new_tokens": 9, **ENDLESS}
+    assert tokens_of(engine.generate(longer, **greedy)) == [alone(model, x, 9) for x in longer]
+    assert engine.stats().prefix_hits >= 288
+
+
 @pytest.mark.parametrize("kind", ["ngram", "model"])
 def test_sampling_with_drafts_has_the_models_distribution(device, kind, cheap_drafts):
     """The second and third tokens are those that drafts decide."""
@@ -510,7 +543,9 @@ def test_drafts_stop_when_they_fail(device, kind, monkeypatch):
     monkeypatch.setattr(_drafts, "_microseconds", lambda survey, _: 1000 * len(survey.layers) ** 3)
     model = build("llama", device, vocab_size=12).eval()
     draft = like_but_smaller(build("qwen2", device, vocab_size=12)) if kind == "model" else kind
-    monkeypatch.setattr(_drafts, "_ROUND_TRIP", 2500)
+    monkeypatch.setattr(
+        _drafts, "_ROUND_TRIP", 2500 * (_worker.LONGEST_BURST if kind == "ngram" else 1)
+    )
     engine = ws.Engine(model, draft=draft)
     engine.generate(
         [[1, 2]],

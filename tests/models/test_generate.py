@@ -15,7 +15,7 @@ import warpsmith as ws
 from model_support import LLAMA_LIKE, build, distance, padded_left, tokens, with_lora
 from warpsmith.engine import _loop, _memory, _session, _sessions, _worker
 from warpsmith.engine._own_loop import within_own_loop
-from warpsmith.engine._runner import Runner
+from warpsmith.engine._worker import Worker
 from warpsmith.models import _slower
 from warpsmith.ops import sampling
 
@@ -95,10 +95,10 @@ def test_options_on_a_padded_batch(loop, family, options):
 
 
 def test_a_prefill_in_chunks_runs_no_more_tokens_at_once(loop, monkeypatch):
-    counts, logits = [], Runner.logits
-    monkeypatch.setattr(Runner, "logits", lambda *x: counts.append(len(x[2])) or logits(*x))
+    plans, launch = [], Worker.launch
+    monkeypatch.setattr(Worker, "launch", lambda *x, **y: plans.append(x[2]) or launch(*x, **y))
     ours(build("llama", loop), tokens(2, 21, loop), max_new_tokens=1, prefill_chunk_size=8)
-    assert counts == [16, 16, 16]  # the last are 10, and padding
+    assert [sum(row.length for row in plan.rows) for plan in plans] == [16, 16, 10]
 
 
 def test_a_generation_config_may_come_by_position(loop):

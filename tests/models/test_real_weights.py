@@ -190,6 +190,45 @@ def test_the_chat_example():
     )
 
 
+@torch.no_grad()
+def test_uneven_prompts_in_a_small_cache_give_the_text_that_each_gives_alone(any_device):
+    tokenizer, model = load(SMOL)
+    words = pydoc_data.topics.topics["objects"].split()
+    prompts = [" ".join(words[11 * i : 11 * i + 1 + 7 * i % 23]) for i in range(32)]
+    each = [{"max_new_tokens": 3 + 5 * i % 14} for i in range(32)]
+    config = model.to(any_device).config
+    page = 16 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
+    with ws.backend("auto" if any_device == "cuda" else "reference"):
+        engine = ws.Engine(model, tokenizer, max_memory=14 * page)
+    results = engine.generate(prompts, each)
+    assert engine.stats().set_backs > 0 and engine.stats().pages_in_use == 0
+    for prompt, options, result in zip(prompts, each, results, strict=True):
+        ids = tokenizer(prompt, return_tensors="pt").input_ids.to(any_device)
+        alone = model.generate(ids, **options)[0, ids.shape[1] :]
+        assert result.text == tokenizer.decode(alone, skip_special_tokens=True)
+
+
+def test_the_example_with_an_engine_in_each_process(tmp_path):
+    load(SMOL)
+    questions = [f"What is the capital of {x}?" for x in ("France", "Japan", "Italy")]
+    (tmp_path / "prompts.txt").write_bytes(("\ufeff" + "\r\n\r\n".join(questions)).encode())
+    processes = str(min(torch.cuda.device_count() or 2, 2))
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"
+    options = tmp_path / "prompts.txt", "--tokens=9", f"--output={tmp_path}"
+    run(*torchrun, processes, ROOT / "examples/generate_many.py", *options)
+    lines = [x for path in tmp_path.glob("*.jsonl") for x in path.read_text().splitlines()]
+    rows = sorted(map(json.loads, lines), key=lambda row: row["line"])
+    assert [(x["line"], x["prompt"]) for x in rows] == list(zip((1, 3, 5), questions, strict=True))
+    assert all(y in x["answer"] for x, y in zip(rows, ("Paris", "Tokyo", "Rome"), strict=True))
+
+
+def test_the_example_of_grpo_on_the_engines_rollouts():
+    load(SMOL)
+    options = "--steps=2", "--batch=4", "--tokens=3"
+    printed = run(sys.executable, ROOT / "examples/grpo_rollouts.py", *options).stdout
+    assert printed.count("'reward'") == 2 and re.search(r"Stats\(tokens=2[0-4], ", printed)
+
+
 CHAT = [
     {"role": "user", "content": "What is a warp?"},
     {"role": "assistant", "content": "Thirty-two lanes\u2028that move as one."},

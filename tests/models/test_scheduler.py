@@ -37,7 +37,7 @@ class Pool(RuleBasedStateMachine):
     def share(self, key):
         if (page := self.pool.find(key)) is not None:
             assert self.contents[page] == key
-            self.pool.share(page)
+            self.pool.share([-1, page])
             self.held[page] += 1
             self.idle = [x for x in self.idle if x != page]
 
@@ -45,7 +45,7 @@ class Pool(RuleBasedStateMachine):
     @rule(data=st.data())
     def give_back(self, data):
         page = data.draw(st.sampled_from(sorted(self.held)))
-        self.pool.give_back(page)
+        self.pool.give_back([page, -1])
         self.held -= Counter([page])
         if page not in self.held and self.pool.find(self.contents[page]) == page:
             self.idle.append(page)
@@ -142,8 +142,17 @@ class Engine(RuleBasedStateMachine):
             self.latest[sequence.slot] = [*tokens, drawn[-1]]
         return drawn
 
-    def launch(self, drafts=None):
-        plan = self.scheduler.plan(self.grow, drafts, shares_pages=self.shares)
+    def moved_on(self, row, drawn, adapter):
+        """As the GPU does within a burst. It guesses the same again."""
+        drafts = row.drafts or []
+        right = next((i for i, x in enumerate(drafts) if x != drawn[i]), len(drafts))
+        text = self.latest[row.sequence.slot][: row.first + 1] + drawn[: right + 1]
+        self.latest[row.sequence.slot] = text
+        row = row._replace(first=row.first + right + 1)
+        return row, self.run(row, adapter)
+
+    def launch(self, drafts=None, steps=1):
+        plan = self.scheduler.plan(self.grow, drafts, steps, shares_pages=self.shares)
         if plan is None:
             return False
         for group, slot, first, pages in plan.new_pages:
@@ -153,6 +162,9 @@ class Engine(RuleBasedStateMachine):
         assert len({row.sequence.slot for row in plan.rows}) == len(plan.rows) <= limits.sequences
         assert all(row.sequence.settings.adapter == plan.adapter for row in plan.rows)
         self.launched.append([(row, self.run(row, plan.adapter)) for row in plan.rows])
+        for _ in range(plan.steps - 1):
+            assert plan.decoding == len(plan.rows) and any(row.drafts for row in plan.rows)
+            self.launched.append([self.moved_on(*x, plan.adapter) for x in self.launched[-1]])
         return True
 
     def collect(self):
@@ -176,12 +188,13 @@ class Engine(RuleBasedStateMachine):
             while len(self.launched) > ahead:
                 self.collect()
 
-    @rule(guesses=st.lists(st.integers(0, 2), min_size=1, max_size=18))
-    def verify(self, guesses):
+    @rule(guesses=st.lists(st.integers(0, 2), min_size=1, max_size=18), steps=st.integers(1, 8))
+    def verify(self, guesses, steps):
         while self.launched:
             self.collect()
         rooms = {x: x.most_tokens - len(x.tokens) - 1 for x in self.scheduler.running}
-        if self.launch({x: guesses[:room] for x, room in rooms.items() if room}):
+        self.launch({x: guesses[:room] for x, room in rooms.items() if room}, steps)
+        while self.launched:
             self.collect()
 
     @invariant()

@@ -101,4 +101,40 @@ WS_API Selection<AdvancePlan> select(const AdvanceArgs& args, const DeviceFacts&
                                      std::optional<Variant> variant = std::nullopt);
 WS_API Status launch(const AdvancePlan& plan, void* workspace, Stream stream);
 
+// After a step in which each sequence ran its last token and then its drafts. A sequence that has
+// no tokens in the step, or no room in its history, stays as it is.
+struct RedraftArgs {
+  int rows = 0;
+  int tokens = 0;
+  const int* starts = nullptr;      // [rows + 1]: each sequence's first token in the step
+  const int64_t* chosen = nullptr;  // [tokens]: what was drawn after each
+  int* history = nullptr;           // [rows, capacity]: all of each sequence's tokens
+  int64_t capacity = 0;
+  const int* pages = nullptr;  // [groups, table_rows, entries]
+  int groups = 0;
+  int table_rows = 0;
+  int entries = 0;
+  int page_size = 0;
+  // The step's inputs, which become the next one's.
+  int64_t* inputs = nullptr;  // [2, tokens]: the tokens, and their positions
+  Draw* draws = nullptr;
+  int* lengths = nullptr;
+  int* slots = nullptr;  // [groups, tokens]
+  // [turns, most_tokens]: a copy of the new tokens for the host, in the row that `turn` names.
+  int* outbox = nullptr;
+  int turns = 0;
+  int most_tokens = 0;
+  const int* turn = nullptr;
+};
+
+struct RedraftPlan {
+  Variant variant = Variant::kBlock;
+  RedraftArgs args;
+  size_t workspace_bytes = 0;
+};
+
+WS_API Selection<RedraftPlan> select(const RedraftArgs& args, const DeviceFacts& facts,
+                                     std::optional<Variant> variant = std::nullopt);
+WS_API Status launch(const RedraftPlan& plan, void* workspace, Stream stream);
+
 }  // namespace warpsmith::sampling

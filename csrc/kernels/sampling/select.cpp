@@ -35,4 +35,12 @@ Selection<AdvancePlan> select(const AdvanceArgs& args, const DeviceFacts& /*fact
   return AdvancePlan{Variant::kBlock, args};
 }
 
+Selection<RedraftPlan> select(const RedraftArgs& args, const DeviceFacts& /*facts*/,
+                              std::optional<Variant> /*variant*/) {
+  if (args.turns < 1 || args.tokens > args.most_tokens) return Refusal{"the outbox is too small"};
+  if (args.table_rows < args.rows || args.entries < 1 || args.page_size < 1)
+    return Refusal{"the page table is too small"};
+  return RedraftPlan{Variant::kBlock, args};
+}
+
 }  // namespace warpsmith::sampling

@@ -4,23 +4,22 @@ How many to guess follows from how often each sequence's guesses were right, and
 of what a step costs. No clock is read, so a call takes the same steps every time.
 """
 
-from array import array
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ..ops.drafting import continuation
 from ._loop import Loop
 from ._packet import MOST_TOKENS_IN_GRAPH
 from ._runner import Runner
 from ._sequence import Sequence
 from ._survey import Survey
 from ._unsupported import Unsupported
+from ._worker import LONGEST_BURST
 
 # With the token before them, that is what the fused projections take.
 USUAL_DRAFTS = 7
 MOST_DRAFTS = 15
 
-_NGRAMS = (12, 6, 3, 2)
-_TOKEN_BYTES = 4
 # The weight of the latest guess in a sequence's acceptance.
 _RATE = 0.15
 # An H200's figures, in microseconds. Only their proportions matter.
@@ -69,6 +68,10 @@ class Drafter:
     def _microseconds_to_draft(self, rows: int, length: int) -> float:
         return 0.0
 
+    def burst(self, loop: Loop) -> int:
+        """The steps that may run on one call of `propose`."""
+        return 1
+
     def length_for(self, loop: Loop) -> int:
         """The drafts for each sequence that give the most tokens a second. It may be 0."""
         running, survey = loop.scheduler.running, loop.survey
@@ -77,7 +80,7 @@ class Drafter:
             return 0
         rows, powers = len(running), chances
         best, most_rate, tokens = 0, rows / _microseconds(survey, rows), float(rows)
-        extra = _ROUND_TRIP + _LAYER_WITH_DRAFTS * len(survey.layers)
+        extra = _ROUND_TRIP / self.burst(loop) + _LAYER_WITH_DRAFTS * len(survey.layers)
         for length in range(1, min(self.most, (MOST_TOKENS_IN_GRAPH - rows) // len(chances)) + 1):
             tokens += sum(powers)
             powers = [x * y for x, y in zip(powers, chances, strict=True)]
@@ -99,22 +102,13 @@ class Drafter:
         raise NotImplementedError
 
 
-def continuation(tokens: "array[int]", length: int) -> list[int]:
-    """What followed the last few tokens when they last came, or nothing."""
-    text = tokens.tobytes()
-    for size in _NGRAMS:
-        ending, end = text[-size * _TOKEN_BYTES :], len(text) - _TOKEN_BYTES
-        while (place := text.rfind(ending, 0, end)) > 0 and place % _TOKEN_BYTES:
-            end = place + len(ending) - 1
-        if place >= 0:
-            # If that runs into the end, the text repeats itself.
-            following = tokens[place // _TOKEN_BYTES + size :][:length].tolist()
-            return (following * length)[:length]
-    return []
-
-
 class NgramDrafter(Drafter):
     """While it does not draft, it still guesses each token, to learn when drafts would pay."""
+
+    def burst(self, loop: Loop) -> int:
+        """The steps after a sequence's end are wasted, and so a short answer gets short bursts."""
+        new = max(len(x.tokens) - x.prompt_length for x in loop.scheduler.running)
+        return 1 if loop.survey.has_wide_heads else min(2 + new // 8, LONGEST_BURST)
 
     def _chance(self, sequence: Sequence) -> float:
         tokens, guess = sequence.tokens, sequence.guess

@@ -97,6 +97,7 @@ class Engine:
         most = int(max_memory) if is_bytes and max_memory else max_memory
         loop = Loop(max_batch, kv_dtype, most, shares_pages=bool(prefix_cache))
         self._server, self._tokenizer = Server(self._model, inner, loop), tokenizer
+        self._trained_length = _trained_length(self._model.config.get_text_config())
         self._reading = threading.Lock()  # a tokenizer takes one caller at a time
         if ignored := ignored_defaults(self._model.generation_config):
             cause = f"warpsmith.Engine does not apply the model's default `{'`, `'.join(ignored)}`."
@@ -113,9 +114,9 @@ class Engine:
             raise BadRequest(ValueError, f"`adapter` is {name!r}", "None while adapters are merged")
 
     def _check_length(self, prompt: int, new: int) -> None:
-        loop, config = self._server.loop, self._model.config.get_text_config()
+        loop = self._server.loop
         known = loop.survey.longest and loop.survey.longest + 1
-        longest = min(filter(None, (known, _trained_length(config))), default=None)
+        longest = min(filter(None, (known, self._trained_length)), default=None)
         if longest is not None and prompt + new > longest:
             came = f"the prompt and `max_new_tokens` are {prompt} + {new} tokens"
             raise BadRequest(ValueError, came, f"at most the model's {longest}")
@@ -195,7 +196,12 @@ class Engine:
         ends = [request._end for request in requests]
         self._server.add(requests)
         try:
-            progress = {"desc": "Generating", "unit": "prompt", "delay": _SECONDS_BEFORE_PROGRESS}
+            progress = {
+                "desc": "Generating",
+                "unit": "prompt",
+                "delay": _SECONDS_BEFORE_PROGRESS,
+                "mininterval": 1,
+            }
             for end in tqdm(as_completed(ends), total=len(ends), leave=False, **progress):
                 end.result()
         except BaseException:

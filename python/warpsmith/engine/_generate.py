@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import _backend, _observe
 from ..errors import UnsupportedError
-from ..models._optimize import RELEASES
+from ..models._graphs import RELEASES
 from ..models._patching import METHODS, check_model
 from ..models._report import COSTS
 from ..models._rules import release_refusal

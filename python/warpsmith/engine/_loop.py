@@ -199,18 +199,20 @@ class Loop:
         return []
 
     def _step(self, runner: Runner) -> list[Sequence]:
-        drafts = None
+        if self._launched and self._launched[0].is_redrafted:
+            return self._collect()
+        drafts, steps = None, 1
         if self.drafter is not None and (length := self.drafter.length_for(self)):
             if self._launched:  # drafts follow from the latest tokens
                 return self._collect()
-            drafts = self.drafter.propose(self, length)
+            drafts, steps = self.drafter.propose(self, length), self.drafter.burst(self)
         is_first = self._is_blank()
-        plan = self.scheduler.plan(self._grow, drafts, shares_pages=self.shares_pages)
+        plan = self.scheduler.plan(self._grow, drafts, steps, shares_pages=self.shares_pages)
         if plan is None:
             return self._collect() if self._launched else self._get_unstuck()
         if self._worker is None:
             self._worker = Worker(self.survey, self.memory, self._device, self.limits.sequences)
-        self._launched.append(self._worker.launch(runner, plan, is_first=is_first))
+        self._launched += self._worker.launch(runner, plan, is_first=is_first)
         return self._collect() if drafts or len(self._launched) > STEPS_AHEAD else []
 
     def _get_unstuck(self) -> list[Sequence]:
@@ -223,7 +225,7 @@ class Loop:
     def _collect(self) -> list[Sequence]:
         assert self._worker is not None
         ticket = self._launched.popleft()
-        tokens, log_probs = self._worker.collect(ticket)
+        tokens, log_probs, inputs = self._worker.collect(ticket)
         changed, end = [], 0
         for sequence, _, _, draws, drafts in ticket.rows:
             first, end = end, end + draws
@@ -232,6 +234,7 @@ class Loop:
             sequence.pending -= 1
             sequence.accept(tokens[first], log_probs[first])
             if drafts is not None:
+                drafts = drafts if inputs is None else inputs[first + 1 : end]
                 self._verify(sequence, drafts, tokens[first:end], log_probs[first:end])
             changed.append(sequence)
             if sequence.finish_reason is not None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Iterable
 
 PAGE_SIZE = 16
 # Rows that only pad a batch read and write this page, so it is never handed out.
@@ -55,18 +56,27 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def share(self, page: int) -> None:
-        self._holders[page] += 1
-        self._idle.pop(page, None)
+    def share(self, pages: Iterable[int]) -> None:
+        """Here and in `give_back`, -1 stands for no page."""
+        holders = self._holders
+        for page in pages:
+            if page >= 0:
+                holders[page] += 1
+                if holders[page] == 1:
+                    del self._idle[page]
 
-    def give_back(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page] > 0:
-            return
-        if page in self._keys:
-            self._idle[page] = None
-        else:
-            self._blank.append(page)
+    def give_back(self, pages: Iterable[int]) -> None:
+        holders = self._holders
+        for page in pages:
+            if page < 0:
+                continue
+            holders[page] -= 1
+            if holders[page] > 0:
+                continue
+            if page in self._keys:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)
 
     def label(self, page: int, key: bytes) -> None:
         """If another page has the same contents, that one keeps the key."""

@@ -7,10 +7,11 @@ The host runs ahead of the GPU, and the GPU keeps the host's order. So a page co
 a step that fills it is planned, and can be handed on while earlier steps still read it.
 """
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, repeat, takewhile
 from typing import NamedTuple
 
 from ._pages import PAGE_SIZE, PagePool, key_of, pages_for
@@ -44,6 +45,7 @@ class Plan:
     adapter: str | None
     rows: list[Row] = field(default_factory=list)  # those that decode come first
     decoding: int = 0
+    steps: int = 1  # with more, the GPU itself moves the rows on, by all their tokens at most
     admitted: list[Sequence] = field(default_factory=list)
     # A group of layers, a slot, an entry of its table, and the pages from there on.
     new_pages: list[tuple[int, int, int, list[int]]] = field(default_factory=list)
@@ -103,19 +105,36 @@ class Scheduler:
         return whole if window is None else min(whole, pages_for(window + self.limits.tokens) + 1)
 
     def plan(
-        self, grow: Grow, drafts: Mapping[Sequence, list[int]] | None = None, *, shares_pages: bool
+        self,
+        grow: Grow,
+        drafts: Mapping[Sequence, list[int]] | None = None,
+        steps: int = 1,
+        *,
+        shares_pages: bool,
     ) -> Plan | None:
-        """The next step, which serves one adapter. None if nothing can run now."""
+        """The next step, which serves one adapter. None if nothing can run now.
+
+        With drafts it is to run several times, up to `steps`, if every sequence has room for that.
+        """
+        steps = self._steps_with(drafts, steps) if drafts else 1
         self._grow, self._shares_pages, self.has_set_back = grow, shares_pages, False
         try:
             for _ in range(len(self._adapters)):
                 self._adapters.rotate(-1)
-                self._fill(plan := Plan(self._adapters[-1]), drafts or {})
+                self._fill(plan := Plan(self._adapters[-1], steps=steps), drafts or {})
                 if plan.rows:
                     return plan
             return None
         finally:
             self._grow = None  # which refers to our owner
+
+    def _steps_with(self, drafts: Mapping[Sequence, list[int]], most: int) -> int:
+        for x in self.running:
+            if x.computed + 1 != len(x.tokens):
+                return 1
+            room = min(x.most_tokens - len(x.tokens), self.limits.tokens)
+            most = min(most, room // (1 + len(drafts.get(x, ()))))
+        return 1 if self.waiting and self._slots else max(most, 1)
 
     def reject(self, sequence: Sequence) -> None:
         """After a step with drafts: what follows its accepted tokens counts as not computed."""
@@ -146,15 +165,21 @@ class Scheduler:
                 continue
             own = drafts.get(sequence) if drafts else None
             count = 1 if own is None else 1 + len(own)
+            reach = count * plan.steps
             # Most steps begin no page.
-            if (own is None and first % PAGE_SIZE) or self._make_room(plan, sequence, count):
+            if (reach == 1 and first % PAGE_SIZE) or self._make_room(plan, sequence, reach):
                 plan.rows.append(Row(sequence, first, count, count, own))
-                sequence.computed += count
-                sequence.pending += 1
+                sequence.computed += reach
+                sequence.pending += plan.steps
         while tokens > 0 and context > 0 and not self.has_set_back:
             if (admitted := self._admitted(plan)) is None:
                 break
             prefill(admitted)
+        if plan.steps > 1 and all(row.length == 1 for row in plan.rows):
+            # Those with drafts were set back, or have another adapter.
+            for sequence, first, *_ in plan.rows:
+                sequence.computed, sequence.pending = first + 1, 1
+            plan.steps = 1
         plan.decoding = len(plan.rows)
         plan.rows += prefills
 
@@ -192,11 +217,9 @@ class Scheduler:
             end = self._first_seen(group, sequence.computed)
             if end > 0 and pages[end - 1] >= 0:
                 self._label(sequence)
-                for entry in range(end - 1, -1, -1):
-                    if pages[entry] < 0:
-                        break
-                    self.pools[group].give_back(pages[entry])
-                    pages[entry] = -1
+                behind = list(takewhile(lambda page: page >= 0, reversed(pages[:end])))
+                self.pools[group].give_back(behind)
+                pages[end - len(behind) : end] = [-1] * len(behind)
 
     def _root_of(self, sequence: Sequence) -> bytes:
         return key_of(b"", repr((self._epoch, sequence.settings.adapter)).encode())
@@ -207,6 +230,14 @@ class Scheduler:
         for first in range(0, len(tokens), size):
             keys.append(key_of(keys[-1], tokens[first : first + size]))
         return keys
+
+    def _borrowed_keys(self, sequence: Sequence, root: bytes) -> list[bytes]:
+        """Those that it has in common with the youngest, since comparing is faster than hashing."""
+        if not self.running or (other := self.running[-1]).keys[:1] != [root]:
+            return [root]
+        own, theirs = sequence.tokens.tobytes(), other.tokens.tobytes()
+        sizes = range(0, min(len(theirs), len(own)) + 1, PAGE_SIZE * _TOKEN_BYTES)
+        return other.keys[: bisect_left(sizes, True, key=lambda size: own[:size] != theirs[:size])]
 
     def _label(self, sequence: Sequence) -> None:
         """Its whole pages whose tokens are known."""
@@ -225,11 +256,11 @@ class Scheduler:
         if not self._shares_pages:
             return [[] for _ in self.pools]
         if sequence.keys[:1] != [root := self._root_of(sequence)]:
-            sequence.keys = [root]
+            sequence.keys = self._borrowed_keys(sequence, root)
         # The last token must run, for its logits.
         count = (len(sequence.tokens) - 1) // PAGE_SIZE
         keys = self._keys_of(sequence, count)[1 : count + 1]
-        found = [[pool.find(key, -1) for key in keys] for pool in self.pools]
+        found = [list(map(pool.find, keys, repeat(-1))) for pool in self.pools]
         while True:
             firsts = [self._first_seen(group, count * PAGE_SIZE) for group in range(len(found))]
             needed = [pages[first:count] for pages, first in zip(found, firsts, strict=True)]
@@ -248,9 +279,7 @@ class Scheduler:
         found, length = self._found(sequence), len(sequence.tokens)
         shared = len(found[0])
         for pool, pages in zip(self.pools, found, strict=True):
-            for page in pages:
-                if page >= 0:
-                    pool.share(page)
+            pool.share(pages)
         # And a page for each of the others, or it would soon be set back.
         rest, spare = length - shared * PAGE_SIZE, len(self.running)
         if not self._has_room([self.most_pages(x, rest) + spare for x in range(len(found))]):
@@ -267,9 +296,7 @@ class Scheduler:
     def _give_back(self, tables: list[list[int]]) -> None:
         """The last first, so that a prefix outlives what follows it."""
         for pool, pages in zip(self.pools, tables, strict=True):
-            for page in reversed(pages):
-                if page >= 0:
-                    pool.give_back(page)
+            pool.give_back(reversed(pages))
 
     def _release(self, sequence: Sequence) -> None:
         self._label(sequence)

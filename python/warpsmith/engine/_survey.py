@@ -4,6 +4,7 @@ A model can carry state from token to token only through its cache. If all that 
 cache is to store keys and values and attend to them, then our pages can stand in for it.
 """
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _NAME = "warpsmith_survey"
 _POSITIONS = (1, 0, 2)
 # What an attention function may be given, besides what ours uses.
 _IDLE_KEYWORDS = ("position_ids", "sliding_window", "use_cache", "return_dict", "logits_to_keep")
+_WIDEST_HEAD = 256
 _EVAL = "Call model.eval() first."
 _FIXED_ANGLES = ("default", "linear", "llama3", "yarn", "proportional")
 
@@ -48,6 +50,11 @@ class Survey:
     token_bytes: int = 0  # about the most that a step holds at once, for each token
     weight_bytes: int = 0
     _stored: tuple[Tensor, Tensor] | None = None
+
+    @functools.cached_property
+    def has_wide_heads(self) -> bool:
+        """The kernels that read pages take such heads slowly, with several queries a sequence."""
+        return any(max(x.key_size, x.value_size) > _WIDEST_HEAD for x in self.layers)
 
 
 class _WatchedCache(PagedCache):

@@ -24,9 +24,8 @@ def tokens_of(prompt: Any, tokenizer: Any, known: int) -> "array[int]":
         else:
             prompt = tokenizer.encode(prompt)
     try:
-        tokens = array(
-            "i", prompt.tolist() if isinstance(prompt, Tensor | np.ndarray) else iter(prompt)
-        )
+        is_array = isinstance(prompt, Tensor | np.ndarray)
+        tokens = array("i", prompt.tolist() if is_array else list(prompt))
     except TypeError:
         wanted = "text, chat messages or one list of token ids"
         raise BadRequest(TypeError, f"the prompt is {prompt!r:.60}", wanted) from None

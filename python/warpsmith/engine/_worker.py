@@ -1,7 +1,8 @@
 """Runs the scheduler's plans on the device, and fetches their tokens.
 
 A step's last kernel writes its tokens into the host's memory, and also sets up the next step. So
-while a batch only decodes and begins no page, a step is one launch of a graph, with no copy.
+while a batch only decodes and begins no page, a step is one launch of a graph, with no copy. A
+step with drafts also finds the next ones, so that a burst of such steps can be launched at once.
 """
 
 from collections.abc import Hashable
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ops import decoding, sampling
+from ..ops import decoding, drafting, sampling
 from ..ops._rounding import FP8
 from ._attention import Decode, Extend, Packing, Prefill, Step
 from ._graphs import Graphs
@@ -26,8 +27,8 @@ from ._survey import Survey
 
 # Steps that are queued beyond the one whose tokens the host waits for, so that the GPU never does.
 STEPS_AHEAD = 2
+LONGEST_BURST = 8
 _LEAST_CAPACITY = 2048
-_WIDEST_HEAD = 256
 
 
 class Ticket(NamedTuple):
@@ -36,6 +37,11 @@ class Ticket(NamedTuple):
     rows: list[Row]
     turn: int
     arrival: torch.cuda.Event | None
+    is_redrafted: bool  # its drafts are not the rows', but the GPU's
+
+
+def _reach(rows: list[Row], steps: int) -> int:
+    return max(row.first + row.length * steps for row in rows)
 
 
 class Worker:
@@ -53,7 +59,8 @@ class Worker:
         self._words = zeros(
             Shape(most, most, most, 1, True).ends(self._groups)[-1], dtype=torch.int32
         )
-        self._mailbox = self._on_host(STEPS_AHEAD + 2, most, 2)
+        self._mailbox = self._on_host(LONGEST_BURST + 2, most, 2)
+        self._outbox = self._on_host(*self._mailbox.shape[:2])
         self._turn, self._turn_on_host = zeros((), dtype=torch.int32), 0
         # For each slot, and then for padding.
         self._rules = np.zeros((slots + 1, sampling.DRAW_WORDS), np.int32)
@@ -73,6 +80,7 @@ class Worker:
         sizes = self._groups, self._rows, entries
         self._row_pages = torch.zeros(sizes, dtype=torch.int32, device=self._device)
         self._constants: dict[Hashable, Tensor] = {}
+        self._histories: dict[int, Tensor] = {}  # by their rows
         self._graphs = Graphs()
         # The last step's sequences and shape, if the GPU is ready to move them on again.
         self._last: tuple[list[Sequence], Shape] | None = None
@@ -81,7 +89,7 @@ class Worker:
         self._graphs.clear()
 
     def _take_changes(self, plan: Plan) -> None:
-        if (longest := max(row.first + row.length for row in plan.rows)) > self._capacity:
+        if (longest := _reach(plan.rows, plan.steps)) > self._capacity:
             self._widen(longest)
         for group, slot, first, pages in plan.new_pages:
             # Those of a sequence that was set back at once may not fit, and are not needed.
@@ -99,13 +107,13 @@ class Worker:
                 known = torch.from_numpy(tokens[tokens < self._seen.shape[1]])
                 self._seen[sequence.slot].zero_().index_fill_(0, known.to(self._device), True)
 
-    def _sent(self, shape: Shape, rows: list[Row], words: Tensor | None) -> Tensor:
+    def _sent(self, shape: Shape, rows: list[Row], words: Tensor | None, steps: int = 1) -> Tensor:
         """The step's packet, on the device: in `words` if they are given."""
         host = self._on_host(shape.ends(self._groups)[-1])
         (array := host.numpy())[:] = 0
         packet = Packet.over(array, shape, self._groups, np.int64)
         packet.fill(shape, rows, self._pages, self._rules)
-        pages = self._on_host(self._groups, shape.rows, pages_for(int(packet.lengths.max())))
+        pages = self._on_host(self._groups, shape.rows, pages_for(_reach(rows, steps)))
         pages.numpy()[:] = self._pages[:, packet.owners, : pages.shape[2]]
         self._row_pages[:, : shape.rows, : pages.shape[2]].copy_(pages, non_blocking=True)
         words = torch.empty_like(host, device=self._device) if words is None else words[: len(host)]
@@ -114,6 +122,17 @@ class Worker:
             wide, first = words[: shape.ends(0)[3]].view(torch.int64), shape.ends(0)[2] // 2
             torch.index_select(self._latest, 0, wide[first : first + unknown], out=wide[:unknown])
         return words
+
+    def _history(self, shape: Shape) -> Tensor:
+        if shape.rows not in self._histories:
+            self._histories[shape.rows] = self._words.new_zeros(shape.rows, self._capacity)
+        return self._histories[shape.rows]
+
+    def _send_history(self, shape: Shape, rows: list[Row]) -> None:
+        host = self._on_host(len(rows), max(row.first for row in rows) + 1)
+        for line, row in zip(host.numpy(), rows, strict=True):
+            line[: row.first + 1] = row.sequence.tokens
+        self._history(shape)[: len(rows), : host.shape[1]].copy_(host, non_blocking=True)
 
     def _common(self, runner: Runner, shape: Shape, packet: Packet) -> tuple[Any, ...]:
         """The fields of every `Step`."""
@@ -135,6 +154,10 @@ class Worker:
             moving = packet.inputs, places.view(-1, shape.rows)  # type: ignore[assignment]
         state = self._latest, self._seen, self._mailbox, self._turn
         sampling.ADVANCE.call(*drawn, packet.draws, *state, *moving, None)
+        if isinstance(step, Extend) and shape.keeps_all:
+            texts = drawn[0], packet.starts, self._history(shape), self._row_pages, PAGE_SIZE
+            inputs = packet.inputs, packet.draws, packet.lengths, packet.slots
+            drafting.REDRAFT.call(*texts, *inputs, self._outbox, self._turn, None)
 
     def _run_in_place(self, runner: Runner, adapter: str | None, shape: Shape) -> None:
         packet = Packet.over(self._words, shape, self._groups, torch.int64)
@@ -179,13 +202,19 @@ class Worker:
         tokens = sum(row.length for row in plan.rows)
         if plan.decoding == len(plan.rows) == tokens:
             return True
-        # For longer queries, the kernels that read pages take these slowly or not at all.
-        is_odd = any(max(x.key_size, x.value_size) > _WIDEST_HEAD for x in self._survey.layers)
-        is_odd = is_odd or (self._is_fp8 and plan.decoding < len(plan.rows))
+        # The kernel that reads pages for long queries takes no fp8.
+        is_odd = self._survey.has_wide_heads or (self._is_fp8 and plan.decoding < len(plan.rows))
         return tokens <= MOST_TOKENS_IN_GRAPH and not is_odd
 
-    def launch(self, runner: Runner, plan: Plan, *, is_first: bool) -> Ticket:
-        """`is_first` says that the caches held nothing before this step."""
+    def _ticket(self, rows: list[Row], *, is_redrafted: bool = False) -> Ticket:
+        turn, arrival = self._turn_on_host, None
+        self._turn_on_host = (turn + 1) % len(self._mailbox)
+        if self._device.type == "cuda":
+            (arrival := torch.cuda.Event()).record()  # type: ignore[no-untyped-call]
+        return Ticket(rows, turn, arrival, is_redrafted)
+
+    def launch(self, runner: Runner, plan: Plan, *, is_first: bool) -> list[Ticket]:
+        """One for each of the plan's steps. `is_first` says that the caches held nothing before."""
         self._take_changes(plan)
         # Those whose token is still on the GPU come first, and those with drafts after the others.
         rows = sorted(
@@ -195,25 +224,29 @@ class Worker:
         sequences, last, self._last = [row.sequence for row in rows], self._last, None
         if not self._has_fixed_shape(plan):
             self._prefill(runner, plan, rows, is_first=is_first)
+            return [self._ticket(rows)]
+        moves_on = plan.steps == 1 and all(x.length == 1 and x.first % PAGE_SIZE for x in rows)
+        if last is not None and last[0] == sequences and moves_on and not plan.admitted:
+            shape = last[1]
         else:
-            moves_on = all(row.length == 1 and row.first % PAGE_SIZE for row in rows)
-            if last is not None and last[0] == sequences and moves_on and not plan.admitted:
-                shape = last[1]
-            else:
-                self._sent(shape := Shape.of(rows, is_padded=True), rows, self._words)
-            work = partial(self._run_in_place, runner, plan.adapter, shape)
-            is_captured = runner.has_kernels and self._survey.can_capture
+            self._sent(shape := Shape.of(rows, is_padded=True), rows, self._words, plan.steps)
+        if plan.steps > 1:
+            self._send_history(shape, rows)
+        work, tickets = partial(self._run_in_place, runner, plan.adapter, shape), []
+        is_captured = runner.has_kernels and self._survey.can_capture
+        for step in range(plan.steps):
             self._graphs.run((plan.adapter, shape), work) if is_captured else work()
-            self._last = (sequences, shape) if shape.most_queries == 1 else None
-        turn, arrival = self._turn_on_host, None
-        self._turn_on_host = (turn + 1) % len(self._mailbox)
-        if self._device.type == "cuda":
-            (arrival := torch.cuda.Event()).record()  # type: ignore[no-untyped-call]
-        return Ticket(rows, turn, arrival)
+            tickets.append(self._ticket(rows, is_redrafted=step > 0))
+        self._last = (sequences, shape) if shape.most_queries == 1 else None
+        return tickets
 
-    def collect(self, ticket: Ticket) -> tuple[list[int], list[float]]:
-        """Waits for the step's tokens and their log-probabilities, one for each draw."""
+    def collect(self, ticket: Ticket) -> tuple[list[int], list[float], list[int] | None]:
+        """Waits for the step. For each draw, it gives the token, its log-probability and, if the
+        GPU chose that, the token before.
+        """
         if ticket.arrival is not None:
             ticket.arrival.synchronize()
-        words = self._mailbox.numpy()[ticket.turn, : sum(row.draws for row in ticket.rows)]
-        return words[:, 0].tolist(), words.view(np.float32)[:, 1].tolist()
+        place = ticket.turn, slice(sum(row.draws for row in ticket.rows))
+        words = self._mailbox.numpy()[place]
+        inputs = self._outbox.numpy()[place].tolist() if ticket.is_redrafted else None
+        return words[:, 0].tolist(), words.view(np.float32)[:, 1].tolist(), inputs

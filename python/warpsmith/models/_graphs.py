@@ -87,3 +87,14 @@ def _replay(graphs: _Graphs, call: Any) -> Any:
         graphs.done = graphs.done or torch.cuda.Event()
         graphs.done.record()
     return result
+
+
+# Each frees what has been kept for a model. The engine adds its own.
+RELEASES: list[Callable[[nn.Module], None]] = [forget_graphs]
+
+
+def release_kept(model: nn.Module) -> None:
+    """Frees the graphs and the KV caches, which may hold on to modules that are being replaced."""
+    for module in model.modules():
+        for release in RELEASES:
+            release(module)

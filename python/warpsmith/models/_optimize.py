@@ -12,15 +12,12 @@ from torch import nn
 from . import _fp8, _layers, _patching, _trl
 from ._bound import USES_GRAPHS, unsharded
 from ._experts import is_experts
-from ._graphs import forget_graphs, replayed
+from ._graphs import forget_graphs, release_kept, replayed
 from ._patching import Model, as_forward
 from ._programs import is_recordable, recorded_forward, typical_program
 from ._quantized_linear import QuantizedLinear
 from ._rules import FUSES_LOSS, Rule, release_refusal, with_transformers
 from ._slower import warn_slower
-
-# Each frees what has been kept for a model. The engine adds its own.
-RELEASES: list[Callable[[nn.Module], None]] = [forget_graphs]
 
 _RECORDED = Rule(
     recorded_forward,
@@ -193,6 +190,5 @@ def restore(model: Model) -> Model:
             interface.uninstall(module)
         for name in (*_RESETTING, _trl.TAGGING, "generate"):
             _patching.unbind(module, name)
-        for release in RELEASES:
-            release(module)
+    release_kept(model)
     return model

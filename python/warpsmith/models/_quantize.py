@@ -10,6 +10,7 @@ from ..ops._checks import BadArgument
 from ..ops.quantized import Format, check_weight, quantize
 from ..quantization.calibration import Batch, Calibration, batches_from
 from ..quantization.gptq import quantize_with_hessian
+from ._graphs import release_kept
 from ._patching import Model, check_model, has_known_forward
 from ._pretrained import make_saveable
 from ._quantizable import (
@@ -199,6 +200,7 @@ def quantize_model(
             stacklevel=2,
         )
         return model
+    release_kept(model)
     # Outside inference mode, or no adapter could be trained on the layers later.
     with torch.inference_mode(False), torch.no_grad():
         calibrated = [x for x in layers if batches and not experts_holding(model, x[0])]

@@ -1,3 +1,4 @@
 """The ops, a module for each family."""
 
-from . import decoding  # noqa: F401 (the binding needs every schema, and these are not public)
+# The binding needs every schema, and these are not public.
+from . import checksum, decoding, drafting  # noqa: F401

@@ -265,6 +265,7 @@ _PAGED_SAMPLES = [
     Paged([500, 30, 101], (7, 1), 80, 7, window=100),
     Paged([200, 9], (4, 2), 256, 16, softcap=4.0),
     Paged([n % 50 for n in range(70)], (2, 1), 10, 8),
+    Paged([600, *(n * 37 % 90 for n in range(34))], (30, 10), 64, 16),
 ]
 _APPEND_SAMPLES = [
     appended(0, (2, 4, 2, 8)),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import decoding, sampling
+from ..ops import decoding, drafting, sampling
 from ..ops._op import Op
 from ..ops.decoding import Epilogue, HeadNorms, Norm, Rotation, Scoring, Weights
 from ..ops.quantized import quantize, stored_shapes
@@ -151,6 +151,25 @@ class _Advanced(_Call):
         return [*tensors]
 
 
+class _Redrafted(_Call):
+    def __init__(self, counts: Sequence[int], capacity: int) -> None:
+        self.counts, rows, tokens = counts, len(counts), sum(counts) + 1
+        given = (tokens,), (rows, capacity), (2, rows + 1, capacity // 4), (2, tokens)
+        super().__init__(*given, (rows,), (2, tokens), (3, tokens))
+
+    def suited(self, tensors: list[Tensor]) -> list[Tensor]:
+        """So few different tokens that drafts and long n-grams match. Some rows have no room."""
+        chosen, history, pages, inputs, *rest = (x.abs().long() for x in tensors)
+        places = torch.arange(len(chosen), device=chosen.device)
+        inputs[1] = (history.shape[1] - 2 - 3 * places) % history.shape[1]
+        starts = places.new_tensor([0, *self.counts]).cumsum(0).int()
+        state = inputs, _draws(sampling.Rule(), places), *(x.int() for x in rest)
+        return [chosen, starts, history.int(), pages.int(), *state, starts[1].clone()]
+
+    def arguments(self, tensors: Sequence[Tensor]) -> list[Any]:
+        return [*tensors[:4], 4, *tensors[4:]]
+
+
 class _DecodingSpec(Spec):
     """Its results are the op's, and then copies of the tensors that the op writes to."""
 
@@ -241,4 +260,9 @@ SPECS = [
     _spec(decoding.STORE, _STORED, lambda _: [1e-5, 1e-5, 0.0]),
     _spec(sampling.SAMPLE, _SAMPLED, lambda _: [0.0, 1e-4]),
     _spec(sampling.ADVANCE, [_Advanced(1), _Advanced(300)], lambda _: [0.0] * 7),
+    _spec(
+        drafting.REDRAFT,
+        [_Redrafted([5, 1, 0, 8, 2], 40), _Redrafted([16] * 9 + [3] * 30, 1500)],
+        lambda _: [0.0] * 6,
+    ),
 ]
