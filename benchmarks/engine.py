@@ -143,7 +143,9 @@ def large(bench: Bench) -> Iterator[Row]:
     # Every step verifies four drafts, which are wrong. The shorter call has the first short bursts.
     with (
         mock.patch.object(_drafts, "continuation", lambda _, count: [1] * count),
-        mock.patch.object(_drafts.Drafter, "length_for", return_value=4),
+        mock.patch.object(
+            _drafts.Drafter, "length_for", lambda _, x: 4 * bool(x.scheduler.running)
+        ),
     ):
         verifying = step_seconds(1, (long + short, 2 * long), draft="ngram")
     case = "Llama-3-8B verifying 4 drafts: times a plain step"

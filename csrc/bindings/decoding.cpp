@@ -156,14 +156,15 @@ struct Store : NewestOp<Store, const Tensor&> {
   }
 };
 
-struct Attend : NewestOp<Attend, const Tensor&, const Tensor&, const Tensor&, double,
-                         std::optional<int64_t>, std::optional<double>, const OptionalTensor&> {
+struct Attend
+    : NewestOp<Attend, const Tensor&, const Tensor&, const Tensor&, double, std::optional<int64_t>,
+               std::optional<double>, const OptionalTensor&, bool> {
   static constexpr const char* kName = "_attend";
 
   static attention::StepArgs args(const Newest& newest, const Tensor& output, const Tensor& pages,
                                   const Tensor& lengths, const Tensor& arrivals, double scale,
                                   std::optional<int64_t> window, std::optional<double> softcap,
-                                  const OptionalTensor& sinks) {
+                                  const OptionalTensor& sinks, bool is_stored) {
     const Tensor& q = newest.q;
     attention::StepArgs args{newest.args(output), view_of(pages),
                              dense_data<int>(lengths, q, at::kInt, {q.size(0)})};
@@ -176,6 +177,7 @@ struct Attend : NewestOp<Attend, const Tensor&, const Tensor&, const Tensor&, do
     args.scale = static_cast<float>(scale);
     args.softcap = static_cast<float>(softcap.value_or(0));
     args.window = window.value_or(0);
+    args.is_stored = is_stored;
     args.arrivals = dense_data<int>(arrivals, q, at::kInt, {q.size(0), newest.k.size(1)});
     return args;
   }

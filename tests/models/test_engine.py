@@ -112,10 +112,22 @@ def test_chunks_set_backs_and_shared_pages_change_no_token(
     )
 
 
+@torch.no_grad()
+def worst_error(exact, prompts, results):
+    """Of the log-probabilities, and of taking the chosen tokens for the likeliest."""
+    errors = []
+    for prompt, result in zip(prompts, results, strict=True):
+        ids = torch.tensor([prompt + result.tokens], device=exact.device)
+        with ws.backend("auto"):
+            every = exact(ids[:, :-1]).logits[0, len(prompt) - 1 :].log_softmax(1)
+        chosen = every.gather(1, ids[0, len(prompt) :, None])[:, 0]
+        errors += [chosen - chosen.new_tensor(result.log_probs), every.amax(1) - chosen]
+    return torch.cat(errors).abs().max()
+
+
 @pytest.mark.parametrize("family", LLAMA_LIKE)
 @pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
 def test_every_kind_of_step_in_16_bits(device, family, kv_dtype):
-    """The log-probabilities are those of float32, and all but nearly the largest."""
     model = build(
         family, device, torch.float16, num_attention_heads=4, num_key_value_heads=2, hidden_size=256
     )
@@ -128,13 +140,26 @@ def test_every_kind_of_step_in_16_bits(device, family, kv_dtype):
         engine = ws.Engine(model, max_batch=count - 4, kv_dtype=kv_dtype, draft=draft)
         for _ in range(3 if device == "cuda" else 1):  # the second captures graphs
             results = engine.generate(prompts, options, log_probs=True, **ENDLESS)
-        for prompt, result in zip(prompts, results, strict=True):
-            with ws.backend("auto"), torch.no_grad():
-                ids = torch.tensor([prompt + result.tokens], device=device)
-                every = exact(ids[:, :-1]).logits[0, len(prompt) - 1 :].log_softmax(1)
-            chosen = every.gather(1, ids[0, len(prompt) :, None])[:, 0]
-            errors = chosen - chosen.new_tensor(result.log_probs), every.amax(1) - chosen
-            assert max(x.abs().max() for x in errors) < (0.05 if kv_dtype is None else 1.5)
+        assert worst_error(exact, prompts, results) < (0.05 if kv_dtype is None else 1.5)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("lengths", [[9], [530], [30, 5, 17]], ids=str)
+@pytest.mark.parametrize("drafts", [2, 4, 12])
+def test_drafts_in_16_bits(device, family, lengths, drafts, monkeypatch):
+    """Few of them attend as sequences of their own, and more as a sequence's queries."""
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 256}
+    model = build(family, device, torch.float16, max_position_embeddings=640, **heads).eval()
+    monkeypatch.setattr(_drafts, "continuation", lambda tokens, count: [tokens[-1]] * count)
+    monkeypatch.setattr(
+        _drafts.Drafter, "length_for", lambda _, x: drafts * bool(x.scheduler.running)
+    )
+    monkeypatch.setattr(_drafts.NgramDrafter, "_chance", lambda *_: 1)
+    engine, prompts = ws.Engine(model, draft="ngram"), prompts_of(*lengths)
+    count = 70 if device == "cuda" else 14
+    results = engine.generate(prompts, max_new_tokens=count, log_probs=True, **ENDLESS)
+    assert worst_error(copy.deepcopy(model).float(), prompts, results) < 0.05
+    assert engine.stats().drafts > count / 2
 
 
 def test_a_window_frees_the_pages_behind_it(device):

@@ -10,41 +10,6 @@
 
 namespace warpsmith::attention {
 
-// The length, the pages and the keys would be three waits for memory, one after the other. This
-// makes them two, and starts before the previous kernel has ended. What it reads may be stale, so
-// it only serves as a hint, and stays out of L1.
-template <class Engine>
-WS_DEVICE void prefetch_first_keys(const Problem& problem, const Paging& paging, int sample,
-                                   int head) {
-  constexpr int kTokens = 2;  // of a thread
-  constexpr int kLine = 128 / sizeof(typename Engine::Element);
-  const int length = __ldcg(paging.lengths + sample);
-  int pages[kTokens];
-  int places[kTokens];
-#pragma unroll
-  for (int i = 0; i < kTokens; ++i) {
-    const int token = threadIdx.x + i * blockDim.x;
-    const auto [entry, place] = paging.page_size.divide_as<uint32_t>(token);
-    pages[i] =
-        token < problem.keys ? __ldcg(paging.table + sample * paging.table_pitch + entry) : -1;
-    places[i] = place;
-  }
-#pragma unroll
-  for (int i = 0; i < kTokens; ++i) {
-    const int token = threadIdx.x + i * blockDim.x;
-    if (token >= length || length - token > problem.reach_back || pages[i] < 0 ||
-        pages[i] >= paging.pages)
-      continue;
-    const auto prefetch = [&](const Heads& heads) {
-      const auto* row = static_cast<const typename Engine::Element*>(heads.data) +
-                        heads.offset(pages[i], head, places[i]);
-      for (int column = 0; column < heads.width; column += kLine) ptx::prefetch_to_l2(row + column);
-    };
-    prefetch(problem.key);
-    prefetch(problem.value);
-  }
-}
-
 template <class Engine>
 __global__ void __launch_bounds__(kMostDecodingWarps* kWarpSize, Engine::kWidth == 64 ? 2 : 1)
     block_decoding(const __grid_constant__ Problem problem, const __grid_constant__ Paging paging,
@@ -60,7 +25,6 @@ __global__ void __launch_bounds__(kMostDecodingWarps* kWarpSize, Engine::kWidth 
     const auto partials_of = [&](int owner) {
       return reinterpret_cast<float*>(shared_of_warp<Engine>(owner, split.stages));
     };
-    if (paging.lengths != nullptr) prefetch_first_keys<Engine>(problem, paging, sample, key_head);
     ptx::await_previous_grid();
 
     const SeenKeys seen(problem, paging, sample);

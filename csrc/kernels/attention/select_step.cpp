@@ -101,6 +101,7 @@ Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
   problem.lengths = args.lengths;
   problem.sinks = args.sinks;
   problem.arrivals = args.arrivals;
+  problem.is_stored = args.is_stored;
   problem.cap = args.softcap / args.scale;
   problem.scale = args.scale;
   problem.window =

@@ -46,9 +46,10 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   const int newest = piece.length - 1;
   int first = piece.begin + warp * kKeys;
   Rows rows(problem, piece, first);
-  const int newest_row =
-      newest >= 0 && piece.end == piece.length ? cached_row(problem, piece.sequence, newest) : -1;
+  const bool has_newest = newest >= 0 && piece.end == piece.length && !problem.is_stored;
+  const int newest_row = has_newest ? cached_row(problem, piece.sequence, newest) : -1;
   const HeadRotator<T, Width> rotator(problem, piece.sequence);
+  if (problem.is_stored) ptx::await_previous_grid();
   if (first < piece.end) {
 #pragma unroll 1
     for (int cache = 0; cache < 2; ++cache)

@@ -61,6 +61,9 @@ struct StepArgs : NewestArgs {
   Sinks sinks;
   int64_t window = 0;       // 0 for none
   int* arrivals = nullptr;  // [sequences, heads of keys]: zeros, before and after
+  // An earlier kernel, perhaps the very last, has stored the newest keys and values. Drafts are
+  // verified so: each is a sequence of its own, on the same pages.
+  bool is_stored = false;
 };
 
 // A block holds this many keys and values at once, in about 100 KiB: half of a Hopper SM.
@@ -105,6 +108,7 @@ struct StepProblem {
   HeadNorms norms;
   Sinks sinks;
   int* arrivals = nullptr;
+  bool is_stored = false;
   void* output = nullptr;
   float scale = 1;
   float cap = 0;  // as in Problem

@@ -158,9 +158,6 @@ struct SharedLayout {
   int a_bytes = 0;  // of a stage; b follows
   int stage_bytes = 0;
   int staging_bytes = 0;
-  // Steps of an operand that a block asks L2 for while the previous kernel still runs.
-  int prefetched_a = 0;
-  int prefetched_b = 0;
   bool streams_b = false;  // each part of b is read by one block, and it is too large for L2
   bool ragged = false;     // the output's rows do not all start on a 16-byte boundary
   bool swapped = false;    // the problem is b' a', and its sums are stored transposed

@@ -11,9 +11,6 @@ constexpr int kFewestStepsInRun = 4;
 constexpr int kMostSlices = 8;
 constexpr int kLeastStages = 4;
 constexpr int64_t kUncachedBytes = 32 << 20;
-// With few rows, reading the weight bounds a product. This much comes in the gap before it starts.
-constexpr int kMostRowsToPrefetch = 256;
-constexpr int64_t kPrefetchedBytes = 8 << 20;
 
 // One box where it can be, and two where blocks share the work or the halves differ.
 Boxes boxes_of(int rows, bool transposed, bool halved) {
@@ -60,6 +57,9 @@ Tiling tiles_for(const Choice& choice, const Problem& problem) {
 // The transposed store adds a bias and no more.
 bool may_swap(const Plan& plan) {
   const Epilogue& work = plan.problem.epilogue;
+  // Only b is streamed past L2. Swapped, 32 x 6144 x 4096 takes a quarter longer on an H200.
+  const int64_t b_bytes = int64_t{plan.problem.n} * plan.problem.k * size_of(plan.dtype);
+  if (plan.problem.m <= kWgmmaRows && b_bytes >= kUncachedBytes) return false;
   return !work.activates && work.residual == nullptr && work.kept == nullptr && !plan.shared.ragged;
 }
 
@@ -220,13 +220,6 @@ void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
       int64_t{problem.n} * problem.k * (problem.epilogue.gated ? 2 : 1) * size_of(plan.dtype);
   plan.shared.streams_b = shape.shares_sm() && tiling.patches == tiling.patches_across &&
                           tiling.cluster() == 1 && b_bytes >= kUncachedBytes;
-  if (smaller(problem.m, problem.n) <= kMostRowsToPrefetch && plan.blocks > 0) {
-    const bool is_b = problem.n >= problem.m;
-    const int64_t step_bytes =
-        plan.blocks * (is_b ? shape.columns : shape.rows()) * kSwizzledLineBytes;
-    (is_b ? plan.shared.prefetched_b : plan.shared.prefetched_a) =
-        static_cast<int>(kPrefetchedBytes / step_bytes);
-  }
 }
 
 }  // namespace warpsmith::matmul

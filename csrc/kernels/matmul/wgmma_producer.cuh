@@ -52,45 +52,32 @@ WS_DEVICE void load_operands(const Problem& problem, const TensorMaps& maps,
       first_product = maps.more + part;
       top -= problem.part_starts[part];
     }
-    // Those of a step that this block loads, each with its offset in the stage.
-    const auto for_each_box = [&](int step, auto use) {
+    if (is_first) ptx::await_previous_grid();
+#pragma unroll 1
+    for (; step < job.steps; step += 2, pipeline.advance(), pipeline.advance()) {
       int k = (job.first_step + step) * kWgmmaDepth;
       const OperandMaps* matrices = k < problem.k ? first_product : maps.more + is_b;
       if (k >= problem.k) k = (k - problem.k) & -kWgmmaDepth;
+      uint64_t* full = pipeline.acquire();
+      ptx::mbarrier_arrive_expecting(full, halves * loaded * kSwizzledLineBytes);
+      char* stage = ring + pipeline.stage() * layout.stage_bytes;
 #pragma unroll 1
       for (int first = own * boxes.rows; first < tile_rows; first += sharers * boxes.rows) {
         const bool is_up = first >= half_rows;
         const int row = is_up ? first - half_rows : first;
         if (row >= loaded) continue;
-        use(row + boxes.rows > loaded ? matrices[is_up].last : matrices[is_up].whole,
-            ptx::Corner{transposed ? top + row : k, transposed ? k : top + row, z, w},
-            first * kSwizzledLineBytes);
-      }
-    };
-    if (is_first) {
-      // Memory idles between two kernels. L2 is coherent, so this is right whatever the last
-      // writes.
-      const int early = smaller(is_b ? layout.prefetched_b : layout.prefetched_a, job.steps);
-#pragma unroll 1
-      for (int i = step; S::kGroups == 1 && i < early; i += 2)
-        for_each_box(i,
-                     [](const TensorMap& map, ptx::Corner at, int) { ptx::tma_prefetch(map, at); });
-      ptx::await_previous_grid();
-    }
-#pragma unroll 1
-    for (; step < job.steps; step += 2, pipeline.advance(), pipeline.advance()) {
-      uint64_t* full = pipeline.acquire();
-      ptx::mbarrier_arrive_expecting(full, halves * loaded * kSwizzledLineBytes);
-      char* stage = ring + pipeline.stage() * layout.stage_bytes;
-      for_each_box(step, [&](const TensorMap& map, ptx::Corner at, int offset) {
+        const TensorMap& map =
+            row + boxes.rows > loaded ? matrices[is_up].last : matrices[is_up].whole;
+        const ptx::Corner corner{transposed ? top + row : k, transposed ? k : top + row, z, w};
+        char* box = stage + first * kSwizzledLineBytes;
         if (S::kBlocksAnSm > 1 && is_b && layout.streams_b) {
-          ptx::tma_load_once(stage + offset, map, at, full);
+          ptx::tma_load_once(box, map, corner, full);
         } else if (sharers == 1) {
-          ptx::tma_load(stage + offset, map, at, full);
+          ptx::tma_load(box, map, corner, full);
         } else {
-          ptx::tma_multicast(stage + offset, map, at, full, receivers);
+          ptx::tma_multicast(box, map, corner, full, receivers);
         }
-      });
+      }
     }
     step -= job.steps;
   }

@@ -129,6 +129,8 @@ class Extend(Step):
 
     starts: Tensor
     most_queries: int
+    # If a few drafts are all that it runs: a step in which each token is a sequence.
+    spread: Decode | None = None
 
     def attend_to_stored(self, q: Tensor, scoring: Scoring) -> Tensor:
         packing = {"cu_seqlens_q": self.starts, "max_seqlen_q": self.most_queries}

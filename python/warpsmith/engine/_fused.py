@@ -22,7 +22,7 @@ from ..models.recording.facts import is_number
 from ..models.weights import resolved
 from ..ops import decoding
 from ..ops.decoding import Epilogue, HeadNorms, Rotation
-from ._attention import Decode, PagedAttention, attend, by_token, current_step
+from ._attention import Decode, Extend, PagedAttention, attend, by_token, current_step
 from ._deferred import DeferredNorm, DeferredSum, plain
 from ._fused_experts import fuse_routing, reaches_experts, zeros_like
 from ._products import project
@@ -108,9 +108,14 @@ class StepAttention(_Fused):
             output = decoding.attend(*newest, step.paged(), scoring)
         if output is None:
             queries = decoding.store(*newest, step.caches[step.layer][:2], step.own(step.slots))
-            output = None if queries is None else step.attend_to_stored(queries, scoring)
-        step.layer += output is not None
-        return None if output is None else output[None]
+            if queries is None:
+                return None
+            if isinstance(step, Extend) and (spread := step.spread) is not None:
+                spread.layer, stored = step.layer, [queries, *newest[0][1:]]
+                output = decoding.attend_to_stored(stored, spread.paged(), scoring)
+            output = step.attend_to_stored(queries, scoring) if output is None else output
+        step.layer += 1
+        return output[None]
 
     def __call__(self, heads: Any, weights: Any, rotation: Any, options: Any) -> Tensor:
         q, k, v = heads = tuple(map(plain, heads))

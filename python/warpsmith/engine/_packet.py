@@ -2,10 +2,12 @@
 
 import math
 from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..ops.decoding import MOST_SEQUENCES
 from ..ops.sampling import DRAW_WORDS, POSITION
 from ._memory import power_of_two
 from ._pages import PAGE_SIZE
@@ -15,6 +17,10 @@ from ._scheduler import Row
 MOST_TOKENS_IN_GRAPH = 1024
 # That attention's decoding kernels take of one sequence.
 _FEW_QUERIES = 16
+# Up to here, each token of padding would slow the projections by 2%.
+_FEW_TOKENS = 8
+# Reading so many keys again takes as long as the launches that it saves.
+_MOST_KEYS_AGAIN = 12_000
 
 
 def _padded(count: int, step: int) -> int:
@@ -33,21 +39,25 @@ class Shape(NamedTuple):
     draws: int
     most_queries: int
     keeps_all: bool  # every token has a draw
+    is_spread: bool = False  # each draft attends as a sequence of its own
 
     @staticmethod
     def of(rows: list[Row], *, is_padded: bool) -> "Shape":
-        _, _, lengths, draws, _ = zip(*rows, strict=True)
+        _, firsts, lengths, draws, _ = zip(*rows, strict=True)
         tokens, most, keeps_all = sum(lengths), max(lengths), lengths == draws
         if not is_padded:
             return Shape(tokens, len(rows), max(sum(draws), 1), max(most, 2), keeps_all)
         if most == 1 and keeps_all:
             count = _padded(tokens, 32)
             return Shape(count, count, count, 1, keeps_all)
-        tokens = _padded(tokens, 128) if tokens > 128 else power_of_two(tokens)
+        is_spread = keeps_all and tokens <= MOST_SEQUENCES
+        is_spread = is_spread and sum(map(mul, firsts, lengths)) - sum(firsts) <= _MOST_KEYS_AGAIN
+        if not (keeps_all and tokens <= _FEW_TOKENS):
+            tokens = _padded(tokens, 128) if tokens > 128 else power_of_two(tokens)
         count = power_of_two(len(rows))
         most = max(power_of_two(most), 2) if most <= _FEW_QUERIES else tokens
         draws_room = tokens if keeps_all else max(count, power_of_two(sum(draws)))
-        return Shape(tokens, count, draws_room, most, keeps_all)
+        return Shape(tokens, count, draws_room, most, keeps_all, is_spread)
 
     def layout(self, groups: int) -> list[tuple[int, ...]]:
         """Of the fields of a packet. The first three are int64."""

@@ -167,6 +167,11 @@ class Worker:
             step = Decode(*common, self._arrivals)  # type: ignore[call-arg]
         else:
             step = Extend(*common, packet.starts, shape.most_queries)  # type: ignore[call-arg]
+            if shape.is_spread:
+                tokens = torch.arange(shape.tokens, dtype=torch.int32, device=self._device)
+                rows = torch.searchsorted(packet.starts[1:-1], tokens, right=True)
+                own = step.pages.index_select(1, rows), (step.positions + 1).int()
+                step.spread = Decode(*common[:-2], *own, self._arrivals)  # type: ignore[call-arg]
         self._run(runner, adapter, shape, packet, step)
 
     def _packing(self, lengths: list[int], slots: Any = None) -> Packing:

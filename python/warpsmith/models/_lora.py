@@ -1,6 +1,5 @@
 """PEFT's LoRA layers, read as the weights and adapters that `lora_linears` takes."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,12 +23,14 @@ def _is_as_made(module: nn.Module) -> bool:
     return is_bare(module) and is_original(type(module).forward)
 
 
-def _members(module: Any) -> Iterator[tuple[str, Any, Any, Any]]:
+def _members(module: Any) -> list[tuple[str, Any, Any, Any]]:
     """The name, A, B and dropout of each adapter that takes part."""
+    if module.disable_adapters or module.merged:
+        return []
     children = module._modules
-    for name in () if module.disable_adapters or module.merged else module.active_adapters:
-        if name in children["lora_A"]._modules:
-            yield name, *(children[x]._modules[name] for x in ("lora_A", "lora_B", "lora_dropout"))
+    each_a, each_b = children["lora_A"]._modules, children["lora_B"]._modules
+    drops = children["lora_dropout"]._modules
+    return [(x, each_a[x], each_b[x], drops[x]) for x in module.active_adapters if x in each_a]
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
@@ -61,19 +62,20 @@ def refusal(module: Any) -> str | None:
 
 def is_adapting(module: Any) -> bool | None:
     """Whether any adapter takes part, or None if the layer cannot be fused."""
-    return None if refusal(module) else any(True for _ in _members(module))
+    return None if refusal(module) else bool(_members(module))
 
 
 def layer_of(module: Any) -> Layer:
     """Of a linear layer, plain or quantised, or of a LoRA layer that has no `refusal`."""
-    if is_lora(module):
-        adapters = [
-            Adapter(a.weight, b.weight, module.scaling[name], drop.training * getattr(drop, "p", 0))
-            for name, a, b, drop in _members(module)
-        ]
-        return layer_of(module._modules["base_layer"])._replace(adapters=adapters)
+    adapters = []
+    if (base := module._modules.get("base_layer")) is not None:
+        for name, a, b, drop in _members(module):
+            dropout = drop.p if drop.training and type(drop) is nn.Dropout else 0
+            factors = a._parameters["weight"], b._parameters["weight"]
+            adapters.append(Adapter(*factors, module.scaling[name], dropout))
+        module = base
     weight: Any = module.quantized if type(module) is QuantizedLinear else matrix_of(module)
-    return Layer(weight, module.bias)
+    return Layer(weight, module.bias, adapters)
 
 
 def takes(input: Any, layer: Layer, width: int | None = None) -> bool:
@@ -86,8 +88,10 @@ def takes(input: Any, layer: Layer, width: int | None = None) -> bool:
     if not (is_plain(input) and input.dim() > 1 and input.is_floating_point()):
         return False
     weight = layer.weight
-    is_alike = not isinstance(weight, Tensor) or (
-        _checks.product_dtype(weight) is _checks.product_dtype(input)
+    is_alike = (
+        not isinstance(weight, Tensor)
+        or weight.dtype is input.dtype
+        or (_checks.product_dtype(weight) is _checks.product_dtype(input))
     )
     fits = (width or input.shape[-1]) == weight.shape[-1] and input.device == weight.device
     return is_alike and fits and not input.is_meta

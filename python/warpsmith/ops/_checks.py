@@ -100,6 +100,8 @@ def refuse_any(name: str, values: Tensor, is_bad: Tensor, wanted: str) -> None:
 
 
 def is_autocast(tensor: Tensor) -> bool:
+    if tensor.is_cuda:  # the host is often what bounds a step, and `device.type` is slow
+        return torch.is_autocast_enabled("cuda")
     device = tensor.device.type
     # Dynamo cannot trace the general question.
     has_autocast = device in ("cpu", "cuda") or torch.amp.autocast_mode.is_autocast_available(

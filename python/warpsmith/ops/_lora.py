@@ -8,7 +8,7 @@ low-rank term joins the large product. The backward pass has the same form. Only
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from .quantized import QuantizedWeight
 
 # A rank is padded to a multiple of this, so that the tensor cores get aligned rows.
 _RANK_MULTIPLE = 8
+_UNCHANGED = contextlib.nullcontext()
 
 
 class Adapter(NamedTuple):
@@ -60,9 +61,10 @@ class _Plan(NamedTuple):
 
     def parted(self, tensors: Sequence[Any]) -> list[Sequence[Any]]:
         """The layers' weights and biases, the adapters' A and B, and the rest."""
-        counts = len(self.ranks), sum(map(len, self.ranks))
-        ends = list(accumulate([counts[0]] * 2 + [counts[1]] * 2, initial=0))
-        return [tensors[first:end] for first, end in pairwise([*ends, None])]
+        layers, adapters = len(self.ranks), sum(map(len, self.ranks))
+        each_a, each_b = 2 * layers, 2 * layers + adapters
+        ends = 0, layers, each_a, each_b, each_b + adapters, None
+        return [tensors[first:end] for first, end in pairwise(ends)]
 
     def weights(self, plain: Sequence[Tensor]) -> list[Any]:
         return [own or weight for own, weight in zip(self.quantized, plain, strict=True)]
@@ -139,8 +141,8 @@ def _gradient_like(parameter: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _without_autocast(tensor: Tensor) -> Any:
-    is_on = torch.is_autocast_enabled(device := tensor.device.type)
-    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
+    is_on = _checks.is_autocast(tensor)
+    return torch.autocast(tensor.device.type, enabled=False) if is_on else _UNCHANGED
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -252,7 +254,9 @@ def _gradients(context: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ..
         of_a = _parts(_joined(each, 0), [x.shape[0] for x in each_a], 0)
     of_b: list[Tensor | None] = [] if any(for_b) else [None] * len(each_b)
     for grad, own, ranks in zip(converted, plan.by_layer(thin), plan.ranks, strict=True):
-        of_b += _parts(_gradient_like(each_b[0], grad, own), ranks, 1) if ranks and any(for_b) else ()
+        of_b += (
+            _parts(_gradient_like(each_b[0], grad, own), ranks, 1) if ranks and any(for_b) else ()
+        )
     of_residual = grads[0] if wanted[2] else None
     return None, of_input, of_residual, *of_weights, *of_biases, *of_a, *of_b, *of_sources
 

@@ -113,7 +113,12 @@ def attend(
 
     No kernel still in the stream may write to the norms' weights or to `paged`.
     """
-    return ATTEND.attempt(*heads, *norms, *rotation, *paged, *scoring, None)
+    return ATTEND.attempt(*heads, *norms, *rotation, *paged, *scoring, False, None)
+
+
+def attend_to_stored(heads: Sequence[Tensor], paged: Paged, scoring: Scoring) -> Tensor | None:
+    """`attend` after `store`, whose queries it takes. Its sequences may share pages."""
+    return ATTEND.attempt(*heads, *HeadNorms(), *Rotation(), *paged, *scoring, True, None)
 
 
 def store(
@@ -175,8 +180,9 @@ def _store(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
-    k_cache, v_cache, pages, lengths, _, *scoring = arguments[6:]
-    q = _store(q, k, v, *arguments[:8], _slots(pages, lengths - 1, k_cache.shape[1]))
+    k_cache, v_cache, pages, lengths, _, *scoring, is_stored = arguments[6:]
+    slots = _slots(pages, lengths - 1, k_cache.shape[1])
+    q = _store(q, k, v, *arguments[:8], torch.full_like(slots, -1) if is_stored else slots)
     output = in_pieces(q, k_cache, v_cache, pages, lengths, *scoring)
     return output.where(lengths[:, None, None] > 0, math.nan)
 
@@ -202,7 +208,7 @@ STORE = Op(
 )
 ATTEND = Op(
     f"_attend({_NEWEST}, Tensor pages, Tensor lengths, Tensor(c!) arrivals, float scale,"
-    " int? window, float? softcap, Tensor? sinks, *, str? variant=None) -> Tensor",
+    " int? window, float? softcap, Tensor? sinks, bool is_stored, *, str? variant=None) -> Tensor",
     lambda q, *_: Output(tuple(q.shape), q.dtype),
     _attend,
     {"pieces": "a block takes a piece of one sequence's keys, for one head"},

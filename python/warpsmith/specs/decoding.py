@@ -99,7 +99,7 @@ class _Attended(_Call):
         rotation = Rotation(tensors[5], tensors[6], option("interleaved", False))
         scale, sinks = tensors[0].shape[2] ** -0.5, tensors[7] if option("sinks") else None
         scoring = Scoring(scale, option("window"), option("softcap"), sinks)
-        return [*tensors[:3], *norms, *rotation, *tensors[8:], *scoring]
+        return [*tensors[:3], *norms, *rotation, *tensors[8:], *scoring, option("is_stored", False)]
 
 
 class _Stored(_Attended):
@@ -240,6 +240,7 @@ _ATTENDED = [
     _Attended([700, 5], (14, 2), 80, rotated=20, interleaved=True, window=450),
     _Attended([97, 600], (4, 1), 256, norms=True, softcap=3.0),
     _Attended([30, 900, 16], (4, 4), 128, sinks=True),
+    _Attended([1, 513, 514, 40], (8, 2), 128, is_stored=True),
 ]
 _STORED = [
     _Stored(range(1, 70), (32, 8), 128, norms=True),
