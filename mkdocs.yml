@@ -34,7 +34,7 @@ nav:
   - index.md
   - installing.md
   - gpus.md
-  - Models: [models.md, fine_tuning.md, generation.md, quantization.md, experts.md, exporting.md]
+  - Models: [models.md, fine_tuning.md, generation.md, engine.md, quantization.md, experts.md, exporting.md]
   - Ops: [usage.md, training.md, attention.md, images.md, streaming.md]
   - Your own kernels: [workbench.md, profiling.md, cpp.md]
   - How the kernels work:

@@ -106,7 +106,9 @@ def uneven(bench: Bench, *, with_transformers: bool) -> Iterator[Row]:
 
 
 def large(bench: Bench) -> Iterator[Row]:
-    """A step's time is the difference between two calls that differ only in their lengths."""
+    """A step's time is the difference between two calls that differ only in their lengths. Both
+    find their prompts in the prefix cache, since a prefill's time varies by more than a step's.
+    """
     model = bench.build("Llama-3-8B").eval()
     length, short, long = (4, 2, 4) if bench.is_rehearsal else (512, 12, 76)
     first = _seconds(lambda: ws.Engine(model).generate(_prompts(model, [length]), max_new_tokens=1))
@@ -119,7 +121,7 @@ def large(bench: Bench) -> Iterator[Row]:
             _prompts(model, [length] * batch),
             {"do_sample": bool(options), "top_k": 0},
         )
-        with ws.Engine(model, prefix_cache=False, **options) as engine:
+        with ws.Engine(model, **options) as engine:
             works = (
                 partial(engine.generate, prompts, max_new_tokens=n, **sampled, **_ENDLESS)
                 for n in lengths

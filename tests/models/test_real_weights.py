@@ -168,13 +168,15 @@ def test_the_readmes_example():
     assert "LlamaAttention" in printed and "Paris" in printed
 
 
-@pytest.mark.parametrize("page", ["models", "generation", "quantization"])
+@pytest.mark.parametrize("page", ["models", "generation", "engine", "quantization"])
 def test_the_example_that_opens_a_page(page, tmp_path, monkeypatch):
     load(SMOL)
     monkeypatch.chdir(tmp_path)
     exec(examples_in(f"docs/{page}.md")[0], names := {})
     if page == "models":
         assert ws.explain(names["model"]).replaced
+    elif page == "engine":
+        assert "Paris" in names["results"][0].text and names["results"][0].finish_reason == "stop"
     elif page == "quantization":
         assert names["model"].model.layers[0].mlp.up_proj.quantized.bits == 4
     else:
@@ -195,11 +197,11 @@ def test_uneven_prompts_in_a_small_cache_give_the_text_that_each_gives_alone(any
     tokenizer, model = load(SMOL)
     words = pydoc_data.topics.topics["objects"].split()
     prompts = [" ".join(words[11 * i : 11 * i + 1 + 7 * i % 23]) for i in range(32)]
-    each = [{"max_new_tokens": 3 + 5 * i % 14} for i in range(32)]
+    each = [{"max_new_tokens": 3 + 5 * i % 7 + 36 * (i % 8 < 3 and i < 16)} for i in range(32)]
     config = model.to(any_device).config
     page = 16 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
     with ws.backend("auto" if any_device == "cuda" else "reference"):
-        engine = ws.Engine(model, tokenizer, max_memory=14 * page)
+        engine = ws.Engine(model, tokenizer, max_memory=10 * page)
     results = engine.generate(prompts, each)
     assert engine.stats().set_backs > 0 and engine.stats().pages_in_use == 0
     for prompt, options, result in zip(prompts, each, results, strict=True):

@@ -14,11 +14,12 @@ inline constexpr int kBackwardStages = 2;
 inline constexpr int kWarpSums = kQuerySumsATile / kBackwardWarps;
 
 // A block's shared memory.
-template <int Width, Scores Kind>
+template <int Width, Scores Kind, bool Drops = false>
 struct Backward {
   static constexpr int kWidth = Width;
   static constexpr bool kMasked = Kind >= Scores::kMasked;
   static constexpr bool kTakesAny = Kind == Scores::kAny;
+  static constexpr bool kDrops = Drops;  // always; kAny may
   static constexpr int kQueries = queries_in_sums(larger(Width, kPanelWidth));
   static constexpr int kQuerySums = smaller(Width, kPanelWidth) / 2;  // of a thread
 
@@ -125,7 +126,7 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     start_scores<T>(weights, shared.keys, group * kGroupRows, shared.queries[stage]);
     start_scores<T>(gradients, shared.values, group * kGroupRows, shared.of_outputs[stage]);
 
-    const bool drops = S::kTakesAny && problem.dropout.is_on();
+    const bool drops = S::kDrops || (S::kTakesAny && problem.dropout.is_on());
     KeptWeights<S::kQueries / 2, /*RowsAreKeys=*/true> kept;
     if (drops) kept.draw(problem, job.sample, shared.heads[stage], row, step.tile().column);
 
@@ -146,12 +147,13 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     pin(weights);
     ptx::wgmma_wait<0>();
     pin(gradients);
+    if constexpr (S::kDrops) kept.drop_others(gradients, problem.dropout.factor);
     terms.differentiate(gradients, weights);
     if constexpr (S::kTakesAny) {
       add_to_mask_gradient<true>(problem, gradients, job.sample, shared.heads[stage], row,
                                  step.tile().column);
-      if (drops) kept.drop_others(weights);
     }
+    if (drops) kept.drop_others(weights);
 
     uint32_t rounded_weights[S::kQueries / 16][4];
     uint32_t rounded_gradients[S::kQueries / 16][4];
@@ -175,7 +177,8 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
   pin(of_keys);
   pin(of_values);
   const ptx::Corner at = corner_of<true>(problem, job, job.head, row);
-  if (S::kTakesAny) scale_rows(of_values, {problem.dropout.factor, problem.dropout.factor});
+  if (S::kTakesAny || S::kDrops)
+    scale_rows(of_values, {problem.dropout.factor, problem.dropout.factor});
   shared.values.template store<T>(warp * kWarpRows, of_values, maps.of_value, at);
   scale_rows(of_keys, {problem.scale, problem.scale});
   ptx::barrier_wait(1, 2 * kWarpgroupSize);
@@ -235,6 +238,14 @@ Status launch_wgmma(const GradientPlan& plan, const BackwardMaps& maps, Stream s
   if (larger(problem.query.width, problem.value.width) <= 32 &&
       scores_of(problem) == Scores::kPlain)
     return launch_shape<Backward<32, Scores::kPlain>>(problem, maps, stream);
+  // The models that train with dropout have heads of 64. Without kAny's code, the exponentials
+  // overlap the second product.
+  if (plan.width == 64 && problem.dropout.is_on() && problem.cap == 0 &&
+      problem.of_mask.data == nullptr) {
+    return problem.mask.data == nullptr
+               ? launch_shape<Backward<64, Scores::kPlain, true>>(problem, maps, stream)
+               : launch_shape<Backward<64, Scores::kMasked, true>>(problem, maps, stream);
+  }
   return (plan.width == 64 ? launch_width<64> : launch_width<128>)(problem, maps, stream);
 }
 

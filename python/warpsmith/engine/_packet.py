@@ -1,7 +1,8 @@
 """What the host tells the GPU of a step: one array of words, laid out by the step's shape."""
 
 import math
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -59,20 +60,18 @@ class Shape(NamedTuple):
         draws_room = tokens if keeps_all else max(count, power_of_two(sum(draws)))
         return Shape(tokens, count, draws_room, most, keeps_all, is_spread)
 
-    def layout(self, groups: int) -> list[tuple[int, ...]]:
-        """Of the fields of a packet. The first three are int64."""
-        wide = [(2, self.tokens), (self.draws,), (self.rows,)]
-        return [
-            *wide,
-            (self.draws, DRAW_WORDS),
-            (self.rows,),
-            (groups, self.tokens),
-            (self.rows + 1,),
-        ]
-
     def ends(self, groups: int) -> list[int]:
-        sizes = (math.prod(x) * (2 if i < 3 else 1) for i, x in enumerate(self.layout(groups)))
-        return list(accumulate(sizes, initial=0))
+        """Of the fields of a packet, in words."""
+        return _layout(self, groups)[1]
+
+
+@lru_cache(256)
+def _layout(shape: Shape, groups: int) -> tuple[list[tuple[int, ...]], list[int]]:
+    tokens, rows, draws, *_ = shape
+    wide = [(2, tokens), (draws,), (rows,)]  # of int64
+    narrow = [(draws, DRAW_WORDS), (rows,), (groups, tokens), (rows + 1,)]
+    words = [*(2 * math.prod(x) for x in wide), *map(math.prod, narrow)]
+    return [*wide, *narrow], list(accumulate(words, initial=0))
 
 
 class Packet(NamedTuple):
@@ -88,15 +87,20 @@ class Packet(NamedTuple):
 
     @staticmethod
     def over(words: Any, shape: Shape, groups: int, int64: Any) -> "Packet":
-        ends = shape.ends(groups)
-        parts = (words[ends[i] : ends[i + 1]] for i in range(len(ends) - 1))
-        typed = (part.view(int64) if i < 3 else part for i, part in enumerate(parts))
-        return Packet(*(x.reshape(y) for x, y in zip(typed, shape.layout(groups), strict=True)))
+        sizes, ends = _layout(shape, groups)
+        parts = [words[first:end] for first, end in pairwise(ends)]
+        parts[:3] = [part.view(int64) for part in parts[:3]]
+        return Packet(
+            *[x.reshape(y) if len(y) > 1 else x for x, y in zip(parts, sizes, strict=True)]
+        )
 
     def fill(self, shape: Shape, rows: list[Row], pages: Any, rules: Any) -> None:
         """The arrays are zeros. `pages` and `rules` have an entry for each slot, and a last one for
         padding. A token that the host does not know yet stays 0.
         """
+        if shape.most_queries == 1:
+            self._fill_for_decoding(rows, pages, rules)
+            return
         sequences, *columns, _ = zip(*rows, strict=True)
         firsts, lengths, draws = np.array(columns)
         count, ends = len(rows), lengths.cumsum()
@@ -104,15 +108,11 @@ class Packet(NamedTuple):
         self.owners[:count] = owners = np.array([x.slot for x in sequences])
         self.starts[1:] = total = ends[-1]
         self.starts[1 : count + 1] = ends
-        # In a decoding step, padding is a sequence of one token in the scratch page.
-        self.lengths[count:] = shape.most_queries == 1
         self.lengths[:count] = firsts + lengths
-        self.inputs[1, :total] = positions = np.arange(total) + (firsts + lengths - ends).repeat(
-            lengths
-        )
-        own_pages = pages[:, owners.repeat(lengths), positions // PAGE_SIZE]
-        self.slots[:, :total] = own_pages * PAGE_SIZE + positions % PAGE_SIZE
-        self.slots[:, total:] = 0 if shape.most_queries == 1 else -1
+        positions = np.arange(total) + (firsts + lengths - ends).repeat(lengths)
+        self.inputs[1, :total] = positions
+        self.slots[:, :total] = _slots(pages, owners.repeat(lengths), positions)
+        self.slots[:, total:] = -1
         for (sequence, first, length, _, drafts), end in zip(rows, ends.tolist(), strict=True):
             if drafts is not None:
                 self.inputs[0, end - length : end] = [sequence.tokens[first], *drafts]
@@ -123,3 +123,17 @@ class Packet(NamedTuple):
         self.draws[drawn:] = rules[-1]
         self.draws[:drawn] = rules[owners.repeat(draws)]
         self.draws[:drawn, POSITION] = positions[kept] + 1
+
+    def _fill_for_decoding(self, rows: list[Row], pages: Any, rules: Any) -> None:
+        """Padding is a sequence of one token in the scratch page."""
+        columns = [(x.tokens[at] if at < len(x.tokens) else 0, at, x.slot) for x, at, *_ in rows]
+        columns += [(0, 0, len(rules) - 1)] * (len(self.owners) - len(rows))
+        self.inputs[0], self.inputs[1], self.owners[:] = _, positions, owners = np.array(columns).T
+        self.slots[:] = _slots(pages, owners, positions)
+        self.draws[:] = rules[owners]
+        self.draws[:, POSITION] = self.lengths[:] = positions + 1
+
+
+def _slots(pages: Any, owners: Any, positions: Any) -> Any:
+    entries, places = np.divmod(positions, PAGE_SIZE)
+    return pages[:, owners, entries] * PAGE_SIZE + places

@@ -77,8 +77,11 @@ class Runner:
         is_reference = _backend.current() == "reference"
         self.has_kernels = not is_reference and kernel_refusal(self.device) is None
         self._twins: dict[str | None, Any] = {}
-        # transformers' "sdpa" has no soft cap, and we are to give what the model's own loop does.
-        self.applies_softcap = model.config.get_text_config()._attn_implementation != "sdpa"
+
+    @functools.cached_property
+    def applies_softcap(self) -> bool:
+        """transformers' "sdpa" has none, and we are to give what the model's own loop does."""
+        return bool(self.model.config.get_text_config()._attn_implementation != "sdpa")
 
     @functools.cached_property
     def modules(self) -> list[nn.Module]:

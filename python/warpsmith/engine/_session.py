@@ -73,7 +73,7 @@ class Session:
 
 def check_call(loop: Loop, runner: Runner, call: Call) -> None:
     known = runner.known_tokens
-    if call.prompts.min() < 0 or call.prompts.max() >= known:
+    if call.prompts.numpy().astype("uint64").max() >= known:
         raise IndexError(f"warpsmith.generate: `input_ids` has tokens outside 0 to {known - 1}")
     prompt, new = max(call.lengths), call.settings.new_tokens
     if (longest := loop.survey.longest) is not None and prompt + new - 1 > longest:
