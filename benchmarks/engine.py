@@ -117,10 +117,8 @@ def large(bench: Bench) -> Iterator[Row]:
     )
 
     def step_seconds(batch: int, lengths: tuple[int, int], **options: Any) -> float:
-        prompts, sampled = (
-            _prompts(model, [length] * batch),
-            {"do_sample": bool(options), "top_k": 0},
-        )
+        prompts = _prompts(model, [length] * batch)
+        sampled: dict[str, Any] = {"do_sample": bool(options), "top_k": 0}
         with ws.Engine(model, **options) as engine:
             works = (
                 partial(engine.generate, prompts, max_new_tokens=n, **sampled, **_ENDLESS)
@@ -200,7 +198,7 @@ def speculative(bench: Bench, name: str) -> Iterator[Row]:
     code = textwrap.dedent(inspect.getsource(textwrap.TextWrapper._handle_long_word))  # type: ignore[attr-defined]
     edited = code.replace("reversed_chunks", "pieces")
     copying = f"# Before\n{code}\n# After renaming reversed_chunks to pieces\n{edited[:120]}"
-    story = {"do_sample": True, "temperature": 1.0, "top_k": 0, "seed": 0}
+    story: dict[str, Any] = {"do_sample": True, "temperature": 1.0, "top_k": 0, "seed": 0}
     for kind, prompt, options, bar in (
         ("copying a text with small edits", copying, {}, 2.0),
         ("on text where drafts fail", "Once upon a time", story, 0.95),

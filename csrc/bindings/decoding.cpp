@@ -62,15 +62,20 @@ struct Project
     args.epilogue = {activation.has_value(), *known, gated, data_of(residual, output.sizes())};
     args.weights_are_settled = true;
     args.output = view_of(output);
-    const bool is_few = norm_weight || skip ? input.size(0) <= projection::kMostFusedRows
-                                            : quantized::is_streamed(args.format, input.size(0),
-                                                                     input.size(1), call.facts());
-    if (call.variant() ? call.variant() == "streaming" : is_few) {
+    const bool is_plain = !norm_weight && !skip;
+    const bool may_tile = is_plain && bits == 16 && !gated && call.facts().has_hopper_kernels;
+    // A streaming block holds all the input. Past this, the next kernel's has no room beside it:
+    // with 5 rows of 14,336, it takes 44 µs on an H200, and the GEMM 32.
+    constexpr int64_t kMostStreamedBytes = 80 << 10;
+    const bool is_long = may_tile && input.size(0) > 2 && input.numel() * 2 > kMostStreamedBytes;
+    const bool is_few =
+        is_plain ? quantized::is_streamed(args.format, input.size(0), input.size(1), call.facts())
+                 : input.size(0) <= projection::kMostFusedRows;
+    if (call.variant() ? call.variant() == "streaming" : is_few && !is_long) {
       call.run(args, projection::kVariants);
       return {output, sum};
     }
-    if (!norm_weight && !skip && bits == 16 && count > 1 && !gated &&
-        call.facts().has_hopper_kernels) {
+    if (may_tile && (count > 1 || (is_few && is_long))) {
       matmul::Args product{args.input, view_of(values[0].t()), args.output};
       for (size_t i = 1; i < count; ++i) product.beside.push_back(view_of(values[i].t()));
       const Tensor bias = biases.empty() ? Tensor() : at::cat(biases);
@@ -80,7 +85,7 @@ struct Project
       call.run(product, matmul::kVariants);
       return {output, sum};
     }
-    if (norm_weight || skip || bits == 16 ||
+    if (!is_plain || bits == 16 ||
         quantized::multiplies_in_fp8(args.format, input.size(1), call.facts()))
       throw Declined{"separate kernels are faster for so many rows"};
     call.run(quantized::Args{args.input, args.weights, args.format, args.output, args.epilogue,

@@ -1,5 +1,6 @@
 #include "bindings/heads.h"
 #include "kernels/attention/append.h"
+#include "kernels/attention/step.h"
 
 namespace warpsmith::binding {
 namespace {
@@ -24,6 +25,15 @@ struct CacheScale {
       : dense(scale ? scale->contiguous() : Tensor()) {}
   const float* data() const { return dense.defined() ? dense.const_data_ptr<float>() : nullptr; }
 };
+
+// Whether the time to start and to merge counts for more than the last of the bandwidth.
+bool is_short(Call& call, const Tensor& table, const Tensor& cache) {
+  constexpr int64_t kLongest = 1 << 14;
+  constexpr int64_t kMostKeys = 1 << 17;
+  const int64_t longest = table.size(1) * cache.size(1);
+  return call.facts().has_hopper_kernels && longest <= kLongest &&
+         longest * table.size(0) < kMostKeys;
+}
 
 struct PagedAttention
     : Op<PagedAttention, Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
@@ -89,6 +99,26 @@ struct PagedAttention
     args.softcap = static_cast<float>(softcap.value_or(0));
     const Tensor dense_sinks = sinks ? sinks->contiguous() : Tensor();
     if (sinks) args.sinks = view_of(dense_sinks);
+    if (!starts && (call.variant() ? call.variant() == "pieces" : is_short(call, table, keys))) {
+      TensorView unread = view_of(ready[0]);
+      unread.sizes[1] = keys.size(2);
+      attention::StepArgs step{{{view_of(ready[0]), unread, unread},
+                                {view_of(ready[1]), view_of(ready[2])},
+                                {},
+                                {},
+                                view_of(output)},
+                               view_of(ready[3]),
+                               args.pages->lengths,
+                               args.scale,
+                               args.softcap};
+      if (sinks) step.sinks = {dense_sinks.const_data_ptr(), dtype_of(sinks->scalar_type())};
+      step.window = args.window;
+      step.is_stored = true;
+      if (call.variant() || select(step, call.facts())) {
+        call.run(step, attention::kStepVariants);
+        return output;
+      }
+    }
     if (!starts) {
       call.run(args, attention::kVariants);
       return output;

@@ -117,6 +117,8 @@ Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
   problem.slots = plan.blocks / problem.key_heads;
   plan.workspace_bytes =
       sizeof(float) * plan.blocks * problem.group * step_shape(problem.head_size).partial_pitch();
+  if (args.arrivals == nullptr)
+    plan.workspace_bytes += sizeof(int) * problem.sequences * problem.key_heads;
   return plan;
 }
 

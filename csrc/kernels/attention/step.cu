@@ -41,6 +41,7 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
 
   // The next projection's blocks then queue, and each takes the place of one that leaves.
   ptx::admit_next_grid();
+  if (problem.is_stored) ptx::await_previous_grid();
   const Piece piece(problem, slot, kShape.keys());
   if (piece.sequence < 0) return ptx::await_previous_grid();
   const int newest = piece.length - 1;
@@ -49,7 +50,6 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   const bool has_newest = newest >= 0 && piece.end == piece.length && !problem.is_stored;
   const int newest_row = has_newest ? cached_row(problem, piece.sequence, newest) : -1;
   const HeadRotator<T, Width> rotator(problem, piece.sequence);
-  if (problem.is_stored) ptx::await_previous_grid();
   if (first < piece.end) {
 #pragma unroll 1
     for (int cache = 0; cache < 2; ++cache)
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   const Exponents exponents(problem.scale);
   float output[1][Width / 2] = {};
   OnlineSoftmax softmax;
-  bool is_spoiled = piece.length == 0;
+  bool is_spoiled = piece.length < (problem.is_stored ? 0 : 1);
   for (; first < piece.end; first += kShape.keys()) {
     is_spoiled = is_spoiled || rows.lacks_page();
     const bool goes_on = first + kShape.keys() < piece.end;
@@ -175,6 +175,12 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   }
 }
 
+__global__ void clear_arrivals(int* arrivals, int count) {
+  ptx::admit_next_grid();
+  ptx::await_previous_grid();
+  for (int i = threadIdx.x; i < count; i += blockDim.x) arrivals[i] = 0;
+}
+
 template <class T, bool Small>
 auto step_for(int width) {
   return width == 64    ? step<T, 64, Small>
@@ -192,7 +198,15 @@ Status launch(const StepPlan& plan, void* workspace, Stream stream) {
   const LaunchShape shape{plan.blocks, tiles.warps * kWarpSize, tiles.shared_bytes()};
   const auto kernel = plan.dtype == DType::kFloat16 ? step_for<Half>(plan, tiles.width)
                                                     : step_for<BFloat16>(plan, tiles.width);
-  return launch_kernel("attention::step", kernel, shape.in_chain(), stream, plan.problem,
+  StepProblem problem = plan.problem;
+  if (problem.arrivals == nullptr && plan.blocks > 0) {
+    const int count = problem.sequences * problem.key_heads;
+    problem.arrivals = static_cast<int*>(workspace) + plan.workspace_bytes / sizeof(int) - count;
+    WS_RETURN_IF_FAILED(launch_kernel("attention::clear_arrivals", clear_arrivals,
+                                      LaunchShape{1, kWarpSize}.in_chain(), stream,
+                                      problem.arrivals, count));
+  }
+  return launch_kernel("attention::step", kernel, shape.in_chain(), stream, problem,
                        static_cast<float*>(workspace));
 }
 

@@ -59,10 +59,12 @@ struct StepArgs : NewestArgs {
   float scale = 1;
   float softcap = 0;  // 0 for none
   Sinks sinks;
-  int64_t window = 0;       // 0 for none
-  int* arrivals = nullptr;  // [sequences, heads of keys]: zeros, before and after
-  // An earlier kernel, perhaps the very last, has stored the newest keys and values. Drafts are
-  // verified so: each is a sequence of its own, on the same pages.
+  int64_t window = 0;  // 0 for none
+  // [sequences, heads of keys]: zeros, before and after. Without them, one more launch makes its
+  // own.
+  int* arrivals = nullptr;
+  // The caches hold the newest keys and values already, and so a length may be 0. Any earlier
+  // kernel may then have written any input.
   bool is_stored = false;
 };
 

@@ -13,13 +13,13 @@ struct Piece {
   int count;  // of the sequence's pieces
   int begin;
   int end;
-  int length;  // 0 if the one given is not possible
+  int length;  // negative if the one given is not possible
 
   WS_DEVICE Piece(const StepProblem& problem, int slot, int unit) {
     const bool has_sequence = lane() < problem.sequences;
     length = has_sequence ? problem.lengths[lane()] : 0;
-    if (length < 0 || length > problem.longest) length = 0;
-    const int seen = smaller(length, problem.window);
+    if (length < 0 || length > problem.longest) length = -1;
+    const int seen = smaller(larger(length, 0), problem.window);
     const auto own_pieces = [&](int keys) {
       return has_sequence ? larger((seen + keys - 1) / keys, 1) : 0;
     };

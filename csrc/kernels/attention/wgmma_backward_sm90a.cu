@@ -141,8 +141,9 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     if constexpr (S::kMasked)
       MaskRows<T, true>{problem, job.sample, shared.heads[stage], row}.apply(weights, step.tile());
     hide_outside(weights, band, row, step.tile().column);
-    hide_missing_rows(weights,
-                      S::kTakesAny ? job.keys.length - row : keys_left);  // no register
+    hide_missing_rows(
+        weights,
+        S::kTakesAny || S::kDrops ? job.keys.length - row : keys_left);  // no register
     terms.weigh(weights, exponents);
     pin(weights);
     ptx::wgmma_wait<0>();

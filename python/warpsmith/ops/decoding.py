@@ -184,7 +184,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
     slots = _slots(pages, lengths - 1, k_cache.shape[1])
     q = _store(q, k, v, *arguments[:8], torch.full_like(slots, -1) if is_stored else slots)
     output = in_pieces(q, k_cache, v_cache, pages, lengths, *scoring)
-    return output.where(lengths[:, None, None] > 0, math.nan)
+    return output.where(lengths[:, None, None] >= (0 if is_stored else 1), math.nan)
 
 
 PROJECT = Op(

@@ -399,7 +399,8 @@ PAGED = Op(
     " SymInt? max_seqlen_q=None, str? variant=None) -> Tensor",
     _describe,
     _reference,
-    {name: VARIANTS[name] for name in ("decoding", "block_decoding")},
+    {name: VARIANTS[name] for name in ("decoding", "block_decoding")}
+    | {"pieces": "the last block of a sequence merges its pieces, so there is no second pass"},
     low_memory=_low_memory,
 )
 APPEND = Op(

@@ -232,6 +232,7 @@ _PROJECTED = [
     _Projected(1, 2048, (301, 16, 16), norm=True),
     _Projected(8, 72, (40,), residual=True),
     _Projected(3, 1152, (200, 200), norm=True, skip=True, activation="gelu_tanh", gated=True),
+    _Projected(5, 8448, (72,), residual=True),
     _Projected(2, 576, (75,), activation="relu", bits=8),
     _Projected(7, 4160, (130, 130), norm=True, activation="silu", gated=True, bits=4),
 ]
