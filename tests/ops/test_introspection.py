@@ -29,6 +29,8 @@ def test_variants_are_those_of_the_library(family):
     found = [list(ws.variants(spec.function)) for spec in family.specs]
     if family.name == "attention":  # generate's private op has no spec
         found.append(list(decoding.ATTEND.variants))
+        found.remove([*(paged := ["decoding", "block_decoding"]), *found[-1]])  # it leads to both
+        found.append(paged)
     assert all(names in found for names in lists)
     # An op may leave out those that never fit it.
     assert all(any([n for n in names if n in own] == own for names in lists) for own in found)

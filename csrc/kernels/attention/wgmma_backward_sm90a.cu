@@ -19,7 +19,7 @@ struct Backward {
   static constexpr int kWidth = Width;
   static constexpr bool kMasked = Kind >= Scores::kMasked;
   static constexpr bool kTakesAny = Kind == Scores::kAny;
-  static constexpr bool kDrops = Drops;  // always; kAny may
+  static constexpr bool kDrops = Drops;  // dropout, without the rest of kAny
   static constexpr int kQueries = queries_in_sums(larger(Width, kPanelWidth));
   static constexpr int kQuerySums = smaller(Width, kPanelWidth) / 2;  // of a thread
 
@@ -126,7 +126,8 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     start_scores<T>(weights, shared.keys, group * kGroupRows, shared.queries[stage]);
     start_scores<T>(gradients, shared.values, group * kGroupRows, shared.of_outputs[stage]);
 
-    const bool drops = S::kDrops || (S::kTakesAny && problem.dropout.is_on());
+    // Without these branches, ptxas interleaves so much that it spills.
+    const bool drops = (S::kDrops || S::kTakesAny) && problem.dropout.is_on();
     KeptWeights<S::kQueries / 2, /*RowsAreKeys=*/true> kept;
     if (drops) kept.draw(problem, job.sample, shared.heads[stage], row, step.tile().column);
 
@@ -148,7 +149,7 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     pin(weights);
     ptx::wgmma_wait<0>();
     pin(gradients);
-    if constexpr (S::kDrops) kept.drop_others(gradients, problem.dropout.factor);
+    if (S::kDrops && drops) kept.drop_others(gradients, problem.dropout.factor);
     terms.differentiate(gradients, weights);
     if constexpr (S::kTakesAny) {
       add_to_mask_gradient<true>(problem, gradients, job.sample, shared.heads[stage], row,
