@@ -258,22 +258,33 @@ def moe() -> str:
 
 def fine_tuning() -> str:
     def cell(row: Row, who: str) -> str:
-        if who not in row["milliseconds"]:
+        if (time := row["milliseconds"].get(who)) is None:
             return ""
         peak = f", {row['peak_gigabytes'][who]:.1f} GB" if "peak_gigabytes" in row else ""
-        return f"{row['milliseconds'][who]:.1f} ms{peak}"
+        return f"{time:.{1 + (time < 3)}f} ms{peak}"
+
+    def line(row: Row) -> list[str]:
+        times = row["milliseconds"]
+        other = next((x for x in ("Liger", "TRL", "our bfloat16") if x in times), None)
+        cells = [cell(row, who) for who in (OURS, "eager", "compile")]
+        ratio = f"{row['ratio']:.2f}×" * (len(times) > 1)
+        return [row["case"], *cells, f"{other}: {cell(row, other)}" if other else "", ratio]
 
     results = _results("fine_tuning")
-    lines = [
-        [
-            x["case"],
-            *(cell(x, who) for who in (OURS, "eager", "compile", "TRL")),
-            f"{x['ratio']:.2f}×",
-        ]
-        for x in results["rows"]
-    ]
-    header = [f"On an {results['gpu'].split()[1]}", OURS, "Eager", "`torch.compile`", "TRL"]
-    return _markdown([*header, "Speed-up"], lines)
+    header = [f"On an {results['gpu'].split()[1]}", OURS, "Eager", "`torch.compile`", "Other"]
+    return _markdown([*header, "Speed-up"], list(map(line, results["rows"])))
+
+
+def engine() -> str:
+    results = _results("engine")
+    lines = []
+    for row in results["rows"]:
+        rate = row.get("tokens_per_second", {}).get(OURS)
+        lines.append([row["case"], f"{row['figure']:.2f}", f"{rate:,}" if rate else ""])
+    table = _markdown([f"On an {results['gpu'].split()[1]}", "Measured", "Tokens/s"], lines)
+    return (
+        f"{table}\nThe bandwidth was {results['gigabytes_per_second']:,} GB/s. {results['note']}\n"
+    )
 
 
 def perplexity() -> str:
@@ -324,7 +335,7 @@ _OF_OPS = (machines, peers, headline, ladder, ops, variants)
 _OF_MODELS = (models, decoding_limits, low_precision, moe, perplexity, cpu_quantized, families)
 _TABLES: dict[str, Callable[..., str]] = {
     table.__name__: table
-    for table in (*_OF_OPS, *_OF_MODELS, fine_tuning, workbench, transfers, portable)
+    for table in (*_OF_OPS, *_OF_MODELS, fine_tuning, engine, workbench, transfers, portable)
 }
 
 

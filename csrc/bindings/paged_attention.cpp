@@ -26,13 +26,11 @@ struct CacheScale {
   const float* data() const { return dense.defined() ? dense.const_data_ptr<float>() : nullptr; }
 };
 
-// Whether the time to start and to merge counts for more than the last of the bandwidth.
+// On an H200, pieces are 5% to 30% faster for one sequence, or for a few keys in all. Otherwise it
+// depends on the lengths, which only the GPU knows.
 bool is_short(Call& call, const Tensor& table, const Tensor& cache) {
-  constexpr int64_t kLongest = 1 << 14;
-  constexpr int64_t kMostKeys = 1 << 17;
-  const int64_t longest = table.size(1) * cache.size(1);
-  return call.facts().has_hopper_kernels && longest <= kLongest &&
-         longest * table.size(0) < kMostKeys;
+  const int64_t most_keys = table.size(0) == 1 ? 1 << 15 : 1 << 12;
+  return call.facts().has_hopper_kernels && table.numel() * cache.size(1) <= most_keys;
 }
 
 struct PagedAttention

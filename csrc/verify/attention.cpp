@@ -282,11 +282,11 @@ void check_step(Checker& checker, DType dtype, int64_t size, int length) {
                   length * size,
                   {{Tensor::poisoned(dtype, {1, kGroup, size}), expected}}};
   int* const length_and_arrivals = static_cast<int*>(counts.view().data);
-  attention::StepArgs args{{newest[0].view(), newest[1].view(), newest[2].view()},
-                           {caches[0].view(), caches[1].view()},
+  attention::StepArgs args{{{newest[0].view(), newest[1].view(), newest[2].view()},
+                            {caches[0].view(), caches[1].view()},
+                            {{cos.view().data, sin.view().data}, true, static_cast<int>(size)}},
                            TensorView::contiguous(table.view().data, DType::kBits32, {1, pages}),
-                           length_and_arrivals,
-                           {{cos.view().data, sin.view().data}, true, static_cast<int>(size)}};
+                           length_and_arrivals};
   args.arrivals = length_and_arrivals + 1;
   args.output = test.outputs[0].tensor.view();
   checker.check(test, args, attention::kStepVariants);

@@ -11,9 +11,17 @@ StepArgs step_args(int64_t sequences, int64_t heads, int64_t key_heads, int64_t 
   const TensorView queries = tensor(DType::kBFloat16, {sequences, heads, size});
   const TensorView keys = tensor(DType::kBFloat16, {sequences, key_heads, size});
   const TensorView cache = tensor(DType::kBFloat16, {100, 16, key_heads, size});
-  StepArgs args{{queries, keys, keys}, {cache, cache}, tensor(DType::kBits32, {sequences, 9})};
+  StepArgs args{{{queries, keys, keys}, {cache, cache}}, tensor(DType::kBits32, {sequences, 9})};
   args.output = queries;
   return args;
+}
+
+TEST(StepSelection, WithoutArrivalsTheWorkspaceHasRoomForThem) {
+  StepArgs args = step_args(7, 32, 8, 128);
+  const size_t without = select(args, kEveryGpu[0]).plan().workspace_bytes;
+  int arrivals[7 * 8] = {};
+  args.arrivals = arrivals;
+  EXPECT_EQ(without, select(args, kEveryGpu[0]).plan().workspace_bytes + sizeof(arrivals));
 }
 
 TEST(StepSelection, EverySmHasABlockAndEverySequenceTwoSlots) {

@@ -115,8 +115,8 @@ TEST(ModelShapes, DecodingAttendsInOneKernel) {
     const TensorView queries = tensor(dtype, {8, model.heads, model.head_size});
     const TensorView keys = tensor(dtype, {8, model.key_heads, model.head_size});
     const TensorView cache = tensor(dtype, {512, 16, model.key_heads, model.head_size});
-    attention::StepArgs args{
-        {queries, keys, keys}, {cache, cache}, tensor(DType::kBits32, {8, 64})};
+    attention::StepArgs args{{{queries, keys, keys}, {cache, cache}},
+                             tensor(DType::kBits32, {8, 64})};
     args.output = queries;
     const auto selection = select(args, gpu);
     ASSERT_TRUE(selection) << selection.reason();

@@ -60,7 +60,7 @@ struct Scores {
     constexpr int N = kVectorWidth<T>;
     const bool in_vectors = is_aligned(logits, kVectorBytes) && is_aligned(seen, N);
     const int whole = in_vectors ? plan.vocabulary / N * N : 0;
-#pragma unroll 4
+#pragma unroll 2
     for (int first = thread * N; first < whole; first += threads * N) {
       float scores[N];
       widen(load_pack<N>(logits + first), scores);
