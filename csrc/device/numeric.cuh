@@ -59,6 +59,16 @@ WS_DEVICE float load_as(DType dtype, const void* data, int64_t offset) {
   return to_float(static_cast<const BFloat16*>(data)[offset]);
 }
 
+// The same with no branch, so that a thread's loads are all in flight together.
+WS_DEVICE float load_unbranched(DType dtype, const void* data, int64_t offset) {
+  const int is_wide = dtype == DType::kFloat32;
+  const uint16_t* halves = static_cast<const uint16_t*>(data) + (offset << is_wide);
+  const uint32_t low = halves[0];
+  const uint32_t high = halves[is_wide];
+  const float as_half = to_float(__ushort_as_half(low));
+  return dtype == DType::kFloat16 ? as_half : __uint_as_float(high << 16 | (is_wide ? low : 0));
+}
+
 WS_DEVICE void store_as(DType dtype, void* data, int64_t offset, float x) {
   if (dtype == DType::kFloat32) {
     static_cast<float*>(data)[offset] = x;

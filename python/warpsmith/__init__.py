@@ -16,9 +16,12 @@ from .introspection import explain, variants
 from .memory import host_empty
 from .models import load_model, load_quantized, optimize, quantize_model, restore, save_quantized
 from .ops.attention import scaled_dot_product_attention, varlen_attention
+from .ops.causal_conv import causal_conv1d, causal_conv1d_step
 from .ops.convolution import conv2d
 from .ops.cross_entropy import cross_entropy
 from .ops.elementwise import add, gelu, gelu_mul, silu, silu_mul
+from .ops.gated_delta import gated_delta_rule, gated_delta_step
+from .ops.gated_norm import gated_rms_norm
 from .ops.grouped_linear import grouped_linear
 from .ops.linear_cross_entropy import linear_cross_entropy
 from .ops.linear_log_probs import linear_log_probs
@@ -50,10 +53,15 @@ __all__ = [
     "append_kv",
     "argmax",
     "backend",
+    "causal_conv1d",
+    "causal_conv1d_step",
     "conv2d",
     "cross_entropy",
     "explain",
+    "gated_delta_rule",
+    "gated_delta_step",
     "gated_linear",
+    "gated_rms_norm",
     "gelu",
     "gelu_mul",
     "generate",

@@ -4,7 +4,8 @@
 #include "device/ptx/dependent_launch.cuh"
 #include "device/ptx/fp8.cuh"
 #include "kernels/attention/append.h"
-#include "kernels/attention/fragment.cuh"
+#include "device/fragment.cuh"
+#include "kernels/attention/problem.h"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::attention {

@@ -3,7 +3,8 @@
 #include "device/grid.cuh"
 #include "device/numeric.cuh"
 #include "device/ptx/dependent_launch.cuh"
-#include "kernels/attention/fragment.cuh"
+#include "device/fragment.cuh"
+#include "kernels/attention/problem.h"
 #include "kernels/attention/launchers.h"
 #include "kernels/runtime/launch.h"
 

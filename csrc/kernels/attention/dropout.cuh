@@ -7,7 +7,8 @@
 
 #include "device/philox.cuh"
 #include "device/ptx/matrix_move.cuh"
-#include "kernels/attention/fragment.cuh"
+#include "device/fragment.cuh"
+#include "kernels/attention/problem.h"
 
 namespace warpsmith::attention {
 

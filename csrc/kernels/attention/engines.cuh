@@ -9,7 +9,8 @@
 #include "device/ptx/fp8.cuh"
 #include "device/ptx/matrix_move.cuh"
 #include "device/ptx/mma.cuh"
-#include "kernels/attention/fragment.cuh"
+#include "device/fragment.cuh"
+#include "kernels/attention/problem.h"
 #include "kernels/attention/shapes.h"
 #include "kernels/runtime/dispatch.cuh"
 

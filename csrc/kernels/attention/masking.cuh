@@ -3,7 +3,8 @@
 
 #include <type_traits>
 
-#include "kernels/attention/fragment.cuh"
+#include "device/fragment.cuh"
+#include "kernels/attention/problem.h"
 
 namespace warpsmith::attention {
 

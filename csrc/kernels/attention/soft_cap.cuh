@@ -4,7 +4,8 @@
 #include <type_traits>
 
 #include "device/ptx/special.cuh"
-#include "kernels/attention/fragment.cuh"
+#include "device/fragment.cuh"
+#include "kernels/attention/problem.h"
 
 namespace warpsmith::attention {
 

@@ -3,7 +3,8 @@
 
 #include "device/ptx/pinned.cuh"
 #include "device/reducers.cuh"
-#include "kernels/attention/fragment.cuh"
+#include "device/fragment.cuh"
+#include "kernels/attention/problem.h"
 #include "kernels/attention/step.h"
 
 namespace warpsmith::attention {

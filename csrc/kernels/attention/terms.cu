@@ -2,7 +2,8 @@
 // memory bandwidth bounds both.
 #include "device/ptx/dependent_launch.cuh"
 #include "device/reducers.cuh"
-#include "kernels/attention/fragment.cuh"
+#include "device/fragment.cuh"
+#include "kernels/attention/problem.h"
 #include "kernels/attention/launchers.h"
 #include "kernels/runtime/dispatch.cuh"
 #include "kernels/runtime/launch.h"

@@ -12,6 +12,7 @@ from . import (
     elementwise,
     experts,
     image,
+    linear_attention,
     matmul,
     norm,
     quantized,
@@ -36,6 +37,7 @@ FAMILIES: dict[str, Family] = {
         rope,
         cross_entropy,
         attention,
+        linear_attention,
         convolution,
         image,
     )

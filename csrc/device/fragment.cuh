@@ -1,12 +1,11 @@
-// A warp's 16 rows of a matrix, in registers as mma and wgmma leave them. Of each 8 columns, lane l
-// has four elements: columns 2 (l % 4) and the next, in row l / 4 and then in the row 8 below.
+// Warp scope: 16 rows of a matrix, in registers as mma and wgmma leave them. Of each 8 columns, lane
+// l has four elements: columns 2 (l % 4) and the next, in row l / 4 and then in the row 8 below.
 #pragma once
 
 #include "device/pack.cuh"
 #include "device/warp.cuh"
-#include "kernels/attention/problem.h"
 
-namespace warpsmith::attention {
+namespace warpsmith {
 
 inline constexpr uint32_t kEveryLane = 0xffffffffU;
 inline constexpr int kLanesInRow = 4;
@@ -46,4 +45,4 @@ WS_DEVICE void scale_rows(float (&fragment)[Count], const float (&factors)[2]) {
   for (int i = 0; i < Count; ++i) fragment[i] *= factors[half_of(i)];
 }
 
-}  // namespace warpsmith::attention
+}  // namespace warpsmith
