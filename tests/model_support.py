@@ -38,8 +38,18 @@ MIXTURES = {
     "gpt_oss": _MIXTURE | {"num_local_experts": 4, "head_dim": 16, "sliding_window": 4},
     "deepseek_v3": _IN_GROUPS | _LATENT | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8},
 }
+_HYBRID = _DECODER | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"] * 2}
+_HYBRID |= {"num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 24}
+_SHARING = {"num_experts": 4, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 48}
+HYBRIDS = {
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _SHARING | {"num_experts_per_tok": 2},
+    "qwen3_next": _HYBRID | _SHARING | {"num_experts_per_tok": 2},
+}
 _OPTIONS = {
     **MIXTURES,
+    **HYBRIDS,
     "llama": _DECODER | {"tie_word_embeddings": True},
     "mistral": _DECODER | {"sliding_window": 6},
     "qwen2": _DECODER | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
@@ -78,12 +88,12 @@ def build(family, device="cpu", dtype=torch.float32, **options):
     torch.manual_seed(0)
     model = _untrained(family, options)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             if parameter.dim() > 1:
-                inputs = (
-                    parameter[0, 0] if parameter.dim() == 3 and family in MIXTURES else parameter[0]
-                )
-                parameter.normal_(std=inputs.numel() ** -0.5)
+                is_stack = parameter.dim() == 3 and family in MIXTURES | HYBRIDS
+                parameter.normal_(std=(parameter[0, 0] if is_stack else parameter[0]).numel() ** -0.5)
+            elif name.endswith("A_log"):  # as made, these layers forget at once
+                parameter.normal_(-3)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.3)
     return model.to(device, dtype)

@@ -107,7 +107,7 @@ def test_chunks_set_backs_and_shared_pages_change_no_token(
     stats = tight.stats()
     assert stats.prefix_hits and not stats.pages_in_use and not roomy.stats().prefix_hits
     assert stats.set_backs or family != "llama"
-    assert tight._server.loop.memory.bytes_of(tight._server.loop.memory.pages) <= 9 * sum(
+    assert tight._server.loop.memory.bytes_of(tight._server.loop.memory.pages, 0) <= 9 * sum(
         memory.page_bytes
     )
 

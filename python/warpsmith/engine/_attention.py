@@ -16,6 +16,7 @@ from transformers.cache_utils import Cache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..models.interfaces import STATE_QUESTIONS
 from ..models.patterns import Part
 from ..models.recording import HANDLERS, METHOD_HANDLERS, Symbol
 from ..ops._attention_call import default_scale
@@ -56,6 +57,13 @@ class PagedCache(Cache):
     def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return key, value
 
+    # Linear attention takes each step for its first, and our functions bring the states.
+    def update_conv_state(self, inputs: Tensor, *_: Any, **__: Any) -> Tensor:
+        return inputs
+
+    def update_recurrent_state(self, *_: Any, **__: Any) -> Any:
+        return None
+
     def get_seq_length(self, *_: Any, **__: Any) -> Any:
         return _NoLength()
 
@@ -63,6 +71,15 @@ class PagedCache(Cache):
 
     def get_mask_sizes(self, *_: Any, **__: Any) -> Any:
         return _NoLength(), _NoLength()
+
+
+def _always(answer: Any) -> Callable[..., Any]:
+    return lambda *_, **__: answer
+
+
+for _name, _answer in STATE_QUESTIONS.items():
+    setattr(PagedCache, _name, _always(_answer))
+    METHOD_HANDLERS[PagedCache, _name] = _always(_answer)
 
 
 class Packing(NamedTuple):
@@ -227,3 +244,5 @@ ALL_ATTENTION_FUNCTIONS.register(NAME, _attention_forward)
 ALL_MASK_ATTENTION_FUNCTIONS.register(NAME, mask_of)
 HANDLERS[attend] = _record_attend
 METHOD_HANDLERS[PagedCache, "update"] = lambda _, __, key, value, *args, **kwargs: (key, value)
+METHOD_HANDLERS[PagedCache, "update_conv_state"] = lambda _, __, inputs, *args, **kwargs: inputs
+METHOD_HANDLERS[PagedCache, "update_recurrent_state"] = _always(None)

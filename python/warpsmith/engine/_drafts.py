@@ -7,6 +7,8 @@ of what a step costs. No clock is read, so a call takes the same steps every tim
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ..models._linear_attention import NO_WAY_BACK
+from ..models._slower import warn_slower
 from ..ops.drafting import continuation
 from ._loop import Loop
 from ._packet import MOST_TOKENS_IN_GRAPH
@@ -49,6 +51,10 @@ class Drafter:
 
     def __init__(self, most: int = USUAL_DRAFTS) -> None:
         self.most = min(most, MOST_DRAFTS)
+
+    def warn_if_idle(self, loop: Loop) -> None:
+        if loop.survey.states:
+            warn_slower("nothing is drafted", NO_WAY_BACK, "Ask for no drafts with this model.")
 
     def release(self) -> None:
         """Frees its memory."""
@@ -142,6 +148,10 @@ class ModelDrafter(Drafter):
         loop.inspect(runner)
         loop.shares_pages = True
 
+    def warn_if_idle(self, loop: Loop) -> None:
+        super().warn_if_idle(loop)
+        super().warn_if_idle(self._loop)
+
     def forget(self) -> None:
         self._loop.scheduler.forget()
 
@@ -150,7 +160,7 @@ class ModelDrafter(Drafter):
 
     def _chance(self, sequence: Sequence) -> float:
         longest, first = self._loop.survey.longest or 2**62, self._first_acceptance
-        if len(sequence.tokens) + self.most > longest:
+        if len(sequence.tokens) + self.most > longest or self._loop.survey.states:
             return 0.0
         acceptance = first if sequence.acceptance is None else sequence.acceptance
         sequence.acceptance = acceptance + self._RECOVERY * max(first - acceptance, 0)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..models import patterns
-from ..models.patterns import Part, Rewriting, residuals
+from ..models.patterns import Part, Rewriting, linear_attention, residuals
 from ..models.patterns._nodes import is_sole, operands
 from ..models.patterns.mlp import GatedLinear, Linear, join_products, siblings
 from ..models.patterns.norm import Norm
@@ -206,6 +206,7 @@ def _compute_for_others(rewriting: Rewriting) -> None:
 
 PASSES: patterns.Passes = (
     *patterns.BEFORE_RESIDUALS,
+    linear_attention.fuse_gates,
     lambda rewriting: residuals.fuse_residuals(rewriting, before_norms=True),
     _fuse_attention,
     fuse_routing,

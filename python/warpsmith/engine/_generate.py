@@ -157,6 +157,8 @@ def _generate(
             own = stack.enter_context(session_of(assistant, _session.Session).turn())
             drafter = _drafts.ModelDrafter(own.loop_for(len(call.lengths), None), draft)
             stack.callback(drafter.forget)
+        if drafter is not None:
+            drafter.warn_if_idle(loop)
         if seed is None and call.settings.rule.temperature > 0:
             # From the CPU's generator, which another thread's capture does not hold.
             seed = int(torch.randint(2**62, (), device="cpu"))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ops.checksum import CHECKSUM
-from ._memory import KvMemory
+from ._memory import KvMemory, power_of_two
 from ._runner import Inspector, Runner
 from ._scheduler import Counts, Limits, Scheduler
 from ._sequence import Sequence
@@ -65,7 +65,7 @@ class Loop:
         self._launched: deque[Ticket] = deque()
         self._worker: Worker | None = None
         self._checksum: Tensor | None = None
-        self._is_cramped = False
+        self._is_cramped = self._has_newcomers = False
         self.survey: Survey
         self.memory: KvMemory
         self.scheduler: Scheduler
@@ -113,9 +113,8 @@ class Loop:
         if "survey" in vars(self):
             self.memory = KvMemory(self.survey, self._device, self.kv_dtype, self._max_memory)
             self.scheduler = Scheduler(self.memory.windows, self.limits, self.totals)
-            self.sequences = {x: None for x in self.sequences if x.finish_reason is None}
-            for sequence in self.sequences:
-                self.scheduler.add(sequence)
+            unfinished, self.sequences = [x for x in self.sequences if x.finish_reason is None], {}
+            self.add(unfinished)
         if self.drafter is not None:
             self.drafter.release()
 
@@ -133,13 +132,16 @@ class Loop:
             (Limits.tokens * self.survey.token_bytes + logits) * Limits.tokens // self.limits.tokens
         )
 
+    def _pages_for(self, tokens: int) -> list[int]:
+        groups = range(len(self.memory.pages))
+        return [self.scheduler.most_pages(group, tokens - 1) + 1 for group in groups]
+
     def shortage(self, tokens: int) -> str | None:
         """Why even one sequence of that length cannot fit, or None."""
-        memory, groups = self.memory, range(len(self.memory.pages))
-        pages = [self.scheduler.most_pages(group, tokens - 1) + 1 for group in groups]
+        memory, pages = self.memory, self._pages_for(tokens)
         if all(x <= y for x, y in zip(pages, memory.pages, strict=True)):
             return None
-        if (needed := memory.bytes_of(pages)) > memory.budget(self._working_bytes()):
+        if (needed := memory.bytes_of(pages, 1)) > memory.budget(self._working_bytes()):
             memory.look_again()
         if needed <= (budget := memory.budget(self._working_bytes())):
             return None
@@ -165,7 +167,20 @@ class Loop:
         if self._worker is not None:
             self._worker.forget_graphs()
 
+    def _grow_states(self) -> None:
+        """For as many sequences as there are, within the budget. The others wait."""
+        states, wanted = self.memory.states, min(len(self.sequences), self.limits.sequences)
+        if wanted > states.slots:
+            pages = self._pages_for(max(x.most_tokens for x in self.sequences))
+            most = min(self.memory.slots_within_budget(self._working_bytes(), pages), self.limits.sequences)
+            if (slots := min(power_of_two(wanted), most)) > states.slots:
+                states.grow(slots)
+                if self._worker is not None:
+                    self._worker.forget_graphs()
+        self.scheduler.most_running, self._has_newcomers = states.slots, False
+
     def add(self, sequences: Iterable[Sequence]) -> None:
+        self._has_newcomers = True
         for sequence in sequences:
             self.sequences[sequence] = None
             self.scheduler.add(sequence)
@@ -202,12 +217,16 @@ class Loop:
         if self._launched and self._launched[0].is_redrafted:
             return self._collect()
         drafts, steps = None, 1
-        if self.drafter is not None and (length := self.drafter.length_for(self)):
+        if self.survey.states:
+            if self._has_newcomers:
+                self._grow_states()
+        elif self.drafter is not None and (length := self.drafter.length_for(self)):
             if self._launched:  # drafts follow from the latest tokens
                 return self._collect()
             drafts, steps = self.drafter.propose(self, length), self.drafter.burst(self)
         is_first = self._is_blank()
-        plan = self.scheduler.plan(self._grow, drafts, steps, shares_pages=self.shares_pages)
+        shares_pages = self.shares_pages and not self.survey.states
+        plan = self.scheduler.plan(self._grow, drafts, steps, shares_pages=shares_pages)
         if plan is None:
             return self._collect() if self._launched else self._get_unstuck()
         if self._worker is None:

@@ -1,4 +1,4 @@
-"""The KV caches of all layers, which grow as sequences need them, within a budget."""
+"""The KV caches and the states of all layers, which grow as sequences need them, within a budget."""
 
 import math
 
@@ -7,11 +7,13 @@ import torch
 
 from ._cache import KvCache
 from ._pages import PAGE_SIZE
+from ._states import StateMemory
 from ._survey import Survey
 
 _DEFAULT_SHARE = 0.9
 # Unless the user has set the budget, idle pages are evicted once the caches take this much of it.
 _SHARE_FOR_IDLE_PAGES = 0.1
+_SHARE_FOR_STATES = 0.5
 # Every growth means new graphs, so up to here the caches get all that the requests may need.
 _BYTES_AT_ONCE = 1 << 29
 
@@ -42,6 +44,7 @@ class KvMemory:
             )
             for x in survey.layers
         ]
+        self.states = StateMemory(survey.states, device)
         self.page_bytes, self.pages = [0] * len(self.windows), [0] * len(self.windows)
         for group, cache in zip(self.groups, self.caches, strict=True):
             parts = cache.keys, cache.values
@@ -49,8 +52,12 @@ class KvMemory:
         # Asking the driver takes time, so this holds until `look_again`.
         self._budget: float | None = None
 
-    def bytes_of(self, pages: list[int]) -> int:
-        return sum(x * y for x, y in zip(pages, self.page_bytes, strict=True))
+    def bytes_of(self, pages: list[int], slots: int) -> int:
+        of_pages = sum(x * y for x, y in zip(pages, self.page_bytes, strict=True))
+        return of_pages + slots * self.states.slot_bytes
+
+    def _held(self) -> int:
+        return self.bytes_of(self.pages, self.states.slots)
 
     def look_again(self) -> None:
         self._budget = None
@@ -58,7 +65,7 @@ class KvMemory:
     def budget(self, working: int) -> float:
         """`working` is what a step needs besides."""
         if (budget := self._budget) is None:
-            free = free_bytes(self._device) + self.bytes_of(self.pages)
+            free = free_bytes(self._device) + self._held()
             most = _DEFAULT_SHARE if self._most is None else self._most
             share = most * free if isinstance(most, float) else most
             budget = self._budget = min(share, max(free - working, free / 2))
@@ -67,8 +74,14 @@ class KvMemory:
     def pages_within_budget(self, group: int, working: int, *, for_idle_pages: bool) -> int:
         """The most that one group may have, as the others are now."""
         share = _SHARE_FOR_IDLE_PAGES if for_idle_pages and self._most is None else 1
-        room = share * self.budget(working) - self.bytes_of(self.pages)
+        room = share * self.budget(working) - self._held()
         return self.pages[group] + int(room) // self.page_bytes[group]
+
+    def slots_within_budget(self, working: int, pages: list[int]) -> int:
+        """The most states that leave room for those pages. There is always one."""
+        budget, pages = self.budget(working), list(map(max, pages, self.pages))
+        room = min(_SHARE_FOR_STATES * budget, budget - self.bytes_of(pages, 0))
+        return max(int(room) // self.states.slot_bytes, 1)
 
     def ample(self, group: int, least: int, demand: int, most: int) -> int:
         """A size that will last a while."""

@@ -79,7 +79,7 @@ class Packet(NamedTuple):
 
     inputs: Any  # the tokens and their positions
     kept: Any  # for each draw, its token's place in the step
-    owners: Any  # for each row, its sequence's slot
+    owners: Any  # for each row, its sequence's slot, or -1 for padding
     draws: Any
     lengths: Any
     slots: Any  # in each group's KV caches
@@ -104,7 +104,7 @@ class Packet(NamedTuple):
         sequences, *columns, _ = zip(*rows, strict=True)
         firsts, lengths, draws = np.array(columns)
         count, ends = len(rows), lengths.cumsum()
-        self.owners[:] = len(rules) - 1
+        self.owners[:] = -1
         self.owners[:count] = owners = np.array([x.slot for x in sequences])
         self.starts[1:] = total = ends[-1]
         self.starts[1 : count + 1] = ends
@@ -127,7 +127,7 @@ class Packet(NamedTuple):
     def _fill_for_decoding(self, rows: list[Row], pages: Any, rules: Any) -> None:
         """Padding is a sequence of one token in the scratch page."""
         columns = [(x.tokens[at] if at < len(x.tokens) else 0, at, x.slot) for x, at, *_ in rows]
-        columns += [(0, 0, len(rules) - 1)] * (len(self.owners) - len(rows))
+        columns += [(0, 0, -1)] * (len(self.owners) - len(rows))
         self.inputs[0], self.inputs[1], self.owners[:] = _, positions, owners = np.array(columns).T
         self.slots[:] = _slots(pages, owners, positions)
         self.draws[:] = rules[owners]

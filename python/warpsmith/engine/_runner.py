@@ -118,10 +118,10 @@ class Runner:
         return self._twins[adapter]
 
     def logits(
-        self, step: Step, tokens: Tensor, kept: Tensor | None, adapter: str | None
+        self, step: Step, states: Any, tokens: Tensor, kept: Tensor | None, adapter: str | None
     ) -> Tensor:
         with taking(step):
-            return logits_of(self._twin(adapter), tokens, step.positions, PagedCache(), kept)
+            return logits_of(self._twin(adapter), tokens, step.positions, PagedCache(), states, kept)
 
 
 def _plain_weight(embedding: Any) -> Any:

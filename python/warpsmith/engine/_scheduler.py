@@ -66,6 +66,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.has_set_back = False  # in the last call of `plan`
+        # The slots in use stay below this number, since a free one is taken before a new one.
+        self.most_running = limits.sequences
         self._shares_pages = True
         self._grow: Grow | None = None
         self._slots = list(range(limits.sequences))[::-1]
@@ -271,7 +273,7 @@ class Scheduler:
 
     def _admitted(self, plan: Plan) -> Sequence | None:
         """The first that waits, if there is room for all the tokens that it has so far."""
-        if not (self.waiting and self._slots):
+        if not self.waiting or len(self.running) >= self.most_running:
             return None
         sequence = self.waiting[0]
         if sequence.pending or sequence.settings.adapter != plan.adapter:

@@ -34,6 +34,8 @@ class Server:
         self.seconds = 0.0  # that it has had work
         with _backend.backend(self._backend):
             runner = self._inspected()
+        if loop.drafter is not None:
+            loop.drafter.warn_if_idle(loop)
         self.device, self.known_tokens = runner.device, runner.known_tokens
 
     def _inspected(self) -> Runner:

@@ -1,7 +1,8 @@
 """Runs a model on three tokens, to see whether the engine can serve it and what it must cache.
 
 A model can carry state from token to token only through its cache. If all that it does with the
-cache is to store keys and values and attend to them, then our pages can stand in for it.
+cache is to store keys and values and attend to them, then our pages can stand in for it. So can our
+states, if it stores nothing else but the inputs of our convolution and the delta rule's results.
 """
 
 import functools
@@ -15,7 +16,9 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .._capture import HostWork
+from ..models._linear_attention import STATES, is_linear_attention, with_stand_ins
 from ._attention import PagedCache, Window, current_step, mask_of, taking
+from ._states import StateKind
 from ._twin import is_rotary, logits_of, twin_of
 from ._unsupported import Unsupported
 
@@ -23,8 +26,9 @@ _NAME = "warpsmith_survey"
 # Out of order, as packed ones are.
 _POSITIONS = (1, 0, 2)
 # What an attention function may be given, besides what ours uses.
-_IDLE_KEYWORDS = ("position_ids", "sliding_window", "use_cache", "return_dict", "logits_to_keep")
+_IDLE_KEYWORDS = ("position_ids", "sliding_window", "use_cache", "return_dict", "logits_to_keep", STATES)
 _WIDEST_HEAD = 256
+_OTHER_STATE = "it keeps other state than keys, values and those of the gated delta rule"
 _EVAL = "Call model.eval() first."
 _FIXED_ANGLES = ("default", "linear", "llama3", "yarn", "proportional")
 
@@ -40,6 +44,7 @@ class LayerCache(NamedTuple):
 @dataclass
 class Survey:
     layers: list[LayerCache] = field(default_factory=list)
+    states: list[StateKind] = field(default_factory=list)
     vocabulary: int = 0
     # Of a token's queries, keys and values together.
     heads_width: int = 0
@@ -50,6 +55,7 @@ class Survey:
     token_bytes: int = 0  # about the most that a step holds at once, for each token
     weight_bytes: int = 0
     _stored: tuple[Tensor, Tensor] | None = None
+    _kept_inputs: Tensor | None = None
 
     @functools.cached_property
     def has_wide_heads(self) -> bool:
@@ -64,6 +70,33 @@ class _WatchedCache(PagedCache):
             raise Unsupported("its attention does not go through transformers' interface")
         survey._stored = key, value
         return key, value
+
+    def update_conv_state(self, inputs: Tensor, *_: Any, **__: Any) -> Tensor:
+        survey = current_step.get()
+        if survey._kept_inputs is not None:
+            raise Unsupported(_OTHER_STATE)
+        survey._kept_inputs = inputs
+        return inputs
+
+    def update_recurrent_state(self, state: Any, *_: Any, **__: Any) -> None:
+        if state is not None:  # ours gives none
+            raise Unsupported(_OTHER_STATE)
+
+
+class _WatchedStates:
+    def convolve(self, input: Tensor, weight: Tensor, bias: Any, activation: Any) -> Tensor:
+        survey = current_step.get()
+        kept, survey._kept_inputs = survey._kept_inputs, None
+        if kept is None or not kept[0].T.is_set_to(input):
+            raise Unsupported("it convolves other inputs than it has just cached")
+        survey.states.append(StateKind((weight.shape[1] - 1, input.shape[1]), input.dtype))
+        return input.contiguous()
+
+    def advance(self, tokens: list[Tensor], normalises: bool, gates: Any) -> Tensor:
+        _, k, v, *_ = tokens
+        shape = v.shape[1], k.shape[2], v.shape[2]
+        current_step.get().states.append(StateKind(shape, torch.float32))
+        return v.contiguous()
 
 
 def _is_window(mask: Any) -> bool:
@@ -145,29 +178,38 @@ def _rotary_forward(self: Any, x: Tensor, position_ids: Tensor, *args: Any, **kw
     return tables
 
 
+def _forward_for(module: nn.Module) -> Any:
+    if is_linear_attention(module):
+        return with_stand_ins(type(module).forward)
+    return _rotary_forward if is_rotary(module) else None
+
+
 def survey_of(model: nn.Module, device: torch.device, *, evaluates: bool) -> Survey:
     survey, watcher = Survey(), HostWork()
     positions = torch.tensor(_POSITIONS, device=device)
     try:
-        twin = twin_of(
-            model, _NAME, lambda x: _rotary_forward if is_rotary(x) else None, evaluates=evaluates
-        )
+        twin = twin_of(model, _NAME, _forward_for, evaluates=evaluates)
+        states = _WatchedStates() if any(map(is_linear_attention, model.modules())) else None
         with (
             taking(survey),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             watcher,
         ):
-            survey.vocabulary = logits_of(twin, positions, positions, _WatchedCache()).shape[-1]
+            logits = logits_of(twin, positions, positions, _WatchedCache(), states)
+        survey.vocabulary = logits.shape[-1]
     except (Unsupported, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise Unsupported(f"it does not run on packed tokens ({error})") from None
     if watcher.is_random:
         raise Unsupported("it is in training mode, with dropout", _EVAL)
+    if survey._kept_inputs is not None:
+        raise Unsupported(_OTHER_STATE)
     if survey._stored is not None or not survey.layers:
         raise Unsupported("its attention does not go through transformers' interface")
     config = model.config.get_text_config()  # type: ignore[operator, union-attr]
-    for ours, own in zip(survey.layers, DynamicCache(config=config).layers, strict=False):
+    attending = (x for x in DynamicCache(config=config).layers if hasattr(x, "keys"))
+    for ours, own in zip(survey.layers, attending, strict=False):
         if getattr(own, "sliding_window", None) not in (None, ours.window):
             raise Unsupported("its cache drops keys that its mask would show")
     survey.can_capture = watcher.obstacle is None

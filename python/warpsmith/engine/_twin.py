@@ -11,6 +11,7 @@ from torch import nn
 from ..models import experts_interface
 from ..models._bound import BoundMethod
 from ..models._experts import is_experts
+from ..models._linear_attention import STATES
 from ..models.interfaces import ConfigView
 
 # PEFT's name for the base model alone.
@@ -90,10 +91,12 @@ def twin_of(
         made.clear()  # the two functions refer to themselves, and would keep the twin alive
 
 
-def logits_of(twin: Any, tokens: Any, positions: Any, cache: Any, kept: Any = None) -> Any:
+def logits_of(twin: Any, tokens: Any, positions: Any, cache: Any, states: Any, kept: Any = None) -> Any:
     """`[tokens, vocabulary]`, or those of the tokens whose indices are `kept`."""
     names = inspect.signature(type(twin).forward).parameters
     keywords = {"cache" if "cache" in names else "past_key_values": cache, "use_cache": True}
+    if states is not None:
+        keywords[STATES] = states
     if kept is not None and "logits_to_keep" in names:
         keywords["logits_to_keep"], kept = kept, None
     output = twin(

@@ -23,6 +23,7 @@ from ._pages import PAGE_SIZE, pages_for
 from ._runner import Runner
 from ._scheduler import Plan, Row
 from ._sequence import Sequence
+from ._states import StepStates
 from ._survey import Survey
 
 # Steps that are queued beyond the one whose tokens the host waits for, so that the GPU never does.
@@ -96,6 +97,7 @@ class Worker:
             own = self._pages[group, slot, first : first + len(pages)]
             own[:] = pages[: len(own)]
         for sequence in (x for x in plan.admitted if x.slot >= 0):
+            self._memory.states.clear(sequence.slot)
             settings, rule = sequence.settings, sequence.settings.rule
             words = rule.packed(
                 sequence.stream, sequence.prompt_length, log_probs=settings.log_probs
@@ -145,7 +147,9 @@ class Worker:
         self, runner: Runner, adapter: str | None, shape: Shape, packet: Packet, step: Step
     ) -> None:
         kept = None if shape.keeps_all else packet.kept
-        logits = runner.logits(step, packet.inputs[0], kept, adapter)
+        starts = None if isinstance(step, Decode) else packet.starts
+        states = StepStates(self._memory.states, packet.owners, starts) if self._survey.states else None
+        logits = runner.logits(step, states, packet.inputs[0], kept, adapter)
         drawn = sampling.SAMPLE.call(logits, packet.draws, self._seen, None)
         moving = None, None
         if isinstance(step, Decode):

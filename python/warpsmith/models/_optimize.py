@@ -13,8 +13,9 @@ from . import _fp8, _layers, _patching, _trl
 from ._bound import USES_GRAPHS, unsharded
 from ._experts import is_experts
 from ._graphs import forget_graphs, release_kept, replayed
+from ._linear_attention import is_linear_attention
 from ._patching import Model, as_forward
-from ._programs import is_recordable, recorded_forward, typical_program
+from ._programs import is_recordable, linear_attention_forward, recorded_forward, typical_program
 from ._quantized_linear import QuantizedLinear
 from ._rules import FUSES_LOSS, Rule, release_refusal, with_transformers
 from ._slower import warn_slower
@@ -27,6 +28,10 @@ _RECORDED = Rule(
 )
 
 
+def _with_delta_rule(module: nn.Module) -> str:
+    return ", ".join(typical_program(module).gives or ["causal_conv1d", "gated_delta_rule"])
+
+
 def rule_for(module: nn.Module) -> Rule | None:
     kind = unsharded(type(module))
     if release_refusal(kind.__module__.partition(".")[0]) or is_experts(module):
@@ -34,6 +39,8 @@ def rule_for(module: nn.Module) -> Rule | None:
     if hasattr(kind, "base_model_prefix"):
         loss, packing = with_transformers("loss"), with_transformers("packing")
         return loss and (loss.rule_for(kind) or packing.rule_for(kind))
+    if is_linear_attention(module):
+        return Rule(linear_attention_forward(kind), _with_delta_rule, is_recorded=True)
     return _layers.RULES.get(kind) or (_RECORDED if is_recordable(kind) else None)
 
 

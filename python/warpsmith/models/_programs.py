@@ -5,14 +5,16 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from types import CellType, FunctionType
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.compiler import is_compiling
 
+from ..ops._op import constant_when_compiled, is_exporting_onnx
 from . import patterns
+from ._linear_attention import with_stand_ins
 from ._patching import as_forward, own_tensors
 from .recording import Guard, Recorder, Unrecognized, record
 
@@ -103,7 +105,7 @@ class Programs:
             program = self._record(module, forward, (args, kwargs))
             inputs = program and program.guard(module, args, kwargs)
         if program is None or program.run is None or inputs is None:
-            return forward(module, *args, **kwargs)
+            return with_stand_ins(forward)(module, *args, **kwargs)
         return program.run(*inputs)
 
     def _in_place_of(self, forward: Any) -> Callable[..., Any]:
@@ -137,6 +139,25 @@ def recorded_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if is_compiling():
         return type(self).forward(self, *args, **kwargs)
     return EAGER.forward(self, args, kwargs)
+
+
+@functools.cache
+def linear_attention_forward(kind: Any) -> Callable[..., Any]:
+    """Under a compiler too it has our kernels, since the layer's own loop would be unrolled."""
+    traced = SimpleNamespace()
+
+    @constant_when_compiled
+    def choose() -> None:
+        # ONNX has no triangular solver, which transformers' own code then does without.
+        traced.forward = kind.forward if is_exporting_onnx() else with_stand_ins(kind.forward)
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            return EAGER.forward(self, args, kwargs)
+        choose()
+        return traced.forward(self, *args, **kwargs)
+
+    return as_forward(forward)
 
 
 def _made_up_call(module: nn.Module, forward: Any, rank: int) -> tuple[Any, Any]:

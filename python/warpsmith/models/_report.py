@@ -10,6 +10,7 @@ from torch import nn
 
 from . import _lora, _patching
 from ._experts import is_experts
+from ._linear_attention import NO_WAY_BACK, is_linear_attention
 from ._optimize import interface_of, reason_to_leave, rule_for
 from ._quantize import unquantized_weights
 from ._quantized_linear import QuantizedLinear
@@ -139,6 +140,8 @@ def _costs_of(model: nn.Module, modules: dict[str, nn.Module]) -> Iterator[str]:
         rule = rule_for(module)
         if rule and (cause := rule.obstacle(module)):
             yield f"Training makes the whole logits: {cause}."
+    if any(map(is_linear_attention, modules.values())):
+        yield f"The engine's prefix cache and speculative decoding are off: {NO_WAY_BACK}."
     weights = [x for x in model.parameters() if x.is_floating_point()]
     largest = max(weights, key=torch.numel, default=None)
     if largest is not None and not largest.is_cuda:

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import cache_utils
+from transformers.activations import ClassInstantier
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
@@ -20,12 +21,20 @@ from ..ops._op import constant_when_compiled
 from ._masks import make_mask
 from ._patching import is_original
 from .patterns.attention import attend
-from .recording import HANDLERS, METHOD_HANDLERS, Recorder, Symbol, evaluated, facts
+from .recording import HANDLERS, METHOD_HANDLERS, Recorder, Symbol, Unrecognized, evaluated, facts, wrap
 
 NAME = "warpsmith"
 GIVES = "scaled_dot_product_attention"
 # Keywords that change the result, or that "sdpa" answers with an error or a warning.
 _NOT_OURS = ("cache", "head_mask", "output_attentions", "s_aux", "softcap")
+# What a linear attention layer asks its cache, and the answers of one that holds nothing yet.
+STATE_QUESTIONS = {
+    "has_previous_state": False,
+    "get_conv_state": None,
+    "get_recurrent_state": None,
+    "get_recurrent_states_to_keep": 0,
+}
+_STATE_UPDATES = ("update_conv_state", "update_recurrent_state")
 
 
 class ConfigView:
@@ -121,6 +130,22 @@ def _update(
     return tuple(Symbol(tape, update)[i] for i in range(2))
 
 
+def _ask_cache(name: str, recorder: Recorder, cache: Symbol, *args: Any, **kwargs: Any) -> Any:
+    """The guards ask before the layer runs, so the layer must not have changed the answer yet."""
+    is_written = any(node.target in _STATE_UPDATES for node in recorder.tape.graph.nodes)
+    if is_written and name.endswith("_state"):
+        raise Unrecognized("reads a cache that it has written to")
+    expression, answer = recorder.tape.method_call(cache._node, name, args, kwargs)
+    return wrap(recorder, answer, expression)
+
+
+def _update_state(name: str, recorder: Recorder, *args: Any, **kwargs: Any) -> Symbol:
+    tape = recorder.tape
+    given = tape.argument(args)
+    known = {"rank": facts.rank_of(given[1]), "dtype": facts.dtype_of(given[1])}
+    return Symbol(tape, tape.add(name, given, tape.argument(kwargs), **known))
+
+
 def follow(method: Any) -> None:
     """Lets recordings look a function up through this method of one of transformers' registries."""
     HANDLERS[method] = lambda recorder, *args: _interface(recorder, method, *args)
@@ -130,6 +155,11 @@ follow(AttentionInterface.get_interface)
 follow(AttentionInterface.__getitem__)
 for _cache in (cache_utils.DynamicCache, cache_utils.StaticCache):
     METHOD_HANDLERS[_cache, "update"] = _update
+    for _name in STATE_QUESTIONS:
+        METHOD_HANDLERS[_cache, _name] = functools.partial(_ask_cache, _name)
+    for _name in _STATE_UPDATES:
+        METHOD_HANDLERS[_cache, _name] = functools.partial(_update_state, _name)
+evaluated(ClassInstantier.__getitem__)  # as in ACT2FN["silu"]
 evaluated(is_sdpa_original)
 
 

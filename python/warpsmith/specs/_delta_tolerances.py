@@ -16,7 +16,7 @@ from ..ops import gated_delta
 from ..ops._checks import EPS32
 from ..ops._delta_formulas import Tokens, token_by_token
 
-_DRAWS = 2
+_DRAWS = 3
 # Autograd keeps each token's state. Past this many numbers, the oracle goes by chunks.
 _MOST_KEPT = 2**26
 # float32 sums are long, where 16-bit operands are rounded only once.
@@ -48,8 +48,8 @@ def _typical(changes: Tensor, of_state: bool) -> Tensor:
     """Of an element: by its own row, and by its head, since a row has too few draws to tell."""
     if changes.dim() == 3:  # the gates
         return 4 * changes.mean((0, 1), keepdim=True).sqrt() + changes.sqrt()
-    by_head = changes.mean((0, 2, 3) if of_state else (0, 1, 3), keepdim=True)
-    return changes.mean(-1, keepdim=True).sqrt() + by_head.sqrt() + changes.sqrt() / 2
+    groups = [(3,), (2,), (0, 2, 3)] if of_state else [(3,), (0, 1, 3)]
+    return sum((changes.mean(dims, keepdim=True).sqrt() for dims in groups), changes.sqrt() / 2)
 
 
 def atols(
@@ -62,7 +62,10 @@ def atols(
     def changed(x: Tensor) -> Tensor:
         if not x.is_floating_point():
             return x
-        return x * (1 + size * torch.randn(x.shape, generator=generator, device=x.device).double())
+        noise = torch.randn(x.shape, generator=generator, device=x.device).double()
+        # Equal numbers are rounded alike, and those errors add up in full.
+        alike = (x * 1e9 * torch.rand((), generator=generator, device=x.device)).sin().sign()
+        return x * (1 + size * (noise / 2 + 2 * alike))
 
     exact = run(*inputs)
     squares = [torch.zeros_like(x) for x in exact]

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import Node
 
 from ..recording.facts import name_of, rank_of
-from . import activation, attention, convolution, experts, lora, mlp, norm, residuals, rope
+from . import (activation, attention, convolution, experts, linear_attention, lora, mlp, norm, residuals, rope,)
 from ._nodes import Part, Rewriting
 
 __all__ = ["BEFORE_RESIDUALS", "EVERYTHING", "Part", "Passes", "Rewriting"]
@@ -34,6 +34,8 @@ BEFORE_RESIDUALS: Passes = (
     mlp.find_products,
     activation.fuse_formulas,
     norm.fuse_norms,
+    linear_attention.fuse_gated_norms,
+    linear_attention.spare_copies,
     rope.fuse_rotations,
     attention.fuse_formulas,
     experts.fuse_routers,

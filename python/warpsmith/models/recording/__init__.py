@@ -26,6 +26,7 @@ __all__ = [
     "Unrecognized",
     "evaluated",
     "record",
+    "wrap",
 ]
 
 

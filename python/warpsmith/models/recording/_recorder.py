@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 from ... import nn as ours
 from .. import _lora
 from .._fp8 import trains_in_fp8
+from .._linear_attention import stand_in_for
 from .._patching import has_global_hooks, is_bare
 from .._quantized_linear import QuantizedLinear
 from . import facts
@@ -175,6 +176,7 @@ class Recorder:
             raise Unrecognized(f"calls `{name}`")
         if handler := HANDLERS.get(function):
             return handler(self, *args, **kwargs)
+        function = stand_in_for(function) or function
         if function is vars(math).get(name, ...):
             return function(*args, **kwargs)
         package = _package_of(function)

@@ -19,7 +19,7 @@ from .forms import FORMS, activate, cast
 _MOST_NODES = 4000
 _METADATA = ("device", "is_cuda", "is_meta", "requires_grad", "is_nested")
 _OF_TENSORS = ("T", "mT", "real", "imag", "values", "indices", *_METADATA)
-_PURE = ("max", "amax", "floordiv")
+_PURE = ("max", "amax", "floordiv", "exp", "softplus", "repeat_interleave", "tensor_split")
 _SPLITS = ("chunk", "split", "unbind")
 _FRESH = ("linear", "conv2d", "add", "mul", "layer_norm")
 
@@ -161,6 +161,15 @@ class Tape:
             raise Unrecognized("branches on something that it has computed")
         sources, examples = zip(*operands, strict=True)
         return f"{self.guards.constant(function)}({', '.join(sources)})", function(*examples)
+
+    def method_call(self, owner: Node, name: str, args: Any, kwargs: Any) -> tuple[str, Any]:
+        """The expression and the result of a method of an input. It must change nothing."""
+        given = [self._known(x) for x in self.argument(args)]
+        named = {key: self._known(x) for key, x in self.argument(kwargs).items()}
+        sources = [*(x for x, _ in given), *(f"{key}={x}" for key, (x, _) in named.items())]
+        method = getattr(owner.meta["example"], name)
+        result = method(*(x for _, x in given), **{key: x for key, (_, x) in named.items()})
+        return f"{owner.meta['source']}.{name}({', '.join(sources)})", result
 
     def decide(self, node: Node, convert: Callable[[Any], Any]) -> Any:
         """`convert` of the node's value, which then has to stay the same."""

@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from .._patching import behind_hub
+from . import facts
 from ._bytecode import scan
 from ._guards import Unrecognized
 from ._symbols import Symbol
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 _PURE_BUILTINS = (
-    "abs all any bool dict enumerate float getattr hasattr int len list max min range reversed"
+    "abs all any bool dict enumerate float getattr hasattr int len list max range reversed"
     " round slice str sum tuple zip"
 )
 _MISSING = object()
@@ -181,6 +182,14 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     return issubclass(kind, real)
 
 
+def _min(*args: Any, **kwargs: Any) -> Any:
+    """No size is below 0, which spares a branch on it."""
+    sizes = [x for x in args if type(x) is Symbol and facts.name_of(x._node) == "size"]
+    if len(args) == 2 and len(sizes) == 1 and any(type(x) is int and x == 0 for x in args):
+        return 0
+    return min(*args, **kwargs)
+
+
 class Scope(dict[str, Any]):
     """A function's globals. Python asks a subclass of `dict` for each name as it is used."""
 
@@ -192,8 +201,8 @@ class Scope(dict[str, Any]):
         if name in self._names:
             source = f"{self._recorder.tape.guards.constant(self._names)}[{name!r}]"
             return wrap(self._recorder, self._names[name], source)
-        if name == "isinstance":
-            return _isinstance
+        if name in ("isinstance", "min"):
+            return _isinstance if name == "isinstance" else _min
         if name not in _PURE_BUILTINS.split():
             raise Unrecognized(f"uses `{name}`")
         return getattr(builtins, name)
