@@ -97,7 +97,22 @@ _QWEN3_30B_A3B = {
     "norm_topk_prob": True,
     "eos_token_id": None,
 }
+_QWEN3_5_2B = {
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+    "eos_token_id": None,
+}
 _OTHER_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Qwen3.5-2B": ("qwen3_5_text", _QWEN3_5_2B),
+    "Qwen3.5-2B, 8 layers": ("qwen3_5_text", _QWEN3_5_2B | {"num_hidden_layers": 8}),
     # So that the plain model trains in 40 GB.
     "Gemma-3-1B, 12 layers": ("gemma3_text", _GEMMA_3_1B | {"num_hidden_layers": 12}),
     "Qwen3-30B-A3B": ("qwen3_moe", _QWEN3_30B_A3B),
@@ -124,14 +139,15 @@ def sharing_weights(model: Any) -> Any:
 
 def elements_read(model: Any, tokens: int) -> int:
     """By a decode step: the weights less the embedding table and the experts that are not chosen,
-    and the KV cache of `tokens`.
+    and the KV cache of `tokens`. The states of linear attention are not counted.
     """
     table, config = model.get_input_embeddings().weight, model.config
     unread = 0 if model.get_output_embeddings().weight is table else table.numel()
-    for stack in (weight for weight in model.parameters() if weight.dim() == 3):
+    for stack in (weight for name, weight in model.named_parameters() if ".experts." in name):
         unread += stack[config.num_experts_per_tok :].numel()
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    cached = 2 * config.num_hidden_layers * config.num_key_value_heads * size * tokens
+    layers = config.num_hidden_layers - getattr(config, "layer_types", []).count("linear_attention")
+    cached = 2 * layers * config.num_key_value_heads * size * tokens
     return sum(weight.numel() for weight in model.parameters()) - unread + cached
 
 
@@ -173,7 +189,7 @@ class Bench:
                 return timm.create_model(_IMAGE_MODELS[name]).bfloat16()
             family, options = (_LANGUAGE_MODELS | _OTHER_MODELS)[name]
             if self.is_rehearsal:
-                options = options | {"num_hidden_layers": 1}
+                options = options | {"num_hidden_layers": 4 if family == "qwen3_5_text" else 1}
                 options |= {} if family in ("whisper", "modernbert") else {"vocab_size": 1000}
                 options |= {"num_experts": 8} if "num_experts" in options else {}
                 options |= {"pad_token_id": 0} if family == "phi3" else {}

@@ -32,6 +32,8 @@ STEPS = (
     "models",
     "moe",
     "fine_tuning",
+    "engine",
+    "hybrid",
     "portable",
 )
 # Each process holds a CUDA context, and they take turns on the GPU.
@@ -167,6 +169,12 @@ class Round:
 
     def fine_tuning(self) -> bool:
         return self._run_benchmark("fine_tuning")
+
+    def engine(self) -> bool:
+        return self._run_benchmark("engine")
+
+    def hybrid(self) -> bool:
+        return self._run_benchmark("hybrid")
 
     def portable(self) -> bool:
         build = ("env", "WARPSMITH_IMITATE=rtx4090", sys.executable, "-m", "warpsmith", "build")

@@ -91,7 +91,9 @@ def build(family, device="cpu", dtype=torch.float32, **options):
         for name, parameter in model.named_parameters():
             if parameter.dim() > 1:
                 is_stack = parameter.dim() == 3 and family in MIXTURES | HYBRIDS
-                parameter.normal_(std=(parameter[0, 0] if is_stack else parameter[0]).numel() ** -0.5)
+                parameter.normal_(
+                    std=(parameter[0, 0] if is_stack else parameter[0]).numel() ** -0.5
+                )
             elif name.endswith("A_log"):  # as made, these layers forget at once
                 parameter.normal_(-3)
             else:

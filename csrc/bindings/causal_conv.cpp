@@ -53,10 +53,9 @@ struct CausalFilter {
 using FourTensors = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 struct CausalConvBackward
-    : Op<CausalConvBackward,
-         FourTensors(const Tensor&, const OptionalTensor&, const Tensor&, const Tensor&,
-                     const OptionalTensor&, OptionalName, const OptionalTensor&,
-                     const OptionalTensor&)> {
+    : Op<CausalConvBackward, FourTensors(const Tensor&, const OptionalTensor&, const Tensor&,
+                                         const Tensor&, const OptionalTensor&, OptionalName,
+                                         const OptionalTensor&, const OptionalTensor&)> {
   static constexpr const char* kName = "_causal_conv1d_backward";
 
   static const char* refusal(const Tensor& of_output, const OptionalTensor& of_state,
@@ -95,7 +94,8 @@ struct CausalConvBackward
     call.run(args, linear_attention::kPackVariants);
 
     const Tensor sums = sum_to_sizes(parts, {kTaps + 1, channels});
-    const Tensor of_weight = new_like(weight).copy_(sums.slice(0, kTaps - weight.size(1), kTaps).t());
+    const Tensor of_weight =
+        new_like(weight).copy_(sums.slice(0, kTaps - weight.size(1), kTaps).t());
     return {of_input, of_weight, bias ? new_like(*bias).copy_(sums[kTaps]) : nothing(), of_first};
   }
 };

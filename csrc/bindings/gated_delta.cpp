@@ -62,10 +62,9 @@ struct DeltaTokens {
 using SixTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 struct DeltaRuleBackward
-    : Op<DeltaRuleBackward,
-         SixTensors(const Tensor&, const OptionalTensor&, const Tensor&, const Tensor&,
-                    const Tensor&, const Tensor&, const Tensor&, Scale, const OptionalTensor&, bool,
-                    const OptionalTensor&)> {
+    : Op<DeltaRuleBackward, SixTensors(const Tensor&, const OptionalTensor&, const Tensor&,
+                                       const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                                       Scale, const OptionalTensor&, bool, const OptionalTensor&)> {
   static constexpr const char* kName = "_gated_delta_rule_backward";
 
   static const char* refusal(const Tensor& of_output, const OptionalTensor& of_state,
@@ -75,7 +74,8 @@ struct DeltaRuleBackward
     const DeltaTokens tokens{q, k, v, g, beta};
     if (const char* reason = tokens.refusal(bounds)) return reason;
     if (const char* reason = refusal_beside(q, of_output)) return reason;
-    if (const char* reason = tokens.state_refusal(of_state, sequence_count(q, bounds))) return reason;
+    if (const char* reason = tokens.state_refusal(of_state, sequence_count(q, bounds)))
+      return reason;
     return tokens.state_refusal(initial, sequence_count(q, bounds));
   }
 
@@ -92,20 +92,19 @@ struct DeltaRuleBackward
     const Tensor results[] = {new_like(q), new_like(k),    new_like(v),
                               new_like(g), new_like(beta), initial ? new_like(first) : nothing()};
     const auto data = [&](int i) { return data_or_null(results[i]); };
-    call.run(linear_attention::GradientArgs{tokens.inputs(table, data_or_null<float>(first), scale,
-                                                          normalises),
-                                            view_of(grad), data_or_null<float>(of_last), data(0),
-                                            data(1), data(2), data(3), data(4),
-                                            data_or_null<float>(results[5])},
-             linear_attention::kVariants);
+    call.run(
+        linear_attention::GradientArgs{
+            tokens.inputs(table, data_or_null<float>(first), scale, normalises), view_of(grad),
+            data_or_null<float>(of_last), data(0), data(1), data(2), data(3), data(4),
+            data_or_null<float>(results[5])},
+        linear_attention::kVariants);
     return {results[0], results[1], results[2], results[3], results[4], results[5]};
   }
 };
 
-struct DeltaRule
-    : Op<DeltaRule, TensorPair(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                               const Tensor&, Scale, const OptionalTensor&, bool,
-                               const OptionalTensor&)> {
+struct DeltaRule : Op<DeltaRule, TensorPair(const Tensor&, const Tensor&, const Tensor&,
+                                            const Tensor&, const Tensor&, Scale,
+                                            const OptionalTensor&, bool, const OptionalTensor&)> {
   static constexpr const char* kName = "gated_delta_rule";
 
   static const char* refusal(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
@@ -138,7 +137,8 @@ struct DeltaRule
                    const OptionalTensor& bounds) {
     // Training seldom uses the final states, and zeros for them would be 64 KiB a head.
     context.set_materialize_grads(false);
-    context.save_for_backward({q, k, v, g, beta, initial.value_or(Tensor()), bounds.value_or(Tensor())});
+    context.save_for_backward(
+        {q, k, v, g, beta, initial.value_or(Tensor()), bounds.value_or(Tensor())});
     context.saved_data["scale"] = scale;
     context.saved_data["normalises"] = normalises;
   }

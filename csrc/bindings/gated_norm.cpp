@@ -65,8 +65,9 @@ struct GatedNormBackward
     const Tensor of_input = new_like(input);
     const Tensor of_gate = new_like(gate);
     const int64_t width = weight.size(0);
-    const Tensor parts = new_tensor(
-        {linear_attention::weight_parts(of_output.size(0), width, call.facts()), width}, at::kFloat);
+    const Tensor parts =
+        new_tensor({linear_attention::weight_parts(of_output.size(0), width, call.facts()), width},
+                   at::kFloat);
     linear_attention::NormArgs args = rows.args(epsilon, activation, of_input);
     args.of_output = view_of(of_output);
     args.of_gate = data_or_null(of_gate);

@@ -1,5 +1,6 @@
-// Warp scope: 16 rows of a matrix, in registers as mma and wgmma leave them. Of each 8 columns, lane
-// l has four elements: columns 2 (l % 4) and the next, in row l / 4 and then in the row 8 below.
+// Warp scope: 16 rows of a matrix, in registers as mma and wgmma leave them. Of each 8 columns,
+// lane l has four elements: columns 2 (l % 4) and the next, in row l / 4 and then in the row 8
+// below.
 #pragma once
 
 #include "device/pack.cuh"

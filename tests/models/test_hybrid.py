@@ -29,7 +29,7 @@ from warpsmith.models import _slower
 
 DENSE = "qwen3_5_text"
 OPS = {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"}
-STEP_OPS = {"causal_conv1d_step", "gated_delta_step", "gated_rms_norm"}
+STEP_OPS = {"_mix", "causal_conv1d_step", "gated_delta_step", "gated_rms_norm"}
 GREEDY = {"do_sample": False, "eos_token_id": None}
 each_hybrid = pytest.mark.parametrize("family", HYBRIDS)
 
@@ -65,7 +65,9 @@ def test_training_gives_the_plain_models_results(family, caches, any_device):
     found, ops = ops_in(lambda: results(ours))
     assert_near(found, results(plain))
     assert ops > OPS
-    assert ops_in(lambda: results(plain))[1] == ops_in(lambda: results(ws.restore(ours)))[1] == set()
+    assert (
+        ops_in(lambda: results(plain))[1] == ops_in(lambda: results(ws.restore(ours)))[1] == set()
+    )
 
 
 @each_hybrid
@@ -197,7 +199,9 @@ def test_uneven_requests_give_what_each_gives_alone(family, any_device):
 
 
 @pytest.mark.parametrize("most_in_graph", [0, 1024])
-def test_chunks_set_backs_and_a_shared_prefix_change_no_token(most_in_graph, any_device, monkeypatch):
+def test_chunks_set_backs_and_a_shared_prefix_change_no_token(
+    most_in_graph, any_device, monkeypatch
+):
     monkeypatch.setattr(_worker, "MOST_TOKENS_IN_GRAPH", most_in_graph)
     model, prompts = build(DENSE, any_device).eval(), prompts_of(2, 30, 14, 1, 25, shared=35)
     roomy = ws.Engine(model)
@@ -227,7 +231,9 @@ def test_states_grow_while_a_sequence_runs(any_device):
 
 def test_a_long_request_takes_back_the_memory_of_idle_states(any_device):
     model, prompts = build(DENSE, any_device).eval(), prompts_of(3, 3, 3, 3, 260)
-    engine = ws.Engine(model, max_memory=8 * ws.Engine(model)._server.loop.memory.states.slot_bytes + 65000)
+    engine = ws.Engine(
+        model, max_memory=8 * ws.Engine(model)._server.loop.memory.states.slot_bytes + 65000
+    )
     engine.generate(prompts[:4], max_new_tokens=2, **GREEDY)
     assert engine._server.loop.memory.states.slots == 4
     (found,) = engine.generate(prompts[4:], max_new_tokens=30, **GREEDY)
@@ -249,17 +255,6 @@ def test_drafts_are_off_and_it_says_why(hybrid, any_device, monkeypatch):
     assert "gated_delta_rule" in report.replaced["model.layers.0.linear_attn"].reason
 
 
-@each_hybrid
-def test_a_decoding_step_activates_the_gates_in_its_kernel(family):
-    engine = ws.Engine(build(family).eval())
-    seen, step = [], ws.ops.gated_delta.STEP
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(step, "call", lambda *x, call=step.call: seen.append(x) or call(*x))
-        engine.generate([[3, 4]], max_new_tokens=2, **GREEDY)
-    q, *_, a_log, dt_bias, _ = seen[-1]
-    assert q.shape == (1, 2, 16) and a_log.shape == dt_bias.shape == (4,)
-
-
 @pytest.mark.gpu
 @each_hybrid
 def test_16_bit_decoding_is_as_accurate_as_the_plain_loop(family):
@@ -271,7 +266,12 @@ def test_16_bit_decoding_is_as_accurate_as_the_plain_loop(family):
     for prompt, result in zip(prompts, found, strict=True):
         ids = torch.tensor([prompt + result.tokens], device="cuda")
         wanted, plain = (
-            x(ids).logits[0, -41:-1].float().log_softmax(1).gather(1, ids[0, -40:, None])[:, 0].cpu()
+            x(ids)
+            .logits[0, -41:-1]
+            .float()
+            .log_softmax(1)
+            .gather(1, ids[0, -40:, None])[:, 0]
+            .cpu()
             for x in (exact, model)
         )
         errors += torch.stack([torch.tensor(result.log_probs), plain]).sub(wanted).abs().sum(1)

@@ -99,6 +99,7 @@ def test_preprocess(shape, options):
 
 # An export has no way to write to the caches, and its packed sequences would need a whole mask.
 CACHED_OR_PACKED = {"append_kv", "paged_attention", "varlen_attention"}
+CACHED_OR_PACKED |= {"causal_conv1d_step", "gated_delta_rule", "gated_delta_step"}
 
 
 @pytest.mark.parametrize("name", [name for name in TENSOR_SPECS if name not in CACHED_OR_PACKED])

@@ -1,10 +1,10 @@
 // A thread moves one vector, or one element, of a key or a value to its slot. For an fp8 cache
 // it rounds four elements, or one.
+#include "device/fragment.cuh"
 #include "device/grid.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "device/ptx/fp8.cuh"
 #include "kernels/attention/append.h"
-#include "device/fragment.cuh"
 #include "kernels/attention/problem.h"
 #include "kernels/runtime/launch.h"
 

@@ -1,11 +1,11 @@
 // Before attention with packed queries over pages. It writes the results that no other kernel will:
 // zeros for the tokens outside every sequence, and NaN for all if the starts make no sense.
+#include "device/fragment.cuh"
 #include "device/grid.cuh"
 #include "device/numeric.cuh"
 #include "device/ptx/dependent_launch.cuh"
-#include "device/fragment.cuh"
-#include "kernels/attention/problem.h"
 #include "kernels/attention/launchers.h"
+#include "kernels/attention/problem.h"
 #include "kernels/runtime/launch.h"
 
 namespace warpsmith::attention {

@@ -5,9 +5,9 @@
 // fragment.cuh lays them out with the queries as rows. ops/_attention_dropout.py does the same.
 #pragma once
 
+#include "device/fragment.cuh"
 #include "device/philox.cuh"
 #include "device/ptx/matrix_move.cuh"
-#include "device/fragment.cuh"
 #include "kernels/attention/problem.h"
 
 namespace warpsmith::attention {

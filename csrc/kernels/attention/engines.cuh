@@ -5,11 +5,11 @@
 //   accumulate(sums, weights, values)     sums += weights values
 #pragma once
 
+#include "device/fragment.cuh"
 #include "device/ptx/async_copy.cuh"
 #include "device/ptx/fp8.cuh"
 #include "device/ptx/matrix_move.cuh"
 #include "device/ptx/mma.cuh"
-#include "device/fragment.cuh"
 #include "kernels/attention/problem.h"
 #include "kernels/attention/shapes.h"
 #include "kernels/runtime/dispatch.cuh"

@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "device/ptx/special.cuh"
 #include "device/fragment.cuh"
+#include "device/ptx/special.cuh"
 #include "kernels/attention/problem.h"
 
 namespace warpsmith::attention {

@@ -1,9 +1,9 @@
 // A warp normalises and rotates one head of the newest token.
 #pragma once
 
+#include "device/fragment.cuh"
 #include "device/ptx/pinned.cuh"
 #include "device/reducers.cuh"
-#include "device/fragment.cuh"
 #include "kernels/attention/problem.h"
 #include "kernels/attention/step.h"
 

@@ -1,10 +1,10 @@
 // What comes before and after the backward pass's products. A block takes a tile of queries, and
 // memory bandwidth bounds both.
+#include "device/fragment.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "device/reducers.cuh"
-#include "device/fragment.cuh"
-#include "kernels/attention/problem.h"
 #include "kernels/attention/launchers.h"
+#include "kernels/attention/problem.h"
 #include "kernels/runtime/dispatch.cuh"
 #include "kernels/runtime/launch.h"
 

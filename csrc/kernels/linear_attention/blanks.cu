@@ -1,5 +1,5 @@
-// After a kernel on packed sequences. It writes zeros for the tokens outside every sequence, and NaN
-// for all tokens if the bounds make no sense.
+// After a kernel on packed sequences. It writes zeros for the tokens outside every sequence, and
+// NaN for all tokens if the bounds make no sense.
 #include "device/grid.cuh"
 #include "device/numeric.cuh"
 #include "device/ptx/dependent_launch.cuh"

@@ -42,7 +42,8 @@ class Filter {
   WS_DEVICE Element* in_state(Void* states, int token) const {
     const int kept = problem_.width - 1;
     if (states == nullptr || token < -kept || token >= 0) return nullptr;
-    return static_cast<Element*>(states) + (slot * kept + kept + token) * problem_.channels + channel;
+    return static_cast<Element*>(states) + (slot * kept + kept + token) * problem_.channels +
+           channel;
   }
 
   static WS_DEVICE Pack<T, N> or_zeros(const T* source) {
@@ -145,7 +146,8 @@ __global__ void __launch_bounds__(kConvThreads, 4)
   if (own.begin != 0) return;
 #pragma unroll
   for (int i = 0; i < kHalo; ++i) {
-    if (T* kept = own.template in_state<T>(problem.final_state, i - kHalo)) store_pack(kept, last[i]);
+    if (T* kept = own.template in_state<T>(problem.final_state, i - kHalo))
+      store_pack(kept, last[i]);
   }
 }
 
@@ -165,7 +167,8 @@ WS_DEVICE void run_backward(const ConvProblem& problem, Filter<T, N, kConvGradie
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (const T* source = input.next(); first + i < length) packs[0][i] = load_pack<N>(source);
-      if (const T* source = of_output.next(); first + i < length) packs[1][i] = load_pack<N>(source);
+      if (const T* source = of_output.next(); first + i < length)
+        packs[1][i] = load_pack<N>(source);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {

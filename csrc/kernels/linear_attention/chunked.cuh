@@ -48,7 +48,8 @@ Status launch_chunks(const Plan& plan, Stream stream) {
 template <class Products>
 Status launch_with(const Plan& plan, Stream stream) {
   const bool is_half = plan.problem.value.dtype == DType::kFloat16;
-  return (is_half ? launch_chunks<Half, Products> : launch_chunks<BFloat16, Products>)(plan, stream);
+  return (is_half ? launch_chunks<Half, Products> : launch_chunks<BFloat16, Products>)(plan,
+                                                                                       stream);
 }
 
 }  // namespace warpsmith::linear_attention

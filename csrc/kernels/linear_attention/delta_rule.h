@@ -2,10 +2,10 @@
 //
 //   S *= exp(g);   S += outer(k, beta * (v - k S));   output = scale * q S
 //
-// Queries and keys are [B, T, Hk, Dk], and values are [B, T, Hv, Dv], where Hk divides Hv. They have
-// one dtype and a contiguous last axis. g and beta are [B, T, Hv], of any floating dtype and strides.
-// Results and states are contiguous. Tokens outside every packed sequence give zeros, as does a slot
-// of -1. Bounds that make no sense, and any other slot that does not exist, give NaN.
+// Queries and keys are [B, T, Hk, Dk], and values are [B, T, Hv, Dv], where Hk divides Hv. They
+// have one dtype and a contiguous last axis. g and beta are [B, T, Hv], of any floating dtype and
+// strides. Results and states are contiguous. Tokens outside every packed sequence give zeros, as
+// does a slot of -1. Bounds that make no sense, and any other slot that does not exist, give NaN.
 #pragma once
 
 #include "core/device_facts.h"

@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kWidestTeam)
   float of_weights[N] = {};
 #pragma unroll
   for (int i = 0; i < N; ++i)
-    weights[i] = load_unbranched(problem.weight.dtype, problem.weight.data, has_columns ? column + i : 0);
+    weights[i] =
+        load_unbranched(problem.weight.dtype, problem.weight.data, has_columns ? column + i : 0);
 
   // All threads make the same number of rounds, since a warp's teams shuffle together.
   for (int64_t first = 0; first < problem.rows; first += problem.teams) {
@@ -44,7 +45,8 @@ __global__ void __launch_bounds__(kWidestTeam)
       return exists ? load_pack<N>(source) : Pack<T, N>{};
     };
     const auto store = [&](void* target, const float (&values)[N]) {
-      if (exists) store_pack(static_cast<T*>(target) + row * problem.width + column, narrow<T>(values));
+      if (exists)
+        store_pack(static_cast<T*>(target) + row * problem.width + column, narrow<T>(values));
     };
     const Pack<T, N> packs[3] = {load(problem.input), load(problem.gate),
                                  IsGradient ? load(problem.of_output) : Pack<T, N>{}};

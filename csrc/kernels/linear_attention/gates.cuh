@@ -21,7 +21,8 @@ WS_DEVICE void store_to(const Heads& tensor, const Span& span, int token, int he
 }
 
 WS_DEVICE Gates load_gates(const Problem& problem, const Span& span, int token, int head) {
-  return {load_from(problem.log_decay, span, token, head), load_from(problem.beta, span, token, head)};
+  return {load_from(problem.log_decay, span, token, head),
+          load_from(problem.beta, span, token, head)};
 }
 
 WS_DEVICE Gates activated(const Problem& problem, const Gates& given, int head) {

@@ -184,7 +184,8 @@ class ChunkGradients {
     for (int i = 0; i < kChunk / 2; ++i) {
       const int half = half_of(i);
       const bool is_lower = offset_of(i) < 0;
-      const float weight = -decay_at(factors, i, is_lower) * norms[own_row(half)] * of_column(norms, i);
+      const float weight =
+          -decay_at(factors, i, is_lower) * norms[own_row(half)] * of_column(norms, i);
       const float plain = offset_of(i) == 0 ? 0.0F : (is_lower ? lower[i] : upper[i]) * weight;
       const float betas[2] = {factors.beta[own_row(half)], of_column(factors.beta, i)};
       lower[i] = plain * (is_lower ? betas[0] : betas[1]);
@@ -229,7 +230,8 @@ class ChunkGradients {
     float sum = 0;
 #pragma unroll 1
     for (int which = 0; which < 2 && has_slab(which); ++which) {
-      const uint16_t* slabs[2] = {slab_in(problem_.states, which), slab_in(problem_.of_states, which)};
+      const uint16_t* slabs[2] = {slab_in(problem_.states, which),
+                                  slab_in(problem_.of_states, which)};
       const auto* state = reinterpret_cast<const Pack<T>*>(slabs[0]) + threadIdx.x;
       const auto* of_state = reinterpret_cast<const Pack<T>*>(slabs[1]) + threadIdx.x;
 #pragma unroll
@@ -270,9 +272,10 @@ class ChunkGradients {
 
   // This lane's share of its two rows' dot products.
   static WS_DEVICE void find_dots(float (&dots)[2], const KeySums& sums,
-                                 const Tile<kKeyWidth>& tile) {
+                                  const Tile<kKeyWidth>& tile) {
     dots[0] = dots[1] = 0;
-    each_beside(tile, [&](int i, float x) { dots[half_of(i)] = fmaf(sums[i], x, dots[half_of(i)]); });
+    each_beside(tile,
+                [&](int i, float x) { dots[half_of(i)] = fmaf(sums[i], x, dots[half_of(i)]); });
   }
 
   static WS_DEVICE void add_shares(float* by_token, const float (&shares)[2]) {
@@ -312,7 +315,8 @@ class ChunkGradients {
     const int end = vector * kInVector < problem_.key_width ? job_.span.length : 0;
     Lines<T> lines{target.at<T>(job_.span, first, part()) + vector * kInVector, 2 * target.token};
 #pragma unroll
-    for (int i = 0; i < kBlock; i += 2) lines.store_next(staging.at(first + i, vector), first + i < end);
+    for (int i = 0; i < kBlock; i += 2)
+      lines.store_next(staging.at(first + i, vector), first + i < end);
   }
 
   WS_DEVICE void emit_gates() {

@@ -41,7 +41,8 @@ Status launch(const Plan& plan, void* workspace, Stream stream) {
   const Summed& totals = problem.totals;
   if (problem.parts.query.data != totals.query.data)
     WS_RETURN_IF_FAILED(launch_totals(bound, stream));
-  const Results results{{totals.query, totals.key, totals.log_decay, totals.beta, problem.of_value}};
+  const Results results{
+      {totals.query, totals.key, totals.log_decay, totals.beta, problem.of_value}};
   return launch_blanks(problem.sequences, results, stream);
 }
 

@@ -20,7 +20,7 @@ inline constexpr float kLeastLogDecay = -128;
 
 struct PrepareShared {
   union {
-    Tile<kKeyWidth> tiles[2];               // the queries and the keys
+    Tile<kKeyWidth> tiles[2];              // the queries and the keys
     float transposed[kChunk][kChunk + 8];  // A, padded against bank conflicts
   };
   Factors factors;
@@ -37,7 +37,8 @@ WS_DEVICE void sum_gates(const Problem& problem, const ChunkJob& job, Factors& f
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     // Past the sequence's end they leave the state as it is.
-    const Gates gates = token + i < job.span.length ? activated(problem, given[i], job.head) : Gates{};
+    const Gates gates =
+        token + i < job.span.length ? activated(problem, given[i], job.head) : Gates{};
     steps[i] = ptx::max_or_nan(gates.log_decay * kLog2E, kLeastLogDecay);
     factors.beta[token + i] = gates.beta;
   }
@@ -180,8 +181,7 @@ __global__ void __launch_bounds__(kChunkThreads, 4)
   for (int i = 0; i < kChunk / 2; ++i) {
     const int row = own_row(half_of(i));
     const bool is_lower = offset_of(i) <= 0;
-    const float weight =
-        of_column(factors.inverse_norms[1], i) * decay_at(factors, i, is_lower);
+    const float weight = of_column(factors.inverse_norms[1], i) * decay_at(factors, i, is_lower);
     const float score = scores[i] * weight * (factors.inverse_norms[0][row] * problem.scale);
     scores[i] = is_lower ? score : 0.0F;
     overlaps[i] *= weight * factors.inverse_norms[1][row] * of_column(factors.beta, i);

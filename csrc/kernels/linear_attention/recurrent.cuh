@@ -1,8 +1,8 @@
 // The rule as it is written, one token after another, in float32.
 //
-// The state's columns do not depend on each other, so a block takes 32 of one head's. A lane has one
-// column, and a warp has an eighth of its rows, in registers. Each token costs one barrier, at which
-// the warps add up k S and q S. Latency bounds it: it is for short inputs, and for float32.
+// The state's columns do not depend on each other, so a block takes 32 of one head's. A lane has
+// one column, and a warp has an eighth of its rows, in registers. Each token costs one barrier, at
+// which the warps add up k S and q S. Latency bounds it: it is for short inputs, and for float32.
 #pragma once
 
 #include "device/fragment.cuh"

@@ -21,7 +21,8 @@ WS_DEVICE float lane_sums(const float (&values)[Count]) {
     for (int i = 0; i < Count / 2; ++i) {
       const float low = values[i];
       const float high = values[i + Count / 2];
-      kept[i] = (is_upper ? high : low) + __shfl_xor_sync(kEveryLane, is_upper ? low : high, Count / 2);
+      kept[i] =
+          (is_upper ? high : low) + __shfl_xor_sync(kEveryLane, is_upper ? low : high, Count / 2);
     }
     return lane_sums(kept);
   }
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kRecurrentThreads, 1)
     save(position, own.update(state, token).residual);
   });
 
-  float(&of_state)[Rows] = state;
+  float (&of_state)[Rows] = state;
   own.load(of_state, problem.of_final_state, own.sequence);
   own.template each_token<true, true>([&](const Token<Rows>& token, int position) {
     const float residual = token.saved[lane()];

@@ -2,8 +2,8 @@
 //
 //   U = T beta (V - key_read K S)     O = query_read Q S + P U     S = decay S + Kᵀ key_write U
 //
-// Everything is computed transposed, so that the values' columns are the products' rows. A warp then
-// owns 16 columns of S, in its float32 sums, and every product takes its left operand from the
+// Everything is computed transposed, so that the values' columns are the products' rows. A warp
+// then owns 16 columns of S, in its float32 sums, and every product takes its left operand from the
 // registers in which the last one left it. The warps never exchange anything, and the state never
 // leaves the registers. A block has 64 columns; cp.async brings the next chunks meanwhile.
 //
@@ -183,8 +183,8 @@ class Scan {
     for (int i = 0; i < kChunk / 2; ++i) {
       float values[8];
       widen_block<T>(residuals[i / 8], values);
-      residual[i] =
-          of_column(factors.beta, i) * fmaf(-of_column(factors.key_read, i), sums[i], values[i % 8]);
+      residual[i] = of_column(factors.beta, i) *
+                    fmaf(-of_column(factors.key_read, i), sums[i], values[i % 8]);
     }
     round_to_operands<T>(residual, residuals);
     TokenSums changes;
@@ -201,7 +201,8 @@ class Scan {
     round_to_operands<T>(changes, updates);
     scale_columns(changes, factors.key_write);
     round_to_operands<T>(changes, decayed);
-    if constexpr (kHasOutput) Products::template start<T, false>(output, updates, stage.scores, true);
+    if constexpr (kHasOutput)
+      Products::template start<T, false>(output, updates, stage.scores, true);
     Products::template start<T, true>(state, decayed, stage.keys, true);
     if constexpr (kHasOutput) {
       TokenOperand rounded;

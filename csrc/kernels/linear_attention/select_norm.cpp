@@ -47,7 +47,8 @@ Selection<NormPlan> select(const NormArgs& args, const DeviceFacts& facts,
     return Refusal{"the rows are not whole, aligned vectors of 16 bytes"};
   const int64_t rows = args.input.sizes[0];
   const int64_t width = args.input.sizes[1];
-  const int64_t packs = plan.variant == Packs::kScalar ? width : width / vector_width(args.input.dtype);
+  const int64_t packs =
+      plan.variant == Packs::kScalar ? width : width / vector_width(args.input.dtype);
   if (packs > kWidestTeam) return Refusal{"a row has more than 1,024 vectors, or single elements"};
   plan.is_gradient = args.of_output.has_value();
 

@@ -25,6 +25,7 @@ from ..ops.decoding import Epilogue, HeadNorms, Rotation
 from ._attention import Decode, Extend, PagedAttention, attend, by_token, current_step
 from ._deferred import DeferredNorm, DeferredSum, plain
 from ._fused_experts import fuse_routing, reaches_experts, zeros_like
+from ._fused_mixer import fuse_mixers
 from ._products import project
 
 _MOST_WEIGHTS = 3
@@ -188,11 +189,16 @@ def _fuse_products(rewriting: Rewriting) -> None:
         elif isinstance(part, LinearResidual):
             rewriting.replace(node, ResidualProjection(part), *node.args)
         elif isinstance(part, Linear):
-            group = siblings(node)[:_MOST_WEIGHTS]
-            # Side by side, the results are no longer contiguous.
-            for user in (user for product in group for user in product.users if len(group) > 1):
-                user.target = "reshape" if user.target == "view" else user.target
-            join_products(rewriting, group, Projections(part))
+            products = siblings(node)
+            # Any that are left over come first: the others' weights are fetched in the meantime.
+            for first in reversed(range(0, len(products), _MOST_WEIGHTS)):
+                group = products[first : first + _MOST_WEIGHTS]
+                if first > 0:
+                    node.prepend(group[0])
+                # Side by side, the results are no longer contiguous.
+                for user in (user for x in group for user in x.users if len(group) > 1):
+                    user.target = "reshape" if user.target == "view" else user.target
+                join_products(rewriting, group, Projections(part))
 
 
 def _compute_for_others(rewriting: Rewriting) -> None:
@@ -207,6 +213,7 @@ def _compute_for_others(rewriting: Rewriting) -> None:
 PASSES: patterns.Passes = (
     *patterns.BEFORE_RESIDUALS,
     linear_attention.fuse_gates,
+    fuse_mixers,
     lambda rewriting: residuals.fuse_residuals(rewriting, before_norms=True),
     _fuse_attention,
     fuse_routing,

@@ -172,7 +172,9 @@ class Loop:
         states, wanted = self.memory.states, min(len(self.sequences), self.limits.sequences)
         if wanted > states.slots:
             pages = self._pages_for(max(x.most_tokens for x in self.sequences))
-            most = min(self.memory.slots_within_budget(self._working_bytes(), pages), self.limits.sequences)
+            most = min(
+                self.memory.slots_within_budget(self._working_bytes(), pages), self.limits.sequences
+            )
             if (slots := min(power_of_two(wanted), most)) > states.slots:
                 states.grow(slots)
                 if self._worker is not None:

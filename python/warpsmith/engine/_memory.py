@@ -1,4 +1,4 @@
-"""The KV caches and the states of all layers, which grow as sequences need them, within a budget."""
+"""The KV caches and states of all layers, which grow as sequences need them, within a budget."""
 
 import math
 

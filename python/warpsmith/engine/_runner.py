@@ -121,7 +121,9 @@ class Runner:
         self, step: Step, states: Any, tokens: Tensor, kept: Tensor | None, adapter: str | None
     ) -> Tensor:
         with taking(step):
-            return logits_of(self._twin(adapter), tokens, step.positions, PagedCache(), states, kept)
+            return logits_of(
+                self._twin(adapter), tokens, step.positions, PagedCache(), states, kept
+            )
 
 
 def _plain_weight(embedding: Any) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..ops.causal_conv import CONV_STEP
 from ..ops.gated_delta import STEP
+from ..ops.mixing import MIX, in_three_calls
 
 
 class StateKind(NamedTuple):
@@ -60,3 +61,9 @@ class StepStates:
     def advance(self, tokens: list[Tensor], normalises: bool, gates: Any) -> Tensor:
         options = None, bool(normalises), self._starts, *(gates or (None, None))
         return STEP.call(*tokens, next(self._states), self._slots, *options, None)
+
+    def mix(self, *arguments: Any) -> Tensor:
+        """Both of those, and the gated norm."""
+        arguments = *arguments, next(self._states), next(self._states), self._slots
+        output = MIX.attempt(*arguments, None) if self._starts is None else None
+        return in_three_calls(*arguments, starts=self._starts) if output is None else output

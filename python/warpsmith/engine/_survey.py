@@ -26,7 +26,14 @@ _NAME = "warpsmith_survey"
 # Out of order, as packed ones are.
 _POSITIONS = (1, 0, 2)
 # What an attention function may be given, besides what ours uses.
-_IDLE_KEYWORDS = ("position_ids", "sliding_window", "use_cache", "return_dict", "logits_to_keep", STATES)
+_IDLE_KEYWORDS = (
+    "position_ids",
+    "sliding_window",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+    STATES,
+)
 _WIDEST_HEAD = 256
 _OTHER_STATE = "it keeps other state than keys, values and those of the gated delta rule"
 _EVAL = "Call model.eval() first."

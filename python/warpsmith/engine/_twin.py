@@ -91,7 +91,9 @@ def twin_of(
         made.clear()  # the two functions refer to themselves, and would keep the twin alive
 
 
-def logits_of(twin: Any, tokens: Any, positions: Any, cache: Any, states: Any, kept: Any = None) -> Any:
+def logits_of(
+    twin: Any, tokens: Any, positions: Any, cache: Any, states: Any, kept: Any = None
+) -> Any:
     """`[tokens, vocabulary]`, or those of the tokens whose indices are `kept`."""
     names = inspect.signature(type(twin).forward).parameters
     keywords = {"cache" if "cache" in names else "past_key_values": cache, "use_cache": True}

@@ -148,7 +148,9 @@ class Worker:
     ) -> None:
         kept = None if shape.keeps_all else packet.kept
         starts = None if isinstance(step, Decode) else packet.starts
-        states = StepStates(self._memory.states, packet.owners, starts) if self._survey.states else None
+        states = (
+            StepStates(self._memory.states, packet.owners, starts) if self._survey.states else None
+        )
         logits = runner.logits(step, states, packet.inputs[0], kept, adapter)
         drawn = sampling.SAMPLE.call(logits, packet.draws, self._seen, None)
         moving = None, None

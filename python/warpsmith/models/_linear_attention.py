@@ -1,8 +1,8 @@
 """Our kernels in place of those that transformers names for linear attention.
 
-Its layers call module-level functions, each declared to stand for a kernel of flash-linear-attention
-or causal-conv1d. A recording follows our stand-ins instead. Where nothing can be recorded, the
-layer's own code runs in a scope that has them. Other models never see the change.
+Its layers call module-level functions, each declared to stand for a kernel of causal-conv1d or
+flash-linear-attention. A recording follows our stand-ins instead. Where nothing can be recorded,
+the layer's own code runs in a scope that has them. Other models never see the change.
 """
 
 import functools
@@ -44,7 +44,7 @@ def _in_one_row(batch: Tensor, bounds: Tensor | None) -> Tensor:
 
 
 def _within_samples(tokens: Tensor, weight: Tensor, bias: Tensor | None, samples: Tensor) -> Tensor:
-    """The convolution where only each token's sample is known. A compiler makes one kernel of it."""
+    """The convolution where only each token's sample is known. A compiler fuses it."""
     length, sums = tokens.shape[1], 0 if bias is None else bias.float()
     places = torch.arange(length, device=tokens.device)
     samples = samples[:, (places + samples.shape[1] - length).clamp(min=0)]

@@ -21,7 +21,16 @@ from ..ops._op import constant_when_compiled
 from ._masks import make_mask
 from ._patching import is_original
 from .patterns.attention import attend
-from .recording import HANDLERS, METHOD_HANDLERS, Recorder, Symbol, Unrecognized, evaluated, facts, wrap
+from .recording import (
+    HANDLERS,
+    METHOD_HANDLERS,
+    Recorder,
+    Symbol,
+    Unrecognized,
+    evaluated,
+    facts,
+    wrap,
+)
 
 NAME = "warpsmith"
 GIVES = "scaled_dot_product_attention"

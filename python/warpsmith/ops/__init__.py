@@ -1,4 +1,4 @@
 """The ops, a module for each family."""
 
 # The binding needs every schema, and these are not public.
-from . import checksum, decoding, drafting  # noqa: F401
+from . import checksum, decoding, drafting, mixing  # noqa: F401

@@ -82,7 +82,9 @@ def by_chunks(tokens: Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
     length = tokens.q.shape[-2]
     size = _chunk_for(length)
     count = max(-(-length // size), 1)
-    padded = (F.pad(x, (0, 0, 0, count * size - length)).unflatten(-2, (count, size)) for x in tokens)
+    padded = (
+        F.pad(x, (0, 0, 0, count * size - length)).unflatten(-2, (count, size)) for x in tokens
+    )
     outputs = []
     for chunk in _prepared(Tokens(*(x.movedim(-3, 0) for x in padded))):
         output, state = chunk.advance(state)
@@ -110,6 +112,8 @@ def by_packed_chunks(tokens: Tokens, states: Tensor, bounds: Tensor) -> tuple[Te
         output, state = chunk.advance(fresh.where(is_first, state))
         outputs.append(output)
         ends.append(state)
-    output = torch.cat(outputs, -2).transpose(0, 1)[firsts[packing.owners] * size + packing.positions]
+    output = torch.cat(outputs, -2).transpose(0, 1)[
+        firsts[packing.owners] * size + packing.positions
+    ]
     lasts = firsts + (packing.lengths - 1).clamp(min=0) // size
     return packing.blanked(output).transpose(0, 1), torch.stack(ends)[lasts[:-1]]

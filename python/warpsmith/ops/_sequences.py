@@ -49,7 +49,9 @@ def check_slots(first: str, tokens: Tensor, slots: Tensor, sequences: int, state
         _checks.refuse_any("slots", slots, (slots < -1) | (slots >= len(states)), wanted)
         used = slots[slots >= 0].sort().values
         if len(twice := used[1:][used.diff() == 0]):
-            raise BadArgument(IndexError, "slots", f"holds {int(twice[0])} twice", "each at most once")
+            raise BadArgument(
+                IndexError, "slots", f"holds {int(twice[0])} twice", "each at most once"
+            )
 
 
 def as_samples(tokens: Tensor, bounds: Tensor | None) -> Tensor:
@@ -68,7 +70,9 @@ class Packing:
     def __init__(self, bounds: Tensor, tokens: int) -> None:
         bounds = bounds.long()
         self.count = bounds.shape[0] - 1
-        self._is_sound = (bounds.diff(prepend=bounds.new_zeros(1)) >= 0).all() & (bounds[-1] <= tokens)
+        self._is_sound = (bounds.diff(prepend=bounds.new_zeros(1)) >= 0).all() & (
+            bounds[-1] <= tokens
+        )
         bounds = bounds.where(self._is_sound, 0)
         self.starts, self.lengths = bounds, F.pad(bounds.diff(), (0, 1))
         places = torch.arange(tokens, device=bounds.device)
@@ -110,7 +114,10 @@ def in_slots(
     output = output.flatten(0, 1)
     if bounds is not None:
         owners = Packing(bounds, output.shape[0]).owners
-        slots, is_wanted = F.pad(slots, (0, 1))[owners], F.pad(is_wanted, (0, 1), value=True)[owners]
+        slots, is_wanted = (
+            F.pad(slots, (0, 1))[owners],
+            F.pad(is_wanted, (0, 1), value=True)[owners],
+        )
     blanks = torch.where(slots == -1, 0, math.nan).to(output.dtype)
     return output.where(by_row(is_wanted, output), by_row(blanks, output))
 

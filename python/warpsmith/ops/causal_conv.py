@@ -48,7 +48,7 @@ def causal_conv1d_step(
     cu_seqlens: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor:
-    """`causal_conv1d` for one token of each sequence, `[B, C]`. It updates `states[slots]` in place.
+    """`causal_conv1d` for one token of each sequence, `[B, C]`. It writes `states[slots]`.
 
     A slot of -1 gives zeros, and changes nothing. With `cu_seqlens`, the input has any number of
     tokens for each sequence, end to end.
@@ -133,7 +133,11 @@ def _describe_backward(grad: Tensor, of_state: Any, *arguments: Any) -> list[Out
 def _backward(grad: Tensor, of_state: Any, *arguments: Any) -> tuple[Tensor, ...]:
     *tensors, activation, initial, bounds = arguments
     return _sequences.gradients(
-        lambda *x: _reference(*x[:3], activation, x[3], bounds), [*tensors, initial], [grad, of_state]
+        lambda input, weight, bias, state: _reference(
+            input, weight, bias, activation, state, bounds
+        ),
+        [*tensors, initial],
+        [grad, of_state],
     )
 
 

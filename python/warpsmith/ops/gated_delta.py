@@ -137,7 +137,9 @@ def widened(*arguments: Any) -> tuple[Tokens, Tensor]:
 
 def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     is_cast = _checks.is_autocast(tensor)
-    return torch.autocast(tensor.device.type, enabled=False) if is_cast else contextlib.nullcontext()
+    return (
+        torch.autocast(tensor.device.type, enabled=False) if is_cast else contextlib.nullcontext()
+    )
 
 
 def _reference(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -186,7 +188,9 @@ def _describe_step(*arguments: Any) -> Output:
 
 def activated(g: Tensor, beta: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
     wide = _wide(g.dtype)
-    return -a_log.to(wide).exp() * F.softplus(g.to(wide) + dt_bias.to(wide)), beta.to(wide).sigmoid()
+    return -a_log.to(wide).exp() * F.softplus(g.to(wide) + dt_bias.to(wide)), beta.to(
+        wide
+    ).sigmoid()
 
 
 def step_with(rule: Callable[..., Any], *arguments: Any) -> Tensor:

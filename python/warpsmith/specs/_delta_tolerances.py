@@ -30,7 +30,8 @@ def recurrence(*arguments: Any) -> tuple[Tensor, Tensor]:
     if bounds is None:
         output, states = token_by_token(tokens, states)
         return output.transpose(1, 2), states
-    output, lasts = 0 * tokens.v, [states[:0]]
+    # Even with no token in a sequence, every input then has a gradient.
+    output, lasts = 0 * tokens.v + sum(x[:, :, :0].sum() for x in tokens), [states[:0]]
     for i, (first, end) in enumerate(itertools.pairwise(bounds.tolist())):
         own = Tokens(*(x[:, :, first:end] for x in tokens))
         output[:, :, first:end], last = token_by_token(own, states[i : i + 1])

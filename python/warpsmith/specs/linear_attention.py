@@ -85,7 +85,14 @@ def delta(
 
     def shapes(leading: Shape, states: int) -> list[Shape]:
         keys, values = ((*leading, *pair) for pair in zip(heads, sizes, strict=True))
-        return [keys, keys, values, values[:-1], values[:-1], *[(states, heads[1], *sizes)] * has_state]
+        return [
+            keys,
+            keys,
+            values,
+            values[:-1],
+            values[:-1],
+            *[(states, heads[1], *sizes)] * has_state,
+        ]
 
     return Sequences(tokens, shapes, **{"use_qk_l2norm": True, **options})
 

@@ -8,7 +8,18 @@ from typing import Any
 from torch.fx import Node
 
 from ..recording.facts import name_of, rank_of
-from . import (activation, attention, convolution, experts, linear_attention, lora, mlp, norm, residuals, rope,)
+from . import (
+    activation,
+    attention,
+    convolution,
+    experts,
+    linear_attention,
+    lora,
+    mlp,
+    norm,
+    residuals,
+    rope,
+)
 from ._nodes import Part, Rewriting
 
 __all__ = ["BEFORE_RESIDUALS", "EVERYTHING", "Part", "Passes", "Rewriting"]

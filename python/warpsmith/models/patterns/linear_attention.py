@@ -99,7 +99,7 @@ def _before_repeat(value: Any) -> tuple[Any, Any]:
 
 
 def spare_copies(rewriting: Rewriting) -> None:
-    """transformers repeats the key heads, mostly cuts off no tokens, and joins one output to nothing."""
+    """transformers repeats key heads, mostly cuts off no tokens, and joins an output to nothing."""
     for rule in _rules(rewriting):
         wholes, ends = zip(*map(_before_cut, rule.args[:5]), strict=True)
         if None not in wholes and len(set(ends)) == 1:
