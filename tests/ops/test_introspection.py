@@ -5,7 +5,7 @@ import torch
 
 import warpsmith as ws
 from support import ROOT, Example, each_op
-from warpsmith.ops import decoding
+from warpsmith.ops import decoding, mixing
 from warpsmith.specs import FAMILIES
 
 
@@ -31,6 +31,8 @@ def test_variants_are_those_of_the_library(family):
         found.append(list(decoding.ATTEND.variants))
         found.remove([*(paged := ["decoding", "block_decoding"]), *found[-1]])  # it leads to both
         found.append(paged)
+    if family.name == "linear_attention":  # nor has the engine's
+        found.append(list(mixing.MIX.variants))
     assert all(names in found for names in lists)
     # An op may leave out those that never fit it.
     assert all(any([n for n in names if n in own] == own for names in lists) for own in found)

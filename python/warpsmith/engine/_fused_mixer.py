@@ -46,21 +46,24 @@ def _before_cut(value: Any) -> Any:
     return value
 
 
-def _convolution_of(rule: Node, value_size: Any) -> tuple[Node, int] | None:
-    """And the number of value heads, if its channels are the queries, the keys and the values."""
+def _convolution_of(rule: Node, row: Any) -> tuple[Node, int] | None:
+    """And the number of value heads, if its channels are the queries, the keys and the values.
+
+    `row` is the length of the norm's rows, which must be a head's. None says that it is.
+    """
     parts, sizes = zip(*map(_before_reshape, rule.args[:3]), strict=True)
     match parts:
         case (
             Node(target=operator.getitem, args=(split, 0)),
             Node(target=operator.getitem, args=(of_keys, 1)),
             Node(target=operator.getitem, args=(of_values, 2)),
-        ) if split is of_keys is of_values and type(value_size) is int and sizes[2] == value_size:
+        ) if split is of_keys is of_values and type(sizes[2]) is int and row in (None, sizes[2]):
             match split:
                 case Node(
                     target="split",
                     args=(Node(target="transpose", args=(mixed, 1, 2)), [_, _, int(width)], -1),
                 ) if isinstance(_before_cut(mixed).target, Convolution):
-                    return _before_cut(mixed), width // value_size
+                    return _before_cut(mixed), width // sizes[2]
     return None
 
 
@@ -81,10 +84,12 @@ def fuse_mixers(rewriting: Rewriting) -> None:
         part = node.target
         if not (isinstance(part, GatedNorm) and part.activation == "silu"):
             continue
-        output, value_size = _before_reshape(node.args[0])
+        output, row = _before_reshape(node.args[0])
+        if isinstance(row, Node) and (row.target, row.args) == ("size", (output, -1)):
+            row = None
         match output:
             case Node(target=operator.getitem, args=(Node(target=DeltaRule()) as rule, 0)):
-                found = _convolution_of(rule, value_size)
+                found = _convolution_of(rule, row)
             case _:
                 continue
         if found is None or not _serves_only(convolution := found[0], rule, node):
