@@ -21,8 +21,9 @@ template <class T, class Products, Pass Which>
 Status launch_scan(const char* name, const Problem& problem, int stages, Stream stream) {
   const LaunchShape shape{int64_t{problem.sequences.count} * problem.heads * problem.slabs(),
                           kChunkThreads, stages * stage_bytes(Which != Pass::kReplay)};
-  return launch_kernel(name, scan<T, Products, Which>, shape.starting_early(), stream, problem,
-                       stages);
+  return launch_kernel(name, scan<T, Products, Which>,
+                       Which == Pass::kForward ? shape.starting_early() : shape.in_chain(), stream,
+                       problem, stages);
 }
 
 template <class T, class Products>

@@ -9,6 +9,8 @@ namespace {
 // Up to here the recurrent kernel's one launch should beat the two of a chunk. Not measured.
 constexpr int kMostRecurrentTokens = 16;
 constexpr int kMostStages = 3;
+// So that one of Hopper's SMs holds a block of each of the backward pass's two scans.
+constexpr int kStagesBesideReplay = 2;
 constexpr int64_t kMostHeadElements = int64_t{1} << 24;
 
 bool has_rows(const TensorView& view) {
@@ -148,6 +150,8 @@ Selection<Plan> completed(Plan plan, const char* not_chunked, const DeviceFacts&
       return Refusal{"it needs Hopper"};
     plan.stages = stages_for(problem, true, facts);
     plan.replay_stages = stages_for(problem, false, facts);
+    if (plan.is_gradient && plan.variant == Variant::kWgmma)
+      plan.stages = smaller(plan.stages, kStagesBesideReplay);
     Reserver reserve(plan);
     plan.layout.records = reserve.bytes(chunks, sizeof(Record));
     if (problem.copies_unit_vectors()) {
