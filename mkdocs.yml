@@ -34,7 +34,7 @@ nav:
   - index.md
   - installing.md
   - gpus.md
-  - Models: [models.md, fine_tuning.md, generation.md, engine.md, quantization.md, experts.md, exporting.md]
+  - Models: [models.md, fine_tuning.md, generation.md, engine.md, quantization.md, experts.md, linear_attention.md, exporting.md]
   - Ops: [usage.md, training.md, attention.md, images.md, streaming.md]
   - Your own kernels: [workbench.md, profiling.md, cpp.md]
   - How the kernels work:
@@ -46,4 +46,5 @@ nav:
       - ladders/convolution.md
       - ladders/attention.md
       - ladders/experts.md
+      - ladders/linear_attention.md
   - Reference: [api.md, performance.md, changelog.md, developing.md]

@@ -81,9 +81,10 @@ def _generate_batch(model: Any, prompts: list[list[int]], outputs: list[int]) ->
             ended += result.is_finished()
 
 
-def uneven(bench: Bench, *, with_transformers: bool) -> Iterator[Row]:
+def _uneven_job(bench: Bench, count: int, sizes: tuple[int, int]) -> tuple[Any, ...]:
+    """The model, the lengths in and out, and the seconds of our first call and of our best."""
     model, rng = bench.build("Qwen3-0.6B").eval(), random.Random(0)
-    count, sizes = (3, (2, 9)) if bench.is_rehearsal else (256, (100, 1024))
+    count, sizes = (3, (2, 9)) if bench.is_rehearsal else (count, sizes)
     lengths, outputs = ([rng.randint(*sizes) for _ in range(count)] for _ in range(2))
     options = [{"max_new_tokens": n} for n in outputs]
     sampled = {"do_sample": True, "temperature": 0.6, **_ENDLESS}
@@ -93,16 +94,28 @@ def uneven(bench: Bench, *, with_transformers: bool) -> Iterator[Row]:
             _seconds(partial(engine.generate, _prompts(model, lengths), options, **sampled))
             for _ in range(1 + min(bench.rounds, 2))
         ]
-    rates = {"first call": times[0], "warpsmith": min(times[1:])}
-    if with_transformers:
-        rates["generate_batch"] = _seconds(
-            partial(_generate_batch, model, _prompts(model, lengths), outputs)
-        )
+    return model, lengths, outputs, {"first call": times[0], "warpsmith": min(times[1:])}
+
+
+def _rates(outputs: list[int], seconds: dict[str, float]) -> dict[str, int]:
+    return {who: round(sum(outputs) / x) for who, x in seconds.items()}
+
+
+def uneven(bench: Bench) -> Iterator[Row]:
+    model, lengths, outputs, seconds = _uneven_job(bench, 256, (100, 1024))
     case = "Qwen3-0.6B, 256 requests of 100 to 1,024 tokens in and out: share of the limit"
-    share = _limit(model, lengths, outputs) / rates["warpsmith"]
-    yield _row(
-        case, share, 0.72, tokens_per_second={x: round(sum(outputs) / y) for x, y in rates.items()}
-    )
+    share = _limit(model, lengths, outputs) / seconds["warpsmith"]
+    yield _row(case, share, 0.72, tokens_per_second=_rates(outputs, seconds))
+
+
+def beside_transformers(bench: Bench) -> Iterator[Row]:
+    """The job is a small one, since the peer takes minutes for `uneven`. Both start cold."""
+    model, lengths, outputs, seconds = _uneven_job(bench, 64, (32, 128))
+    prompts = _prompts(model, lengths)
+    seconds["generate_batch"] = _seconds(partial(_generate_batch, model, prompts, outputs))
+    case = "Qwen3-0.6B, 64 requests of 32 to 128 tokens: first call, speed-up over `generate_batch`"
+    figure = seconds["generate_batch"] / seconds["first call"]
+    yield _row(case, figure, 1, tokens_per_second=_rates(outputs, seconds))
 
 
 def large(bench: Bench) -> Iterator[Row]:
@@ -226,10 +239,9 @@ def speculative(bench: Bench, name: str) -> Iterator[Row]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--transformers", action="store_true", help="time its batching too")
     parser.add_argument("--smollm2", default=_SMOLLM2, help="that model's name or folder")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, which need no GPU")
-    kinds = ["large", "uneven", "single", "prefix", "speculative"]
+    kinds = ["large", "uneven", "single", "prefix", "speculative", "transformers"]
     parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
     options = parser.parse_args()
     if not (options.rehearse or ws.status()["native"]):
@@ -239,10 +251,11 @@ def main() -> int:
     )
     cases: dict[str, Callable[[Bench], Iterator[Row]]] = {
         "large": large,
-        "uneven": partial(uneven, with_transformers=options.transformers),
+        "uneven": uneven,
         "single": single,
         "prefix": prefix,
         "speculative": partial(speculative, name=options.smollm2),
+        "transformers": beside_transformers,
     }
     rows = []
     for name in options.only:

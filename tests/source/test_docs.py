@@ -40,6 +40,7 @@ def test_the_readmes_example_of_ops_runs(any_device):
         ("training", "linear_cross_entropy"),
         ("attention", "scaled_dot_product_attention"),
         ("experts", "moe"),
+        ("linear_attention", "gated_delta_rule"),
         ("images", "preprocess"),
         ("workbench", "swiglu"),
     ],
