@@ -42,6 +42,11 @@ DType dtype_of(at::ScalarType dtype);
 // A scalar is seen as one element of rank 1.
 TensorView view_of(const Tensor& tensor);
 
+template <class T = void>
+T* data_or_null(const Tensor& tensor) {
+  return tensor.defined() && tensor.numel() > 0 ? static_cast<T*>(view_of(tensor).data) : nullptr;
+}
+
 class Call {
  public:
   // A gradient takes its forward's variant where that fits, and the fastest otherwise.

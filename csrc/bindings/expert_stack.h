@@ -9,10 +9,6 @@ namespace warpsmith::binding {
 // The tensor itself if it is contiguous and aligned, or else such a copy. It may be undefined.
 Tensor aligned_dense(const Tensor& tensor);
 
-inline void* data_or_null(const Tensor& tensor) {
-  return tensor.defined() ? view_of(tensor).data : nullptr;
-}
-
 struct ExpertStack {
   Tensor values;  // [experts, N, K], or their codes
   Tensor groups;  // if quantised

@@ -1,3 +1,4 @@
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <cmath>
@@ -62,15 +63,17 @@ struct DeltaTokens {
 using SixTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 struct DeltaRuleBackward
-    : Op<DeltaRuleBackward, SixTensors(const Tensor&, const OptionalTensor&, const Tensor&,
-                                       const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                                       Scale, const OptionalTensor&, bool, const OptionalTensor&)> {
+    : Op<DeltaRuleBackward,
+         SixTensors(const Tensor&, const OptionalTensor&, const OptionalTensor&, const Tensor&,
+                    const Tensor&, const Tensor&, const Tensor&, const Tensor&, Scale,
+                    const OptionalTensor&, bool, const OptionalTensor&)> {
   static constexpr const char* kName = "_gated_delta_rule_backward";
 
   static const char* refusal(const Tensor& of_output, const OptionalTensor& of_state,
-                             const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
-                             const Tensor& beta, Scale /*scale*/, const OptionalTensor& initial,
-                             bool /*normalises*/, const OptionalTensor& bounds) {
+                             const OptionalTensor& /*records*/, const Tensor& q, const Tensor& k,
+                             const Tensor& v, const Tensor& g, const Tensor& beta, Scale /*scale*/,
+                             const OptionalTensor& initial, bool /*normalises*/,
+                             const OptionalTensor& bounds) {
     const DeltaTokens tokens{q, k, v, g, beta};
     if (const char* reason = tokens.refusal(bounds)) return reason;
     if (const char* reason = refusal_beside(q, of_output)) return reason;
@@ -80,9 +83,10 @@ struct DeltaRuleBackward
   }
 
   static SixTensors run(Call& call, const Tensor& of_output, const OptionalTensor& of_state,
-                        const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
-                        const Tensor& beta, Scale scale, const OptionalTensor& initial,
-                        bool normalises, const OptionalTensor& bounds) {
+                        const OptionalTensor& records, const Tensor& q, const Tensor& k,
+                        const Tensor& v, const Tensor& g, const Tensor& beta, Scale scale,
+                        const OptionalTensor& initial, bool normalises,
+                        const OptionalTensor& bounds) {
     if (of_output.sizes() != v.sizes()) throw Declined{kShapesDiffer};
     DeltaTokens tokens{q, k, v, g, beta};
     const SequenceTable table(q, bounds);
@@ -92,21 +96,25 @@ struct DeltaRuleBackward
     const Tensor results[] = {new_like(q), new_like(k),    new_like(v),
                               new_like(g), new_like(beta), initial ? new_like(first) : nothing()};
     const auto data = [&](int i) { return data_or_null(results[i]); };
-    call.run(
-        linear_attention::GradientArgs{
-            tokens.inputs(table, data_or_null<float>(first), scale, normalises), view_of(grad),
-            data_or_null<float>(of_last), data(0), data(1), data(2), data(3), data(4),
-            data_or_null<float>(results[5])},
-        linear_attention::kVariants);
+    auto inputs = tokens.inputs(table, data_or_null<float>(first), scale, normalises);
+    // A hook on the saved tensors may have moved them anywhere.
+    if (records && records->device() == q.device() && records->is_contiguous() &&
+        records->nbytes() == record_bytes(inputs, call.facts()) &&
+        is_aligned(records->const_data_ptr(), kVectorBytes))
+      inputs.records = data_or_null(*records);
+    call.run(linear_attention::GradientArgs{inputs, view_of(grad), data_or_null<float>(of_last),
+                                            data(0), data(1), data(2), data(3), data(4),
+                                            data_or_null<float>(results[5])},
+             linear_attention::kVariants);
     return {results[0], results[1], results[2], results[3], results[4], results[5]};
   }
 };
 
-struct DeltaRule : Op<DeltaRule, TensorPair(const Tensor&, const Tensor&, const Tensor&,
-                                            const Tensor&, const Tensor&, Scale,
-                                            const OptionalTensor&, bool, const OptionalTensor&)> {
-  static constexpr const char* kName = "gated_delta_rule";
-
+// With `Keeps`, the third result is the records for the backward pass, or is empty.
+template <class Self, class Result, bool Keeps>
+struct DeltaRuleOp
+    : Op<Self, Result(const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                      Scale, const OptionalTensor&, bool, const OptionalTensor&)> {
   static const char* refusal(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
                              const Tensor& beta, Scale /*scale*/, const OptionalTensor& initial,
                              bool /*normalises*/, const OptionalTensor& bounds) {
@@ -115,41 +123,72 @@ struct DeltaRule : Op<DeltaRule, TensorPair(const Tensor&, const Tensor&, const 
     return tokens.state_refusal(initial, sequence_count(q, bounds));
   }
 
-  static TensorPair run(Call& call, const Tensor& q, const Tensor& k, const Tensor& v,
-                        const Tensor& g, const Tensor& beta, Scale scale,
-                        const OptionalTensor& initial, bool normalises,
-                        const OptionalTensor& bounds) {
+  static Result run(Call& call, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
+                    const Tensor& beta, Scale scale, const OptionalTensor& initial, bool normalises,
+                    const OptionalTensor& bounds) {
     DeltaTokens tokens{q, k, v, g, beta};
     const SequenceTable table(q, bounds);
     const Tensor first = dense_as(initial, at::kFloat);
     const Tensor output = new_like(v);
     const Tensor last = tokens.new_state(table);
-    call.run(
-        linear_attention::Args{tokens.inputs(table, data_or_null<float>(first), scale, normalises),
-                               data_or_null(output), data_or_null<float>(last)},
-        linear_attention::kVariants);
-    return {output, last};
+    linear_attention::Args args{tokens.inputs(table, data_or_null<float>(first), scale, normalises),
+                                data_or_null(output), data_or_null<float>(last)};
+    if constexpr (Keeps) {
+      const size_t bytes = call.variant() ? 0 : record_bytes(args.inputs, call.facts());
+      const Tensor records = new_tensor({static_cast<int64_t>(bytes)}, at::kByte);
+      args.inputs.records = data_or_null(records);
+      call.run(args, linear_attention::kVariants);
+      return {output, last, records};
+    } else {
+      call.run(args, linear_attention::kVariants);
+      return {output, last};
+    }
   }
+};
 
-  static void save(Context& context, const TensorPair& /*outputs*/, const Tensor& q,
-                   const Tensor& k, const Tensor& v, const Tensor& g, const Tensor& beta,
-                   Scale scale, const OptionalTensor& initial, bool normalises,
-                   const OptionalTensor& bounds) {
+struct DeltaRuleKeeping : DeltaRuleOp<DeltaRuleKeeping, TensorTriple, true> {
+  static constexpr const char* kName = "_gated_delta_rule_keeping";
+  static constexpr bool kDifferentiable = false;
+
+  template <class... Arguments>
+  static const char* shown_as(const Arguments&... /*arguments*/) {
+    return "gated_delta_rule";
+  }
+};
+
+struct DeltaRule : DeltaRuleOp<DeltaRule, TensorPair, false> {
+  static constexpr const char* kName = "gated_delta_rule";
+
+  static TensorPair forward(Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
+                            const Tensor& g, const Tensor& beta, Scale scale,
+                            const OptionalTensor& initial, bool normalises,
+                            const OptionalTensor& bounds, VariantName variant) {
+    Tensor output;
+    Tensor last;
+    Tensor records;
+    // The records' size depends on the GPU and on the backend, so no traced graph has them.
+    if (at::areAnyTensorSubclassLike({q, k, v, g, beta})) {
+      std::tie(output, last) = call(q, k, v, g, beta, scale, initial, normalises, bounds, variant);
+    } else {
+      std::tie(output, last, records) =
+          DeltaRuleKeeping::call(q, k, v, g, beta, scale, initial, normalises, bounds, variant);
+    }
     // Training seldom uses the final states, and zeros for them would be 64 KiB a head.
     context.set_materialize_grads(false);
     context.save_for_backward(
-        {q, k, v, g, beta, initial.value_or(Tensor()), bounds.value_or(Tensor())});
+        {q, k, v, g, beta, initial.value_or(Tensor()), bounds.value_or(Tensor()), records});
     context.saved_data["scale"] = scale;
     context.saved_data["normalises"] = normalises;
+    return {output, last};
   }
 
   static Gradients backward(Context& context, const Gradients& grads) {
     const auto saved = context.get_saved_variables();
     const auto [of_q, of_k, of_v, of_g, of_beta, of_initial] = DeltaRuleBackward::call(
-        grads[0].defined() ? grads[0] : at::zeros_like(saved[2]), if_defined(grads[1]), saved[0],
-        saved[1], saved[2], saved[3], saved[4], context.saved_data["scale"].toOptional<double>(),
-        if_defined(saved[5]), context.saved_data["normalises"].toBool(), if_defined(saved[6]),
-        saved_variant(context));
+        grads[0].defined() ? grads[0] : at::zeros_like(saved[2]), if_defined(grads[1]),
+        if_defined(saved[7]), saved[0], saved[1], saved[2], saved[3], saved[4],
+        context.saved_data["scale"].toOptional<double>(), if_defined(saved[5]),
+        context.saved_data["normalises"].toBool(), if_defined(saved[6]), saved_variant(context));
     return {of_q, of_k, of_v, of_g, of_beta, Tensor(), of_initial};
   }
 };
@@ -203,7 +242,7 @@ struct DeltaStep
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<DeltaRule, DeltaRuleBackward, DeltaStep>(library);
+  register_ops<DeltaRule, DeltaRuleKeeping, DeltaRuleBackward, DeltaStep>(library);
 }
 
 }  // namespace warpsmith::binding

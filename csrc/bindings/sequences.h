@@ -78,11 +78,6 @@ inline Tensor dense_as(const OptionalTensor& tensor, at::ScalarType dtype) {
   return tensor ? in_vectors(tensor->to(dtype).contiguous()) : Tensor();
 }
 
-template <class T = void>
-T* data_or_null(const Tensor& tensor) {
-  return tensor.defined() && tensor.numel() > 0 ? static_cast<T*>(view_of(tensor).data) : nullptr;
-}
-
 inline Tensor new_like(const Tensor& tensor) {
   return new_tensor(tensor.sizes(), tensor.scalar_type());
 }

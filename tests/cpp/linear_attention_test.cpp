@@ -46,6 +46,31 @@ TEST(DeltaRule, TheStagesFitEachGpu) {
   }
 }
 
+TEST(DeltaRule, ManySequencesAreChunkedSooner) {
+  EXPECT_EQ(chosen(inputs_for(DType::kBFloat16, 1, 16), kHopper), Variant::kRecurrent);
+  EXPECT_EQ(chosen(inputs_for(DType::kBFloat16, 128, 4), kHopper), Variant::kRecurrent);
+  EXPECT_EQ(chosen(inputs_for(DType::kBFloat16, 128, 16), kHopper), Variant::kWgmma);
+}
+
+TEST(DeltaRule, FewScansHaveAnSmEach) {
+  const Inputs inputs = inputs_for(DType::kBFloat16, 16, 4096);
+  const Plan plan = select(GradientArgs{inputs, inputs.value}, kHopper).plan();
+  EXPECT_GT(2 * plan.stages * stage_bytes(true), kHopper.shared_bytes_per_sm);
+  EXPECT_GT(2 * plan.replay_stages * stage_bytes(false), kHopper.shared_bytes_per_sm);
+}
+
+TEST(DeltaRule, KeptRecordsLeaveTheWorkspace) {
+  Inputs inputs = inputs_for(DType::kBFloat16, 2, 8192);
+  const size_t bytes = record_bytes(inputs, kHopper);
+  const Plan without = select(GradientArgs{inputs, inputs.value}, kHopper).plan();
+  inputs.records = &inputs;
+  const Plan with = select(GradientArgs{inputs, inputs.value}, kHopper).plan();
+  EXPECT_TRUE(bytes > 0 && with.is_prepared && !without.is_prepared);
+  EXPECT_EQ(with.workspace_bytes + bytes, without.workspace_bytes);
+  for (const DType other : {DType::kFloat16, DType::kFloat32})
+    EXPECT_EQ(record_bytes(inputs_for(other, 2, 8192), kHopper), 0);
+}
+
 TEST(DeltaRule, TheWorkspaceIsAFewTimesTheValues) {
   const Inputs inputs = inputs_for(DType::kBFloat16, 2, 8192);
   const double values = 2.0 * static_cast<double>(inputs.value.count());

@@ -79,8 +79,10 @@ def test_in_16_bits_it_is_as_accurate_as_the_plain_model(family, autocast, any_d
         output.loss.backward()
         return [output.logits, *(x.grad for x in model.parameters() if x.dim() > 1)]
 
-    exact, errors = outcome(build(family, any_device)), []
-    for model in pair(family, any_device, torch.float32 if autocast else torch.bfloat16):
+    # With a choice of experts, the few that rounding changes would be most of the error.
+    every = {"num_experts": 2, "num_experts_per_tok": 2} if family != DENSE else {}
+    exact, errors = outcome(build(family, any_device, **every)), []
+    for model in pair(family, any_device, torch.float32 if autocast else torch.bfloat16, **every):
         with torch.autocast(any_device, torch.bfloat16, enabled=autocast):
             found, ops = ops_in(functools.partial(outcome, model))
         errors.append(sum(map(distance, found, exact)))

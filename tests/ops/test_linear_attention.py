@@ -308,6 +308,21 @@ def test_bad_indices_on_the_gpu_give_nan(backend):
     assert states.flatten(1).any(1).tolist() == [False, True, False, False]
 
 
+@pytest.mark.parametrize("bounds", [None, [0, 70, 70, 200]])
+def test_the_forward_passes_records_change_no_gradient(device, bounds):
+    bounds = bounds and torch.tensor(bounds, device=device)
+    arguments = *tokens_for(device, 1, 200), None, None, True, bounds
+    output, _, records = torch.ops.warpsmith._gated_delta_rule_keeping(*arguments)
+    chunked = (
+        device == "cuda" and ws.explain(ws.gated_delta_rule, *arguments[:5]).variant != "recurrent"
+    )
+    assert (records.numel() > 0) == chunked
+    backward = partial(torch.ops.warpsmith._gated_delta_rule_backward, output, None)
+    expected = backward(None, *arguments)
+    for kept in (records, records.cpu(), records[16:]):
+        assert all(map(torch.equal, backward(kept, *arguments), expected))
+
+
 @pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.usefixtures("native")

@@ -171,6 +171,8 @@ def test_traced_gradients_use_symbolic_sizes(spec):
         repeats = [2] * x.dim()
         if spec.name == "conv2d":  # its groups fix the channels
             repeats = [2, 1, 2, 2] if name == "input" else [1] * x.dim()
+        elif spec.name == "causal_conv1d" and name in ("weight", "initial_state"):
+            repeats[1] = 1  # the taps
         elif "normalized_shape" in example.keywords or (
             spec.name == "quantized_linear" and name != "bias"
         ):

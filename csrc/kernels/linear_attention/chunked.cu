@@ -35,6 +35,7 @@ struct WarpProducts {
 
   template <bool Transposed, int Width>
   static WS_DEVICE void write(Tile<Width>& tile, int down, int across, const uint32_t (&words)[4]) {
+    __syncwarp();  // other lanes have read these places
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int line = down * kBlock + lane_row(Transposed ? i / 2 : i % 2);

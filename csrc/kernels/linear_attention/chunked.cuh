@@ -21,16 +21,15 @@ template <class T, class Products, Pass Which>
 Status launch_scan(const char* name, const Problem& problem, int stages, Stream stream) {
   const LaunchShape shape{int64_t{problem.sequences.count} * problem.heads * problem.slabs(),
                           kChunkThreads, stages * stage_bytes(Which != Pass::kReplay)};
-  return launch_kernel(name, scan<T, Products, Which>,
-                       Which == Pass::kForward ? shape.starting_early() : shape.in_chain(), stream,
-                       problem, stages);
+  return launch_kernel(name, scan<T, Products, Which>, shape.starting_early(), stream, problem,
+                       stages);
 }
 
 template <class T, class Products>
 Status launch_chunks(const Plan& plan, Stream stream) {
   const Problem& problem = plan.problem;
   const int64_t chunks = problem.sequences.pieces(kChunk) * problem.heads;
-  const LaunchShape each_chunk{chunks, kChunkThreads, sizeof(PrepareShared)};
+  const LaunchShape each_chunk{plan.is_prepared ? 0 : chunks, kChunkThreads, sizeof(PrepareShared)};
   WS_RETURN_IF_FAILED(launch_kernel("linear_attention::prepare", prepare<T, Products>,
                                     each_chunk.starting_early(), stream, problem));
   if (!plan.is_gradient) {

@@ -30,6 +30,9 @@ struct Inputs {
   const float* initial_state = nullptr;  // zeros, if null
   float scale = 1;
   bool normalises = false;  // queries and keys become x / sqrt(sum(x * x) + 1e-6)
+  // Null, or record_bytes() of aligned memory. The forward pass leaves there what it has worked out
+  // for each chunk, which spares the backward pass a seventh of its time.
+  void* records = nullptr;
 };
 
 struct Args {
@@ -66,6 +69,7 @@ struct WorkspaceLayout {
 struct Plan {
   Variant variant = Variant::kRecurrent;
   bool is_gradient = false;
+  bool is_prepared = false;  // the records are the forward pass's
   Problem problem;
   int stages = 1;         // chunks in shared memory, for a scan that reads the queries
   int replay_stages = 1;  // and for one that does not
@@ -77,6 +81,8 @@ WS_API Selection<Plan> select(const Args& args, const DeviceFacts& facts,
                               std::optional<Variant> variant = std::nullopt);
 WS_API Selection<Plan> select(const GradientArgs& args, const DeviceFacts& facts,
                               std::optional<Variant> variant = std::nullopt);
+// 0 if the variant that select() chooses by itself keeps none.
+WS_API size_t record_bytes(const Inputs& inputs, const DeviceFacts& facts);
 WS_API Status launch(const Plan& plan, void* workspace, Stream stream);
 
 }  // namespace warpsmith::linear_attention

@@ -8,10 +8,11 @@
 // from the other warps. dg_t adds up all that passes token t: from an earlier token or the old
 // state, to a later token or the new state. Those terms are summed in float32, before any rounding.
 //
-// Memory bandwidth bounds it. The states pass through in slabs, so that two blocks fit an SM.
+// Memory latency bounds it. The states pass through in slabs, so that two blocks fit an SM.
 #pragma once
 
 #include "device/ptx/dependent_launch.cuh"
+#include "device/ptx/load.cuh"
 #include "kernels/linear_attention/gates.cuh"
 #include "kernels/linear_attention/tile.cuh"
 
@@ -129,6 +130,13 @@ class ChunkGradients {
     job_.load<T>(tiles_.keys, problem_.unit_key, key_head, problem_.key_width);
     load_slab(tiles_.slab, problem_.of_states, 0);
     load_factors(factors_, problem_.records[job_.index].factors);
+    // The other slabs have no room here yet. A thread asks L2 for one line of each.
+    constexpr int kInLine = sizeof(StateSlab) / sizeof(uint16_t) / kChunkThreads;
+    ptx::prefetch_to_l2(slab_in(problem_.states, 0) + threadIdx.x * kInLine);
+    if (has_slab(1)) {
+      ptx::prefetch_to_l2(slab_in(problem_.of_states, 1) + threadIdx.x * kInLine);
+      ptx::prefetch_to_l2(slab_in(problem_.states, 1) + threadIdx.x * kInLine);
+    }
 
     const auto exists = [&](int line, int column) {
       return line < job_.span.length && first + column < width;

@@ -7,7 +7,7 @@ Plan with_workspace(Plan plan, void* workspace) {
   const auto at = [&](size_t offset) -> void* { return static_cast<char*>(workspace) + offset; };
   const WorkspaceLayout& layout = plan.layout;
   Problem& problem = plan.problem;
-  problem.records = static_cast<Record*>(at(layout.records));
+  if (problem.records == nullptr) problem.records = static_cast<Record*>(at(layout.records));
   problem.states = static_cast<StateSlab*>(at(layout.states));
   problem.of_states = at(layout.of_states);
   problem.updates.data = at(layout.updates);

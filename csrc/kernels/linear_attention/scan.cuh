@@ -274,11 +274,8 @@ class Scan {
 template <class T, class Products, Pass Which>
 __global__ void __launch_bounds__(kChunkThreads, 2)
     scan(const __grid_constant__ Problem problem, int stages) {
-  // The reverse scan needs nothing of the replay, which admits it once the records are ready. So
-  // the two share the SMs, and it waits last, on behalf of the next kernel.
-  if constexpr (Which != Pass::kReverse) ptx::await_previous_grid();
+  ptx::await_previous_grid();
   Scan<T, Products, Which>(problem).run(stages);
-  if constexpr (Which == Pass::kReverse) ptx::await_previous_grid();
 }
 
 }  // namespace warpsmith::linear_attention

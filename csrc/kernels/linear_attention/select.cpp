@@ -6,11 +6,6 @@
 namespace warpsmith::linear_attention {
 namespace {
 
-// Up to here the recurrent kernel's one launch should beat the two of a chunk. Not measured.
-constexpr int kMostRecurrentTokens = 16;
-constexpr int kMostStages = 3;
-// So that one of Hopper's SMs holds a block of each of the backward pass's two scans.
-constexpr int kStagesBesideReplay = 2;
 constexpr int64_t kMostHeadElements = int64_t{1} << 24;
 
 bool has_rows(const TensorView& view) {
@@ -58,6 +53,7 @@ Problem problem_of(const Inputs& in) {
   problem.log_decay = heads_of(in.log_decay);
   problem.beta = heads_of(in.beta);
   problem.initial_state = in.initial_state;
+  if (!problem.copies_unit_vectors()) problem.records = static_cast<Record*>(in.records);
   return problem;
 }
 
@@ -81,11 +77,25 @@ const char* why_not_chunked(const Inputs& in, const TensorView& of_output,
   return nullptr;
 }
 
+// On an H200 with 16 heads of 128, 16 tokens take the recurrent kernel 9 µs, and the chunked ones
+// 11. With 32 sequences, 4 tokens take 40 and 45 µs, and 16 take 86 and 46.
+bool is_short(const Problem& problem, const DeviceFacts& facts) {
+  const Sequences& sequences = problem.sequences;
+  const int64_t blocks =
+      int64_t{sequences.count} * problem.heads * ceil_div(problem.value_width, kWarpSize);
+  const bool is_crowded = sequences.bounds == nullptr && blocks > 2 * facts.sm_count;
+  return sequences.tokens <= (is_crowded ? 4 : 16);
+}
+
 int stages_for(const Problem& problem, bool reads_queries, const DeviceFacts& facts) {
   // With so few chunks a sequence, more blocks on an SM hide more than a deeper ring would.
   const Sequences& sequences = problem.sequences;
   if (sequences.pieces(kChunk) <= int64_t{2} * sequences.count) return 1;
-  return smaller(facts.shared_bytes_per_block / stage_bytes(reads_queries), kMostStages);
+  // Three hide the latency. A fourth keeps two blocks that start early from taking one SM while
+  // another has none: on an H200, a replay of 128 blocks takes 310 µs so, and 200 if spread out.
+  const int64_t blocks = int64_t{sequences.count} * problem.heads * problem.slabs();
+  return smaller(facts.shared_bytes_per_block / stage_bytes(reads_queries),
+                 blocks <= facts.sm_count ? 4 : 3);
 }
 
 // Lays the workspace out, and describes the tensors in it.
@@ -138,9 +148,8 @@ Selection<Plan> completed(Plan plan, const char* not_chunked, const DeviceFacts&
                           std::optional<Variant> variant) {
   Problem& problem = plan.problem;
   const Variant fastest = facts.has_hopper_kernels ? Variant::kWgmma : Variant::kChunked;
-  const bool is_short = problem.sequences.tokens <= kMostRecurrentTokens;
-  plan.variant =
-      variant.value_or(not_chunked != nullptr || is_short ? Variant::kRecurrent : fastest);
+  const bool is_recurrent = not_chunked != nullptr || is_short(problem, facts);
+  plan.variant = variant.value_or(is_recurrent ? Variant::kRecurrent : fastest);
   const int64_t chunks = problem.sequences.pieces(kChunk) * problem.heads;
   if (chunks * ceil_div(problem.value_width, kWarpSize) > kMaxBlocks)
     return Refusal{"there are more chunks than a grid holds"};
@@ -150,10 +159,8 @@ Selection<Plan> completed(Plan plan, const char* not_chunked, const DeviceFacts&
       return Refusal{"it needs Hopper"};
     plan.stages = stages_for(problem, true, facts);
     plan.replay_stages = stages_for(problem, false, facts);
-    if (plan.is_gradient && plan.variant == Variant::kWgmma)
-      plan.stages = smaller(plan.stages, kStagesBesideReplay);
     Reserver reserve(plan);
-    plan.layout.records = reserve.bytes(chunks, sizeof(Record));
+    if (problem.records == nullptr) plan.layout.records = reserve.bytes(chunks, sizeof(Record));
     if (problem.copies_unit_vectors()) {
       const int heads = problem.heads / problem.group;
       const DType dtype = problem.value.dtype;
@@ -183,6 +190,14 @@ Selection<Plan> select(const Args& args, const DeviceFacts& facts, std::optional
   return completed(plan, why_not_chunked(in, in.value, facts), facts, variant);
 }
 
+size_t record_bytes(const Inputs& inputs, const DeviceFacts& facts) {
+  const auto selection = select(Args{inputs}, facts);
+  if (!selection || selection.plan().variant == Variant::kRecurrent) return 0;
+  const Problem& problem = selection.plan().problem;
+  const int64_t chunks = problem.sequences.pieces(kChunk) * problem.heads;
+  return problem.copies_unit_vectors() ? 0 : chunks * sizeof(Record);
+}
+
 Selection<Plan> select(const GradientArgs& args, const DeviceFacts& facts,
                        std::optional<Variant> variant) {
   const Inputs& in = args.inputs;
@@ -194,6 +209,7 @@ Selection<Plan> select(const GradientArgs& args, const DeviceFacts& facts,
   Plan plan;
   plan.is_gradient = true;
   Problem& problem = plan.problem = problem_of(in);
+  plan.is_prepared = problem.records != nullptr;
   problem.of_output = heads_of(grad);
   problem.of_final_state = args.of_final_state;
   problem.of_value = dense_like(args.of_value, in.value);

@@ -155,12 +155,21 @@ def _reference(*arguments: Any) -> tuple[Tensor, Tensor]:
     return output.transpose(1, 2).to(v.dtype), state
 
 
-def _describe_backward(grad: Tensor, of_state: Tensor | None, *arguments: Any) -> list[Output]:
+def _describe_keeping(*arguments: Any) -> list[Output]:
+    return [*_describe(*arguments), Output((0,), torch.uint8)]
+
+
+def _keeping(*arguments: Any) -> tuple[Tensor, ...]:
+    """Only the kernels have records of the chunks, without which the backward pass makes them."""
+    return *_reference(*arguments), arguments[0].new_empty(0, dtype=torch.uint8)
+
+
+def _describe_backward(grad: Tensor, of_state: Any, records: Any, *arguments: Any) -> list[Output]:
     of_initial = NOTHING if arguments[6] is None else _describe(*arguments)[1]
     return [*_sequences.describe_gradients(arguments[:5]), of_initial]
 
 
-def _backward(grad: Tensor, of_state: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+def _backward(grad: Tensor, of_state: Any, records: Any, *arguments: Any) -> tuple[Tensor, ...]:
     *tokens, scale, initial, normalises, bounds = arguments
     initial = None if initial is None else initial.to(_wide(grad.dtype))
     return _sequences.gradients(
@@ -216,8 +225,15 @@ RULE = Op(
     f"gated_delta_rule({_TOKENS}, {_OPTIONS}) -> (Tensor, Tensor)", _describe, _reference, _VARIANTS
 )
 Op(
-    f"_gated_delta_rule_backward(Tensor grad, Tensor? state_grad, {_TOKENS}, {_OPTIONS})"
-    f" -> ({', '.join(['Tensor'] * 6)})",
+    f"_gated_delta_rule_keeping({_TOKENS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    _describe_keeping,
+    _keeping,
+    _VARIANTS,
+    shown_as=RULE.name,
+)
+Op(
+    "_gated_delta_rule_backward(Tensor grad, Tensor? state_grad, Tensor? records,"
+    f" {_TOKENS}, {_OPTIONS}) -> ({', '.join(['Tensor'] * 6)})",
     _describe_backward,
     _backward,
     _VARIANTS,

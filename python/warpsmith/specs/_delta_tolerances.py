@@ -54,23 +54,32 @@ def _typical(changes: Tensor, of_state: bool) -> Tensor:
 
 
 def atols(
-    run: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], eps: float, state: int
+    run: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    eps: float,
+    state: int,
+    g: int = 3,
 ) -> list[Tensor]:
-    """For each of the results of `run`, of which number `state` is a state or its gradient."""
+    """For each of the results of `run`, of which number `state` is a state or its gradient.
+
+    Number `g` of the inputs is the decay's logarithm.
+    """
     generator = torch.Generator(inputs[0].device).manual_seed(0)
     size = max(eps, _LEAST_ROUNDING)
 
-    def changed(x: Tensor) -> Tensor:
+    def changed(index: int, x: Tensor) -> Tensor:
         if not x.is_floating_point():
             return x
         noise = torch.randn(x.shape, generator=generator, device=x.device).double()
         # Equal numbers are rounded alike, and those errors add up in full.
         alike = (x * 1e9 * torch.rand((), generator=generator, device=x.device)).sin().sign()
-        return x * (1 + size * (noise / 2 + 2 * alike))
+        # The decay is rounded after its exponential, however small the logarithm is.
+        return x * (1 + size * (noise / 2 + 2 * alike)) + (index == g) * 2 * EPS32 * alike
 
     exact = run(*inputs)
     squares = [torch.zeros_like(x) for x in exact]
     for _ in range(_DRAWS):
-        for total, found, expected in zip(squares, run(*map(changed, inputs)), exact, strict=True):
+        results = run(*itertools.starmap(changed, enumerate(inputs)))
+        for total, found, expected in zip(squares, results, exact, strict=True):
             total += (found - expected).square() / _DRAWS
     return [_typical(x, i == state) if x.numel() else x for i, x in enumerate(squares)]

@@ -171,7 +171,7 @@ def _rule_grad_atols(call: Evidence) -> list[Tensor]:
         grads: Any = of_output, of_state
         return gradients(lambda *x: function(*x, *inputs[count:]), inputs[:count], grads)
 
-    return _delta_tolerances.atols(run, [*call.grads, *call.inputs], call.eps, state=5)
+    return _delta_tolerances.atols(run, [*call.grads, *call.inputs], call.eps, state=5, g=5)
 
 
 def _step_atols(call: Evidence) -> list[Tensor]:
