@@ -163,13 +163,14 @@ struct Store : NewestOp<Store, const Tensor&> {
 
 struct Attend
     : NewestOp<Attend, const Tensor&, const Tensor&, const Tensor&, double, std::optional<int64_t>,
-               std::optional<double>, const OptionalTensor&, bool> {
+               std::optional<double>, const OptionalTensor&, bool, const OptionalTensor&> {
   static constexpr const char* kName = "_attend";
 
   static attention::StepArgs args(const Newest& newest, const Tensor& output, const Tensor& pages,
                                   const Tensor& lengths, const Tensor& arrivals, double scale,
                                   std::optional<int64_t> window, std::optional<double> softcap,
-                                  const OptionalTensor& sinks, bool is_stored) {
+                                  const OptionalTensor& sinks, bool is_stored,
+                                  const OptionalTensor& gate) {
     const Tensor& q = newest.q;
     attention::StepArgs args{newest.args(output), view_of(pages),
                              dense_data<int>(lengths, q, at::kInt, {q.size(0)})};
@@ -183,6 +184,14 @@ struct Attend
     args.softcap = static_cast<float>(softcap.value_or(0));
     args.window = window.value_or(0);
     args.is_stored = is_stored;
+    if (gate) {
+      bool is_alike =
+          gate->device() == q.device() && gate->dtype() == q.dtype() && gate->sizes() == q.sizes();
+      for (int dim = 0; dim < 3; ++dim)
+        is_alike = is_alike && (q.size(dim) == 1 || gate->stride(dim) == q.stride(dim));
+      if (!is_alike) throw Declined{"the gate is not laid out as the queries are"};
+      args.gate = view_of(*gate).data;
+    }
     args.arrivals = dense_data<int>(arrivals, q, at::kInt, {q.size(0), newest.k.size(1)});
     return args;
   }

@@ -49,6 +49,15 @@ TEST(StepSelection, Refusals) {
   EXPECT_FALSE(select(step_args(1, 4, 1, 24), kHopper));
 }
 
+TEST(StepSelection, OnlyTheQueriesHeadsMayLieApart) {
+  for (int role = 0; role < 3; ++role) {
+    StepArgs args = step_args(3, 8, 2, 256);
+    args.newest[role].strides[1] = 512;
+    const auto selection = select(args, kHopper);
+    EXPECT_EQ(selection ? selection.plan().problem.query_pitch : 0, role == 0 ? 512 : 0);
+  }
+}
+
 TEST(StepShapes, TakeHalfAnSmAndHoldTheirResultsInTheirTiles) {
   for (const StepShape shape : {step_shape(64), step_shape(128), step_shape(256)}) {
     EXPECT_LE(2 * (shape.shared_bytes() + 1024), kHopper.shared_bytes_per_sm);

@@ -26,6 +26,7 @@ from model_support import (
 )
 from warpsmith.engine import _worker
 from warpsmith.models import _slower
+from warpsmith.ops import decoding
 
 DENSE = "qwen3_5_text"
 OPS = {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"}
@@ -179,6 +180,20 @@ def test_padded_prompts_give_what_each_gives_alone(family, any_device):
             found, ops = ops_in(functools.partial(generate, **batch, max_new_tokens=9, **GREEDY))
         assert found[:, 21:].tolist() == expected
         assert ops > wanted
+
+
+@each_hybrid
+def test_attention_and_its_gate_are_one_op_of_a_step(family, any_device, monkeypatch):
+    model, gates, attend = build(family, any_device, torch.bfloat16).eval(), [], decoding.attend
+
+    def spy(*arguments):
+        output = attend(*arguments)
+        gates.append(arguments[-1] is not None and output is not None)
+        return output
+
+    monkeypatch.setattr(decoding, "attend", spy)
+    ws.Engine(model).generate([[3, 4]], max_new_tokens=2, **GREEDY)
+    assert gates and all(gates)
 
 
 def test_a_cache_is_continued_by_several_tokens(any_device):

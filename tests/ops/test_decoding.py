@@ -171,14 +171,18 @@ class Step:
     def slots(self, row):
         return (16 * self.pages[row, :, None] + torch.arange(16).to(self.pages)).flatten()
 
-    def attend(self, norms=(), window=None, interleaved=False, tables=torch.float32, **scoring):
+    def attend(
+        self, norms=(), window=None, interleaved=False, tables=torch.float32, gate=None, **scoring
+    ):
         turns = self.turns.repeat_interleave(2, 2) if interleaved else self.turns.repeat(1, 1, 2)
         rotation = Rotation(*(x[:, 0].to(tables) for x in (turns.cos(), turns.sin())), interleaved)
         paged = decoding.Paged(*self.caches, self.pages, self.lengths, self.arrivals)
         if turns.is_cuda:  # the op reads the caches and the norms early
             torch.cuda.synchronize()
         norms, rotation = HeadNorms(norms, 0.25, 1e-5), rotation if turns.numel() else Rotation()
-        return decoding.attend(self.heads, norms, rotation, paged, Scoring(0.2, window, **scoring))
+        return decoding.attend(
+            self.heads, norms, rotation, paged, Scoring(0.2, window, **scoring), gate
+        )
 
     def _rotated(self, heads, interleaved):
         width = 2 * self.turns.shape[2]
@@ -239,6 +243,18 @@ def test_partial_rotation_soft_caps_and_sinks(device, size, rotated, interleaved
     output, caches = step.expected((), None, **options)
     assert_near(step.attend(tables=torch.float16, **options), output)
     torch.testing.assert_close(step.caches.double(), caches, rtol=2e-3, atol=3e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize(("lengths", "heads", "size"), [([3, 1300], 8, 256), ([70], 2, 80)])
+def test_queries_that_alternate_with_their_gates(device, lengths, heads, size):
+    step = Step(device, lengths, heads, 2, size)
+    q, gate = torch.randn(len(lengths), heads, 2 * size, device=device).half().chunk(2, 2)
+    gate[..., :3] = torch.tensor([-math.inf, math.inf, -200])
+    step.heads = q, *step.heads[1:]
+    output, _ = step.expected((), None)
+    assert_near(step.attend(gate=gate), output * gate.double().sigmoid())
+    nowhere = torch.full_like(step.lengths, -1)
+    assert torch.equal(decoding.store(step.heads, HeadNorms(), Rotation(), step.caches, nowhere), q)
 
 
 def test_a_bad_length_or_page_spoils_its_own_sequence_alone(device):

@@ -1,6 +1,7 @@
 // A query's result over some of the keys, held by a warp, and the rule that joins two.
 #pragma once
 
+#include "device/activations.cuh"
 #include "kernels/attention/decoded_rows.cuh"
 
 namespace warpsmith::attention {
@@ -54,6 +55,15 @@ struct Part {
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = fmaf(lower.values[i], factor, values[i]);
     sum = fmaf(lower.sum, factor, sum);
+  }
+
+  template <class T>
+  WS_DEVICE void gate_by(const T* gate, int width) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float z = to_float(gate[smaller(i * kWarpSize + lane(), width - 1)]);
+      values[i] = sigmoid_gated<T>(values[i], z, 0).value;
+    }
   }
 
   // Once it has absorbed all the others.

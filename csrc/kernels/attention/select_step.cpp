@@ -22,8 +22,9 @@ bool fits(const NewestArgs& args) {
 
 bool is_dense(const NewestArgs& args) {
   for (const TensorView& view : args.newest) {
-    if (view.strides[2] != 1 || (view.sizes[1] > 1 && view.strides[1] != view.sizes[2]))
-      return false;
+    const bool has_heads = &view == args.newest ? view.sizes[1] * view.strides[1] <= INT32_MAX
+                                                : view.strides[1] == view.sizes[2];
+    if (view.strides[2] != 1 || (view.sizes[1] > 1 && !has_heads)) return false;
   }
   for (const TensorView& cache : args.caches) {
     if (!cache.is_contiguous() || !is_aligned(cache.data, kVectorBytes)) return false;
@@ -79,6 +80,7 @@ StepProblem problem_of(const NewestArgs& args) {
   problem.key_heads = static_cast<int>(cache[2]);
   problem.group = static_cast<int>(args.output.sizes[1] / cache[2]);
   problem.head_size = static_cast<int>(cache[3]);
+  problem.query_pitch = args.output.sizes[1] > 1 ? static_cast<int>(args.newest[0].strides[1]) : 0;
   problem.pages = static_cast<int>(cache[0]);
   problem.page_size = Divisor(cache[1]);
   return problem;
@@ -100,6 +102,7 @@ Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
   problem.table = static_cast<const int*>(args.table.data);
   problem.lengths = args.lengths;
   problem.sinks = args.sinks;
+  problem.gate = args.gate;
   problem.arrivals = args.arrivals;
   problem.is_stored = args.is_stored;
   problem.cap = args.softcap / args.scale;

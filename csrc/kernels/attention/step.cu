@@ -72,7 +72,7 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   const T* const tile = is_query ? queries : tile_of(place / kKeys, own_cache);
   const T* const source = ptx::pinned_global(
       static_cast<const T*>(problem.newest[own_role]) + piece.sequence * problem.pitches[own_role] +
-      (is_query ? head * group + lane() : head) * problem.head_size);
+      (is_query ? (head * group + lane()) * problem.query_pitch : head * problem.head_size));
   const int in_tiles = ptx::pinned(
       is_query || place < kShape.keys() ? static_cast<int>(tile - queries) + line * Width : -1);
   const int swizzle = ptx::pinned(Engine::place(line, 0) % Width);
@@ -153,7 +153,11 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   const auto partial_of = [&](int of_slot, int row) {
     return partials + ((of_slot * problem.key_heads + head) * group + row) * kPitch;
   };
-  const auto finish = [&](const Merged& part, int row) {
+  const auto finish = [&](Merged& part, int row) {
+    if (const T* gate = static_cast<const T*>(problem.gate)) {
+      gate += piece.sequence * problem.pitches[kQuery] + (head * group + row) * problem.query_pitch;
+      part.gate_by(gate, problem.head_size);
+    }
     const int64_t query = (piece.sequence * problem.key_heads + head) * group + row;
     part.store(static_cast<T*>(problem.output) + query * problem.head_size, problem.head_size);
   };

@@ -38,7 +38,7 @@ struct HeadNorms {
   float eps = 0;
 };
 
-// All is contiguous but the sequences of `newest`.
+// All is contiguous but the sequences of `newest`, and the heads of its queries.
 struct NewestArgs {
   TensorView newest[3];  // queries, keys and values: [sequences, H, D] of 16 bits
   TensorView caches[2];  // [pages, page size, H, D]
@@ -66,6 +66,8 @@ struct StepArgs : NewestArgs {
   // The caches hold the newest keys and values already, and so a length may be 0. Any earlier
   // kernel may then have written any input.
   bool is_stored = false;
+  // Null, or laid out as the queries are. Its sigmoid multiplies the output.
+  const void* gate = nullptr;
 };
 
 // A block holds this many keys and values at once, in about 100 KiB: half of a Hopper SM.
@@ -103,6 +105,7 @@ WS_HOST_DEVICE int piece_keys(int all_keys, int unit, int slots, Count pieces_fo
 struct StepProblem {
   const void* newest[3] = {};
   int64_t pitches[3] = {};
+  const void* gate = nullptr;
   void* caches[2] = {};
   const int* table = nullptr;
   const int* lengths = nullptr;
@@ -119,6 +122,7 @@ struct StepProblem {
   int key_heads = 0;
   int group = 0;  // of queries, that share a head of keys
   int head_size = 0;
+  int query_pitch = 0;  // from a head to the next
   int pages = 0;
   int entries = 0;
   int longest = 0;  // that the table has room for

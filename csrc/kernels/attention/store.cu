@@ -38,8 +38,9 @@ __global__ void __launch_bounds__(kStoreWarps* kWarpSize)
   for (int i = 0; i < kWarpHeads; ++i) {
     int head;
     const Role role = locate(i, head);
-    given[i] = rotator.load(static_cast<const T*>(problem.newest[role]) +
-                            token * problem.pitches[role] + head * problem.head_size);
+    given[i] =
+        rotator.load(static_cast<const T*>(problem.newest[role]) + token * problem.pitches[role] +
+                     head * (role == kQuery ? problem.query_pitch : problem.head_size));
   }
   const auto tables = rotator.load_tables();
   const int slot = slots[token];

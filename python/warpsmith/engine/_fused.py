@@ -13,12 +13,12 @@ from torch.fx import Node
 
 from ..models import patterns
 from ..models.patterns import Part, Rewriting, linear_attention, residuals
-from ..models.patterns._nodes import is_sole, operands
+from ..models.patterns._nodes import is_sole, operands, same
 from ..models.patterns.mlp import GatedLinear, Linear, join_products, siblings
 from ..models.patterns.norm import Norm
 from ..models.patterns.residuals import LinearResidual
 from ..models.patterns.rope import Rope
-from ..models.recording.facts import is_number
+from ..models.recording.facts import is_number, name_of
 from ..models.weights import resolved
 from ..ops import decoding
 from ..ops.decoding import Epilogue, HeadNorms, Rotation
@@ -90,7 +90,10 @@ class StepAttention(_Fused):
     norm: Norm | None
     rope: Rope | None
 
-    def _fused(self, heads: Any, weights: Any, rotation: Any, options: Any) -> Tensor | None:
+    def _fused(
+        self, heads: Any, weights: Any, rotation: Any, options: Any, gate: Tensor | None = None
+    ) -> Tensor | None:
+        """With a gate, only if one kernel does it all."""
         step, (q, k, _) = current_step.get(), heads
         if step.caches[step.layer].k_scale is not None:  # the kernel reads no fp8
             return None
@@ -106,8 +109,10 @@ class StepAttention(_Fused):
         scoring = step.scoring(q, *options)
         newest, output = (list(map(by_token, heads)), norms, turn), None
         if isinstance(step, Decode) and q.shape[2] <= decoding.MOST_SEQUENCES:
-            output = decoding.attend(*newest, step.paged(), scoring)
+            output = decoding.attend(*newest, step.paged(), scoring, gate)
         if output is None:
+            if gate is not None:
+                return None
             queries = decoding.store(*newest, step.caches[step.layer][:2], step.own(step.slots))
             if queries is None:
                 return None
@@ -127,6 +132,19 @@ class StepAttention(_Fused):
         if self.rope is not None:
             q, k = self.rope(q, k, *rotation)
         return attend(q, k, v, *options)
+
+
+@dataclass(frozen=True, eq=False)
+class GatedAttention(StepAttention):
+    """The sigmoid of a gate then multiplies the result. Both are first given that `shape`."""
+
+    def __call__(self, gate: Tensor, shape: Any, heads: Any, *others: Any) -> Tensor:  # type: ignore[override]
+        heads = tuple(map(plain, heads))
+        if gate.shape == heads[0].transpose(1, 2).shape:
+            weights, rotation, options = others
+            if (output := self._fused(heads, weights, rotation, options, gate[0])) is not None:
+                return output.reshape(shape)
+        return super().__call__(heads, *others).reshape(shape) * gate.reshape(shape).sigmoid()
 
 
 def _before_rope(q: Any, k: Any, root: Node) -> Node | None:
@@ -166,6 +184,27 @@ def _fuse_attention(rewriting: Rewriting) -> None:
             )
         part = StepAttention(norm, rope)  # type: ignore[arg-type]
         rewriting.replace(node, part, (q, k, v), weights, tuple(rotation), tuple(options))
+
+
+def _before(name: str, value: Any, root: Node) -> Any:
+    return value.args if is_sole(value, root) and name_of(value) == name else (None, None)
+
+
+def _fuse_output_gates(rewriting: Rewriting) -> None:
+    for node in rewriting.nodes():
+        for output, opening in operands(node, operator.mul):
+            attention, shape = _before("reshape", _before("contiguous", output, node)[0], node)
+            gate, own_shape = _before("reshape", _before("sigmoid", opening, node)[0], node)
+            is_gated = is_sole(attention, node) and type(attention.target) is StepAttention
+            if not (is_gated and isinstance(gate, Node) and same(shape, own_shape)):
+                continue
+            # It goes in the attention's place, since each such call takes the next layer's cache.
+            if all(x < attention for x in (gate, *own_shape) if isinstance(x, Node)):
+                part = GatedAttention(attention.target.norm, attention.target.rope)
+                gated = rewriting.insert(attention, part, gate, own_shape, *attention.args)
+                gated.meta["pure"], attention.meta["pure"] = False, True
+                rewriting.forward(node, gated)
+                break
 
 
 def _defer_norms(rewriting: Rewriting) -> None:
@@ -216,6 +255,7 @@ PASSES: patterns.Passes = (
     fuse_mixers,
     lambda rewriting: residuals.fuse_residuals(rewriting, before_norms=True),
     _fuse_attention,
+    _fuse_output_gates,
     fuse_routing,
     _defer_norms,
     _fuse_products,

@@ -106,19 +106,24 @@ def project(
 
 
 def attend(
-    heads: Sequence[Tensor], norms: HeadNorms, rotation: Rotation, paged: Paged, scoring: Scoring
+    heads: Sequence[Tensor],
+    norms: HeadNorms,
+    rotation: Rotation,
+    paged: Paged,
+    scoring: Scoring,
+    gate: Tensor | None = None,
 ) -> Tensor | None:
     """Rotates the newest queries and keys, stores the keys and values, and attends to the caches.
-    Gives None if the kernel does not take the call.
+    The gate's sigmoid multiplies the result. Gives None if the kernel does not take the call.
 
     No kernel still in the stream may write to the norms' weights or to `paged`.
     """
-    return ATTEND.attempt(*heads, *norms, *rotation, *paged, *scoring, False, None)
+    return ATTEND.attempt(*heads, *norms, *rotation, *paged, *scoring, False, gate, None)
 
 
 def attend_to_stored(heads: Sequence[Tensor], paged: Paged, scoring: Scoring) -> Tensor | None:
     """`attend` after `store`, whose queries it takes. Its sequences may share pages."""
-    return ATTEND.attempt(*heads, *HeadNorms(), *Rotation(), *paged, *scoring, True, None)
+    return ATTEND.attempt(*heads, *HeadNorms(), *Rotation(), *paged, *scoring, True, None, None)
 
 
 def store(
@@ -180,10 +185,11 @@ def _store(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
-    k_cache, v_cache, pages, lengths, _, *scoring, is_stored = arguments[6:]
+    k_cache, v_cache, pages, lengths, _, *scoring, is_stored, gate = arguments[6:]
     slots = _slots(pages, lengths - 1, k_cache.shape[1])
     q = _store(q, k, v, *arguments[:8], torch.full_like(slots, -1) if is_stored else slots)
     output = in_pieces(q, k_cache, v_cache, pages, lengths, *scoring)
+    output = output if gate is None else output * gate.sigmoid()
     return output.where(lengths[:, None, None] >= (0 if is_stored else 1), math.nan)
 
 
@@ -208,7 +214,8 @@ STORE = Op(
 )
 ATTEND = Op(
     f"_attend({_NEWEST}, Tensor pages, Tensor lengths, Tensor(c!) arrivals, float scale,"
-    " int? window, float? softcap, Tensor? sinks, bool is_stored, *, str? variant=None) -> Tensor",
+    " int? window, float? softcap, Tensor? sinks, bool is_stored, Tensor? gate, *,"
+    " str? variant=None) -> Tensor",
     lambda q, *_: Output(tuple(q.shape), q.dtype),
     _attend,
     {"pieces": "a block takes a piece of one sequence's keys, for one head"},

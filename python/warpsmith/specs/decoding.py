@@ -99,7 +99,11 @@ class _Attended(_Call):
         rotation = Rotation(tensors[5], tensors[6], option("interleaved", False))
         scale, sinks = tensors[0].shape[2] ** -0.5, tensors[7] if option("sinks") else None
         scoring = Scoring(scale, option("window"), option("softcap"), sinks)
-        return [*tensors[:3], *norms, *rotation, *tensors[8:], *scoring, option("is_stored", False)]
+        q, gate = tensors[0], None
+        if option("gated"):  # each head's gate lies beside its query
+            q, gate = torch.cat([q, q.flip(2)], 2).chunk(2, 2)
+        flags = option("is_stored", False), gate
+        return [q, *tensors[1:3], *norms, *rotation, *tensors[8:], *scoring, *flags]
 
 
 class _Stored(_Attended):
@@ -242,11 +246,12 @@ _ATTENDED = [
     _Attended([97, 600], (4, 1), 256, norms=True, softcap=3.0),
     _Attended([30, 900, 16], (4, 4), 128, sinks=True),
     _Attended([1, 513, 514, 40], (8, 2), 128, is_stored=True),
+    _Attended([9, 300], (8, 2), 256, rotated=64, norms=True, gated=True),
 ]
 _STORED = [
     _Stored(range(1, 70), (32, 8), 128, norms=True),
     _Stored([700, 5], (14, 2), 80, rotated=20, interleaved=True),
-    _Stored([97, 1, 600], (3, 1), 256, norms=True),
+    _Stored([97, 1, 600], (3, 1), 256, norms=True, gated=True),
     _Stored(range(40, 0, -1), (9, 3), 64),
 ]
 _SAMPLED = [
