@@ -112,10 +112,10 @@ def beside_transformers(bench: Bench) -> Iterator[Row]:
     """The job is a small one, since the peer takes minutes for `uneven`. Both start cold."""
     model, lengths, outputs, seconds = _uneven_job(bench, 64, (32, 128))
     prompts = _prompts(model, lengths)
-    seconds["generate_batch"] = _seconds(partial(_generate_batch, model, prompts, outputs))
+    theirs = _seconds(partial(_generate_batch, model, prompts, outputs))
+    cold = {"warpsmith": seconds["first call"], "generate_batch": theirs}
     case = "Qwen3-0.6B, 64 requests of 32 to 128 tokens: first call, speed-up over `generate_batch`"
-    figure = seconds["generate_batch"] / seconds["first call"]
-    yield _row(case, figure, 1, tokens_per_second=_rates(outputs, seconds))
+    yield _row(case, theirs / cold["warpsmith"], 1, tokens_per_second=_rates(outputs, cold))
 
 
 def large(bench: Bench) -> Iterator[Row]:

@@ -188,16 +188,11 @@ def _model_line(row: Row) -> list[str]:
     return [row["case"], *(cells.get(who, "") for who in (OURS, "eager", "compile")), ratio]
 
 
-def models(*cases: str) -> str:
-    """Each of `cases` is the start of a case's name, with commas for its spaces. None means all."""
+def models() -> str:
     results = _results("models")
-    rows = [
-        next(row for row in results["rows"] if row["case"].startswith(case.replace(",", " ")))
-        for case in cases
-    ]
     header = [f"On an {results['gpu'].split()[1]}", "warpsmith", "Eager", "`torch.compile`"]
-    table = _markdown([*header, "Speed-up"], [_model_line(row) for row in rows or results["rows"]])
-    return table if cases else f"{table}\n{results['method']}\n"
+    table = _markdown([*header, "Speed-up"], list(map(_model_line, results["rows"])))
+    return f"{table}\n{results['method']}\n"
 
 
 def decoding_limits() -> str:
@@ -256,19 +251,25 @@ def moe() -> str:
     return _markdown([f"On an {results['gpu'].split()[1]}", "µs", "TFLOP/s", "Speed"], lines)
 
 
-def fine_tuning() -> str:
-    def cell(row: Row, who: str) -> str:
-        if (time := row["milliseconds"].get(who)) is None:
-            return ""
-        peak = f", {row['peak_gigabytes'][who]:.1f} GB" if "peak_gigabytes" in row else ""
-        return f"{time:.{1 + (time < 3)}f} ms{peak}"
+def _time_and_peak(row: Row, who: str) -> str:
+    if (time := row["milliseconds"].get(who)) is None:
+        return ""
+    peak = f", {row['peak_gigabytes'][who]:.1f} GB" if "peak_gigabytes" in row else ""
+    return f"{time:.{1 + (time < 3)}f} ms{peak}"
 
+
+def fine_tuning() -> str:
     def line(row: Row) -> list[str]:
         times = row["milliseconds"]
         other = next((x for x in ("Liger", "TRL", "our bfloat16") if x in times), None)
-        cells = [cell(row, who) for who in (OURS, "eager", "compile")]
+        cells = [_time_and_peak(row, who) for who in (OURS, "eager", "compile")]
         ratio = f"{row['ratio']:.2f}×" * (len(times) > 1)
-        return [row["case"], *cells, f"{other}: {cell(row, other)}" if other else "", ratio]
+        return [
+            row["case"],
+            *cells,
+            f"{other}: {_time_and_peak(row, other)}" if other else "",
+            ratio,
+        ]
 
     results = _results("fine_tuning")
     header = [f"On an {results['gpu'].split()[1]}", OURS, "Eager", "`torch.compile`", "Other"]
@@ -285,6 +286,36 @@ def engine() -> str:
     return (
         f"{table}\nThe bandwidth was {results['gigabytes_per_second']:,} GB/s. {results['note']}\n"
     )
+
+
+def hybrid() -> str:
+    def line(row: Row) -> list[str]:
+        if "share" in row:
+            rate, limit = row["tokens_per_second"][OURS], row["reads_per_second"]
+            return [row["case"], f"{rate:,} tokens/s", f"{limit:,} tokens/s", f"{row['share']:.0%}"]
+        (peer,) = row["milliseconds"].keys() - {OURS}
+        ours, theirs = (_time_and_peak(row, who) for who in (OURS, peer))
+        return [row["case"], ours, f"{peer}: {theirs}", f"{row['ratio']:.2f}×"]
+
+    results = _results("hybrid")
+    header = [f"On an {results['gpu'].split()[1]}", OURS, "Against", "Speed"]
+    return _markdown(header, list(map(line, results["rows"])))
+
+
+def gains(*cases: str) -> str:
+    """Each of `cases` is the start of a case's name, with commas for its spaces."""
+    files = [_results(name) for name in ("fine_tuning", "hybrid", "models")]
+    rows, lines = [row for results in files for row in results["rows"]], []
+    for case in cases:
+        row = next(row for row in rows if row["case"].startswith(case.replace(",", " ")))
+        if "tokens_per_second" in row:
+            cells = _model_line(row)[1:4]
+        else:
+            cells = [_time_and_peak(row, who) for who in (OURS, "eager", "compile")]
+        ratio = f"{row['ratio']:.1f}×" * (len(row["milliseconds"]) > 1)
+        lines.append([row["case"], *cells, ratio])
+    gpu = " or ".join(sorted({results["gpu"].split()[1] for results in files}))
+    return _markdown([f"On an {gpu}", OURS, "Eager", "`torch.compile`", "Speed-up"], lines)
 
 
 def perplexity() -> str:
@@ -333,9 +364,9 @@ def families() -> str:
 
 _OF_OPS = (machines, peers, headline, ladder, ops, variants)
 _OF_MODELS = (models, decoding_limits, low_precision, moe, perplexity, cpu_quantized, families)
+_OF_JOBS = (gains, fine_tuning, engine, hybrid, workbench, transfers, portable)
 _TABLES: dict[str, Callable[..., str]] = {
-    table.__name__: table
-    for table in (*_OF_OPS, *_OF_MODELS, fine_tuning, engine, workbench, transfers, portable)
+    table.__name__: table for table in (*_OF_OPS, *_OF_MODELS, *_OF_JOBS)
 }
 
 

@@ -151,6 +151,23 @@ TEST(AttentionDecoding, BlocksTakeWholeSequencesIfShortOrIfTheyFillTheGpu) {
   EXPECT_EQ(variant_for(17, 9000), Variant::kDecoding);
 }
 
+TEST(AttentionDecoding, OnlySequencesWithManyQueriesNeedATiledKernel) {
+  const int unread[9] = {};
+  for (const DeviceFacts& gpu : kEveryGpu) {
+    for (const int64_t most : {1, 5, 16, 17, 300}) {
+      const TensorView queries = tensor(DType::kFloat16, {1, 32, 512, 128});
+      const TensorView cache = tensor(DType::kFloat16, {100, 8, 16, 128});
+      PagedArgs args{{queries, cache, cache, queries}};
+      args.pages = Pages{unread, 64, 64, unread, {}, unread, 8, most};
+      const auto selection = select(args, gpu);
+      ASSERT_TRUE(selection) << selection.reason();
+      const PagedPlan& plan = selection.plan();
+      EXPECT_EQ(plan.many.has_value(), most > 16);
+      EXPECT_EQ(plan.few.paging.few, most > 16 ? 4 : most);
+    }
+  }
+}
+
 TEST(AttentionDecoding, EachChunkIsInTheRangeThatHoldsIt) {
   for (const int total : {3, 64, 1000, 8257}) {
     for (int count = 1; count <= smaller(total, 140); ++count) {

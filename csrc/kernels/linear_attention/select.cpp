@@ -92,7 +92,7 @@ int stages_for(const Problem& problem, bool reads_queries, const DeviceFacts& fa
   const Sequences& sequences = problem.sequences;
   if (sequences.pieces(kChunk) <= int64_t{2} * sequences.count) return 1;
   // Three hide the latency. A fourth keeps two blocks that start early from taking one SM while
-  // another has none: on an H200, a replay of 128 blocks takes 310 µs so, and 200 if spread out.
+  // another has none: on an H200, a replay with three takes 310 µs if it starts early, not 200.
   const int64_t blocks = int64_t{sequences.count} * problem.heads * problem.slabs();
   return smaller(facts.shared_bytes_per_block / stage_bytes(reads_queries),
                  blocks <= facts.sm_count ? 4 : 3);

@@ -3,8 +3,7 @@ model's defaults, and then hands us what it would have given its own loop.
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,8 +42,7 @@ _PROCESSORS = {
 }
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     prompts: Tensor  # on the CPU, padded on the left, and repeated for each sequence to return
     lengths: list[int]
     settings: Settings
@@ -113,7 +111,7 @@ def _check_loop(config: Any, criteria: Any, arguments: dict[str, Any]) -> None:
 
 def _lengths_of(prompts: Tensor, mask: Tensor | None) -> list[int]:
     if mask is None:
-        return [prompts.shape[1]] * len(prompts)
+        return [prompts.shape[1]] * prompts.shape[0]
     mask = mask.cpu().long()
     if mask.shape != prompts.shape:
         raise ValueError(
@@ -209,14 +207,14 @@ class CallReader:
             # Without a mask, transformers may take some tokens for padding.
             if isinstance(mask, Tensor) or (mask is None and not _has_padding(prompts, known)):
                 lengths = [x for x in _lengths_of(prompts, mask) for _ in range(known.repeats)]
-                return replace(
-                    known, prompts=prompts.repeat_interleave(known.repeats, 0), lengths=lengths
-                )
+                if known.repeats > 1:
+                    prompts = prompts.repeat_interleave(known.repeats, 0)
+                return known._replace(prompts=prompts, lengths=lengths)
         call = _ask_transformers(model, input_ids, options)
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
         if call.is_general:
-            self._known[key] = replace(call, prompts=call.prompts.new_empty(0), lengths=[])
+            self._known[key] = call._replace(prompts=call.prompts.new_empty(0), lengths=[])
         return call
 
 

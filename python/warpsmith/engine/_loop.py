@@ -4,7 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -36,11 +36,14 @@ class Totals(Counts):
 
 @contextlib.contextmanager
 def decoding_on(device: torch.device) -> Iterator[None]:
+    # Each is entered only if need be, since a call of `generate` waits for them.
+    idle: Any = contextlib.nullcontext()
+    is_cast = torch.is_autocast_enabled(device.type)
     with (
-        torch.inference_mode(False),
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else idle,
         torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
-        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
+        torch.autocast(device.type, enabled=False) if is_cast else idle,
+        torch.cuda.device(device) if device.type == "cuda" else idle,
     ):
         yield
 

@@ -14,7 +14,7 @@ _sessions_lock = threading.Lock()
 
 def session_of(model: nn.Module, kind: type[Kept]) -> Kept:
     with _sessions_lock:
-        return _sessions.setdefault(model, kind())
+        return _sessions.get(model) or _sessions.setdefault(model, kind())
 
 
 def forget_session(model: nn.Module) -> None:

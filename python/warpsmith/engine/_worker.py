@@ -111,14 +111,14 @@ class Worker:
 
     def _sent(self, shape: Shape, rows: list[Row], words: Tensor | None, steps: int = 1) -> Tensor:
         """The step's packet, on the device: in `words` if they are given."""
-        host = self._on_host(shape.ends(self._groups)[-1])
+        host = self._on_host(count := shape.ends(self._groups)[-1])
         (array := host.numpy())[:] = 0
         packet = Packet.over(array, shape, self._groups, np.int64)
         packet.fill(shape, rows, self._pages, self._rules)
         pages = self._on_host(self._groups, shape.rows, pages_for(_reach(rows, steps)))
         pages.numpy()[:] = self._pages[:, packet.owners, : pages.shape[2]]
         self._row_pages[:, : shape.rows, : pages.shape[2]].copy_(pages, non_blocking=True)
-        words = torch.empty_like(host, device=self._device) if words is None else words[: len(host)]
+        words = torch.empty_like(host, device=self._device) if words is None else words[:count]
         words.copy_(host, non_blocking=True)
         if unknown := sum(row.first >= len(row.sequence.tokens) for row in rows):
             wide, first = words[: shape.ends(0)[3]].view(torch.int64), shape.ends(0)[2] // 2
