@@ -9,7 +9,7 @@
 namespace warpsmith::binding {
 namespace {
 
-using Scale = std::optional<double>;
+using OptionalScale = std::optional<double>;
 
 // The five tensors of the tokens, as [B, T, ...].
 struct DeltaTokens {
@@ -51,7 +51,7 @@ struct DeltaTokens {
   }
 
   linear_attention::Inputs inputs(const SequenceTable& table, const float* initial_state,
-                                  Scale scale, bool normalises) {
+                                  OptionalScale scale, bool normalises) {
     for (Tensor* heads : {&query, &key, &value}) *heads = in_vectors(*heads);
     const double factor = scale.value_or(1 / std::sqrt(static_cast<double>(key.size(3))));
     return {view_of(query), view_of(key), view_of(value), view_of(log_decay),
@@ -65,15 +65,15 @@ using SixTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 struct DeltaRuleBackward
     : Op<DeltaRuleBackward,
          SixTensors(const Tensor&, const OptionalTensor&, const OptionalTensor&, const Tensor&,
-                    const Tensor&, const Tensor&, const Tensor&, const Tensor&, Scale,
+                    const Tensor&, const Tensor&, const Tensor&, const Tensor&, OptionalScale,
                     const OptionalTensor&, bool, const OptionalTensor&)> {
   static constexpr const char* kName = "_gated_delta_rule_backward";
 
   static const char* refusal(const Tensor& of_output, const OptionalTensor& of_state,
                              const OptionalTensor& /*records*/, const Tensor& q, const Tensor& k,
-                             const Tensor& v, const Tensor& g, const Tensor& beta, Scale /*scale*/,
-                             const OptionalTensor& initial, bool /*normalises*/,
-                             const OptionalTensor& bounds) {
+                             const Tensor& v, const Tensor& g, const Tensor& beta,
+                             OptionalScale /*scale*/, const OptionalTensor& initial,
+                             bool /*normalises*/, const OptionalTensor& bounds) {
     const DeltaTokens tokens{q, k, v, g, beta};
     if (const char* reason = tokens.refusal(bounds)) return reason;
     if (const char* reason = refusal_beside(q, of_output)) return reason;
@@ -84,7 +84,7 @@ struct DeltaRuleBackward
 
   static SixTensors run(Call& call, const Tensor& of_output, const OptionalTensor& of_state,
                         const OptionalTensor& records, const Tensor& q, const Tensor& k,
-                        const Tensor& v, const Tensor& g, const Tensor& beta, Scale scale,
+                        const Tensor& v, const Tensor& g, const Tensor& beta, OptionalScale scale,
                         const OptionalTensor& initial, bool normalises,
                         const OptionalTensor& bounds) {
     if (of_output.sizes() != v.sizes()) throw Declined{kShapesDiffer};
@@ -114,18 +114,19 @@ struct DeltaRuleBackward
 template <class Self, class Result, bool Keeps>
 struct DeltaRuleOp
     : Op<Self, Result(const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                      Scale, const OptionalTensor&, bool, const OptionalTensor&)> {
+                      OptionalScale, const OptionalTensor&, bool, const OptionalTensor&)> {
   static const char* refusal(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
-                             const Tensor& beta, Scale /*scale*/, const OptionalTensor& initial,
-                             bool /*normalises*/, const OptionalTensor& bounds) {
+                             const Tensor& beta, OptionalScale /*scale*/,
+                             const OptionalTensor& initial, bool /*normalises*/,
+                             const OptionalTensor& bounds) {
     const DeltaTokens tokens{q, k, v, g, beta};
     if (const char* reason = tokens.refusal(bounds)) return reason;
     return tokens.state_refusal(initial, sequence_count(q, bounds));
   }
 
   static Result run(Call& call, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
-                    const Tensor& beta, Scale scale, const OptionalTensor& initial, bool normalises,
-                    const OptionalTensor& bounds) {
+                    const Tensor& beta, OptionalScale scale, const OptionalTensor& initial,
+                    bool normalises, const OptionalTensor& bounds) {
     DeltaTokens tokens{q, k, v, g, beta};
     const SequenceTable table(q, bounds);
     const Tensor first = dense_as(initial, at::kFloat);
@@ -160,7 +161,7 @@ struct DeltaRule : DeltaRuleOp<DeltaRule, TensorPair, false> {
   static constexpr const char* kName = "gated_delta_rule";
 
   static TensorPair forward(Context& context, const Tensor& q, const Tensor& k, const Tensor& v,
-                            const Tensor& g, const Tensor& beta, Scale scale,
+                            const Tensor& g, const Tensor& beta, OptionalScale scale,
                             const OptionalTensor& initial, bool normalises,
                             const OptionalTensor& bounds, VariantName variant) {
     Tensor output;
@@ -195,15 +196,16 @@ struct DeltaRule : DeltaRuleOp<DeltaRule, TensorPair, false> {
 
 struct DeltaStep
     : Op<DeltaStep, Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                           const Tensor&, const Tensor&, const Tensor&, Scale, bool,
+                           const Tensor&, const Tensor&, const Tensor&, OptionalScale, bool,
                            const OptionalTensor&, const OptionalTensor&, const OptionalTensor&)> {
   static constexpr const char* kName = "gated_delta_step";
   static constexpr const char* kWithoutBackward = "its gradients come from PyTorch";
 
   static const char* refusal(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
                              const Tensor& beta, const Tensor& states, const Tensor& slots,
-                             Scale /*scale*/, bool /*normalises*/, const OptionalTensor& bounds,
-                             const OptionalTensor& log_rate, const OptionalTensor& bias) {
+                             OptionalScale /*scale*/, bool /*normalises*/,
+                             const OptionalTensor& bounds, const OptionalTensor& log_rate,
+                             const OptionalTensor& bias) {
     const bool has_ranks = q.dim() == 3 && k.dim() == 3 && v.dim() == 3 && g.dim() == 2 &&
                            beta.dim() == 2 && states.dim() == 4;
     if (!has_ranks || log_rate.has_value() != bias.has_value()) return kShapesDiffer;
@@ -216,9 +218,9 @@ struct DeltaStep
   }
 
   static Tensor run(Call& call, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
-                    const Tensor& beta, const Tensor& states, const Tensor& slots, Scale scale,
-                    bool normalises, const OptionalTensor& bounds, const OptionalTensor& log_rate,
-                    const OptionalTensor& bias) {
+                    const Tensor& beta, const Tensor& states, const Tensor& slots,
+                    OptionalScale scale, bool normalises, const OptionalTensor& bounds,
+                    const OptionalTensor& log_rate, const OptionalTensor& bias) {
     const auto batch = [&](const Tensor& tensor) { return as_samples(tensor, bounds); };
     DeltaTokens tokens{batch(q), batch(k), batch(v), batch(g), batch(beta)};
     if (const char* reason = tokens.refusal(bounds)) throw Declined{reason};

@@ -83,7 +83,7 @@ bool is_short(const Problem& problem, const DeviceFacts& facts) {
   const Sequences& sequences = problem.sequences;
   const int64_t blocks =
       int64_t{sequences.count} * problem.heads * ceil_div(problem.value_width, kWarpSize);
-  const bool is_crowded = sequences.bounds == nullptr && blocks > 2 * facts.sm_count;
+  const bool is_crowded = sequences.bounds == nullptr && blocks > int64_t{2} * facts.sm_count;
   return sequences.tokens <= (is_crowded ? 4 : 16);
 }
 
