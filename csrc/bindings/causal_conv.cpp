@@ -8,7 +8,6 @@
 namespace warpsmith::binding {
 namespace {
 
-using OptionalName = std::optional<Name>;
 using linear_attention::kTaps;
 
 // A call on [B, T, C].

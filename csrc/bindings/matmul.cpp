@@ -6,8 +6,6 @@
 namespace warpsmith::binding {
 namespace {
 
-using OptionalName = std::optional<Name>;
-
 // An operand is needed only for the other's gradient.
 Tensor if_needed_for(const Tensor& operand, const Tensor& other) {
   return other.requires_grad() ? operand : Tensor();

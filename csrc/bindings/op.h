@@ -25,6 +25,7 @@
 namespace warpsmith::binding {
 
 using Name = std::string_view;
+using OptionalName = std::optional<Name>;
 using Ints = at::IntArrayRef;
 using OptionalTensor = std::optional<Tensor>;
 using OptionalDtype = std::optional<at::ScalarType>;

@@ -12,6 +12,7 @@ import warpsmith as ws
 from every_family import assert_near, every_pair
 from model_support import assert_same, build, distance, pair, tokens
 from warpsmith.models import _packed_mask
+from warpsmith.models._linear_attention import is_linear_attention
 
 LENGTHS = [[5, 1, 9], [15], [2, 13]]
 
@@ -118,11 +119,22 @@ def test_the_config_stays_the_models_own():
     assert isinstance(model.config, transformers.LlamaConfig)
 
 
+def logits_of_each_alone(model):
+    ids = tokens(3, 15) % model.get_input_embeddings().num_embeddings
+    samples = (x for row, own in zip(ids, LENGTHS, strict=True) for x in row.split(own))
+    logits = [model(input_ids=x[None], use_cache=False).logits[0].detach() for x in samples]
+    return torch.cat(logits).unflatten(0, ids.shape)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_every_family():
     served = 0
     for model_type, ours, expected in every_pair(packed):
         found, ops = attention_in(functools.partial(packed, ours))
+        # The plain model's states leak from a sample to the next.
+        if "varlen_attention" in ops and any(map(is_linear_attention, ours.modules())):
+            found = {"logits": packed(ours.eval())["logits"]}
+            expected = {"logits": logits_of_each_alone(ws.restore(ours))}
         assert_near(found, expected, model_type)
         served += "varlen_attention" in ops
     assert served >= 80

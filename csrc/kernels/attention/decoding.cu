@@ -64,12 +64,11 @@ __global__ void __launch_bounds__(kMostDecodingWarps* kWarpSize, 1)
           reinterpret_cast<int2*>(split.parts)[base + owner] = {
               part, ranges.holding(end - 1) - range + 1};
         const bool is_cut = start < from || end > to;
-        // Opaque, or what follows from them is kept through both loops, and wide heads spill.
-        attend<Engine>(
-            problem, paging, split,
-            {base + owner, ptx::opaque(key_head), ptx::opaque(first_row),
-             (key_head + 1) * group_rows, larger(from - start, 0), smaller(to, end) - start,
-             is_cut ? split.partial(problem, part, first_row) : nullptr});
+        // Opaque, or what follows from it is kept through both loops, and wide heads spill.
+        attend<Engine>(problem, paging, split,
+                       {base + owner, ptx::opaque(key_head), first_row, (key_head + 1) * group_rows,
+                        larger(from - start, 0), smaller(to, end) - start,
+                        is_cut ? split.partial(problem, part, first_row) : nullptr});
       }
     }
   }

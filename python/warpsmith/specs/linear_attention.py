@@ -72,6 +72,21 @@ class Sequences(Sample):
         return Sample(*self.shapes[:3])._sizes() + packed
 
 
+def _delta_shapes(
+    heads: Shape, sizes: Shape, has_state: bool, leading: Shape, states: int
+) -> list[Shape]:
+    keys, values = ((*leading, *pair) for pair in zip(heads, sizes, strict=True))
+    state = [(states, heads[1], *sizes)] * has_state
+    return [keys, keys, values, values[:-1], values[:-1], *state]
+
+
+def _convolution_shapes(
+    channels: int, width: int, extras: int, leading: Shape, states: int
+) -> list[Shape]:
+    others = [(channels,), (states, width - 1, channels)][:extras]
+    return [(*leading, channels), (channels, width), *others]
+
+
 def delta(
     tokens: Shape | list[int],
     heads: tuple[int, int],
@@ -82,18 +97,7 @@ def delta(
 ) -> Sequences:
     """The heads and the sizes are the keys', and then the values'."""
     has_state = has_state or isinstance(tokens, list) or options.get("is_step", False)
-
-    def shapes(leading: Shape, states: int) -> list[Shape]:
-        keys, values = ((*leading, *pair) for pair in zip(heads, sizes, strict=True))
-        return [
-            keys,
-            keys,
-            values,
-            values[:-1],
-            values[:-1],
-            *[(states, heads[1], *sizes)] * has_state,
-        ]
-
+    shapes = partial(_delta_shapes, heads, sizes, has_state)
     return Sequences(tokens, shapes, **{"use_qk_l2norm": True, **options})
 
 
@@ -101,11 +105,7 @@ def convolution(
     tokens: Shape | list[int], channels: int, width: int = 4, *, extras: int = 2, **options: Any
 ) -> Sequences:
     """The extras are the bias and the state."""
-
-    def shapes(leading: Shape, states: int) -> list[Shape]:
-        others = [(channels,), (states, width - 1, channels)][:extras]
-        return [(*leading, channels), (channels, width), *others]
-
+    shapes = partial(_convolution_shapes, channels, width, extras)
     return Sequences(tokens, shapes, **options)
 
 
