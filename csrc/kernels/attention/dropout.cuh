@@ -7,6 +7,7 @@
 
 #include "device/fragment.cuh"
 #include "device/philox.cuh"
+#include "device/ptx/logic.cuh"
 #include "device/ptx/matrix_move.cuh"
 #include "kernels/attention/problem.h"
 
@@ -46,7 +47,7 @@ class KeptWeights {
   }
 
   WS_DEVICE bool has(int i) const {
-    return (words_[i / 32] & 1U << (i % 2 * 16 + 16 - 4 * kBlocksInWord + i % 32 / 2)) != 0;
+    return (words_[i / 32] & 1U << (i % 2 * 16 + bit_of(i / 2))) != 0;
   }
 
   WS_DEVICE void drop_others(float (&values)[Count], float factor = 1) const {
@@ -54,7 +55,23 @@ class KeptWeights {
     for (int i = 0; i < Count; ++i) values[i] = has(i) ? values[i] * factor : 0.0F;
   }
 
+  // The same for weights that are rounded to pairs already, and so take half the registers.
+  template <int Steps>
+  WS_DEVICE void drop_others(uint32_t (&operands)[Steps][4]) const {
+    static_assert(8 * Steps == Count);
+#pragma unroll
+    for (int pair = 0; pair < Count / 2; ++pair) {
+      // The two flags become the signs of bytes 0 and 2, or of 1 and 3, and each then fills a half.
+      const int bit = bit_of(pair);
+      const uint32_t signs = words_[pair / 16] << (7 - bit % 8);
+      operands[pair / 4][pair % 4] &= ptx::permute_bytes(signs, 0, bit < 8 ? 0xaa88 : 0xbb99);
+    }
+  }
+
  private:
+  // Of a pair's flags, in each half of their word.
+  static WS_DEVICE int bit_of(int pair) { return 16 - 4 * kBlocksInWord + pair % 16; }
+
   static_assert(Count % 32 == 0 || (Count < 32 && Count % 8 == 0) || (Count == 4 && !RowsAreKeys));
   static constexpr int kWords = (Count + 31) / 32;
   static constexpr int kBlocksInWord = (Count / kWords + 7) / 8;

@@ -126,8 +126,7 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     start_scores<T>(weights, shared.keys, group * kGroupRows, shared.queries[stage]);
     start_scores<T>(gradients, shared.values, group * kGroupRows, shared.of_outputs[stage]);
 
-    // Without these branches, ptxas interleaves so much that it spills.
-    const bool drops = (S::kDrops || S::kTakesAny) && problem.dropout.is_on();
+    const bool drops = S::kDrops || (S::kTakesAny && problem.dropout.is_on());
     KeptWeights<S::kQueries / 2, /*RowsAreKeys=*/true> kept;
     if (drops) kept.draw(problem, job.sample, shared.heads[stage], row, step.tile().column);
 
@@ -149,17 +148,17 @@ WS_DEVICE void consume(const GradientProblem& problem, const BackwardMaps& maps,
     pin(weights);
     ptx::wgmma_wait<0>();
     pin(gradients);
-    if (S::kDrops && drops) kept.drop_others(gradients, problem.dropout.factor);
+    if constexpr (S::kDrops) kept.drop_others(gradients, problem.dropout.factor);
     terms.differentiate(gradients, weights);
     if constexpr (S::kTakesAny) {
       add_to_mask_gradient<true>(problem, gradients, job.sample, shared.heads[stage], row,
                                  step.tile().column);
     }
-    if (drops) kept.drop_others(weights);
 
     uint32_t rounded_weights[S::kQueries / 16][4];
     uint32_t rounded_gradients[S::kQueries / 16][4];
     round_to_operands<T>(weights, rounded_weights);
+    if (drops) kept.drop_others(rounded_weights);
     round_to_operands<T>(gradients, rounded_gradients);
     start_sums<T>(of_values, rounded_weights, shared.of_outputs[stage], true);
     shared.of_scores[turn].write(warp * kWarpRows, rounded_gradients);
