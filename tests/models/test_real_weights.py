@@ -183,6 +183,21 @@ def test_the_example_that_opens_a_page(page, tmp_path, monkeypatch):
         assert names["tokens"].shape[1] > names["prompt"]["input_ids"].shape[1]
 
 
+def test_the_guides_script_goes_from_a_chat_file_to_a_whole_model(tmp_path):
+    pytest.importorskip("trl")
+    load(SMOL)
+    turns = [{"role": "user", "content": "A warp?"}, {"role": "assistant", "content": "32 lanes."}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}), "utf-8-sig")
+    run_python(examples_in("docs/fine_tuning.md")[0], cwd=tmp_path)
+    assert peft.PeftConfig.from_pretrained(str(tmp_path / "tuned/adapter")).r == 16
+    without_warpsmith = """
+        import transformers
+        answer = transformers.pipeline("text-generation", "tuned/merged")
+        print(answer("The capital of France is", max_new_tokens=4, do_sample=False))
+    """
+    assert "Paris" in run_python(without_warpsmith, cwd=tmp_path).stdout
+
+
 def test_the_chat_example():
     load(SMOL)
     question = "--say=What is the capital of France?"

@@ -33,6 +33,11 @@ def test_the_readmes_example_of_ops_runs(any_device):
     assert ("fallback" if any_device == "cpu" else "the kernel 'shared'") in printed
 
 
+def test_the_readmes_example_of_a_kernel_runs(capsys):
+    exec(examples_in("README.md")[2], {})
+    assert re.search(r"gradients +passed", capsys.readouterr().out)
+
+
 @pytest.mark.parametrize(
     ("page", "op"),
     [
