@@ -310,6 +310,7 @@ def test_threads_may_submit_at_once(device):
         ([[1, 2]], {}, TypeError, "one list of token ids"),
         (7, {}, TypeError, "one list of token ids"),
         ("text", {}, ValueError, "or a tokenizer"),
+        (b"12", {}, TypeError, "is bytes"),
         ([1] * 5000, {}, ValueError, r"5000 \+ 20 tokens; wanted at most the model's"),
         ([1], {"max_new_tokens": 500}, ValueError, "a larger `max_memory`"),
         ([1], {"max_new_tokens": 0}, ValueError, "`max_new_tokens` is 0"),
@@ -333,6 +334,16 @@ def test_a_bad_request_is_refused_alone_and_at_once(prompt, options, error, word
     assert len(good.result().tokens) == 3
 
 
+def test_a_forgotten_do_sample_is_pointed_out(recwarn):
+    engine, brief = ws.Engine(build("llama")), {"max_new_tokens": 1}
+    meant = [{"temperature": 0}, {"top_p": None}, {"do_sample": True}, {"do_sample": False}]
+    engine.generate([[1]] * 4, meant, top_p=0.9, **brief)
+    assert not [x for x in recwarn if "greedily" in str(x.message)]
+    with pytest.warns(UserWarning, match="ignores `temperature`, `top_p`") as caught:
+        engine.generate([[1]], temperature=0.7, top_p=0.9, **brief)
+    assert caught[0].filename == __file__
+
+
 def test_bad_engines_and_calls():
     model = build("llama")
     for options in ({"max_memory": 0}, {"max_batch": 0}, {"draft": "eagle"}, {"tokenizer": "name"}):
@@ -342,6 +353,8 @@ def test_bad_engines_and_calls():
         ws.Engine(model, draft=build("llama", vocab_size=50))
     with pytest.raises(TypeError, match="wanted a list"):
         ws.Engine(model).generate("one prompt")
+    with pytest.raises(TypeError, match="`options` is one dictionary"):
+        ws.Engine(model).generate([[1]], {"seed": 0})
     assert ws.Engine(model).generate([]) == []
     model.generation_config.no_repeat_ngram_size = 2
     with pytest.warns(ws.FallbackWarning, match="no_repeat_ngram_size"):

@@ -225,6 +225,13 @@ def test_uneven_prompts_in_a_small_cache_give_the_text_that_each_gives_alone(any
         assert result.text == tokenizer.decode(alone, skip_special_tokens=True)
 
 
+@pytest.mark.parametrize("prompt", ["half a pair: \ud83d", [{"role": "user", "text": "Hello"}]])
+def test_a_prompt_that_the_tokenizer_refuses_is_named(prompt):
+    tokenizer, model = load(SMOL)
+    with pytest.raises(ValueError, match="in prompt 1, the tokenizer refuses"):
+        ws.Engine(model, tokenizer).generate(["Hello", prompt])
+
+
 def test_the_example_with_an_engine_in_each_process(tmp_path):
     load(SMOL)
     questions = [f"What is the capital of {x}?" for x in ("France", "Japan", "Italy")]

@@ -75,7 +75,7 @@ class Engine:
         check_model("Engine", model)
         is_bytes = isinstance(max_memory, numbers.Real) and 1 < max_memory < 2**63
         is_share = isinstance(max_memory, float) and 0 < max_memory <= 1
-        wanted = "None, bytes, or a share above 0 and up to 1.0"
+        wanted = "None, a number of bytes above 1, or a share as a float above 0 and up to 1.0"
         _require("max_memory", max_memory, max_memory is None or is_bytes or is_share, wanted)
         is_count = type(max_batch) is int and 1 <= max_batch <= _LARGEST_BATCH
         _require("max_batch", max_batch, is_count, f"1 to {_LARGEST_BATCH}")
@@ -172,8 +172,12 @@ class Engine:
                 and `seed`, `n`, `log_probs` and `adapter`.
         """
         name = "warpsmith.Engine.generate"
-        if isinstance(prompts, str | Mapping) or isinstance(options, Mapping):
-            raise TypeError(f"{name}: got one prompt or one set of options; wanted a list of them")
+        if isinstance(prompts, str | Mapping):
+            came = f"`prompts` is a {type(prompts).__name__}"
+            raise TypeError(f"{name}: {came}; wanted a list of texts, of chats or of lists of ids")
+        if isinstance(options, Mapping):
+            wanted = "a list with one for each prompt, or keywords for all"
+            raise TypeError(f"{name}: `options` is one dictionary; wanted {wanted}")
         prompts = list(prompts)
         each = [None] * len(prompts) if options is None else list(options)
         if len(each) != len(prompts):

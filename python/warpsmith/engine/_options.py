@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -70,6 +71,7 @@ _OPTIONS = {
     "log_probs": _FLAG,
     "adapter": _Option(None, lambda x: isinstance(x, str), "an adapter's name"),
 }
+_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 # A model's defaults that would change its tokens, with the values at which they do not.
 _IGNORED = {
     "num_beams": 1,
@@ -123,6 +125,10 @@ def read_options(given: Mapping[str, Any], config: Any, prompt_length: int) -> O
     # Otherwise a forgotten `do_sample` would quietly give one text n times.
     if not x["do_sample"] and x["n"] > 1:
         raise BadRequest(ValueError, f"`n` is {x['n']}", "1, or do_sample=True")
+    may_have_forgotten = not x["do_sample"] and "do_sample" not in given and x["temperature"] > 0
+    if may_have_forgotten and (idle := [name for name in _FOR_SAMPLING if given.get(name)]):
+        cause = f"warpsmith.Engine decodes greedily, and so ignores `{'`, `'.join(idle)}`."
+        warnings.warn(f"{cause} Pass do_sample=True to sample.", stacklevel=4)
     filters: Any = float(x["temperature"]), int(x["top_k"]), float(x["top_p"]), float(x["min_p"])
     rule = Rule(
         float(x["repetition_penalty"]), ends, int(x["min_new_tokens"]), *filters * x["do_sample"]

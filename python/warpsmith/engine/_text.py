@@ -13,16 +13,26 @@ from ._options import BadRequest
 _UNFINISHED = "\ufffd"
 
 
+def _encoded(prompt: Any, tokenizer: Any) -> Any:
+    if tokenizer is None:
+        raise BadRequest(ValueError, "the prompt is text or a chat", "tokens, or a tokenizer")
+    try:
+        if isinstance(prompt, str):
+            return tokenizer.encode(prompt)
+        options = {"add_generation_prompt": True, "return_dict": False}
+        return tokenizer.apply_chat_template(list(prompt), **options)
+    except Exception as failure:  # a chat template may raise anything
+        came = f"the tokenizer refuses {prompt!r:.60} ({type(failure).__name__}: {failure})"
+        wanted = "valid Unicode, or a chat that its template takes"
+        raise BadRequest(ValueError, came, wanted) from None
+
+
 def tokens_of(prompt: Any, tokenizer: Any, known: int) -> "array[int]":
     is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
     if isinstance(prompt, str) or is_chat:
-        if tokenizer is None:
-            raise BadRequest(ValueError, "the prompt is text or a chat", "tokens, or a tokenizer")
-        if is_chat:
-            options = {"add_generation_prompt": True, "return_dict": False}
-            prompt = tokenizer.apply_chat_template(list(prompt), **options)
-        else:
-            prompt = tokenizer.encode(prompt)
+        prompt = _encoded(prompt, tokenizer)
+    elif isinstance(prompt, bytes | bytearray):  # they would pass for token ids
+        raise BadRequest(TypeError, "the prompt is bytes", "it decoded to text")
     try:
         is_array = isinstance(prompt, Tensor | np.ndarray)
         tokens = array("i", prompt.tolist() if is_array else list(prompt))
