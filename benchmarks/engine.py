@@ -5,9 +5,7 @@ the measured bandwidth, plus the prompts' products at 700 TFLOP/s.
 """
 
 import argparse
-import gc
 import inspect
-import json
 import random
 import statistics
 import sys
@@ -20,10 +18,10 @@ from unittest import mock
 
 import torch
 import transformers
+from reporting import collect, print_results, require_kernels
 
 import warpsmith as ws
 from models import Bench, elements_read
-from warpsmith._native import sources
 from warpsmith.bench.runner import Row, memory_ceiling
 from warpsmith.engine import _drafts
 
@@ -244,8 +242,8 @@ def main() -> int:
     kinds = ["large", "uneven", "single", "prefix", "speculative", "transformers"]
     parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
     options = parser.parse_args()
-    if not (options.rehearse or ws.status()["native"]):
-        parser.error("the kernels cannot run here; `warpsmith status` says why")
+    if not options.rehearse:
+        require_kernels(parser)
     bench = Bench(
         compiles=False, is_rehearsal=options.rehearse, rounds=1 if options.rehearse else 5
     )
@@ -257,19 +255,8 @@ def main() -> int:
         "speculative": partial(speculative, name=options.smollm2),
         "transformers": beside_transformers,
     }
-    rows = []
-    for name in options.only:
-        for row in cases[name](bench):
-            rows.append(row)
-            print(row, file=sys.stderr, flush=True)
-        gc.collect()
-    about = {
-        "gpu": torch.cuda.get_device_name() if bench.device == "cuda" else None,
-        "torch": torch.__version__,
-        "csrc_hash": sources.csrc_hash(),
-        "gigabytes_per_second": round(_bandwidth(bench.device) / 1e9),
-    }
-    print(json.dumps({**about, "rows": rows}, indent=1))
+    rows = collect(cases[name](bench) for name in options.only)
+    print_results(rows, gigabytes_per_second=round(_bandwidth(bench.device) / 1e9))
     passes = (x["figure"] <= x["bar"] if x["at_most"] else x["figure"] >= x["bar"] for x in rows)
     return int(not options.rehearse and not all(passes))
 

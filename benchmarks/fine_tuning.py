@@ -2,8 +2,6 @@
 
 import argparse
 import copy
-import gc
-import json
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,13 +11,13 @@ from unittest import mock
 import peft
 import torch
 import torch.nn.functional as F
+from reporting import collect, print_results, require_kernels
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.llama import modeling_llama
 
 import warpsmith as ws
 from models import Bench, passes, sharing_weights
-from warpsmith._native import sources
 from warpsmith.bench.runner import OURS, Row
 from warpsmith.bench.timer import measure
 
@@ -197,8 +195,8 @@ def main() -> int:
     kinds = ["lora", "attention", "log_probs", "adamw"]
     parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
     options = parser.parse_args()
-    if not (options.rehearse or ws.status()["native"]):
-        parser.error("the kernels cannot run here; `warpsmith status` says why")
+    if not options.rehearse:
+        require_kernels(parser)
     bench = Bench(
         compiles=not options.rehearse,
         is_rehearsal=options.rehearse,
@@ -214,18 +212,8 @@ def main() -> int:
         "log_probs": [partial(log_probs, is_frozen=x, with_trl=options.trl) for x in (False, True)],
         "adamw": [partial(adamw, bits=bits) for bits in (None, 8)],
     }
-    rows = []
-    for case in (case for name in options.only for case in cases[name]):
-        rows.append(case(bench))
-        print(rows[-1], file=sys.stderr, flush=True)
-        torch.compiler.reset()
-        gc.collect()
-    about = {
-        "gpu": torch.cuda.get_device_name() if bench.device == "cuda" else None,
-        "torch": torch.__version__,
-        "csrc_hash": sources.csrc_hash(),
-    }
-    print(json.dumps({**about, "rows": rows}, indent=1))
+    rows = collect([case(bench)] for name in options.only for case in cases[name])
+    print_results(rows)
     return int(not options.rehearse and not all(map(passes, rows)))
 
 

@@ -1,8 +1,6 @@
 """Times the gated delta rule, and Qwen3.5-2B's training and decoding, and prints JSON."""
 
 import argparse
-import gc
-import json
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,11 +8,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from reporting import collect, print_results, require_kernels
 from torch import Tensor
 
 import warpsmith as ws
 from models import Bench, passes
-from warpsmith._native import sources
 from warpsmith.bench.runner import OURS, Row
 from warpsmith.bench.timer import measure
 
@@ -88,8 +86,8 @@ def main() -> int:
     kinds = ["rule", "training", "decoding"]
     parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
     options = parser.parse_args()
-    if not (options.rehearse or ws.status()["native"]):
-        parser.error("the kernels cannot run here; `warpsmith status` says why")
+    if not options.rehearse:
+        require_kernels(parser)
     if options.fla and options.only != ["rule"]:
         parser.error("transformers would use that package too; time the models where it is absent")
     bench = Bench(
@@ -100,18 +98,8 @@ def main() -> int:
         "training": training,
         "decoding": decoding,
     }
-    rows = []
-    for name in options.only:
-        for row in cases[name](bench):
-            rows.append(row)
-            print(row, file=sys.stderr, flush=True)
-        gc.collect()
-    about = {
-        "gpu": torch.cuda.get_device_name() if bench.device == "cuda" else None,
-        "torch": torch.__version__,
-        "csrc_hash": sources.csrc_hash(),
-    }
-    print(json.dumps({**about, "rows": rows}, indent=1))
+    rows = collect(cases[name](bench) for name in options.only)
+    print_results(rows)
     return int(not options.rehearse and not all(map(passes, rows)))
 
 

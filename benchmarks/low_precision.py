@@ -8,7 +8,6 @@ import argparse
 import copy
 import dataclasses
 import itertools
-import json
 import statistics
 import sys
 import sysconfig
@@ -21,11 +20,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
+from reporting import collect, print_results, require_kernels
 from torch import Tensor
 
 import warpsmith as ws
 from models import LLAMA_3_8B, Bench, sharing_weights
-from warpsmith._native import sources
 from warpsmith.bench import measure
 from warpsmith.bench.runner import OURS, Row
 
@@ -272,20 +271,10 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part named {unknown.pop()}")
-    if not ws.status()["native"]:
-        parser.error("the kernels cannot run here; `warpsmith status` says why")
+    require_kernels(parser)
     parts["int4"] = partial(int4, with_peers=options.peers)
-    rows = []
-    for name in options.parts or parts:
-        for row in parts[name]():
-            print(row, file=sys.stderr, flush=True)
-            rows.append(row)
-    about = {
-        "gpu": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "csrc_hash": sources.csrc_hash(),
-    }
-    print(json.dumps({**about, "rows": rows}, indent=1))
+    rows = collect(parts[name]() for name in options.parts or parts)
+    print_results(rows)
     return int(any(row["ratio"] < row["bar"] for row in rows if "bar" in row))
 
 

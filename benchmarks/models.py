@@ -8,7 +8,6 @@ import contextlib
 import copy
 import gc
 import itertools
-import json
 import multiprocessing
 import statistics
 import sys
@@ -21,10 +20,10 @@ from typing import Any
 import timm
 import torch
 import transformers
+from reporting import print_results, require_kernels
 from torch import Tensor
 
 import warpsmith as ws
-from warpsmith._native import sources
 from warpsmith.bench.runner import OURS, Row
 
 Contenders = Mapping[str, Callable[[], object]]
@@ -430,8 +429,8 @@ def main() -> int:
     parser.add_argument("--together", action="store_true", help="compile at once, in about 70 GB")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    if not (options.rehearse or ws.status()["native"]):
-        parser.error("the kernels cannot run here; `warpsmith status` says why")
+    if not options.rehearse:
+        require_kernels(parser)
     bench = Bench(
         compiles=not options.no_compile, is_rehearsal=options.rehearse, rounds=options.rounds
     )
@@ -439,15 +438,9 @@ def main() -> int:
     if not cases:
         parser.error(f"no case has such a word; they are: {'; '.join(CASES)}")
     rows = run_together(bench, cases) if options.together else [run_case(bench, c) for c in cases]
-    about = {
-        "gpu": torch.cuda.get_device_name() if bench.device == "cuda" else None,
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
-        "csrc_hash": sources.csrc_hash(),
-        "method": f"The median of {options.rounds} rounds."
-        + " `torch.compile` was not timed." * options.no_compile,
-    }
-    print(json.dumps({**about, "rows": rows}, indent=1))
+    method = f"The median of {options.rounds} rounds."
+    method += " `torch.compile` was not timed." * options.no_compile
+    print_results(rows, transformers=transformers.__version__, method=method)
     return int(any("error" in row if options.rehearse else not passes(row) for row in rows))
 
 

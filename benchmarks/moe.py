@@ -6,7 +6,6 @@ too. It first tunes itself for minutes.
 """
 
 import argparse
-import json
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,13 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from reporting import collect, print_results, require_kernels
 from torch import Tensor
 from torch.utils.benchmark import Timer
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import warpsmith as ws
-from warpsmith._native import sources
 from warpsmith.bench import measure
 from warpsmith.bench.runner import OURS, Row
 from warpsmith.specs.experts_samples import uneven_choices
@@ -132,20 +131,12 @@ def main() -> int:
     parser.add_argument("--liger", action="store_true", help="time Liger too")
     parser.add_argument("--check", action="store_true", help="compile and check, but time nothing")
     options = parser.parse_args()
-    if not ws.status()["native"]:
-        parser.error("the kernels cannot run here; `warpsmith status` says why")
-    rows = []
-    for place in options.places or range(len(CASES)):
-        rows.append(run_case(CASES[place], with_liger=options.liger, is_timed=not options.check))
-        print(rows[-1], file=sys.stderr, flush=True)
-        torch.compiler.reset()
-    about = {
-        "gpu": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
-        "csrc_hash": sources.csrc_hash(),
-    }
-    print(json.dumps({**about, "rows": rows}, indent=1))
+    require_kernels(parser)
+    rows = collect(
+        [run_case(CASES[place], with_liger=options.liger, is_timed=not options.check)]
+        for place in options.places or range(len(CASES))
+    )
+    print_results(rows, transformers=transformers.__version__)
     return int(any(row["ratio"] < row["bar"] for row in rows if "bar" in row))
 
 

@@ -6,7 +6,6 @@ PyTorch's kernels that use the same instructions. The results are checked agains
 
 import argparse
 import itertools
-import json
 import multiprocessing
 import os
 import statistics
@@ -18,11 +17,11 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from reporting import print_results
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warpsmith as ws
-from warpsmith._native import sources
 from warpsmith.bench import measure
 from warpsmith.bench.runner import OURS, Row
 
@@ -146,13 +145,7 @@ def main() -> int:
     rows += [
         {"case": case, "peer": "our Hopper path", "ratio": round(theirs / ours, 3), "bar": 0.8}
     ]
-    about = {
-        "gpu": torch.cuda.get_device_name(),
-        "imitated": IMITATED,
-        "torch": torch.__version__,
-        "csrc_hash": sources.csrc_hash(),
-    }
-    print(json.dumps({**about, "rows": rows}, indent=1))
+    print_results(rows, imitated=IMITATED)
     return int(not all(map(passes, rows)))
 
 
