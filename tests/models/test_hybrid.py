@@ -90,6 +90,19 @@ def test_in_16_bits_it_is_as_accurate_as_the_plain_model(family, autocast, any_d
     assert errors[1] < 1.5 * errors[0] and ops > OPS
 
 
+@pytest.mark.parametrize("family", [x for x in HYBRIDS if x != DENSE])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_in_16_bits_a_mixture_chooses_the_right_experts(family, autocast, any_device):
+    """The median leaves out the few tokens whose choice rounding changes."""
+    ids = tokens(4, 150, any_device)
+    exact, errors = build(family, any_device)(ids).logits, []
+    for model in pair(family, any_device, torch.float32 if autocast else torch.bfloat16):
+        with torch.autocast(any_device, torch.bfloat16, enabled=autocast):
+            found, ops = ops_in(functools.partial(model, ids))
+        errors.append((found.logits - exact).norm(dim=-1).median())
+    assert errors[1] < 1.5 * errors[0] and ops > {"route", "moe"}
+
+
 def test_no_head_is_repeated_and_no_output_is_copied():
     ours = ws.optimize(build(DENSE))
     ours(tokens())
