@@ -1,8 +1,7 @@
 #!/usr/bin/env python3
 """Builds, tests and times the checkout on this machine's GPU. It installs nothing.
 
-FOLDER gets log.txt and a FAMILY.json for each family timed, in the form of benchmarks/results,
-workbench.json, transfers.json, models.json, moe.json, fine_tuning.json and portable.json.
+FOLDER gets log.txt, and a file like those in benchmarks/results for each family or benchmark timed.
 """
 
 import argparse
