@@ -18,10 +18,10 @@ from unittest import mock
 
 import torch
 import transformers
-from reporting import collect, print_results, require_kernels
 
 import warpsmith as ws
 from models import Bench, elements_read
+from reporting import collect, print_results, require_kernels
 from warpsmith.bench.runner import Row, memory_ceiling
 from warpsmith.engine import _drafts
 

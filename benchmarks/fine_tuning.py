@@ -11,13 +11,13 @@ from unittest import mock
 import peft
 import torch
 import torch.nn.functional as F
-from reporting import collect, print_results, require_kernels
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.llama import modeling_llama
 
 import warpsmith as ws
 from models import Bench, passes, sharing_weights
+from reporting import collect, print_results, require_kernels
 from warpsmith.bench.runner import OURS, Row
 from warpsmith.bench.timer import measure
 

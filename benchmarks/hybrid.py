@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from reporting import collect, print_results, require_kernels
 from torch import Tensor
 
 import warpsmith as ws
 from models import Bench, passes
+from reporting import collect, print_results, require_kernels
 from warpsmith.bench.runner import OURS, Row
 from warpsmith.bench.timer import measure
 

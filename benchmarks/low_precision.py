@@ -20,11 +20,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
-from reporting import collect, print_results, require_kernels
 from torch import Tensor
 
 import warpsmith as ws
 from models import LLAMA_3_8B, Bench, sharing_weights
+from reporting import collect, print_results, require_kernels
 from warpsmith.bench import measure
 from warpsmith.bench.runner import OURS, Row
 

@@ -20,10 +20,10 @@ from typing import Any
 import timm
 import torch
 import transformers
-from reporting import print_results, require_kernels
 from torch import Tensor
 
 import warpsmith as ws
+from reporting import print_results, require_kernels
 from warpsmith.bench.runner import OURS, Row
 
 Contenders = Mapping[str, Callable[[], object]]

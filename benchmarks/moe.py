@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from reporting import collect, print_results, require_kernels
 from torch import Tensor
 from torch.utils.benchmark import Timer
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import warpsmith as ws
+from reporting import collect, print_results, require_kernels
 from warpsmith.bench import measure
 from warpsmith.bench.runner import OURS, Row
 from warpsmith.specs.experts_samples import uneven_choices

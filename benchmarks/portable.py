@@ -17,11 +17,11 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from reporting import print_results
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import warpsmith as ws
+from reporting import print_results
 from warpsmith.bench import measure
 from warpsmith.bench.runner import OURS, Row
 
