@@ -90,7 +90,9 @@ def test_trls_trainers(make, has_lora, any_device, tmp_path):
         with ws.backend("reference" if any_device == "cpu" else "auto"), ws.record() as calls:
             found.append(history(trainer))
     ops = {call.op for call in calls}
-    assert "scaled_dot_product_attention" in ops
+    assert {"add_rms_norm", "rope"} <= ops
+    # On a GPU, float32 attention is left to PyTorch too.
+    assert any_device == "cuda" or "scaled_dot_product_attention" in ops
     assert ("linear_log_probs" in ops) == (any_device == "cpu")
     assert len(found[0]) == 3 and all(norm > 0 for _, norm, *_ in found[0])
     torch.testing.assert_close(*found, rtol=2e-3, atol=1e-4)
