@@ -111,8 +111,16 @@ TensorTriple sweep_head(Call& call, const Tensor& input, const Tensor& weight,
           wanted[2] ? of_bias.slice(0, 0, classes) : nothing()};
 }
 
+Tensor logits_of(Call& call, const Tensor& input, const Tensor& weight,
+                 const OptionalTensor& bias) {
+  Tensor logits = new_tensor({input.size(0), weight.size(0)}, input.scalar_type());
+  multiply(call, input, weight.t(), bias ? bias->contiguous() : Tensor(), logits);
+  return logits;
+}
+
 TensorTriple sweep_classes(Call& call, const Tensor& input, const Tensor& weight,
-                           const OptionalTensor& bias, Wanted wanted, ChunkVisitor visit) {
+                           const OptionalTensor& bias, int64_t held_rows, Wanted wanted,
+                           ChunkVisitor visit) {
   const at::ScalarType dtype = input.scalar_type();
   const int64_t rows = c10::multiply_integers(input.sizes().slice(0, input.dim() - 1));
   const int64_t classes = weight.size(0);
@@ -132,7 +140,12 @@ TensorTriple sweep_classes(Call& call, const Tensor& input, const Tensor& weight
       if (const int width = vector_width(dtype_of(dtype)); count > width) count -= count % width;
       const Tensor logits = buffer.narrow(0, 0, rows * count).view({rows, count});
       const Tensor part = weight.narrow(0, first, count);
-      multiply(call, matrix, part.t(), bias ? biases.narrow(0, first, count) : Tensor(), logits);
+      if (held_rows < rows) {
+        // The product's output must begin on a vector, so it may take in a few of the held rows.
+        const int64_t top = held_rows - held_rows % vector_width(dtype_of(dtype));
+        multiply(call, matrix.slice(0, top), part.t(),
+                 bias ? biases.narrow(0, first, count) : Tensor(), logits.slice(0, top));
+      }
       visit(first, logits);
       if (wanted[0]) accumulate(call, logits, part, first > 0 ? 1 : 0, of_input);
       if (wanted[1]) multiply(call, logits.t(), matrix, {}, of_weight.narrow(0, first, count));

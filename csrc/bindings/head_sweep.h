@@ -19,9 +19,14 @@ const char* head_refusal(const Tensor& input, const Tensor& weight, const Option
 TensorTriple sweep_head(Call& call, const Tensor& input, const Tensor& weight,
                         const OptionalTensor& bias, Wanted wanted, ChunkVisitor visit);
 
-// The same by chunks of classes, for a `visit` that needs no whole rows. Each part of the weight's
-// gradient is then finished by one product, so that it is never kept in float32.
+// All of them, for a matrix of inputs.
+Tensor logits_of(Call& call, const Tensor& input, const Tensor& weight, const OptionalTensor& bias);
+
+// As sweep_head by chunks of classes, for a `visit` that needs no whole rows. Each part of the
+// weight's gradient is then finished by one product, so that it is never kept in float32. `visit`
+// has the logits of the first `held_rows` already, so those of its chunk are left unwritten.
 TensorTriple sweep_classes(Call& call, const Tensor& input, const Tensor& weight,
-                           const OptionalTensor& bias, Wanted wanted, ChunkVisitor visit);
+                           const OptionalTensor& bias, int64_t held_rows, Wanted wanted,
+                           ChunkVisitor visit);
 
 }  // namespace warpsmith::binding

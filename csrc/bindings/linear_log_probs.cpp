@@ -9,7 +9,14 @@
 namespace warpsmith::binding {
 namespace {
 
-// The log-probabilities, the entropies, the rows' summaries, and perhaps a gradient.
+// What the forward pass leaves for the backward pass, beside the rows' summaries.
+enum class Keeping : uint8_t {
+  kNothing,
+  kGradient,  // of each row of the input, for a result whose own is 1
+  kLogits,    // of the first rows: no more of them than the weight has elements
+};
+
+// The log-probabilities, the entropies, the summaries, and that.
 using Kept = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 template <class T>
@@ -45,9 +52,9 @@ struct Policy {
     return {call, target, {}, options(), input.scalar_type(), linear_weight.size(0)};
   }
 
-  // If it `forms`, it gives the gradient of each row of the input, for a result whose own is 1.
-  Kept results(Call& call, bool forms) const {
+  Kept results(Call& call, Keeping keeping) const {
     using cross_entropy::RowSummary;
+    const bool forms = keeping == Keeping::kGradient;
     at::DimVector sizes(target.sizes());
     const Tensor log_probs = new_tensor(sizes, at::kFloat);
     const Tensor entropies = new_tensor(sizes, at::kFloat);
@@ -67,14 +74,24 @@ struct Policy {
                                             rows_from<float>(ones, first)};
       call.run(cross_entropy::LogProbArgs{rows, view_of(logits)}, cross_entropy::kLogProbVariants);
     };
-    return {log_probs, entropies, summaries,
-            std::get<0>(sweep_head(call, input, linear_weight, linear_bias, {forms}, visit))};
+    if (keeping != Keeping::kLogits) {
+      return {log_probs, entropies, summaries,
+              std::get<0>(sweep_head(call, input, linear_weight, linear_bias, {forms}, visit))};
+    }
+    const Tensor matrix = input.reshape({target.numel(), input.size(-1)});
+    const Tensor held =
+        logits_of(call, matrix.slice(0, 0, matrix.size(1)), linear_weight, linear_bias);
+    visit(0, held);
+    sweep_head(call, matrix.slice(0, held.size(0)), linear_weight, linear_bias, {},
+               [&](int64_t first, const Tensor& logits) { visit(held.size(0) + first, logits); });
+    return {log_probs, entropies, summaries, held};
   }
 
-  // The tensors are contiguous and float32. The last may be undefined.
-  TensorTriple gradients(Call& call, Wanted wanted, const Tensor& summaries,
+  // The tensors are contiguous, and all but `held` are float32. That and the last may be undefined.
+  TensorTriple gradients(Call& call, Wanted wanted, const Tensor& summaries, const Tensor& held,
                          const Tensor& of_log_probs, const Tensor& of_entropies) const {
     const Criterion labels = criterion(call);
+    const int64_t held_rows = held.defined() ? held.size(0) : 0;
     const auto visit = [&](int64_t first, const Tensor& logits) {
       const cross_entropy::LogProbRows rows{labels.labels(),
                                             labels.logit_map(),
@@ -84,10 +101,12 @@ struct Policy {
                                             first,
                                             linear_weight.size(0),
                                             rows_from<float>(of_log_probs, 0),
-                                            rows_from<float>(of_entropies, 0)};
+                                            rows_from<float>(of_entropies, 0),
+                                            rows_from<char>(held, 0),
+                                            held_rows};
       call.run(cross_entropy::LogProbArgs{rows, view_of(logits)}, cross_entropy::kLogProbVariants);
     };
-    return sweep_classes(call, input, linear_weight, linear_bias, wanted, visit);
+    return sweep_classes(call, input, linear_weight, linear_bias, held_rows, wanted, visit);
   }
 
   template <class Callee, class... First>
@@ -106,8 +125,10 @@ template <class Self, class Result, class... First>
 using PolicyOp = Op<Self, Result(First..., const Tensor&, const Tensor&, const Tensor&,
                                  const OptionalTensor&, double, double, OptionalCap, int64_t)>;
 
-struct LogProbsKeeping : PolicyOp<LogProbsKeeping, Kept> {
-  static constexpr const char* kName = "_linear_log_probs_keeping";
+template <Keeping What>
+struct LogProbsKeeping : PolicyOp<LogProbsKeeping<What>, Kept> {
+  static constexpr const char* kName =
+      What == Keeping::kGradient ? "_linear_log_probs_keeping" : "_linear_log_probs_holding";
   static constexpr bool kDifferentiable = false;
 
   template <class... Any>
@@ -120,18 +141,19 @@ struct LogProbsKeeping : PolicyOp<LogProbsKeeping, Kept> {
   }
   template <class... Arguments>
   static Kept run(Call& call, const Arguments&... arguments) {
-    return Policy{arguments...}.results(call, /*forms=*/true);
+    return Policy{arguments...}.results(call, What);
   }
 };
 
-// Makes the logits again. Autograd rounds the bias's float32 gradient.
-struct LogProbsBackward : PolicyOp<LogProbsBackward, TensorTriple, const Tensor&,
-                                   const OptionalTensor&, const Tensor&, Wanted> {
+// Makes those logits again that are not held. Autograd rounds the bias's float32 gradient.
+struct LogProbsBackward
+    : PolicyOp<LogProbsBackward, TensorTriple, const Tensor&, const OptionalTensor&, const Tensor&,
+               const OptionalTensor&, Wanted> {
   static constexpr const char* kName = "_linear_log_probs_backward";
 
   template <class... Arguments>
   static const char* refusal(const Tensor& of_log_probs, const OptionalTensor& of_entropies,
-                             const Tensor& summaries, Wanted /*wanted*/,
+                             const Tensor& summaries, const OptionalTensor& held, Wanted /*wanted*/,
                              const Arguments&... arguments) {
     const Policy policy{arguments...};
     for (const Tensor& grad : {of_log_probs, of_entropies.value_or(of_log_probs)}) {
@@ -142,14 +164,21 @@ struct LogProbsBackward : PolicyOp<LogProbsBackward, TensorTriple, const Tensor&
     constexpr int64_t kFloats = sizeof(cross_entropy::RowSummary) / sizeof(float);
     if (!may_equal(summaries.sym_numel(), policy.target.sym_numel() * kFloats))
       return kShapesDiffer;
-    return policy.refusal();
+    if (const char* reason = policy.refusal()) return reason;
+    if (!held) return nullptr;
+    const bool fits = held->device() == policy.input.device() &&
+                      held->dtype() == policy.input.dtype() && held->dim() == 2 &&
+                      may_equal(held->sym_size(1), policy.linear_weight.sym_size(0));
+    return fits ? nullptr : "the held logits are not the head's";
   }
   template <class... Arguments>
   static TensorTriple run(Call& call, const Tensor& of_log_probs,
                           const OptionalTensor& of_entropies, const Tensor& summaries,
-                          Wanted wanted, const Arguments&... arguments) {
+                          const OptionalTensor& held, Wanted wanted,
+                          const Arguments&... arguments) {
     const auto dense = [](const Tensor& tensor) { return tensor.to(at::kFloat).contiguous(); };
-    return Policy{arguments...}.gradients(call, wanted, dense(summaries), dense(of_log_probs),
+    return Policy{arguments...}.gradients(call, wanted, dense(summaries),
+                                          held ? held->contiguous() : Tensor(), dense(of_log_probs),
                                           of_entropies ? dense(*of_entropies) : Tensor());
   }
 };
@@ -177,26 +206,29 @@ struct LogProbs : PolicyOp<Self, Result> {
   }
   template <class... Arguments>
   static Result run(Call& call, const Arguments&... arguments) {
-    return first_of(Policy{arguments...}.results(call, /*forms=*/false));
+    return first_of(Policy{arguments...}.results(call, Keeping::kNothing));
   }
 
   // A row's gradient is a multiple of one that is known now. So under a frozen head, the logits
   // need not be made again. In float16 it would underflow before a loss scale could reach it.
+  // A head that trains will need memory for its gradient, and may hold as much again in logits.
   template <class... Arguments>
   static Result forward(Context& context, const Arguments&... arguments) {
     const PolicyAndVariant x{arguments...};
     const Tensor bias = x.linear_bias.value_or(Tensor());
-    const bool forms = !x.linear_weight.requires_grad() &&
-                       !(bias.defined() && bias.requires_grad()) &&
-                       x.input.scalar_type() != at::kHalf;
+    const bool holds = x.linear_weight.requires_grad();
+    const bool forms =
+        !holds && !(bias.defined() && bias.requires_grad()) && x.input.scalar_type() != at::kHalf;
     const Kept kept =
-        forms ? x.template call<LogProbsKeeping>(x.variant)
-              : std::tuple_cat(x.template call<Summarised>(x.variant), std::tuple(Tensor()));
+        forms   ? x.template call<LogProbsKeeping<Keeping::kGradient>>(x.variant)
+        : holds ? x.template call<LogProbsKeeping<Keeping::kLogits>>(x.variant)
+                : std::tuple_cat(x.template call<Summarised>(x.variant), std::tuple(Tensor()));
     const Tensor& summaries = std::get<2>(kept);
     if (std::is_same_v<Result, TensorTriple>) context.mark_non_differentiable({summaries});
     context.set_materialize_grads(false);
-    context.save_for_backward(
-        {x.input, x.linear_weight, x.target, bias, std::get<3>(kept), summaries});
+    const Tensor& last = std::get<3>(kept);
+    context.save_for_backward({x.input, x.linear_weight, x.target, bias, forms ? last : Tensor(),
+                               summaries, holds ? last : Tensor()});
     auto& data = context.saved_data;
     data["temperature"] = x.temperature;
     data["logit_scale"] = x.logit_scale;
@@ -223,7 +255,7 @@ struct LogProbs : PolicyOp<Self, Result> {
     const int64_t wanted = wanted_gradients(context);
     const auto [of_input, of_weight, of_bias] = policy.call<LogProbsBackward>(
         saved_variant(context), grads[0].defined() ? grads[0] : at::zeros_like(grads[1]),
-        if_defined(grads[1]), saved[5],
+        if_defined(grads[1]), saved[5], if_defined(saved[6]),
         Wanted{(wanted & 1) != 0, (wanted & 2) != 0, (wanted & 8) != 0});
     return only_wanted({of_input, of_weight, Tensor(), of_bias}, wanted);
   }
@@ -249,7 +281,8 @@ struct SummarisedLogProbs : LogProbs<SummarisedLogProbs, TensorTriple> {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<LinearLogProbs, SummarisedLogProbs, LogProbsKeeping, LogProbsBackward>(library);
+  register_ops<LinearLogProbs, SummarisedLogProbs, LogProbsKeeping<Keeping::kGradient>,
+               LogProbsKeeping<Keeping::kLogits>, LogProbsBackward>(library);
   register_autocast<LinearLogProbs, SummarisedLogProbs>(library);
 }
 

@@ -96,7 +96,10 @@ def test_the_internal_ops_references():
     *both, summaries, formed = ops._linear_log_probs_keeping(*arguments, **options)
     assert_close(formed, torch.autograd.grad(both[0].sum(), input, retain_graph=True)[0])
     grads = list(torch.randn(2, 3, 5))
-    found = ops._linear_log_probs_backward(*grads, summaries, [True] * 3, *arguments, **options)
+    held = ops._linear_log_probs_holding(*arguments, **options)[3]
+    assert_close(held, F.linear(input, weight, bias).flatten(0, 1))
+    kept = summaries, held.detach()
+    found = ops._linear_log_probs_backward(*grads, *kept, [True] * 3, *arguments, **options)
     assert_close(found, torch.autograd.grad(both, (input, weight, bias), grads))
 
 
@@ -123,6 +126,19 @@ def test_a_bad_target_spoils_its_row_and_is_reported(native):
     assert ws.linear_log_probs(input, weight, target).isnan().nonzero().tolist() == [[2]]
     with pytest.raises(IndexError, match="held 37"):
         ws.linear_log_probs(input, weight, target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "hidden"), [(9, 24), (24, 24), (25, 24), (70, 21)])
+def test_a_head_that_trains_holds_at_most_its_own_size_in_logits(rows, hidden, native):
+    check_sample(SPECS["linear_log_probs"], Projected((rows,), hidden, 1003, 1), torch.half, "cuda")
+    input, weight, target = head("cuda", (rows,), hidden, 1003)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        log_probs = ws.linear_log_probs(input, weight, target)
+    assert [len(x) for x in saved if x.shape[1:] == (1003,)] == [min(rows, hidden)]
+    first, second = (gradients(log_probs, (input, weight), retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
 
 
 @pytest.mark.gpu

@@ -140,6 +140,10 @@ __global__ void __launch_bounds__(kMostLogProbWarps* kWarpSize, 2)
   }
   if (args.of_log_probs == nullptr) return;
 
+  const T* const source =
+      blockIdx.x < args.held_rows
+          ? static_cast<const T*>(args.held) + blockIdx.x * args.classes + args.first_class
+          : row;
   const float of_log_prob = args.of_log_probs[blockIdx.x];
   const float of_entropy = args.of_entropies == nullptr ? 0 : args.of_entropies[blockIdx.x];
   const float inverse_sum = 1 / summary.sum;
@@ -156,13 +160,13 @@ __global__ void __launch_bounds__(kMostLogProbWarps* kWarpSize, 2)
   if (label.is_class() && of_entropy == 0 && map.cap == 0) {
     // The usual case has a third of the instructions, which would otherwise bound the kernel.
     const float factor = -of_log_prob * inverse_sum * map.scale;
-    for_each_strip(row, columns, map, [&](int column, auto& x) {
+    for_each_strip(source, columns, map, [&](int column, auto& x) {
 #pragma unroll
       for (float& logit : x) logit = MathFor<T>::exp(fminf(logit - summary.max, 0)) * factor;
       store_strip(row + column, x, columns - column);
     });
   } else {
-    for_each_strip(row, columns, map, [&](int column, auto& x) {
+    for_each_strip(source, columns, map, [&](int column, auto& x) {
 #pragma unroll
       for (float& logit : x) logit = gradient(logit, 0);
       store_strip(row + column, x, columns - column);

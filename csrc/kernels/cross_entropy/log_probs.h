@@ -35,6 +35,9 @@ struct LogProbRows {
   // With the first of the results' gradients, the logits are overwritten by theirs.
   const float* of_log_probs = nullptr;
   const float* of_entropies = nullptr;
+  // For a gradient alone: the first rows' logits are read from this [held_rows, classes] instead.
+  const void* held = nullptr;
+  int64_t held_rows = 0;
 };
 
 struct LogProbArgs : LogProbRows {

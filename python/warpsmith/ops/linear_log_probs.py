@@ -184,8 +184,21 @@ def _keeping(*arguments: Any) -> tuple[Tensor, ...]:
     return *results, policy.gradients(torch.ones_like(results[0]), None, _OF_THE_INPUT)[0]
 
 
+def _describe_holding(*arguments: Any) -> list[Output]:
+    results, policy = _describe_summarised(*arguments), Policy(*arguments)
+    classes, hidden = policy.linear_weight.shape
+    rows: Any = torch.sym_min(policy.target.numel(), hidden)
+    return [*results, Output((rows, classes), policy.input.dtype)]
+
+
+def _holding(*arguments: Any) -> tuple[Tensor, ...]:
+    head = Policy(*arguments).head().flattened()
+    first = head._replace(input=head.input[: head.input.shape[1]])
+    return *_summarised(*arguments), first.logits()
+
+
 def _describe_backward(*arguments: Any) -> list[Output]:
-    wanted, policy = arguments[3], Policy(*arguments[4:])
+    wanted, policy = arguments[4], Policy(*arguments[5:])
     of_input, of_weight, of_bias = policy.head().describe_gradients(wanted)
     return [
         of_input,
@@ -195,7 +208,8 @@ def _describe_backward(*arguments: Any) -> list[Output]:
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    found = Policy(*arguments[4:]).gradients(arguments[0], arguments[1], arguments[3])
+    """The summaries and the held logits only spare the kernels some work."""
+    found = Policy(*arguments[5:]).gradients(arguments[0], arguments[1], arguments[4])
     return tuple(x.to(y.dtype) for x, y in zip(found, _describe_backward(*arguments), strict=True))
 
 
@@ -226,8 +240,15 @@ Op(
     shown_as="linear_log_probs",
 )
 Op(
+    f"_linear_log_probs_holding({_PARAMETERS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _describe_holding,
+    _holding,
+    _VARIANTS,
+    shown_as="linear_log_probs",
+)
+Op(
     "_linear_log_probs_backward(Tensor of_log_probs, Tensor? of_entropy, Tensor summaries,"
-    f" bool[3] wanted, {_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
+    f" Tensor? held, bool[3] wanted, {_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
     _describe_backward,
     _backward,
     _VARIANTS,
