@@ -37,9 +37,9 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _medians(bench: Bench, *works: Callable[[], object]) -> list[float]:
+def _medians(bench: Bench, *works: Callable[[], object], repeats: int = 1) -> list[float]:
     """They take turns. Graphs are captured in the second of two rounds that do not count."""
-    rounds = [[_seconds(work) for work in works] for _ in range(2 + bench.rounds)]
+    rounds = [[_seconds(work) for work in works] for _ in range(2 + repeats * bench.rounds)]
     return [statistics.median(times) for times in zip(*rounds[2:], strict=True)]
 
 
@@ -127,9 +127,11 @@ def large(bench: Bench) -> Iterator[Row]:
         "Llama-3-8B, from `Engine(model)` to the first token: seconds", first, 5, at_most=True
     )
 
-    def step_seconds(batch: int, lengths: tuple[int, int], **options: Any) -> float:
+    def step_seconds(
+        batch: int, lengths: tuple[int, int], *, samples: bool = False, **options: Any
+    ) -> float:
         prompts = _prompts(model, [length] * batch)
-        sampled: dict[str, Any] = {"do_sample": bool(options), "top_k": 0}
+        sampled: dict[str, Any] = {"do_sample": samples, "top_k": 0}
         with ws.Engine(model, **options) as engine:
             works = (
                 partial(engine.generate, prompts, max_new_tokens=n, **sampled, **_ENDLESS)
@@ -140,27 +142,26 @@ def large(bench: Bench) -> Iterator[Row]:
             raise RuntimeError("drafts were right, so the steps cannot be counted by the tokens")
         return (times[1] - times[0]) / (lengths[1] - lengths[0])
 
-    seconds = {}
     for batch, bar in ((1, 0.92), (32, 0.85), (128, 0.78)):
         count = min(batch, 2) if bench.is_rehearsal else batch
-        seconds[batch] = step_seconds(count, (short, long))
+        seconds = step_seconds(count, (short, long))
         least, most = (_limit(model, [length] * count, [n] * count) for n in (short, long))
-        rate = {"warpsmith": round(batch / seconds[batch])}
+        rate = {"warpsmith": round(batch / seconds)}
         case = f"Llama-3-8B decoding after 512 tokens, batch {batch}: share of the limit"
-        yield _row(
-            case, (most - least) / (long - short) / seconds[batch], bar, tokens_per_second=rate
-        )
+        yield _row(case, (most - least) / (long - short) / seconds, bar, tokens_per_second=rate)
 
     # Every step verifies four drafts, which are wrong. The shorter call has the first short bursts.
+    # Both sides sample, since a greedy text of random weights soon repeats itself.
+    plain = step_seconds(1, (short, long), samples=True)
     with (
         mock.patch.object(_drafts, "continuation", lambda _, count: [1] * count),
         mock.patch.object(
             _drafts.Drafter, "length_for", lambda _, x: 4 * bool(x.scheduler.running)
         ),
     ):
-        verifying = step_seconds(1, (long + short, 2 * long), draft="ngram")
+        verifying = step_seconds(1, (long + short, 2 * long), samples=True, draft="ngram")
     case = "Llama-3-8B verifying 4 drafts: times a plain step"
-    yield _row(case, verifying / seconds[1], 1.15, at_most=True)
+    yield _row(case, verifying / plain, 1.15, at_most=True)
 
 
 def single(bench: Bench) -> Iterator[Row]:
@@ -175,7 +176,7 @@ def single(bench: Bench) -> Iterator[Row]:
     share = _limit(model, [ids.shape[1]], [new]) / whole
     yield _row(case, share, 0.78, tokens_per_second={"warpsmith": round(new / whole)})
     # After a prompt of one token, all steps are alike.
-    one, nine = _medians(bench, call(ids[:, :1], 1), call(ids[:, :1], 9))
+    one, nine = _medians(bench, call(ids[:, :1], 1), call(ids[:, :1], 9), repeats=6)
     case = "Llama-3.2-1B, a warm call of `generate` beyond its steps: milliseconds"
     yield _row(case, 1e3 * (one - (nine - one) / 8), 1, at_most=True)
 

@@ -63,11 +63,13 @@ struct Project
     args.weights_are_settled = true;
     args.output = view_of(output);
     const bool is_plain = !norm_weight && !skip;
-    const bool may_tile = is_plain && bits == 16 && !gated && call.facts().has_hopper_kernels;
+    const bool may_tile =
+        is_plain && bits == 16 && input.element_size() == 2 && call.facts().has_hopper_kernels;
     // A streaming block holds all the input. Past this, the next kernel's has no room beside it:
     // with 5 rows of 14,336, it takes 44 µs on an H200, and the GEMM 32.
     constexpr int64_t kMostStreamedBytes = 80 << 10;
-    const bool is_long = may_tile && input.size(0) > 2 && input.numel() * 2 > kMostStreamedBytes;
+    const bool is_long =
+        may_tile && !gated && input.size(0) > 2 && input.numel() * 2 > kMostStreamedBytes;
     const bool is_few =
         is_plain ? quantized::is_streamed(args.format, input.size(0), input.size(1), call.facts())
                  : input.size(0) <= projection::kMostFusedRows;
@@ -75,9 +77,11 @@ struct Project
       call.run(args, projection::kVariants);
       return {output, sum};
     }
-    if (may_tile && (count > 1 || (is_few && is_long))) {
+    if (may_tile && (!gated || (count == 2 && biases.empty() && !residual))) {
       matmul::Args product{args.input, view_of(values[0].t()), args.output};
-      for (size_t i = 1; i < count; ++i) product.beside.push_back(view_of(values[i].t()));
+      if (gated) product.up = view_of(values[1].t());
+      for (size_t i = 1; i < count && !gated; ++i) product.beside.push_back(view_of(values[i].t()));
+      product.b_is_settled = args.weights_are_settled;
       const Tensor bias = biases.empty() ? Tensor() : at::cat(biases);
       product.activation = activation ? known : std::nullopt;
       product.bias = bias.defined() ? bias.const_data_ptr() : nullptr;
@@ -161,15 +165,15 @@ struct Store : NewestOp<Store, const Tensor&> {
   }
 };
 
-struct Attend
-    : NewestOp<Attend, const Tensor&, const Tensor&, const Tensor&, double, std::optional<int64_t>,
-               std::optional<double>, const OptionalTensor&, bool, const OptionalTensor&> {
+struct Attend : NewestOp<Attend, const Tensor&, const Tensor&, const Tensor&, double,
+                         std::optional<int64_t>, std::optional<double>, const OptionalTensor&,
+                         const OptionalTensor&, const OptionalTensor&> {
   static constexpr const char* kName = "_attend";
 
   static attention::StepArgs args(const Newest& newest, const Tensor& output, const Tensor& pages,
                                   const Tensor& lengths, const Tensor& arrivals, double scale,
                                   std::optional<int64_t> window, std::optional<double> softcap,
-                                  const OptionalTensor& sinks, bool is_stored,
+                                  const OptionalTensor& sinks, const OptionalTensor& earlier,
                                   const OptionalTensor& gate) {
     const Tensor& q = newest.q;
     attention::StepArgs args{newest.args(output), view_of(pages),
@@ -183,7 +187,7 @@ struct Attend
     args.scale = static_cast<float>(scale);
     args.softcap = static_cast<float>(softcap.value_or(0));
     args.window = window.value_or(0);
-    args.is_stored = is_stored;
+    if (earlier) args.earlier = dense_data<int>(*earlier, q, at::kInt, {q.size(0)});
     if (gate) {
       bool is_alike =
           gate->device() == q.device() && gate->dtype() == q.dtype() && gate->sizes() == q.sizes();

@@ -1,4 +1,5 @@
 #include "bindings/heads.h"
+#include "bindings/step_op.h"
 #include "kernels/attention/append.h"
 #include "kernels/attention/step.h"
 
@@ -30,7 +31,8 @@ struct CacheScale {
 // depends on the lengths, which only the GPU knows.
 bool is_short(Call& call, const Tensor& table, const Tensor& cache) {
   const int64_t most_keys = table.size(0) == 1 ? 1 << 15 : 1 << 12;
-  return call.facts().has_hopper_kernels && table.numel() * cache.size(1) <= most_keys;
+  return call.facts().has_hopper_kernels && table.size(0) <= attention::kMostStepSequences &&
+         table.numel() * cache.size(1) <= most_keys;
 }
 
 struct PagedAttention
@@ -130,6 +132,40 @@ struct PagedAttention
   }
 };
 
+// The engine's paged_attention for sequences that share their first pages.
+struct AttendInBundles
+    : StepOp<AttendInBundles, Tensor(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                                     const Tensor&, const Tensor&, int64_t, double, OptionalScale,
+                                     const OptionalTensor&, const OptionalTensor&)> {
+  static constexpr const char* kName = "_attend_in_bundles";
+
+  static Tensor run(Call& call, const Tensor& query, const Tensor& keys, const Tensor& values,
+                    const Tensor& table, const Tensor& lengths, const Tensor& bundles,
+                    int64_t most_in_bundle, double scale, OptionalScale softcap,
+                    const OptionalTensor& key_scale, const OptionalTensor& value_scale) {
+    if (const char* reason = PagedAttention::refusal(query, keys, values, table, lengths, scale, {},
+                                                     softcap, {}, key_scale, value_scale, {}, {}))
+      throw Declined{reason};
+    const int64_t count = query.size(0);
+    Tensor output = new_tensor({count, query.size(1), values.size(3)}, query.scalar_type());
+    attention::Args args{rearranged(query, {0, 1, -1, 2}), rearranged(keys, {0, 2, 1, 3}),
+                         rearranged(values, {0, 2, 1, 3}), rearranged(output, {0, 1, -1, 2}),
+                         static_cast<float>(scale)};
+    const CacheScale of_keys(key_scale);
+    const CacheScale of_values(value_scale);
+    args.pages = {dense_data<int>(table, query, at::kInt, table.sizes()),
+                  table.size(1),
+                  table.size(1),
+                  dense_data<int>(lengths, query, at::kInt, {count}),
+                  {of_keys.data(), of_values.data()}};
+    args.pages->most_queries = most_in_bundle;
+    args.pages->bundles = dense_data<attention::Bundle>(bundles, query, at::kInt, {count, 3});
+    args.softcap = static_cast<float>(softcap.value_or(0));
+    call.run(args, attention::kVariants);
+    return output;
+  }
+};
+
 struct AppendKv : Op<AppendKv, void(const Tensor&, const Tensor&, const Tensor&, const Tensor&,
                                     const Tensor&, const OptionalTensor&, const OptionalTensor&)> {
   static constexpr const char* kName = "append_kv";
@@ -168,7 +204,7 @@ struct AppendKv : Op<AppendKv, void(const Tensor&, const Tensor&, const Tensor&,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(warpsmith, library) {
-  register_ops<PagedAttention, AppendKv>(library);
+  register_ops<PagedAttention, AttendInBundles, AppendKv>(library);
 }
 
 }  // namespace warpsmith::binding

@@ -147,6 +147,29 @@ const int* ints_of(const Tensor& tensor) {
   return static_cast<const int*>(tensor.view().data);
 }
 
+// Two copies of a paged sequence, which share the first half of their keys.
+void check_bundle(Checker& checker, attention::Args args, const Output& single, int keys) {
+  Expected expected = single.expected;
+  for (size_t i = 0; i < single.expected.values.size(); ++i)
+    expected.add(single.expected.values[i], single.expected.atols[i]);
+  args.query.sizes[0] = 2;
+  args.query.strides[0] = 0;
+  const Case test{"bundle",
+                  args.query.dtype,
+                  std::to_string(keys),
+                  keys,
+                  {{Tensor::poisoned(args.query.dtype, args.query.sizes), expected}}};
+  const Tensor lengths = Tensor::holding(std::vector(2, keys));
+  const Tensor bundles = Tensor::holding(std::vector{keys / 2, 0, 2, keys / 2, 0, 0});
+  attention::Pages pages = args.pages.value_or(attention::Pages());
+  pages.lengths = ints_of(lengths);
+  pages.most_queries = 4;
+  pages.bundles = static_cast<const attention::Bundle*>(bundles.view().data);
+  args.pages = pages;
+  args.output = test.outputs[0].tensor.view();
+  checker.check(test, args, attention::kVariants, attention::Variant::kDecoding);
+}
+
 void check_attention_case(Checker& checker, const AttentionCase& test, DType dtype) {
   const AttentionOracle oracle(test, dtype);
   attention::Args args{oracle.query.view(),
@@ -190,6 +213,7 @@ void check_attention_case(Checker& checker, const AttentionCase& test, DType dty
   const auto first = is_vectors ? attention::Variant::kMma : attention::Variant::kNaive;
   checker.check({"attention", dtype, shape, scores, {oracle.output}}, args, attention::kVariants,
                 first);
+  if (args.pages && test.window == 0) check_bundle(checker, args, oracle.output, test.keys);
   if (args.pages || !test.has_backward()) return;
 
   // The output is now the last variant's.
@@ -233,22 +257,28 @@ void check_append(Checker& checker, DType dtype, int64_t width) {
   checker.check(test, args, attention::kAppendVariants);
 }
 
-// One head of keys, for three queries. The angles are right ones, so rotating is exact.
-void check_step(Checker& checker, DType dtype, int64_t size, int length) {
+// One head of keys, for three queries. The angles are right ones, so rotating is exact. With
+// several `tokens`, those after the first are drafts.
+void check_step(Checker& checker, DType dtype, int64_t size, int length, int tokens = 1) {
   constexpr int64_t kGroup = 3;
   constexpr int64_t kPageSize = 5;
   const int64_t pages = ceil_div(length, kPageSize);
-  const Tensor newest[] = {Tensor::random(dtype, {{1, kGroup, size}}, 0.25),
-                           Tensor::random(dtype, {{1, 1, size}}),
-                           Tensor::random(dtype, {{1, 1, size}})};
+  const Tensor newest[] = {Tensor::random(dtype, {{tokens, kGroup, size}}, 0.25),
+                           Tensor::random(dtype, {{tokens, 1, size}}),
+                           Tensor::random(dtype, {{tokens, 1, size}})};
   const Tensor caches[] = {Tensor::random(dtype, {{pages, kPageSize, 1, size}}),
                            Tensor::random(dtype, {{pages, kPageSize, 1, size}})};
-  std::vector<int> entries(pages);
-  std::iota(entries.begin(), entries.end(), 0);
-  const Tensor table = Tensor::holding(entries);
-  const Tensor cos = Tensor::holding(std::vector(size, 0.0F));
-  const Tensor sin = Tensor::holding(std::vector(size, 1.0F));
-  const Tensor counts = Tensor::holding(std::vector<int>{length, 0});
+  const auto counting = [](int64_t count, int first, int64_t period) {
+    std::vector<int> numbers(count);
+    for (int i = 0; i < count; ++i) numbers[i] = first + static_cast<int>(i % period);
+    return Tensor::holding(numbers);
+  };
+  const Tensor table = counting(tokens * pages, 0, pages);
+  const Tensor lengths = counting(tokens, length - tokens + 1, tokens);
+  const Tensor earlier = counting(tokens, 0, tokens);
+  const Tensor arrivals = Tensor::holding(std::vector(tokens, 0));
+  const Tensor cos = Tensor::holding(std::vector(tokens * size, 0.0F));
+  const Tensor sin = Tensor::holding(std::vector(tokens * size, 1.0F));
 
   std::vector<double> heads[3];
   for (int role = 0; role < 3; ++role) {
@@ -258,18 +288,20 @@ void check_step(Checker& checker, DType dtype, int64_t size, int length) {
       std::transform(head, head + size / 2, head, std::negate<>());
     }
     if (role > 0) heads[role] = caches[role - 1].values();
-    heads[role].resize(role > 0 ? (length - 1) * size : 0);
+    heads[role].resize(role > 0 ? (length - tokens) * size : 0);
     heads[role].insert(heads[role].end(), turned.begin(), turned.end());
   }
-  Expected expected{std::vector<double>(kGroup * size), std::vector<double>(kGroup * size)};
-  for (int64_t row = 0; row < kGroup * size; row += size) {
-    std::vector<double> weights(length);
-    for (int key = 0; key < length; ++key) {
+  const int64_t results = tokens * kGroup * size;
+  Expected expected{std::vector<double>(results), std::vector<double>(results)};
+  for (int64_t row = 0; row < results; row += size) {
+    const int64_t seen = length - tokens + 1 + row / (kGroup * size);
+    std::vector<double> weights(seen);
+    for (int key = 0; key < seen; ++key) {
       const double* query = &heads[0][row];
       weights[key] = std::exp(std::inner_product(query, query + size, &heads[1][key * size], 0.0));
     }
     const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
-    for (int64_t i = 0; i < length * size; ++i) {
+    for (int64_t i = 0; i < seen * size; ++i) {
       const double term = weights[i / size] / sum * heads[2][i];
       expected.values[row + i % size] += term;
       expected.atols[row + i % size] += std::abs(term) * ulp(dtype, 1);
@@ -280,14 +312,15 @@ void check_step(Checker& checker, DType dtype, int64_t size, int length) {
                   dtype,
                   Layout{{length, size}}.describe(),
                   length * size,
-                  {{Tensor::poisoned(dtype, {1, kGroup, size}), expected}}};
-  int* const length_and_arrivals = static_cast<int*>(counts.view().data);
-  attention::StepArgs args{{{newest[0].view(), newest[1].view(), newest[2].view()},
-                            {caches[0].view(), caches[1].view()},
-                            {{cos.view().data, sin.view().data}, true, static_cast<int>(size)}},
-                           TensorView::contiguous(table.view().data, DType::kBits32, {1, pages}),
-                           length_and_arrivals};
-  args.arrivals = length_and_arrivals + 1;
+                  {{Tensor::poisoned(dtype, {tokens, kGroup, size}), expected}}};
+  attention::StepArgs args{
+      {{newest[0].view(), newest[1].view(), newest[2].view()},
+       {caches[0].view(), caches[1].view()},
+       {{cos.view().data, sin.view().data}, true, static_cast<int>(size)}},
+      TensorView::contiguous(table.view().data, DType::kBits32, {tokens, pages}),
+      ints_of(lengths)};
+  args.arrivals = static_cast<int*>(arrivals.view().data);
+  if (tokens > 1) args.earlier = ints_of(earlier);
   args.output = test.outputs[0].tensor.view();
   checker.check(test, args, attention::kStepVariants);
 }
@@ -310,6 +343,7 @@ void check_attention(Checker& checker) {
       {1, 1, 20, 1600, 32},
       {4, 2, 5, 300, 64, Masking::kBoolean},
       {4, 2, 1, 403, 128, Masking::kPaged, true, false, 300},
+      {4, 2, 1, 403, 128, Masking::kPaged, true},
       {2, 1, 140, 150, 128, Masking::kNone, true, true, 60},
       {1, 1, 20, 1600, 32, Masking::kNone, false, true},
       // More jobs than SMs.
@@ -326,6 +360,7 @@ void check_attention(Checker& checker) {
   // Two rounds for each block.
   check_step(checker, DType::kFloat16, 96, 384 * checker.facts().sm_count - 100);
   check_step(checker, DType::kBFloat16, 256, 500);
+  check_step(checker, DType::kBFloat16, 128, 195, 6);
 }
 
 const Family kFamily("attention", check_attention);

@@ -206,6 +206,8 @@ void check_projection(Checker& checker) {
     }
   }
   check_product(checker, DType::kBFloat16, {4, 128}, Kind::kPlain, 8, 12001, 96);
+  // The shorter ring, on Hopper.
+  check_product(checker, DType::kBFloat16, {16, 128}, Kind::kGated, 5, 21, 4096);
   // Too long for any GPU's shared memory.
   check_product(checker, DType::kFloat16, {4, 128}, Kind::kPlain, 3, 19, 120008);
   for (const int64_t vocabulary : {5, 1001, 9000, 40003}) check_sampling(checker, vocabulary);

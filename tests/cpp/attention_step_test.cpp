@@ -11,7 +11,7 @@ StepArgs step_args(int64_t sequences, int64_t heads, int64_t key_heads, int64_t 
   const TensorView queries = tensor(DType::kBFloat16, {sequences, heads, size});
   const TensorView keys = tensor(DType::kBFloat16, {sequences, key_heads, size});
   const TensorView cache = tensor(DType::kBFloat16, {100, 16, key_heads, size});
-  StepArgs args{{{queries, keys, keys}, {cache, cache}}, tensor(DType::kBits32, {sequences, 9})};
+  StepArgs args{{{queries, keys, keys}, {cache, cache}}, tensor(DType::kBits32, {sequences, 900})};
   args.output = queries;
   return args;
 }
@@ -39,9 +39,22 @@ TEST(StepSelection, EverySmHasABlockAndEverySequenceTwoSlots) {
   }
 }
 
+TEST(StepSelection, ManyOrShortSequencesStayWhole) {
+  for (const DeviceFacts& gpu : kEveryGpu) {
+    const auto many = select(step_args(33, 16, 2, 128), gpu);
+    ASSERT_EQ(static_cast<bool>(many), gpu.has_hopper_kernels);
+    if (many) {
+      EXPECT_EQ(many.plan().blocks, 66);
+      EXPECT_EQ(many.plan().workspace_bytes, 0U);
+    }
+    StepArgs args = step_args(3, 16, 2, 128);
+    args.table = tensor(DType::kBits32, {3, 9});
+    EXPECT_EQ(select(args, gpu).plan().problem.slots, 3);
+  }
+}
+
 TEST(StepSelection, Refusals) {
   EXPECT_TRUE(select(step_args(32, 16, 1, 128), kHopper));
-  EXPECT_FALSE(select(step_args(33, 16, 1, 128), kHopper));
   EXPECT_FALSE(select(step_args(32, 17, 1, 128), kHopper));
   EXPECT_TRUE(select(step_args(1, 15, 1, 256), kHopper));
   EXPECT_FALSE(select(step_args(1, 16, 1, 256), kHopper));

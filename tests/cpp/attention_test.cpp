@@ -168,6 +168,24 @@ TEST(AttentionDecoding, OnlySequencesWithManyQueriesNeedATiledKernel) {
   }
 }
 
+TEST(AttentionDecoding, BundlesAlwaysLeaveTheirPartsToBeMerged) {
+  const int unread[1] = {};
+  const Bundle bundle{};
+  for (const DeviceFacts& gpu : kEveryGpu) {
+    const TensorView queries = tensor(DType::kFloat16, {700, 16, 1, 128});
+    const TensorView cache = tensor(DType::kFloat16, {100, 8, 16, 128});
+    Args args{queries, cache, cache, queries};
+    args.pages = Pages{unread, 1, 1, unread, {}, nullptr, 0, 8, &bundle};
+    const Plan plan = select(args, gpu).plan();
+    EXPECT_EQ(plan.variant, Variant::kDecoding);
+    EXPECT_EQ(plan.split.row_tiles, 1);
+    EXPECT_NE(plan.split.partials, nullptr);
+    args.causal = true;
+    args.window = 5;
+    EXPECT_FALSE(select(args, gpu));
+  }
+}
+
 TEST(AttentionDecoding, EachChunkIsInTheRangeThatHoldsIt) {
   for (const int total : {3, 64, 1000, 8257}) {
     for (int count = 1; count <= smaller(total, 140); ++count) {

@@ -76,6 +76,32 @@ TEST(MatmulSelection, JobsCoverTheProductOnce) {
   EXPECT_GT(swapped, 10);
 }
 
+TEST(MatmulSelection, InAChainABlockTakesHalfOfEverySmOrAWholeOne) {
+  for (const int64_t m : {3, 8, 9, 32, 128, 700}) {
+    for (const int64_t n : {40, 1024, 6144, 14336, 128256}) {
+      for (const int64_t k : {72, 2048, 14336}) {
+        SCOPED_TRACE(testing::Message() << m << " x " << n << " x " << k);
+        Args args = linear(DType::kBFloat16, m, n, k);
+        args.b_is_settled = true;
+        for (const Plan& plan :
+             {select(args, kHopper).plan(), select(gated(args), kHopper).plan()}) {
+          ASSERT_EQ(plan.variant, Variant::kWgmma);
+          expect_covered(plan);
+          const int bytes = shared_bytes_of(plan.shared, kWgmmaShapes[plan.shape]);
+          const bool is_half = 2 * (bytes + 1024) <= kHopper.shared_bytes_per_sm;
+          EXPECT_TRUE(is_half ? m <= 8 && plan.blocks == kHopper.sm_count : m > 8 || n > 6144);
+        }
+      }
+    }
+  }
+}
+
+TEST(MatmulSelection, ACopyOfTheWeightIsNotSettled) {
+  Args args = linear(DType::kBFloat16, 32, 1024, 1001);
+  args.b_is_settled = true;
+  EXPECT_FALSE(select(args, kHopper).plan().shared.b_is_settled);
+}
+
 Args in_fp8(int64_t m, int64_t n, int64_t k) {
   static constexpr float kScale = 1;
   Args args = linear(DType::kBits8, m, n, k);

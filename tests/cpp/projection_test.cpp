@@ -64,6 +64,17 @@ TEST(ProjectionSelection, ABlockWithNoRoomBesideItAdmitsNoNextKernel) {
   }
 }
 
+TEST(ProjectionSelection, InAChainEverySmHasABlockWithRoomForAnother) {
+  for (const int64_t rows : {1, 3, 4, 5}) {
+    Args args = args_of(rows, {16}, 4096, 16);
+    args.weights_are_settled = true;
+    const Plan plan = select(args, kHopper).plan();
+    EXPECT_EQ(plan.has_short_ring, rows > 3);
+    EXPECT_LE(2 * (plan.shared_bytes + 1024 + 512), kHopper.shared_bytes_per_sm);
+    EXPECT_EQ(plan.blocks, kHopper.sm_count);
+  }
+}
+
 TEST(ProjectionSelection, AJumpLandsOnTheTeamsNextTile) {
   Args args = args_of(1, {5001, 33, 7000}, 256, 16);
   const Plan plan = select(args, kHopper).plan();

@@ -8,6 +8,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import peft
 import pytest
 import tokenizers
@@ -16,7 +17,7 @@ import transformers
 
 import warpsmith as ws
 from model_support import LLAMA_LIKE, VOCABULARY, build, tokens
-from warpsmith.engine import _drafts, _engine, _packet, _worker
+from warpsmith.engine import _attention, _bundles, _drafts, _engine, _packet, _worker
 from warpsmith.engine._runner import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding)")
@@ -127,7 +128,7 @@ def worst_error(exact, prompts, results):
 
 @pytest.mark.parametrize("family", LLAMA_LIKE)
 @pytest.mark.parametrize("kv_dtype", [None, torch.float8_e4m3fn])
-def test_every_kind_of_step_in_16_bits(device, family, kv_dtype):
+def test_every_kind_of_step_in_16_bits(device, family, kv_dtype, monkeypatch):
     model = build(
         family, device, torch.float16, num_attention_heads=4, num_key_value_heads=2, hidden_size=256
     )
@@ -136,6 +137,8 @@ def test_every_kind_of_step_in_16_bits(device, family, kv_dtype):
     prompts = prompts_of(*(1 + 13 * i % 70 for i in range(count)), shared=20)
     options = [{"max_new_tokens": 3 + 7 * i % 30} for i in range(count)]
     exact = copy.deepcopy(model).float()
+    # Bundles serve the steps of many sequences, and not those of the last few.
+    monkeypatch.setattr(_bundles, "_FEWEST_SAVED_KEYS", 7 * count)
     for draft in (None, "ngram"):
         engine = ws.Engine(model, max_batch=count - 4, kv_dtype=kv_dtype, draft=draft)
         for _ in range(3 if device == "cuda" else 1):  # the second captures graphs
@@ -145,7 +148,7 @@ def test_every_kind_of_step_in_16_bits(device, family, kv_dtype):
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 @pytest.mark.parametrize("lengths", [[9], [530], [30, 5, 17]], ids=str)
-@pytest.mark.parametrize("drafts", [2, 4, 12])
+@pytest.mark.parametrize("drafts", [2, 4, 7, 12])
 def test_drafts_in_16_bits(device, family, lengths, drafts, monkeypatch):
     """Few of them attend as sequences of their own, and more as a sequence's queries."""
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 256}
@@ -162,6 +165,36 @@ def test_drafts_in_16_bits(device, family, lengths, drafts, monkeypatch):
     assert engine.stats().drafts > count / 2
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt_oss"])
+def test_shared_pages_are_read_in_bundles(device, family, monkeypatch):
+    monkeypatch.setattr(_bundles, "_FEWEST_SAVED_KEYS", 1)
+    model, first = build(family, device).eval(), prompts_of(*range(1, 12), shared=50)
+    # Two kinds that share one page, and then more among themselves; and one that shares none.
+    prompts = [*first, first[0][::-1], *(x[:20] + x[:19:-1][len(x) - 50 :] + x[49:] for x in first)]
+    counts = [3 + 5 * i % 19 for i in range(len(prompts))]
+    with ws.Engine(model) as engine, monkeypatch.context() as patch:
+        calls, attend = [], _attention.attend_in_bundles
+        patch.setattr(
+            _attention, "attend_in_bundles", lambda *x: calls.append(attend(*x)) or calls[-1]
+        )
+        found = engine.generate(prompts, [{"max_new_tokens": n} for n in counts], **ENDLESS)
+    assert bool(calls) == (family != "gpt_oss")  # whose layers have sinks
+    assert all(x is not None for x in calls)
+    assert tokens_of(found) == [alone(model, *pair) for pair in zip(prompts, counts, strict=True)]
+
+
+def test_bundles_follow_the_longest_prefixes(monkeypatch):
+    pages = np.array([[1, 2, 3, 4]] * 5 + [[1, 5, 6, 7]] * 2 + [[8, 9, 6, 7], [8, 9, 6, 7]])
+    positions = np.array([64] * 8 + [40])
+    assert _bundles.bundles_of(pages, positions, 4) is None
+    monkeypatch.setattr(_bundles, "_FEWEST_SAVED_KEYS", 1)
+    assert _bundles.bundles_of(pages, positions, 4).T.tolist() == [
+        [64, 64, 64, 64, 0, 64, 64, 32, 32],
+        [0, 0, 0, 0, 4, 5, 5, 7, 7],
+        [4, 0, 0, 0, 0, 2, 0, 2, 0],
+    ]
+
+
 def test_a_window_frees_the_pages_behind_it(device):
     model = build("mistral", device).eval()
     engine, (prompt,) = ws.Engine(model, prefix_cache=False), prompts_of(5)
@@ -174,6 +207,7 @@ def test_a_window_frees_the_pages_behind_it(device):
 def test_sequences_that_outgrow_the_tables_and_the_cache(device, monkeypatch):
     monkeypatch.setattr(_worker, "_LEAST_CAPACITY", 16)
     monkeypatch.setattr("warpsmith.engine._memory._BYTES_AT_ONCE", 1)
+    monkeypatch.setattr("warpsmith.engine._memory._SHARE_AT_ONCE", 0)
     model, prompts = build("qwen3", device).eval(), prompts_of(3, 9)
     found = ws.Engine(model).generate(prompts, max_new_tokens=80, **ENDLESS)
     assert tokens_of(found) == [alone(model, x, 80) for x in prompts]

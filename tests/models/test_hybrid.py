@@ -201,7 +201,7 @@ def test_attention_and_its_gate_are_one_op_of_a_step(family, any_device, monkeyp
 
     def spy(*arguments):
         output = attend(*arguments)
-        gates.append(arguments[-1] is not None and output is not None)
+        gates.append(arguments[5] is not None and output is not None)
         return output
 
     monkeypatch.setattr(decoding, "attend", spy)

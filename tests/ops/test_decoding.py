@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from transformers import generation
 
 import warpsmith as ws
-from support import assert_close, gpu_facts
+from support import assert_close, gpu_facts, on_hopper
 from warpsmith.ops import decoding, sampling
 from warpsmith.ops.checksum import CHECKSUM
 from warpsmith.ops.decoding import (
@@ -134,20 +134,100 @@ def test_the_binding_says_which_projections_it_takes():
             return decoding.project(layer.input, layer.weights, prologue, Epilogue()) is not None
 
     assert is_taken(8, 16) and is_taken(8, 4) and is_taken(100, 4, with_norm=False)
-    assert not (
-        is_taken(9, 16, with_norm=False) or is_taken(9, 4) or is_taken(1, 16, torch.float32)
-    )
+    assert is_taken(9, 16, with_norm=False) == on_hopper()
+    assert not (is_taken(9, 4) or is_taken(1, 16, torch.float32))
+    assert not is_taken(9, 16, torch.float32, with_norm=False)
 
 
 @pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("rows", [9, 32, 100, 256, 1000])
-@pytest.mark.parametrize("columns", [(4096, 1024, 1024), (576, 192, 192), (64, 72), (2048, 512, 8)])
+@pytest.mark.parametrize(
+    "columns", [(4096, 1024, 1024), (576, 192, 192), (64, 72), (2048, 512, 8), (1001,)]
+)
 def test_many_rows_of_16_bit_projections_are_one_kernel(native, rows, columns):
     layer = Layer("cuda", rows, 520, columns, 16)
     normed = layer.norm.of(layer.input).half()
     found = decoding.project(normed, layer.weights, Prologue(), Epilogue())
     assert_near(found[0], torch.cat(layer.products, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("rows", [1, 5, 9, 32, 128])
+def test_a_chain_of_projections_that_start_early_waits_for_its_inputs(native, rows):
+    gate, up, down = torch.randn(3, 4096, 4096, device="cuda").half() / 64
+    gain = torch.ones(4096, device="cuda").half()
+
+    def chain(x, pause):
+        for _ in range(6):
+            normed = ws.rms_norm(x, (4096,), gain)
+            pause()
+            inner = decoding.project(
+                normed, Weights([gate, up]), Prologue(), Epilogue("silu", True)
+            )
+            pause()
+            x = decoding.project(inner[0], Weights([down]), Prologue(), Epilogue(residual=x))[0]
+            pause()
+        return x
+
+    input, graph = torch.randn(rows, 4096, device="cuda").half(), torch.cuda.CUDAGraph()
+    chain(input, torch.cuda.synchronize)
+    with torch.cuda.graph(graph):
+        found = chain(input, lambda: None)
+    for _ in range(3):
+        expected = chain(input.normal_(), torch.cuda.synchronize)
+        graph.replay()
+        assert torch.equal(found, expected) and found.isfinite().all()
+
+
+@pytest.mark.parametrize("rows", [4, 5])
+def test_several_wide_rows_after_a_norm(device, rows):
+    """On Hopper, they take the shorter ring."""
+    layer = Layer(device, rows, 4096, (700, 30), 16)
+    assert_near(layer.project()[0], torch.cat(layer.products, 1))
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "dtype"),
+    [
+        ((4, 2), 128, torch.bfloat16),
+        ((32, 8), 64, torch.float16),
+        ((7, 1), 256, torch.float16),
+        ((3, 3), 24, torch.float32),
+        ((8, 2), 128, torch.float8_e4m3fn),
+    ],
+)
+@pytest.mark.parametrize("repeats", [1, 9])
+def test_bundles_give_what_each_sequence_gives_alone(device, heads, size, dtype, repeats):
+    most = min(16 // (heads[0] // heads[1]), 8)
+    # The sequences of each bundle, and the pages of 16 that they share.
+    kinds = [(most, 9), (1, 0), (2, 1), (1, 0), (max(most - 1, 2), 40), (2, 3)] * repeats
+    entries, table = [], torch.randint(90, (sum(x for x, _ in kinds), 50), dtype=torch.int32)
+    for count, pages in kinds:
+        first = len(entries)
+        table[first : first + count, :pages] = table[first, :pages]
+        entries += [(16 * pages, first, count * (i == 0 < pages)) for i in range(count)]
+    bundles = torch.tensor(entries, dtype=torch.int32)
+    lengths = bundles[:, 0] + torch.randint(1, 160, (len(table),), dtype=torch.int32)
+    is_fp8 = dtype.itemsize == 1
+    q = torch.randn(len(table), heads[0], size, device=device).to(torch.half if is_fp8 else dtype)
+    caches = [torch.randn(90, 16, heads[1], size, device=device).to(dtype) for _ in range(2)]
+    k_scale, v_scale = torch.rand(2, heads[1], device=device) + 0.5 if is_fp8 else (None, None)
+    places = table.to(device), lengths.to(device)
+    found = decoding.attend_in_bundles(
+        q,
+        (*caches, k_scale, v_scale),
+        *places,
+        decoding.Bundles(bundles.to(device), most),
+        Scoring(0.2, softcap=9.0),
+    )
+    options = {"scale": 0.2, "softcap": 9.0, "k_scale": k_scale, "v_scale": v_scale}
+    with ws.backend("reference"):
+        wide = caches if is_fp8 else [x.float() for x in caches]
+        expected = ws.paged_attention(q.float(), *wide, *places, **options)
+    error = 2 * max(torch.finfo(q.dtype).eps, 1e-5)
+    torch.testing.assert_close(found.float(), expected, rtol=error, atol=error)
 
 
 class Step:
@@ -172,7 +252,14 @@ class Step:
         return (16 * self.pages[row, :, None] + torch.arange(16).to(self.pages)).flatten()
 
     def attend(
-        self, norms=(), window=None, interleaved=False, tables=torch.float32, gate=None, **scoring
+        self,
+        norms=(),
+        window=None,
+        interleaved=False,
+        tables=torch.float32,
+        gate=None,
+        earlier=None,
+        **scoring,
     ):
         turns = self.turns.repeat_interleave(2, 2) if interleaved else self.turns.repeat(1, 1, 2)
         rotation = Rotation(*(x[:, 0].to(tables) for x in (turns.cos(), turns.sin())), interleaved)
@@ -181,7 +268,7 @@ class Step:
             torch.cuda.synchronize()
         norms, rotation = HeadNorms(norms, 0.25, 1e-5), rotation if turns.numel() else Rotation()
         return decoding.attend(
-            self.heads, norms, rotation, paged, Scoring(0.2, window, **scoring), gate
+            self.heads, norms, rotation, paged, Scoring(0.2, window, **scoring), gate, earlier
         )
 
     def _rotated(self, heads, interleaved):
@@ -223,6 +310,7 @@ class Step:
         ([200, 7], 15, 1, 192, None),
         ([30, 900], 16, 1, 16, 1),
         ([1 + 61 * i for i in range(32)], 3, 3, 48, None),
+        ([520 + i for i in range(32)], 16, 8, 128, None),
     ],
 )
 def test_a_step_of_attention(device, lengths, heads, key_heads, size, window, has_norms):
@@ -233,6 +321,38 @@ def test_a_step_of_attention(device, lengths, heads, key_heads, size, window, ha
     assert_near(found, output)
     torch.testing.assert_close(step.caches.double(), caches, rtol=1e-3, atol=1e-4, equal_nan=True)
     assert not step.arrivals.any() and torch.equal(step.attend(norms, window), found)
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "window"), [(33, 64, None), (70, 128, 300), (45, 256, None)]
+)
+def test_more_sequences_than_a_warp_has_lanes(device, count, size, window):
+    if device == "cuda" and not on_hopper():
+        pytest.skip("other GPUs take them through `paged_attention`")
+    step = Step(device, [1 + 97 * i % 900 for i in range(count)], 6, 2, size)
+    output, caches = step.expected((), window)
+    assert_near(step.attend((), window), output)
+    torch.testing.assert_close(step.caches.double(), caches, rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize(("heads", "size", "window"), [(16, 64, None), (4, 128, None), (2, 256, 3)])
+@pytest.mark.parametrize("runs", [[(0, 8)], [(190, 5), (7, 1), (380, 8)], [(3069, 6), (62, 4)]])
+def test_drafts_attend_to_those_before_them(device, runs, heads, size, window):
+    """A run has its first position and its tokens, which cross pages, rounds and pieces."""
+    if device == "cuda" and gpu_facts()["shared_memory_per_block"] < 100 << 10:
+        pytest.skip("such GPUs take drafts through `paged_attention`")
+    earlier = [i for _, count in runs for i in range(count)]
+    lengths = [first + i + 1 for first, count in runs for i in range(count)]
+    step = Step(device, [*lengths, 1], heads, 1, size)
+    for row, back in enumerate(earlier):
+        step.pages[row] = step.pages[row - back]
+    norms = list(torch.randn(2, size, device=device).half())
+    output, caches = step.expected(norms, window)
+    # The last row is padding, which must leave its page alone.
+    step.lengths[-1], output[-1], caches[:, step.pages[-1, 0]] = 0, 0, math.nan
+    counts = torch.tensor([*earlier, 0], dtype=torch.int32, device=device)
+    assert_near(step.attend(norms, window, earlier=counts), output)
+    torch.testing.assert_close(step.caches.double(), caches, rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

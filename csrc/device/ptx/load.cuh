@@ -40,4 +40,10 @@ WS_DEVICE void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// The same for a run of bytes, by the 64 that memory delivers at once.
+WS_DEVICE void prefetch_to_l2(const void* global, int bytes) {
+#pragma unroll 1
+  for (int i = 0; i < bytes; i += 64) prefetch_to_l2(static_cast<const char*>(global) + i);
+}
+
 }  // namespace warpsmith::ptx

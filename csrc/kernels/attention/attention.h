@@ -50,6 +50,9 @@ struct Pages {
   const int* query_starts = nullptr;
   int64_t sequences = 0;
   int64_t most_queries = 0;  // of a sequence. One with more may give NaN.
+  // Or there is an entry for each sample, and no bundle has more than `most_queries`. It goes with
+  // no window and no sinks.
+  const Bundle* bundles = nullptr;
 };
 
 struct Args {

@@ -11,6 +11,14 @@ struct DecodedRows {
 
   WS_DEVICE DecodedRows(const Problem& problem, const Paging& paging, int sample)
       : queries{0, problem.queries} {
+    if (paging.bundles != nullptr) {
+      const int first = sample - paging.tokens;
+      if (first < 0) queries = {sample, 1};
+      if (first >= 0) {
+        const int most = smaller(paging.few, paging.tokens - first);
+        queries = {first, larger(smaller(paging.bundles[first].count, most), 0)};
+      }
+    }
     if (paging.query_starts == nullptr) return;
     const int start = paging.query_starts[sample];
     const int end = paging.query_starts[sample + 1];

@@ -17,17 +17,22 @@ struct SeenKeys {
   int begin = 0;
   int end = 0;
   bool spoiled = false;
+  int sequence;  // whose pages they are
 
   WS_DEVICE SeenKeys(const Problem& problem, const Paging& paging, int sample)
-      : rows(problem, paging, sample) {
+      : rows(problem, paging, sample),
+        sequence(paging.bundles != nullptr ? rows.queries.start : sample) {
     if (paging.lengths == nullptr) {
       end = smaller(problem.keys, problem.queries + problem.reach_ahead);
       return;
     }
-    const int length = paging.lengths[sample];
+    const int length = paging.lengths[sequence];
     spoiled = length < 0 || length > problem.keys;
     end = spoiled ? 0 : length;
     begin = larger(end - rows.queries.length - problem.reach_back, 0);
+    if (paging.bundles == nullptr) return;
+    const int shared = larger(smaller(paging.bundles[sequence].keys, end), 0);
+    (sample < paging.tokens ? begin : end) = shared;
   }
 
   // An empty sequence has one, so that some range writes its zeros.
@@ -149,7 +154,7 @@ WS_DEVICE void attend(const Problem& problem, const Paging& paging, const Split&
   const SeenKeys seen(problem, paging, sample);
   const int first = seen.begin + segment.first_chunk * kChunkKeys;
   const int end = smaller(seen.end, seen.begin + segment.end_chunk * kChunkKeys);
-  ChunkReader<Cache> reader(problem, paging, sample, segment.key_head, first, end);
+  ChunkReader<Cache> reader(problem, paging, seen.sequence, segment.key_head, first, end);
   __syncwarp();
 #pragma unroll 1
   for (int i = 0; i < kLaneRows; ++i) {

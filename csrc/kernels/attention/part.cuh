@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/activations.cuh"
+#include "device/reducers.cuh"
 #include "kernels/attention/decoded_rows.cuh"
 
 namespace warpsmith::attention {
@@ -46,6 +47,33 @@ struct Part {
       total.add(*this, exponents);
 #pragma unroll
       for (const Part& part : parts) total.add(part, exponents);
+      *this = total;
+    }
+  }
+
+  // The same with fewer registers for each part, since one lane keeps its top and its sum.
+  template <int Batch>
+  WS_DEVICE void absorb_many(const float* first, int64_t pitch, int count,
+                             const Exponents& exponents) {
+    for (; count > 0; count -= Batch, first += Batch * pitch) {
+      float2 own{minus_infinity(), 0};
+      if (lane() < smaller(count, Batch))
+        own = *reinterpret_cast<const float2*>(first + lane() * pitch + N * kWarpSize);
+      float others[Batch][N] = {};
+#pragma unroll
+      for (int i = 0; i < Batch * N; ++i) {
+        if (i / N < count) others[i / N][i % N] = first[i / N * pitch + i % N * kWarpSize + lane()];
+      }
+      Part total{{}, fmaxf(top, warp_reduce<Max>(own.x))};
+      const float own_factor = exponents.between(own.x, total.top);
+      total.sum = warp_reduce<Sum>(own.y * own_factor);
+      total.add(*this, exponents);
+#pragma unroll
+      for (int i = 0; i < Batch; ++i) {
+        const float factor = __shfl_sync(kEveryLane, own_factor, i);
+#pragma unroll
+        for (int j = 0; j < N; ++j) total.values[j] = fmaf(others[i][j], factor, total.values[j]);
+      }
       *this = total;
     }
   }

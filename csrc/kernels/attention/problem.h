@@ -226,6 +226,14 @@ struct GradientProblem : Problem {
   }
 };
 
+// Neighbouring sequences that begin with the same keys, which are then read once for all of them.
+// Each sequence has such an entry.
+struct Bundle {
+  int keys;   // that it shares, or 0
+  int first;  // of the sequences that share them
+  int count;  // of those, in the first one's entry; 0 in the others
+};
+
 // Keys and values that lie in pages. Their `sample` stride is then a page's.
 struct Paging {
   const int* table = nullptr;
@@ -239,6 +247,9 @@ struct Paging {
   const int* query_starts = nullptr;
   int tokens = 0;
   int few = 0;
+  // Or one for each of `tokens` sequences. Sample i is then sequence i and its own keys, and sample
+  // `tokens` + i is the bundle that it leads, of up to `few`, and their shared keys.
+  const Bundle* bundles = nullptr;
 };
 
 // `total` chunks of keys, in `count` ranges that differ by at most one.
@@ -264,6 +275,7 @@ struct Split {
   int* parts = nullptr;  // decoding's: for each sequence, its first part and how many it has
   float* partials = nullptr;
   int partial_width = 0;
+  int prefetched_keys = 0;  // that a warp asks L2 for while the previous kernel runs
 
   WS_HOST_DEVICE int pitch() const { return partial_width + kVectorBytes / 4; }
   // A query's results, then their top and their sum. Rows are the heads' queries, head after head.

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "kernels/attention/planning.h"
 #include "kernels/runtime/launch.h"
@@ -23,6 +24,10 @@ constexpr double kBytesInMerge = 128 << 10;
 // How far above its share of the bandwidth one SM can read: an estimate.
 constexpr double kSmHeadroom = 1.1;
 constexpr int kSampledJobs = 8;
+// Of each warp's keys and values: on an H200, 6% off a short call. With more sequences, finding
+// them twice costs what that saves.
+constexpr int kPrefetchedBytes = 8 << 10;
+constexpr int kMostSamplesToPrefetch = 64;
 
 // In proportion to its time.
 double cost_of(const WgmmaShape& shape, const Problem& problem, int sms) {
@@ -99,6 +104,24 @@ void use_pages(Plan& plan, const Args& args, const Pages& pages) {
   problem.keys = static_cast<int>(smaller<int64_t>(pages.table_width * problem.keys, kLongest));
 }
 
+// Makes twice the samples, which all begin at the first sequence's query. Or says why it cannot.
+const char* use_bundles(Plan& plan, const Args& args, const Pages& pages) {
+  if (plan.variant != Variant::kDecoding) return "it takes no bundles";
+  if (args.window > 0 || args.sinks || args.statistics != nullptr || pages.query_starts != nullptr)
+    return "bundles go with no window, sinks, statistics or packed queries";
+  if (pages.most_queries < 1 || pages.most_queries > kMostDecodingQueries)
+    return "a bundle has from 1 to 16 sequences";
+  Problem& problem = plan.problem;
+  plan.paging.bundles = pages.bundles;
+  plan.paging.tokens = problem.samples;
+  plan.paging.few = problem.queries = static_cast<int>(pages.most_queries);
+  problem.samples *= 2;
+  problem.reach_ahead = kLongest;
+  for (Heads* heads : {&problem.query, &problem.output})
+    heads->token = std::exchange(heads->sample, 0);
+  return nullptr;
+}
+
 Selection<Plan> plan_naive(Plan plan) {
   const Problem& problem = plan.problem;
   if (problem.is_packed()) return Refusal{"it takes no packed sequences"};
@@ -144,6 +167,9 @@ Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& fa
   if (problem.queries > kMostDecodingQueries) return Refusal{"there are more than 16 queries"};
   if (args.pages) use_pages(plan, args, *args.pages);
   plan.paging.dtype = args.key.dtype;
+  if (args.pages && args.pages->bundles != nullptr) {
+    if (const char* reason = use_bundles(plan, args, *args.pages)) return Refusal{reason};
+  }
   if (plan.variant == Variant::kBlockDecoding && args.key.dtype == DType::kBits8)
     return Refusal{"it takes no fp8 cache"};
   const char* no_tensor_cores = tensor_core_refusal(Variant::kMma, problem, {}, facts);
@@ -186,7 +212,9 @@ Selection<Plan> plan_decoding(Plan plan, const Args& args, const DeviceFacts& fa
   plan.blocks = static_cast<int>(ceil_div(workers, plan.warps));
   // Over half an SM's. Starting early, beside another kernel, blocks would else bunch on some SMs.
   plan.shared_bytes = larger(plan.warps * bytes, facts.shared_bytes_per_sm / 2);
-  if (split.ranges == 1) return plan;
+  if (args.pages && facts.has_dependent_launch() && problem.samples <= kMostSamplesToPrefetch)
+    split.prefetched_keys = kPrefetchedBytes / (2 * plan.width * size_of(args.key.dtype));
+  if (split.ranges == 1 && plan.paging.bundles == nullptr) return plan;
   WorkspaceLayout layout;
   layout.reserve(split.parts, int64_t{2} * problem.samples);
   reserve_partials(plan, int64_t{split.ranges} + problem.samples, layout);

@@ -47,7 +47,7 @@ const char* newest_refusal(const NewestArgs& args) {
   return queries.sizes[0] > kLongestInStep ? "there are more than 2^25 tokens" : nullptr;
 }
 
-const char* refusal(const StepArgs& args) {
+const char* refusal(const StepArgs& args, const DeviceFacts& facts) {
   if (const char* reason = newest_refusal(args)) return reason;
   const TensorView& queries = args.newest[0];
   const TensorView& table = args.table;
@@ -56,7 +56,11 @@ const char* refusal(const StepArgs& args) {
   if (table.rank() != 2 || table.sizes[0] != queries.sizes[0] || table.dtype != DType::kBits32 ||
       !table.is_contiguous())
     return "the table is not a contiguous row of int32 for each sequence";
-  if (queries.sizes[0] > kMostStepSequences) return "there are more than 32 sequences";
+  if (queries.sizes[0] > kMostStepSequences && !facts.has_hopper_kernels)
+    return "more than 32 sequences are tuned only for Hopper";
+  if (queries.sizes[0] * cache[2] > INT32_MAX / 4 || table.count() > INT32_MAX ||
+      args.output.count() > INT32_MAX)
+    return "there are too many sequences";
   if (queries.sizes[1] > shape.most_queries() * cache[2])
     return "too many queries share a head of keys";
   if (table.sizes[1] * cache[1] > kLongestInStep) return "a sequence has more than 2^25 tokens";
@@ -96,7 +100,7 @@ Selection<StorePlan> select(const StoreArgs& args, const DeviceFacts& /*facts*/,
 
 Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
                            std::optional<StepVariant> /*variant*/) {
-  if (const char* reason = refusal(args)) return Refusal{reason};
+  if (const char* reason = refusal(args, facts)) return Refusal{reason};
   StepPlan plan{StepVariant::kPieces, problem_of(args), args.output.dtype};
   StepProblem& problem = plan.problem;
   problem.table = static_cast<const int*>(args.table.data);
@@ -112,12 +116,27 @@ Selection<StepPlan> select(const StepArgs& args, const DeviceFacts& facts,
   problem.entries = static_cast<int>(args.table.sizes[1]);
   problem.longest = static_cast<int>(problem.entries * args.caches[0].sizes[1]);
   plan.is_small = step_shape(problem.head_size).shared_bytes() > facts.shared_bytes_per_block;
+  problem.earlier = args.earlier;
+  if (args.earlier != nullptr && (plan.is_small || args.is_stored))
+    return Refusal{"drafts need 100 KiB of shared memory, and are not stored yet"};
   if (args.output.count() == 0) return plan;
 
+  if (problem.sequences > kMostStepSequences) {
+    problem.slots = problem.sequences;
+    plan.blocks = problem.sequences * problem.key_heads;
+    return plan;
+  }
   // A block on every SM, idle or not, keeps the next kernel's blocks from falling two to one. With
   // two slots a sequence, no piece is longer than the mean length and a round.
   plan.blocks = larger(facts.sm_count, 2 * problem.sequences * problem.key_heads);
   problem.slots = plan.blocks / problem.key_heads;
+  problem.has_two_waves = plan.blocks > 3 * facts.sm_count;
+  // A second round takes less time than merging two pieces, and needs no counters.
+  if (args.arrivals == nullptr &&
+      problem.longest <= 2 * step_shape(problem.head_size, plan.is_small).keys()) {
+    problem.slots = problem.sequences;
+    return plan;
+  }
   plan.workspace_bytes =
       sizeof(float) * plan.blocks * problem.group * step_shape(problem.head_size).partial_pitch();
   if (args.arrivals == nullptr)

@@ -5,6 +5,9 @@
 // it copies the first round of them to shared memory. As a rule that is all of them, and one trip
 // to L2, for the queries, stands between it and its products. Where a sequence has several pieces,
 // the last block to finish merges their results.
+//
+// Each draft is a sequence of its own. Its block makes the earlier drafts' keys and values again,
+// which takes less time than waiting for their blocks.
 #include "device/block.cuh"
 #include "device/ptx/dependent_launch.cuh"
 #include "device/ptx/flag.cuh"
@@ -22,7 +25,7 @@ WS_DEVICE bool arrives_last(int* arrivals, int count) {
 }
 
 // The bounds leave half of each SM's registers to a projection.
-template <class T, int Width, bool Small>
+template <class T, int Width, bool Small, bool Drafts>
 __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2)
     step(const __grid_constant__ StepProblem problem, float* partials) {
   using Engine = MmaEngine<T, Width>;
@@ -47,37 +50,48 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
   const int newest = piece.length - 1;
   int first = piece.begin + warp * kKeys;
   Rows rows(problem, piece, first);
-  const bool has_newest = newest >= 0 && piece.end == piece.length && !problem.is_stored;
-  const int newest_row = has_newest ? cached_row(problem, piece.sequence, newest) : -1;
+  // The tokens of this step that lie in the piece. Each lane looks after one job: first the group's
+  // queries, and then those tokens' keys and values.
+  const int asked = Drafts ? problem.earlier[piece.sequence] : 0;
+  const int earlier = larger(smaller(asked, smaller(kMostEarlier, piece.sequence)), 0);
+  Span fresh{larger(newest - earlier, piece.begin)};
+  fresh.length = problem.is_stored ? 0 : larger(piece.end - fresh.start, 0);
+  const auto position_of = [&](int job) {
+    return Drafts && job >= group ? fresh.start + smaller((job - group) / 2, fresh.length - 1)
+                                  : newest;
+  };
+  const int own_row =
+      fresh.length > 0 ? cached_row(problem, piece.sequence, position_of(lane())) : -1;
+  if (Drafts ? __any_sync(kEveryLane, own_row < 0) : own_row < 0) fresh.length = 0;
   const HeadRotator<T, Width> rotator(problem, piece.sequence);
   if (first < piece.end) {
 #pragma unroll 1
     for (int cache = 0; cache < 2; ++cache)
-      rows.fetch(problem, cache, head, tile_of(warp, cache), newest_row < 0 ? -1 : newest - first);
+      rows.fetch(problem, cache, head, tile_of(warp, cache), {fresh.start - first, fresh.length});
   }
   for (int i = threadIdx.x * 8; i < kWarpRows * Width; i += blockDim.x * 8)
     *reinterpret_cast<Pack<T>*>(queries + i) = {};
 
-  // The jobs are the group's queries, and then the key and the value if they are this block's. Each
-  // lane finds one job's addresses, while there is time for it.
-  const int jobs = group + (newest_row < 0 ? 0 : 2);
+  // It finds the job's addresses while there is time for it.
+  const int jobs = group + 2 * fresh.length;
   const auto role_of = [&](int job) {
-    return job < group ? kQuery : static_cast<Role>(kKey + job - group);
+    return job < group ? kQuery : static_cast<Role>(kKey + ((job - group) & 1));
   };
-  const int own_cache = smaller(lane(), jobs - 1) - group;
-  const bool is_query = own_cache < 0;
-  const Role own_role = role_of(group + own_cache);
-  const int place = newest - piece.begin;
+  const int own_job = smaller(lane(), jobs - 1);
+  const Role own_role = role_of(own_job);
+  const bool is_query = own_role == kQuery;
+  const int own_cache = larger(own_role - kKey, 0);
+  const int token = piece.sequence - (newest - position_of(own_job));
+  const int place = position_of(own_job) - piece.begin;
   const int line = is_query ? lane() : place % kKeys;
   const T* const tile = is_query ? queries : tile_of(place / kKeys, own_cache);
   const T* const source = ptx::pinned_global(
-      static_cast<const T*>(problem.newest[own_role]) + piece.sequence * problem.pitches[own_role] +
+      static_cast<const T*>(problem.newest[own_role]) + token * problem.pitches[own_role] +
       (is_query ? (head * group + lane()) * problem.query_pitch : head * problem.head_size));
   const int in_tiles = ptx::pinned(
       is_query || place < kShape.keys() ? static_cast<int>(tile - queries) + line * Width : -1);
   const int swizzle = ptx::pinned(Engine::place(line, 0) % Width);
-  T* const in_cache =
-      ptx::pinned_global(cached_head<T>(problem, larger(own_cache, 0), newest_row, head));
+  T* const in_cache = ptx::pinned_global(cached_head<T>(problem, own_cache, own_row, head));
   T* const tiles = ptx::pinned_shared(queries);
   __syncthreads();
   ptx::await_previous_grid();
@@ -86,24 +100,29 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
     if (job >= jobs) return typename HeadRotator<T, Width>::Head();
     return rotator.load(ptx::global_of_lane(source, job));
   };
+  const auto tables_of = [&](int job) {
+    return rotator.load_tables(newest - position_of(smaller(job, jobs - 1)));
+  };
   auto given = load(warp);
-  const auto tables = rotator.load_tables();
+  auto tables = tables_of(warp);
 #pragma unroll 1
   for (int job = warp; job < jobs; job += kShape.warps) {
     const auto next = load(job + kShape.warps);
+    const auto next_tables = Drafts ? tables_of(job + kShape.warps) : tables;
     const int offset = __shfl_sync(kEveryLane, in_tiles, job);
     const int key = __shfl_sync(kEveryLane, swizzle, job);
     const auto result = rotator.rotated(role_of(job), given, tables);
     if (offset >= 0) rotator.store(result, tiles + offset, key);
     if (job >= group) rotator.store(result, ptx::global_of_lane(in_cache, job));
     given = next;
+    tables = next_tables;
   }
   __syncthreads();
 
   const Exponents exponents(problem.scale);
   float output[1][Width / 2] = {};
   OnlineSoftmax softmax;
-  bool is_spoiled = piece.length < (problem.is_stored ? 0 : 1);
+  bool is_spoiled = piece.length < (Drafts || problem.is_stored ? 0 : 1) || asked != earlier;
   for (; first < piece.end; first += kShape.keys()) {
     is_spoiled = is_spoiled || rows.lacks_page();
     const bool goes_on = first + kShape.keys() < piece.end;
@@ -116,7 +135,7 @@ __global__ void __launch_bounds__((Width == 256 || Small ? 4 : 8) * kWarpSize, 2
     ptx::wait_for_copy_groups<1>();
     __syncwarp();
     float scores[1][kKeys / 2];
-    Engine::template multiply<Width == 64 ? 2 : 4>(scores, queries, tile_of(warp, 0));
+    Engine::template multiply<Width == 64 || Drafts ? 2 : 4>(scores, queries, tile_of(warp, 0));
     renew(0);
     cap_scores<T>(scores[0], problem.cap);
 #pragma unroll
@@ -185,15 +204,16 @@ __global__ void clear_arrivals(int* arrivals, int count) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) arrivals[i] = 0;
 }
 
-template <class T, bool Small>
+template <class T, bool Small, bool Drafts = false>
 auto step_for(int width) {
-  return width == 64    ? step<T, 64, Small>
-         : width == 128 ? step<T, 128, Small>
-                        : step<T, 256, Small>;
+  return width == 64    ? step<T, 64, Small, Drafts>
+         : width == 128 ? step<T, 128, Small, Drafts>
+                        : step<T, 256, Small, Drafts>;
 }
 
 template <class T>
 auto step_for(const StepPlan& plan, int width) {
+  if (plan.problem.earlier != nullptr) return step_for<T, false, true>(width);
   return plan.is_small ? step_for<T, true>(width) : step_for<T, false>(width);
 }
 
@@ -203,7 +223,7 @@ Status launch(const StepPlan& plan, void* workspace, Stream stream) {
   const auto kernel = plan.dtype == DType::kFloat16 ? step_for<Half>(plan, tiles.width)
                                                     : step_for<BFloat16>(plan, tiles.width);
   StepProblem problem = plan.problem;
-  if (problem.arrivals == nullptr && plan.blocks > 0) {
+  if (problem.arrivals == nullptr && plan.workspace_bytes > 0) {
     const int count = problem.sequences * problem.key_heads;
     problem.arrivals = static_cast<int*>(workspace) + plan.workspace_bytes / sizeof(int) - count;
     WS_RETURN_IF_FAILED(launch_kernel("attention::clear_arrivals", clear_arrivals,

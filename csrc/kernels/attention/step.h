@@ -20,8 +20,12 @@ namespace warpsmith::attention {
 enum class StepVariant : uint8_t { kPieces };
 inline constexpr VariantNames<StepVariant, 1> kStepVariants{{"pieces"}};
 
-// A lane looks at each.
+// A lane looks at each, to cut them into pieces. More sequences stay whole, so the longest should
+// be a small part of their work.
 inline constexpr int kMostStepSequences = kWarpSize;
+
+// As in StepArgs. A lane then has a query, a key or a value.
+inline constexpr int kMostEarlier = (kWarpSize - kWarpRows) / 2 - 1;
 
 // The rotary embedding of the first `width` elements of a head, as in kernels/rope.
 struct Rotation {
@@ -66,6 +70,9 @@ struct StepArgs : NewestArgs {
   // The caches hold the newest keys and values already, and so a length may be 0. Any earlier
   // kernel may then have written any input.
   bool is_stored = false;
+  // Null, or for each sequence the number of those just before it that are its own earlier tokens,
+  // with the same pages. It is read as early as the lengths are, and a length may then be 0.
+  const int* earlier = nullptr;
   // Null, or laid out as the queries are. Its sigmoid multiplies the output.
   const void* gate = nullptr;
 };
@@ -114,6 +121,7 @@ struct StepProblem {
   Sinks sinks;
   int* arrivals = nullptr;
   bool is_stored = false;
+  const int* earlier = nullptr;
   void* output = nullptr;
   float scale = 1;
   float cap = 0;  // as in Problem
@@ -127,7 +135,8 @@ struct StepProblem {
   int entries = 0;
   int longest = 0;  // that the table has room for
   Divisor page_size;
-  int slots = 0;  // for pieces, with a block for each head of keys
+  int slots = 0;               // for pieces, with a block for each head of keys
+  bool has_two_waves = false;  // of blocks, or nearly, if all the slots are used
 };
 
 struct StepPlan {

@@ -55,9 +55,10 @@ class HeadRotator {
     return head;
   }
 
-  WS_DEVICE Tables load_tables() const {
+  // Of the token that is so many before the newest.
+  WS_DEVICE Tables load_tables(int back = 0) const {
     if (problem_.rotation.width == 0) return {};
-    return problem_.rotation.in_float32 ? tables_of<float>() : tables_of<T>();
+    return problem_.rotation.in_float32 ? tables_of<float>(back) : tables_of<T>(back);
   }
 
   WS_DEVICE Head rotated(Role role, const Head& given, const Tables& tables) const {
@@ -98,10 +99,10 @@ class HeadRotator {
   WS_DEVICE bool has(int i) const { return 2 * (i / 2 * kWarpSize + lane()) < problem_.head_size; }
 
   template <class Entry>
-  WS_DEVICE Tables tables_of() const {
+  WS_DEVICE Tables tables_of(int back) const {
     const Rotation& rotation = problem_.rotation;
-    const auto* cos = reinterpret_cast<const Entry*>(tables_[0]);
-    const auto* sin = reinterpret_cast<const Entry*>(tables_[1]);
+    const auto* cos = reinterpret_cast<const Entry*>(tables_[0]) - back * rotation.width;
+    const auto* sin = reinterpret_cast<const Entry*>(tables_[1]) - back * rotation.width;
     Tables tables;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

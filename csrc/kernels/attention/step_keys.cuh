@@ -16,25 +16,31 @@ struct Piece {
   int length;  // negative if the one given is not possible
 
   WS_DEVICE Piece(const StepProblem& problem, int slot, int unit) {
-    const bool has_sequence = lane() < problem.sequences;
-    length = has_sequence ? problem.lengths[lane()] : 0;
+    // Of many sequences, a block looks only at its own, which has one slot.
+    const bool is_whole = problem.sequences > kMostStepSequences;
+    const int skipped = is_whole ? slot : 0;
+    const bool has_sequence = lane() < (is_whole ? 1 : problem.sequences);
+    length = has_sequence ? problem.lengths[skipped + lane()] : 0;
     if (length < 0 || length > problem.longest) length = -1;
     const int seen = smaller(larger(length, 0), problem.window);
     const auto own_pieces = [&](int keys) {
       return has_sequence ? larger((seen + keys - 1) / keys, 1) : 0;
     };
     const auto total = [](int own) { return from(kWarpSize - 1, warp_running_total(own)); };
-    const int keys = piece_keys(total(seen), unit, problem.slots,
-                                [&](int keys) { return total(own_pieces(keys)); });
+    int keys = piece_keys(total(seen), unit, is_whole ? 1 : problem.slots,
+                          [&](int keys) { return total(own_pieces(keys)); });
+    // One wave of whole sequences is faster than two of their halves.
+    if (problem.has_two_waves && __all_sync(kEveryLane, seen <= 2 * keys)) keys *= 2;
     const int own = own_pieces(keys);
-    const int end_slot = warp_running_total(own);
+    const int end_slot = skipped + warp_running_total(own);
 
-    sequence = __ffs(__ballot_sync(kEveryLane, slot < end_slot)) - 1;
-    count = from(sequence, own);
-    first_slot = from(sequence, end_slot) - count;
-    begin = from(sequence, length - seen) + (slot - first_slot) * keys;
-    length = from(sequence, length);
+    const int owner = __ffs(__ballot_sync(kEveryLane, slot < end_slot)) - 1;
+    count = from(owner, own);
+    first_slot = from(owner, end_slot) - count;
+    begin = from(owner, length - seen) + (slot - first_slot) * keys;
+    length = from(owner, length);
     end = smaller(begin + keys, length);
+    sequence = owner < 0 ? -1 : from(owner, skipped + lane());
   }
 
  private:
@@ -77,10 +83,10 @@ class CachedRows {
     return __any_sync(kEveryLane, lacks);
   }
 
-  // Makes one group of copies. What does not exist arrives as zeros, and line `spared` is left to
-  // whoever has its numbers.
+  // Makes one group of copies. What does not exist arrives as zeros, and the `spared` lines are
+  // left to whoever has their numbers.
   WS_DEVICE void fetch(const StepProblem& problem, int cache, int head, T* tile,
-                       int spared = -1) const {
+                       Span spared = {}) const {
     constexpr int kLineLanes = Engine::kWidth / 8;
     const int column = lane() % kLineLanes * 8;
     const bool is_padding = column >= problem.head_size;
@@ -90,7 +96,7 @@ class CachedRows {
     for (int first = 0; first < Keys; first += kWarpSize / kLineLanes) {
       const int line = first + lane() / kLineLanes;
       const int row = __shfl_sync(kEveryLane, rows_[first / kWarpSize], line);
-      if (line == spared && !is_padding) continue;
+      if (static_cast<unsigned>(line - spared.start) < spared.length && !is_padding) continue;
       ptx::copy_async_zero_filled(tile + Engine::place(line, column), source + int64_t{row} * pitch,
                                   row >= 0 && !is_padding ? kVectorBytes : 0);
     }

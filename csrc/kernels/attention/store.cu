@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(kStoreWarps* kWarpSize)
     return role;
   };
   const HeadRotator<T, Width> rotator(problem, token);
+  ptx::admit_next_grid();
   ptx::await_previous_grid();
 
   typename HeadRotator<T, Width>::Head given[kWarpHeads];

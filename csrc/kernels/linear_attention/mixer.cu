@@ -172,9 +172,11 @@ __global__ void __launch_bounds__(kMixerThreads, sizeof(T) == 2 ? 2 : 1)
   const int key_heads = rule.heads / rule.group;
   const Span span{static_cast<int>(blockIdx.x / key_heads), 0, 1};
   const int first = blockIdx.x % key_heads * rule.group;
-  // A whole step's weights have passed through L2 since this state did. If the slot is not written
-  // yet, the wrong one is fetched, which does no harm. The next projection fetches its weights too.
+  // The next projection fetches its weights meanwhile.
   ptx::admit_next_grid();
+  if (span.sample >= rule.sequences.count) return ptx::await_without_admitting();
+  // A whole step's weights have passed through L2 since this state did. If the slot is not written
+  // yet, the wrong one is fetched, which does no harm.
   if (const int64_t slot = rule.sequences.state_of(span.sample); slot >= 0) {
     const float* state = rule.final_state + rule.state_offset(slot, first);
     const int count = rule.group * rule.key_width * rule.value_width;
@@ -197,7 +199,7 @@ __global__ void __launch_bounds__(kMixerThreads, sizeof(T) == 2 ? 2 : 1)
 
 Status launch(const MixerPlan& plan, void* /*workspace*/, Stream stream) {
   const Problem& rule = plan.problem.rule;
-  const LaunchShape shape{int64_t{rule.sequences.count} * (rule.heads / rule.group), kMixerThreads};
+  const LaunchShape shape{plan.blocks, kMixerThreads};
   return dispatch_floating(rule.value.dtype, [&](auto tag) {
     return launch_kernel("linear_attention::mix", mix<typename decltype(tag)::Type>,
                          shape.in_chain(), stream, plan.problem);

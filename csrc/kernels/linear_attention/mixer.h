@@ -47,6 +47,7 @@ struct MixerProblem {
 struct MixerPlan {
   Mixing variant = Mixing::kFused;
   MixerProblem problem;
+  int64_t blocks = 0;
   size_t workspace_bytes = 0;
 };
 

@@ -4,7 +4,7 @@
 
 namespace warpsmith::linear_attention {
 
-Selection<MixerPlan> select(const MixerArgs& args, const DeviceFacts& /*facts*/,
+Selection<MixerPlan> select(const MixerArgs& args, const DeviceFacts& facts,
                             std::optional<Mixing> /*variant*/) {
   const TensorView& input = args.input;
   const TensorView& gate = args.gate;
@@ -57,6 +57,10 @@ Selection<MixerPlan> select(const MixerArgs& args, const DeviceFacts& /*facts*/,
   problem.channels = static_cast<int>(input.sizes[1]);
   problem.epsilon = args.epsilon;
   problem.conv_states = args.conv_states;
+  // A block on every SM, idle or not, keeps the next kernel's blocks from falling two to one.
+  plan.blocks = heads[0] * key_heads;
+  if (plan.blocks > 0 && facts.has_dependent_launch())
+    plan.blocks = larger<int64_t>(plan.blocks, facts.sm_count);
   return plan;
 }
 

@@ -119,7 +119,10 @@ double estimate(const Choice& choice, const Problem& problem, const SharedLayout
       std::sqrt(std::sqrt(time * time * time * time + memory * memory * memory * memory));
   const double start =
       1.4 + (is_crowded && !choice.shares_sm ? 0.82 : 0) + (cluster > 1 ? 0.15 : 0);
-  return start + both + merge_time(choice, shares, area_of(shape) * filled);
+  // A chain of such products keeps the GPU at its power limit, where the largest tile gains most.
+  const bool saves_power = layout.b_is_settled && !shape.alternating && area_of(shape) >= 2;
+  return (saves_power ? 0.95 : 1) * (start + both) +
+         merge_time(choice, shares, area_of(shape) * filled);
 }
 
 }  // namespace warpsmith::matmul

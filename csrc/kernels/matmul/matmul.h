@@ -84,6 +84,9 @@ struct Args {
   // Up to two more matrices like b, whose products stand beside its in the output. It goes as an
   // extension does, but with neither that nor `up`. Each but the last has whole 64s of columns.
   SmallVector<TensorView, 2> beside;
+  // A promise that no kernel still in the stream writes to b, `up` or those, so that they may be
+  // read while the previous one runs.
+  bool b_is_settled = false;
 };
 
 // a as [M, K], or b as [N, K], with two axes of batches.
@@ -158,9 +161,11 @@ struct SharedLayout {
   int a_bytes = 0;  // of a stage; b follows
   int stage_bytes = 0;
   int staging_bytes = 0;
-  bool streams_b = false;  // each part of b is read by one block, and it is too large for L2
-  bool ragged = false;     // the output's rows do not all start on a 16-byte boundary
-  bool swapped = false;    // the problem is b' a', and its sums are stored transposed
+  int least_bytes = 0;        // that a block asks for, to keep a second one off its SM
+  bool streams_b = false;     // each part of b is read by one block, and it is too large for L2
+  bool b_is_settled = false;  // as in Args, and so of a if they are swapped
+  bool ragged = false;        // the output's rows do not all start on a 16-byte boundary
+  bool swapped = false;       // the problem is b' a', and its sums are stored transposed
 };
 
 struct Plan {

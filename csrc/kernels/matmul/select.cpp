@@ -96,7 +96,7 @@ bool streams_well(const Plan& plan, const DeviceFacts& facts) {
   return plan.few_rows.segment >= problem.k || 2 * plan.blocks > facts.sm_count;
 }
 
-Selection<Plan> plan_hopper(Plan plan, const DeviceFacts& facts) {
+Selection<Plan> plan_hopper(Plan plan, const Args& args, const DeviceFacts& facts) {
   const Problem& problem = plan.problem;
   if (!facts.has_hopper_kernels)
     return Refusal{"wgmma needs a Hopper GPU and a library built for 9.0a"};
@@ -107,6 +107,8 @@ Selection<Plan> plan_hopper(Plan plan, const DeviceFacts& facts) {
   if (problem.batches * ceil_div(problem.m, 32) * ceil_div(problem.n, 16) > kMaxBlocks / 2)
     return kTooManyBlocks;
   align_operands(plan, Lines::kAny);
+  plan.shared.b_is_settled = args.b_is_settled && !args.extension && plan.repacks[1].lines == 0 &&
+                             plan.repacks[2].lines == 0;
   plan_wgmma(plan, facts);
   return plan;
 }
@@ -145,7 +147,7 @@ Selection<Plan> plan_variant(Plan plan, Variant variant, const Args& args,
       if (plan.dtype == DType::kFloat32 && !args.allow_tf32) return Refusal{"TF32 is not allowed"};
       return plan_mma(plan, facts);
     case Variant::kWgmma:
-      return plan_hopper(plan, facts);
+      return plan_hopper(plan, args, facts);
     case Variant::kStreaming:
       return plan_streaming(plan, facts);
     default:
@@ -177,8 +179,9 @@ Selection<Plan> plan_fastest(const Plan& plan, const Args& args, const DeviceFac
   const int64_t results = int64_t{problem.m} * problem.n;
   if (problem.k == 0 || results <= kTinyProduct / problem.k)
     return plan_variant(plan, Variant::kCoalesced, args, facts);
-  // Copying b would triple the traffic that streaming is there to save.
-  if (!outruns_streaming(plan, facts) && !problem.b[0].transposed &&
+  // Copying b would triple the traffic that streaming is there to save. A caller whose b is settled
+  // streams it by itself, where that is faster.
+  if (!outruns_streaming(plan, facts) && !args.b_is_settled && !problem.b[0].transposed &&
       has_aligned_lines(plan, problem.b[0], problem.n)) {
     if (auto streaming = plan_variant(plan, Variant::kStreaming, args, facts);
         streaming && streams_well(streaming.plan(), facts))

@@ -31,6 +31,8 @@ SharedLayout layout_for(const Choice& choice, const Plan& plan, const DeviceFact
   layout.a_bytes = static_cast<int>(rows) * kSwizzledLineBytes;
   layout.stage_bytes = layout.a_bytes + layout.b.count * layout.b.rows * kSwizzledLineBytes;
 
+  if (layout.b_is_settled && !choice.shares_sm) layout.least_bytes = facts.shared_bytes_per_sm / 2;
+
   const int most =
       choice.shares_sm ? facts.shared_bytes_per_sm / 2 - 1024 : facts.shared_bytes_per_block;
   const int room = most - kBarrierBytes;
@@ -87,6 +89,19 @@ bool is_worth_estimating(const Choice& choice, const Problem& problem, int patch
   return problem.m > shape.rows() && (shape.groups > 1 || problem.m <= 4 * shape.rows());
 }
 
+// Blocks that start early take whatever room there is, and two of one kernel on an SM hold up a
+// whole chain of them. So with a few rows, a product is like the streaming kernels around it: half
+// of every SM. With more it takes whole SMs. Up to 64 rows, multicast and an uneven last wave
+// then measured slower on an H200.
+bool suits_chain(const Choice& choice, const Plan& plan, bool ends_on_part_of_wave) {
+  const int rows = plan.shared.swapped ? plan.problem.n : plan.problem.m;
+  if (choice.shares_sm) return rows <= projection::kMostFusedRows && choice.tail != Tail::kPaired;
+  if (rows > kWgmmaRows) return true;
+  const bool is_even = !ends_on_part_of_wave || choice.tail == Tail::kSharedWithWave;
+  return choice.cluster_rows * choice.cluster_columns == 1 && is_even &&
+         kWgmmaShapes[choice.shape].groups == 1;
+}
+
 // Calls visit(choice) with each way to schedule this tile and cluster.
 template <class Visit>
 void for_each_tail(Choice choice, int patches, int steps, int resident, Visit visit) {
@@ -121,7 +136,10 @@ void for_each_choice(const Plan& plan, const DeviceFacts& facts, Visit visit) {
           static_cast<int>(tiling.count_patches(problem.batches, problem.m, problem.n));
       const int resident = facts.sm_count / tiling.cluster();
       if (!is_worth_estimating(arrangement, problem, patches, resident)) continue;
+      const bool is_uneven =
+          patches > resident && patches % resident > 0 && tiling.steps >= kFewestStepsInRun;
       for_each_tail(arrangement, patches, tiling.steps, resident, [&](const Choice& choice) {
+        if (plan.shared.b_is_settled && !suits_chain(choice, plan, is_uneven)) return;
         const Shares shares = shares_for(choice, patches, tiling.steps, resident);
         visit(choice, estimate(choice, problem, layout_for(choice, plan, facts), shares, facts));
       });
@@ -133,7 +151,11 @@ Choice fastest_choice(Plan plan, const DeviceFacts& facts) {
   Choice best;
   double least = std::numeric_limits<double>::infinity();
   const auto keep_fastest = [&](const Choice& choice, double time) {
-    if (time >= least) return;
+    if (plan.shared.b_is_settled && best.shares_sm != choice.shares_sm) {
+      if (best.shares_sm) return;
+    } else if (time >= least) {
+      return;
+    }
     least = time;
     best = choice;
   };
@@ -153,7 +175,8 @@ Choice remembered_choice(const Plan& plan, const DeviceFacts& facts) {
   const Epilogue& work = problem.epilogue;
   int64_t flags = 0;
   for (const bool flag : {problem.a.transposed, problem.b[0].transposed, work.gated, work.activates,
-                          work.residual != nullptr, work.kept != nullptr, problem.scales.exist()}) {
+                          work.residual != nullptr, work.kept != nullptr, problem.scales.exist(),
+                          plan.shared.b_is_settled}) {
     flags = 2 * flags + int{flag};
   }
   const Key key{problem.m,
@@ -214,6 +237,8 @@ void plan_wgmma(Plan& plan, const DeviceFacts& facts) {
       shares_for(choice, tiling.patches, tiling.steps, facts.sm_count / tiling.cluster());
   plan.schedule = shares.schedule(choice.tail == Tail::kPaired);
   plan.blocks = int64_t{shares.clusters} * tiling.cluster();
+  // Those beyond the schedule's find no job, and only hold their places.
+  if (plan.shared.b_is_settled && choice.shares_sm) plan.blocks = facts.sm_count;
   plan.shape = choice.shape;
   plan.shared = layout_for(choice, plan, facts);
   const int64_t b_bytes =

@@ -49,7 +49,9 @@ Status launch_wgmma_shape(const Plan& plan, const WgmmaParams<TensorMaps>& param
                           plan.schedule.paired ? 2 : plan.problem.tiling.cluster()};
   const auto kernel =
       plan.dtype == DType::kFloat16 ? dense_kernel<Half, S>() : dense_kernel<BFloat16, S>();
-  return launch_kernel("matmul::wgmma", kernel, shape.starting_early(), stream, params);
+  return launch_kernel("matmul::wgmma", kernel,
+                       plan.shared.b_is_settled ? shape.in_chain() : shape.starting_early(), stream,
+                       params);
 }
 
 }  // namespace warpsmith::matmul

@@ -34,6 +34,8 @@ WS_DEVICE void load_operands(const Problem& problem, const TensorMaps& maps,
   ring += is_b ? layout.a_bytes : 0;
   ptx::tma_prefetch_map(own_maps->whole);
 
+  if (S::kBlocksAnSm > 1 && layout.b_is_settled && layout.least_bytes == 0) ptx::admit_next_grid();
+
   int step = producer / 2;
   if (step == 1) pipeline.advance();
   for (bool is_first = true; !jobs.empty(); is_first = false) {
@@ -52,7 +54,8 @@ WS_DEVICE void load_operands(const Problem& problem, const TensorMaps& maps,
       first_product = maps.more + part;
       top -= problem.part_starts[part];
     }
-    if (is_first) ptx::await_previous_grid();
+    // Memory would idle between two kernels, so weights that are settled fill the ring meanwhile.
+    if (is_first && !(layout.b_is_settled && is_b != layout.swapped)) ptx::await_previous_grid();
 #pragma unroll 1
     for (; step < job.steps; step += 2, pipeline.advance(), pipeline.advance()) {
       int k = (job.first_step + step) * kWgmmaDepth;

@@ -90,7 +90,7 @@ constexpr int shared_bytes_of(const SharedLayout& layout, const WgmmaShape& shap
   const int last_stage = (layout.stages - 1) * layout.stage_bytes;
   const int rest =
       layout.stage_bytes + shape.consumer_warps() * layout.staging_bytes + kBarrierBytes;
-  return last_stage + larger(rest, shape.rows() * kSwizzledLineBytes);
+  return larger(last_stage + larger(rest, shape.rows() * kSwizzledLineBytes), layout.least_bytes);
 }
 
 // TMA fills rows outside a tensor with zeros at about half its usual speed. So where K is

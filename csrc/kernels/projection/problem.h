@@ -24,6 +24,9 @@ WS_HOST_DEVICE constexpr int ring_stages(int capability) {
   return capability < 80 ? 1 : 5;
 }
 
+// For plain weights, where several rows of the input would else keep two blocks off an SM.
+inline constexpr int kShortRingStages = 4;
+
 struct Format {
   int bits = 16;           // 16 or 32 if the weights are plain, and of the input's dtype
   int64_t group_size = 0;  // a multiple of 8, if quantised

@@ -49,6 +49,7 @@ struct Plan {
   int blocks = 0;
   int warps = 0;
   int shared_bytes = 0;
+  bool has_short_ring = false;
   int segment = 0;  // of K, for one launch
   size_t workspace_bytes = 0;
 };

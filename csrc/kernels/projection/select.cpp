@@ -125,7 +125,7 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
   Problem& problem = plan.problem;
   Problem segment = problem;
   segment.keep_segment(0, plan.segment);
-  const int stages = ring_stages(facts.code_capability);
+  const int stages = plan.has_short_ring ? kShortRingStages : ring_stages(facts.code_capability);
   const int ring_bytes =
       stages * stage_bytes(problem.bits, run_units(problem.bits, problem.group_shift));
   const int64_t line_bytes = int64_t{problem.input_bytes()} * segment.staged_pitch;
@@ -148,6 +148,17 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
   plan.shared_bytes =
       static_cast<int>(bytes_beside_input(plan.warps) + problem.block_rows * input_bytes);
 
+  const auto fits_twice = [&](int bytes) {
+    return 2 * (bytes + kReservedSharedBytes) <= facts.shared_bytes_per_sm;
+  };
+  if (args.weights_are_settled && facts.has_dependent_launch() && problem.bits == 16 &&
+      !plan.has_short_ring && !fits_twice(plan.shared_bytes)) {
+    Plan shorter = plan;
+    shorter.has_short_ring = true;
+    if (auto other = plan_blocks(shorter, args, facts); fits_twice(other.plan().shared_bytes))
+      return other;
+  }
+
   // If the next projection's blocks do not fit beside these, they fall two to an SM as these leave,
   // and a step takes a fifth longer. Its input is about a quarter as long, and with all eight rows
   // too long for that.
@@ -159,7 +170,8 @@ Selection<Plan> plan_blocks(Plan plan, const Args& args, const DeviceFacts& fact
   // All passes run at once, so that one read from memory serves them all.
   // With a block on every SM, the next kernel's cannot fall two to one.
   const int64_t most = larger<int64_t>(1, facts.sm_count / (passes * problem.batches.count));
-  const auto slices = static_cast<int>(smaller<int64_t>(problem.pairs, most));
+  const bool fills_gpu = args.weights_are_settled && facts.has_dependent_launch();
+  const auto slices = static_cast<int>(fills_gpu ? most : smaller<int64_t>(problem.pairs, most));
   problem.slices = Divisor(slices);
   problem.slice_pairs = problem.pairs / slices;
   problem.longer_slices = problem.pairs % slices;

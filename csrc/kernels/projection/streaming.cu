@@ -37,14 +37,14 @@ WS_DEVICE bool carry(const Problem& problem, int row, int pair, float2& total) {
   return problem.is_last_segment;
 }
 
-template <class T, class Format, int RunUnits>
+template <class T, class Format, int RunUnits, bool ShortRing = false>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     streaming(const __grid_constant__ Problem problem) {
   using Weights = StepWeights<T, Format, RunUnits>;
   constexpr int kBits = Format::kBits;
   constexpr bool kIsPlain = kBits >= 16;
   using OwnEpilogue = PairEpilogue<T, kIsPlain>;
-  constexpr int kStages = ring_stages(kCodeCapability);
+  constexpr int kStages = ShortRing ? kShortRingStages : ring_stages(kCodeCapability);
   constexpr int kStageBytes = stage_bytes(kBits, RunUnits);
   const int lane = threadIdx.x % kWarpSize;
   const int warp = __shfl_sync(0xffffffffU, threadIdx.x / kWarpSize, 0);
@@ -172,7 +172,9 @@ auto streaming_for(int group_shift) {
 }
 
 template <class T>
-auto streaming_for(const Problem& problem) {
+auto streaming_for(const Plan& plan) {
+  const Problem& problem = plan.problem;
+  if (plan.has_short_ring) return streaming<T, PlainFormat<T>, 2, true>;
   if (problem.bits == 16) return streaming<T, PlainFormat<T>, 2>;
   if (problem.is_fp8) return streaming<T, Fp8Format<T>, 4>;
   return problem.bits == 8 ? streaming_for<T, 8>(problem.group_shift)
@@ -181,8 +183,8 @@ auto streaming_for(const Problem& problem) {
 
 Status launch(const Plan& plan, void* workspace, Stream stream) {
   const auto kernel = plan.dtype == DType::kFloat32   ? streaming<float, PlainFormat<float>, 1>
-                      : plan.dtype == DType::kFloat16 ? streaming_for<Half>(plan.problem)
-                                                      : streaming_for<BFloat16>(plan.problem);
+                      : plan.dtype == DType::kFloat16 ? streaming_for<Half>(plan)
+                                                      : streaming_for<BFloat16>(plan);
   const LaunchShape shape{plan.blocks, plan.warps * kWarpSize, plan.shared_bytes};
   for (int first = 0; plan.blocks > 0 && first < plan.problem.depth; first += plan.segment) {
     Problem problem = plan.problem;

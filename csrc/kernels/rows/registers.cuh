@@ -13,12 +13,16 @@
 
 namespace warpsmith::rows {
 
+inline constexpr int kFewRowBlocks = 256;
+
 template <class Program, int Packs, class Row = PackedRow<Program>>
 __global__ void __launch_bounds__(kMaxThreads)
     registers(const __grid_constant__ typename Program::Problem problem, RowTeam team) {
   using Reducer = typename Program::Reducer;
   const Row row(problem, team.in_grid(), /*piece=*/0, team.member());
   const auto places = row.places(team.member(), team.size);
+  // So few rows are a pause between two products, in which the second can load its first weights.
+  if (gridDim.x <= kFewRowBlocks) ptx::admit_next_grid();
   ptx::await_previous_grid();
   const auto held = row.template load<Packs>(places);
   const auto edge = row.load_edge();

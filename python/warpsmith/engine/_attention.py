@@ -21,7 +21,7 @@ from ..models.patterns import Part
 from ..models.recording import HANDLERS, METHOD_HANDLERS, Symbol
 from ..ops._attention_call import default_scale
 from ..ops.attention import varlen_attention
-from ..ops.decoding import Paged, Scoring
+from ..ops.decoding import Bundles, Paged, Scoring, attend_in_bundles
 from ._cache import KvCache
 
 NAME = "warpsmith_paged"
@@ -128,6 +128,12 @@ class Decode(Step):
     """One new token of each sequence."""
 
     arrivals: Tensor
+    is_fused: bool = True  # one kernel is to store the newest tokens and to attend
+    bundles: Bundles | None = None  # by the pages of the layers that have no window
+    earlier: Tensor | None = None  # as for `decoding.attend`
+
+    def bundles_for(self, scoring: Scoring) -> Bundles | None:
+        return self.bundles if scoring.window is None and scoring.sinks is None else None
 
     def paged(self) -> Paged:
         keys, values, *_ = self.caches[self.layer]
@@ -136,8 +142,10 @@ class Decode(Step):
         return Paged(keys, values, self.own(self.pages), self.lengths, arrivals)
 
     def attend_to_stored(self, q: Tensor, scoring: Scoring) -> Tensor:
-        cache = self.caches[self.layer]
-        return cache.attend(q, self.own(self.pages), self.lengths, **scoring._asdict())
+        cache, places, output = self.caches[self.layer], (self.own(self.pages), self.lengths), None
+        if bundles := self.bundles_for(scoring):
+            output = attend_in_bundles(q, cache, *places, bundles, scoring)
+        return cache.attend(q, *places, **scoring._asdict()) if output is None else output
 
 
 @dataclass

@@ -108,18 +108,17 @@ class StepAttention(_Fused):
             turn = Rotation(tables[0][0], tables[1][0], self.rope.interleaved)
         scoring = step.scoring(q, *options)
         newest, output = (list(map(by_token, heads)), norms, turn), None
-        if isinstance(step, Decode) and q.shape[2] <= decoding.MOST_SEQUENCES:
-            output = decoding.attend(*newest, step.paged(), scoring, gate)
+        single = step.spread if isinstance(step, Extend) else step
+        if isinstance(single, Decode) and single.is_fused and not single.bundles_for(scoring):
+            single.layer = step.layer
+            output = decoding.attend(*newest, single.paged(), scoring, gate, single.earlier)
         if output is None:
             if gate is not None:
                 return None
             queries = decoding.store(*newest, step.caches[step.layer][:2], step.own(step.slots))
             if queries is None:
                 return None
-            if isinstance(step, Extend) and (spread := step.spread) is not None:
-                spread.layer, stored = step.layer, [queries, *newest[0][1:]]
-                output = decoding.attend_to_stored(stored, spread.paged(), scoring)
-            output = step.attend_to_stored(queries, scoring) if output is None else output
+            output = step.attend_to_stored(queries, scoring)
         step.layer += 1
         return output[None]
 

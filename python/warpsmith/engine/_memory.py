@@ -14,8 +14,10 @@ _DEFAULT_SHARE = 0.9
 # Unless the user has set the budget, idle pages are evicted once the caches take this much of it.
 _SHARE_FOR_IDLE_PAGES = 0.1
 _SHARE_FOR_STATES = 0.5
-# Every growth means new graphs, so up to here the caches get all that the requests may need.
+# Every growth means new graphs, so the caches get all that the requests may need, up to the larger
+# of these bytes and this share of the budget.
 _BYTES_AT_ONCE = 1 << 29
+_SHARE_AT_ONCE = 0.05
 
 
 def free_bytes(device: torch.device) -> int:
@@ -87,7 +89,7 @@ class KvMemory:
         """A size that will last a while."""
         if len(self.pages) > 1:  # the other groups may need room too
             most = min(most, max(least, (self.pages[group] + most) // 2))
-        at_once = _BYTES_AT_ONCE // self.page_bytes[group]
+        at_once = max(_BYTES_AT_ONCE // self.page_bytes[group], int(_SHARE_AT_ONCE * most))
         return min(power_of_two(max(least, min(demand, at_once))), most)
 
     def grow(self, group: int, pages: int) -> None:

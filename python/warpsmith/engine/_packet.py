@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ops.decoding import MOST_SEQUENCES
+from ..ops.decoding import MOST_NEWEST, MOST_SEQUENCES
 from ..ops.sampling import DRAW_WORDS, POSITION
 from ._memory import power_of_two
 from ._pages import PAGE_SIZE
@@ -41,6 +41,8 @@ class Shape(NamedTuple):
     most_queries: int
     keeps_all: bool  # every token has a draw
     is_spread: bool = False  # each draft attends as a sequence of its own
+    has_bundles: bool = False
+    is_whole: bool = False  # one block attends to a head of a sequence, although they are many
 
     @staticmethod
     def of(rows: list[Row], *, is_padded: bool) -> "Shape":
@@ -51,7 +53,7 @@ class Shape(NamedTuple):
         if most == 1 and keeps_all:
             count = _padded(tokens, 32)
             return Shape(count, count, count, 1, keeps_all)
-        is_spread = keeps_all and tokens <= MOST_SEQUENCES
+        is_spread = keeps_all and tokens <= MOST_SEQUENCES and most <= MOST_NEWEST
         is_spread = is_spread and sum(map(mul, firsts, lengths)) - sum(firsts) <= _MOST_KEYS_AGAIN
         if not (keeps_all and tokens <= _FEW_TOKENS):
             tokens = _padded(tokens, 128) if tokens > 128 else power_of_two(tokens)
@@ -69,7 +71,7 @@ class Shape(NamedTuple):
 def _layout(shape: Shape, groups: int) -> tuple[list[tuple[int, ...]], list[int]]:
     tokens, rows, draws, *_ = shape
     wide = [(2, tokens), (draws,), (rows,)]  # of int64
-    narrow = [(draws, DRAW_WORDS), (rows,), (groups, tokens), (rows + 1,)]
+    narrow = [(draws, DRAW_WORDS), (rows,), (groups, tokens), (rows + 1,), (rows, 3)]
     words = [*(2 * math.prod(x) for x in wide), *map(math.prod, narrow)]
     return [*wide, *narrow], list(accumulate(words, initial=0))
 
@@ -84,6 +86,7 @@ class Packet(NamedTuple):
     lengths: Any
     slots: Any  # in each group's KV caches
     starts: Any
+    bundles: Any
 
     @staticmethod
     def over(words: Any, shape: Shape, groups: int, int64: Any) -> "Packet":

@@ -72,8 +72,7 @@ def project(value: Tensor, layers: Layers, epilogue: Epilogue) -> list[Tensor] |
     outputs = _side_by_side(value, weights, epilogue)
     if outputs is None and weights.values[0].dtype == FP8 and _fp8.has_products(value.device):
         outputs = _in_fp8(value, layers, epilogue)
-    shares_kernel = weights.groups or (len(layers) > 1 and not epilogue.gated)
-    if outputs is None and shares_kernel and (computed := plain(value)) is not value:
-        # With many rows the norm is a kernel of its own, and the layers still share one.
+    if outputs is None and (computed := plain(value)) is not value:
+        # With many rows the norm is a kernel of its own.
         outputs = _side_by_side(computed, weights, epilogue)
     return None if outputs is None else [x.unflatten(0, value.shape[:-1]) for x in outputs]

@@ -55,6 +55,7 @@ class Survey:
     vocabulary: int = 0
     # Of a token's queries, keys and values together.
     heads_width: int = 0
+    largest_group: int = 1  # of the heads of queries that share a head of keys
     # Of a sequence. Longer ones have no positions, or other angles than those of our tables.
     longest: int | None = None
     has_rotary: bool = False
@@ -147,6 +148,7 @@ def _attention_forward(
         if given is not None and given is not False and name not in _IDLE_KEYWORDS:
             raise Unsupported(f"its attention is given `{name}`")
     sizes = key.shape[1], key.shape[3], value.shape[3]
+    survey.largest_group = max(survey.largest_group, query.shape[1] // key.shape[1])
     survey.layers.append(LayerCache(*sizes, value.dtype, attention_mask.size))
     width = sum(x.shape[1] * x.shape[3] for x in (query, key, value))
     survey.heads_width = max(survey.heads_width, width)

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..ops import decoding, drafting, sampling
 from ..ops._rounding import FP8
 from ._attention import Decode, Extend, Packing, Prefill, Step
+from ._bundles import bundles_of, most_in_bundle
 from ._graphs import Graphs
 from ._memory import KvMemory, power_of_two
 from ._packet import MOST_TOKENS_IN_GRAPH, Packet, Shape
@@ -30,6 +31,10 @@ from ._survey import Survey
 STEPS_AHEAD = 2
 LONGEST_BURST = 8
 _LEAST_CAPACITY = 2048
+# A block reads so many keys in the time that cutting them would add, on an H200. Beyond those, it
+# may have one of these shares of all: half of what each of the GPU's blocks reads on average.
+_KEYS_ALONE = 1536
+_SHARES = 528
 
 
 class Ticket(NamedTuple):
@@ -49,12 +54,13 @@ class Worker:
     def __init__(self, survey: Survey, memory: KvMemory, device: torch.device, slots: int) -> None:
         self._survey, self._memory, self._device = survey, memory, device
         self._groups, self._rows = len(memory.windows), power_of_two(slots)
+        self._most_in_bundle = most_in_bundle(survey.largest_group)
         self._is_fp8 = memory.caches[0].keys.dtype == FP8
         zeros = partial(torch.zeros, device=device)
         self._latest = zeros(slots, dtype=torch.int64)
         self._seen = zeros(slots, survey.vocabulary, dtype=torch.bool)
         heads = max(x.heads for x in survey.layers)
-        self._arrivals = zeros(decoding.MOST_SEQUENCES * heads, dtype=torch.int32)
+        self._arrivals = zeros(max(decoding.MOST_SEQUENCES, self._rows) * heads, dtype=torch.int32)
         # Each row may verify a few drafts.
         most = 2 * max(MOST_TOKENS_IN_GRAPH, self._rows)
         self._words = zeros(
@@ -109,12 +115,39 @@ class Worker:
                 known = torch.from_numpy(tokens[tokens < self._seen.shape[1]])
                 self._seen[sequence.slot].zero_().index_fill_(0, known.to(self._device), True)
 
-    def _sent(self, shape: Shape, rows: list[Row], words: Tensor | None, steps: int = 1) -> Tensor:
+    def _are_even(self, rows: list[Row]) -> bool:
+        """Whether the longest would not keep the GPU waiting for one block."""
+        positions = [row.first for row in rows]
+        keys = sum(positions) * min(x.heads for x in self._survey.layers)
+        return max(positions) <= _KEYS_ALONE + keys // _SHARES
+
+    def _bundles_of(self, rows: list[Row]) -> Any:
+        windows, slots = self._memory.windows, [row.sequence.slot for row in rows]
+        if None not in windows or self._most_in_bundle < 2:
+            return None
+        pages = self._pages[windows.index(None)]
+        if np.diff(pages[slots, 0]).all():
+            return None
+        positions = np.array([row.first for row in rows])
+        whole = pages[slots, : positions.max() // PAGE_SIZE]
+        return bundles_of(whole, positions, self._most_in_bundle)
+
+    def _sent(
+        self,
+        shape: Shape,
+        rows: list[Row],
+        words: Tensor | None,
+        steps: int = 1,
+        bundles: Any = None,
+    ) -> Tensor:
         """The step's packet, on the device: in `words` if they are given."""
         host = self._on_host(count := shape.ends(self._groups)[-1])
         (array := host.numpy())[:] = 0
         packet = Packet.over(array, shape, self._groups, np.int64)
         packet.fill(shape, rows, self._pages, self._rules)
+        if bundles is not None:
+            packet.bundles[: len(rows)] = bundles
+            packet.bundles[len(rows) :, 1] = range(len(rows), shape.rows)
         pages = self._on_host(self._groups, shape.rows, pages_for(_reach(rows, steps)))
         pages.numpy()[:] = self._pages[:, packet.owners, : pages.shape[2]]
         self._row_pages[:, : shape.rows, : pages.shape[2]].copy_(pages, non_blocking=True)
@@ -170,14 +203,19 @@ class Worker:
         common = self._common(runner, shape, packet)
         step: Step
         if shape.most_queries == 1:
-            step = Decode(*common, self._arrivals)  # type: ignore[call-arg]
+            is_fused = shape.is_whole or shape.rows <= decoding.MOST_SEQUENCES
+            step = Decode(*common, self._arrivals, is_fused)  # type: ignore[call-arg]
+            if shape.has_bundles:
+                step.bundles = decoding.Bundles(packet.bundles, self._most_in_bundle)
         else:
             step = Extend(*common, packet.starts, shape.most_queries)  # type: ignore[call-arg]
             if shape.is_spread:
                 tokens = torch.arange(shape.tokens, dtype=torch.int32, device=self._device)
                 rows = torch.searchsorted(packet.starts[1:-1], tokens, right=True)
-                own = step.pages.index_select(1, rows), (step.positions + 1).int()
+                is_real = tokens < packet.starts[-1]
+                own = step.pages.index_select(1, rows), (step.positions + 1).int() * is_real
                 step.spread = Decode(*common[:-2], *own, self._arrivals)  # type: ignore[call-arg]
+                step.spread.earlier = (tokens - packet.starts[rows]) * is_real
         self._run(runner, adapter, shape, packet, step)
 
     def _packing(self, lengths: list[int], slots: Any = None) -> Packing:
@@ -221,7 +259,7 @@ class Worker:
         turn, arrival = self._turn_on_host, None
         self._turn_on_host = (turn + 1) % len(self._mailbox)
         if self._device.type == "cuda":
-            (arrival := torch.cuda.Event()).record()  # type: ignore[no-untyped-call]
+            arrival = torch.cuda.current_stream(self._device).record_event()
         return Ticket(rows, turn, arrival, is_redrafted)
 
     def launch(self, runner: Runner, plan: Plan, *, is_first: bool) -> list[Ticket]:
@@ -240,7 +278,12 @@ class Worker:
         if last is not None and last[0] == sequences and moves_on and not plan.admitted:
             shape = last[1]
         else:
-            self._sent(shape := Shape.of(rows, is_padded=True), rows, self._words, plan.steps)
+            shape, bundles = Shape.of(rows, is_padded=True), None
+            if shape.most_queries == 1 and len(rows) > 1:
+                bundles = self._bundles_of(rows)
+                is_whole = len(rows) > decoding.MOST_SEQUENCES and self._are_even(rows)
+                shape = shape._replace(has_bundles=bundles is not None, is_whole=is_whole)
+            self._sent(shape, rows, self._words, plan.steps, bundles)
         if plan.steps > 1:
             self._send_history(shape, rows)
         work, tickets = partial(self._run_in_place, runner, plan.adapter, shape), []

@@ -16,8 +16,10 @@ from .paged_attention import APPEND, in_pieces
 from .quantized_linear import VARIANTS
 from .rope import ROPE
 
-# That `attend` takes.
+# That `attend` cuts into pieces. On Hopper it also takes more, but leaves each whole.
 MOST_SEQUENCES = 32
+# Of one sequence, that `attend` takes as sequences of their own.
+MOST_NEWEST = 8
 
 
 class Weights(NamedTuple):
@@ -94,6 +96,13 @@ class Paged(NamedTuple):
     arrivals: Tensor  # [sequences, heads of keys]: int32 zeros, which the kernel counts with
 
 
+class Bundles(NamedTuple):
+    """Neighbouring sequences that begin with the same whole pages."""
+
+    entries: Tensor  # [sequences, 3] of int32: a `Bundle` of kernels/attention/problem.h for each
+    most: int  # in one bundle
+
+
 def project(
     input: Tensor, weights: Weights, prologue: Prologue, epilogue: Epilogue
 ) -> tuple[Tensor, Tensor] | None:
@@ -112,18 +121,25 @@ def attend(
     paged: Paged,
     scoring: Scoring,
     gate: Tensor | None = None,
+    earlier: Tensor | None = None,
 ) -> Tensor | None:
     """Rotates the newest queries and keys, stores the keys and values, and attends to the caches.
     The gate's sigmoid multiplies the result. Gives None if the kernel does not take the call.
 
-    No kernel still in the stream may write to the norms' weights or to `paged`.
+    `earlier` counts, for each sequence, those just before it that are its own earlier tokens.
+    No kernel still in the stream may write to that, to the norms' weights or to `paged`.
     """
-    return ATTEND.attempt(*heads, *norms, *rotation, *paged, *scoring, False, gate, None)
+    return ATTEND.attempt(*heads, *norms, *rotation, *paged, *scoring, earlier, gate, None)
 
 
-def attend_to_stored(heads: Sequence[Tensor], paged: Paged, scoring: Scoring) -> Tensor | None:
-    """`attend` after `store`, whose queries it takes. Its sequences may share pages."""
-    return ATTEND.attempt(*heads, *HeadNorms(), *Rotation(), *paged, *scoring, True, None, None)
+def attend_in_bundles(
+    q: Tensor, cache: Any, pages: Tensor, lengths: Tensor, bundles: Bundles, scoring: Scoring
+) -> Tensor | None:
+    """`paged_attention` with no window and no sinks, or None. `cache` has the keys, the values and
+    their scales.
+    """
+    options = scoring.scale, scoring.softcap, *cache[2:]
+    return ATTEND_IN_BUNDLES.attempt(q, *cache[:2], pages, lengths, *bundles, *options, None)
 
 
 def store(
@@ -185,12 +201,19 @@ def _store(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
-    k_cache, v_cache, pages, lengths, _, *scoring, is_stored, gate = arguments[6:]
+    k_cache, v_cache, pages, lengths, _, *scoring, earlier, gate = arguments[6:]
     slots = _slots(pages, lengths - 1, k_cache.shape[1])
-    q = _store(q, k, v, *arguments[:8], torch.full_like(slots, -1) if is_stored else slots)
+    q = _store(q, k, v, *arguments[:8], slots)
     output = in_pieces(q, k_cache, v_cache, pages, lengths, *scoring)
     output = output if gate is None else output * gate.sigmoid()
-    return output.where(lengths[:, None, None] >= (0 if is_stored else 1), math.nan)
+    return output.where(lengths[:, None, None] >= (1 if earlier is None else 0), math.nan)
+
+
+def _attend_in_bundles(q: Tensor, k_cache: Tensor, v_cache: Tensor, *arguments: Any) -> Tensor:
+    pages, lengths, bundles, _, scale, softcap, *scales = arguments
+    is_shared = torch.arange(pages.shape[1], device=q.device) * k_cache.shape[1] < bundles[:, :1]
+    pages = pages[bundles[:, 1]].where(is_shared, pages)
+    return in_pieces(q, k_cache, v_cache, pages, lengths, scale, None, softcap, None, *scales)
 
 
 PROJECT = Op(
@@ -214,9 +237,17 @@ STORE = Op(
 )
 ATTEND = Op(
     f"_attend({_NEWEST}, Tensor pages, Tensor lengths, Tensor(c!) arrivals, float scale,"
-    " int? window, float? softcap, Tensor? sinks, bool is_stored, Tensor? gate, *,"
+    " int? window, float? softcap, Tensor? sinks, Tensor? earlier, Tensor? gate, *,"
     " str? variant=None) -> Tensor",
     lambda q, *_: Output(tuple(q.shape), q.dtype),
     _attend,
     {"pieces": "a block takes a piece of one sequence's keys, for one head"},
+)
+ATTEND_IN_BUNDLES = Op(
+    "_attend_in_bundles(Tensor q, Tensor k_cache, Tensor v_cache, Tensor pages, Tensor lengths,"
+    " Tensor bundles, int most_in_bundle, float scale, float? softcap, Tensor? k_scale,"
+    " Tensor? v_scale, *, str? variant=None) -> Tensor",
+    lambda q, _, v_cache, *__: Output((*q.shape[:2], v_cache.shape[3]), q.dtype),
+    _attend_in_bundles,
+    {"decoding": "a bundle's queries are the rows of one tile, which reads the shared keys once"},
 )

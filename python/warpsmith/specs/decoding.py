@@ -102,7 +102,7 @@ class _Attended(_Call):
         q, gate = tensors[0], None
         if option("gated"):  # each head's gate lies beside its query
             q, gate = torch.cat([q, q.flip(2)], 2).chunk(2, 2)
-        flags = option("is_stored", False), gate
+        flags = None, gate
         return [q, *tensors[1:3], *norms, *rotation, *tensors[8:], *scoring, *flags]
 
 
@@ -245,7 +245,7 @@ _ATTENDED = [
     _Attended([700, 5], (14, 2), 80, rotated=20, interleaved=True, window=450),
     _Attended([97, 600], (4, 1), 256, norms=True, softcap=3.0),
     _Attended([30, 900, 16], (4, 4), 128, sinks=True),
-    _Attended([1, 513, 514, 40], (8, 2), 128, is_stored=True),
+    _Attended([1, 513, 514, 40], (8, 2), 128),
     _Attended([9, 300], (8, 2), 256, rotated=64, norms=True, gated=True),
 ]
 _STORED = [
