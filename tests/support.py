@@ -163,7 +163,8 @@ def gradients(output, inputs, **options):
 
 def environment(**changes):
     """This one, able to import the checkout. A value of None removes a variable."""
-    merged = {**os.environ, "PYTHONPATH": str(ROOT / "python"), **changes}
+    folders = filter(None, (str(ROOT / "python"), os.environ.get("PYTHONPATH")))
+    merged = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), **changes}
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
