@@ -283,9 +283,7 @@ def engine() -> str:
         rate = row.get("tokens_per_second", {}).get(OURS)
         lines.append([row["case"], f"{row['figure']:.2f}", f"{rate:,}" if rate else ""])
     table = _markdown([f"On an {results['gpu'].split()[1]}", "Measured", "Tokens/s"], lines)
-    return (
-        f"{table}\nThe bandwidth was {results['gigabytes_per_second']:,} GB/s. {results['note']}\n"
-    )
+    return f"{table}\nThe bandwidth was {results['gigabytes_per_second']:,} GB/s.\n"
 
 
 def hybrid() -> str:
