@@ -68,11 +68,7 @@ void check_rule(Checker& checker, DType dtype, const DeltaShape& shape) {
             {near(dtype, values, oracle.output, dtype),
              near(DType::kFloat32, states, oracle.final_states, dtype)}};
   const auto result = [&](int i) { return data_of(test.outputs[i].tensor); };
-  // The recurrent kernels take a step for each token, so long cases would hold racecheck up.
-  const bool is_short = tokens < (dtype == DType::kFloat32 ? 200 : 100);
-  const auto first = is_short ? la::Variant::kRecurrent : la::Variant::kChunked;
-  checker.check(test, la::Args{in, result(0), static_cast<float*>(result(1))}, la::kVariants,
-                first);
+  checker.check(test, la::Args{in, result(0), static_cast<float*>(result(1))}, la::kVariants);
 
   test.function += " grad";
   test.outputs.clear();
@@ -84,7 +80,7 @@ void check_rule(Checker& checker, DType dtype, const DeltaShape& shape) {
       test,
       la::GradientArgs{in, grads[0].view(), data_of<float>(grads[1]), result(0), result(1),
                        result(2), result(3), result(4), static_cast<float*>(result(5))},
-      la::kVariants, first);
+      la::kVariants);
 }
 
 double sigmoid(double x) {
