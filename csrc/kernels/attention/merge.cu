@@ -107,25 +107,22 @@ __global__ void __launch_bounds__(kMostMergingWarps* kWarpSize, 2)
 
 Status launch_merge(const Plan& plan, Stream stream) {
   const Problem& problem = plan.problem;
-  if (plan.paging.bundles != nullptr) {
-    const int64_t queries = int64_t{plan.paging.tokens} * problem.heads;
-    const LaunchShape shape{ceil_div(queries, kMostMergingWarps), kMostMergingWarps * kWarpSize};
-    const auto kernel = plan.width == 64    ? merge_bundled<2>
-                        : plan.width == 128 ? merge_bundled<4>
-                                            : merge_bundled<8>;
+  const auto launch = [&](const LaunchShape& shape, auto for_64, auto for_128, auto for_256) {
+    const auto kernel = plan.width == 64 ? for_64 : plan.width == 128 ? for_128 : for_256;
     return launch_kernel("attention::merge", kernel, shape.in_chain(), stream, problem, plan.paging,
                          plan.split);
+  };
+  const auto a_warp_each = [](int64_t queries) {
+    return LaunchShape{ceil_div(queries, kMostMergingWarps), kMostMergingWarps * kWarpSize};
+  };
+  if (plan.paging.bundles != nullptr) {
+    return launch(a_warp_each(int64_t{plan.paging.tokens} * problem.heads), merge_bundled<2>,
+                  merge_bundled<4>, merge_bundled<8>);
   }
   if (plan.split.ranges <= 1) return {};
   const int64_t queries = int64_t{problem.samples} * problem.heads * problem.queries;
-  if (queries >= kManyQueries && problem.samples >= kManySamples) {
-    const LaunchShape shape{ceil_div(queries, kMostMergingWarps), kMostMergingWarps * kWarpSize};
-    const auto kernel = plan.width == 64    ? merge_many<2>
-                        : plan.width == 128 ? merge_many<4>
-                                            : merge_many<8>;
-    return launch_kernel("attention::merge", kernel, shape.in_chain(), stream, problem, plan.paging,
-                         plan.split);
-  }
+  if (queries >= kManyQueries && problem.samples >= kManySamples)
+    return launch(a_warp_each(queries), merge_many<2>, merge_many<4>, merge_many<8>);
   // About one batch each. Pages may hold uneven sequences, of which a few have most of the parts.
   const double sharers = plan.paging.lengths != nullptr
                              ? larger(std::sqrt(problem.samples) / 2, 1.0)
@@ -135,9 +132,7 @@ Status launch_merge(const Plan& plan, Stream stream) {
   const int64_t warps = ceil_div(parts, parts_a_warp(plan.width));
   const LaunchShape shape{queries,
                           static_cast<int>(smaller<int64_t>(warps, kMostMergingWarps)) * kWarpSize};
-  const auto kernel = plan.width == 64 ? merge<2> : plan.width == 128 ? merge<4> : merge<8>;
-  return launch_kernel("attention::merge", kernel, shape.in_chain(), stream, problem, plan.paging,
-                       plan.split);
+  return launch(shape, merge<2>, merge<4>, merge<8>);
 }
 
 }  // namespace warpsmith::attention

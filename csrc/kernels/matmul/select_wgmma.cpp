@@ -1,6 +1,7 @@
 // The Hopper kernel's tile, cluster and schedule: every choice is given a time, and the least wins.
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "kernels/matmul/wgmma_choice.h"
 
@@ -149,14 +150,12 @@ void for_each_choice(const Plan& plan, const DeviceFacts& facts, Visit visit) {
 
 Choice fastest_choice(Plan plan, const DeviceFacts& facts) {
   Choice best;
-  double least = std::numeric_limits<double>::infinity();
+  std::pair least{true, std::numeric_limits<double>::infinity()};
   const auto keep_fastest = [&](const Choice& choice, double time) {
-    if (plan.shared.b_is_settled && best.shares_sm != choice.shares_sm) {
-      if (best.shares_sm) return;
-    } else if (time >= least) {
-      return;
-    }
-    least = time;
+    // In a chain, half an SM comes before any time, where suits_chain() allows it.
+    const std::pair rank{plan.shared.b_is_settled && !choice.shares_sm, time};
+    if (rank >= least) return;
+    least = rank;
     best = choice;
   };
   for_each_choice(plan, facts, keep_fastest);
