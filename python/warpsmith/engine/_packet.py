@@ -42,7 +42,7 @@ class Shape(NamedTuple):
     keeps_all: bool  # every token has a draw
     is_spread: bool = False  # each draft attends as a sequence of its own
     has_bundles: bool = False
-    is_whole: bool = False  # one block attends to a head of a sequence, although they are many
+    is_fused: bool = True  # as for `Decode`
 
     @staticmethod
     def of(rows: list[Row], *, is_padded: bool) -> "Shape":

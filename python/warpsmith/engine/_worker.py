@@ -55,6 +55,7 @@ class Worker:
         self._survey, self._memory, self._device = survey, memory, device
         self._groups, self._rows = len(memory.windows), power_of_two(slots)
         self._most_in_bundle = most_in_bundle(survey.largest_group)
+        self._fewest_heads = min(x.heads for x in survey.layers)
         self._is_fp8 = memory.caches[0].keys.dtype == FP8
         zeros = partial(torch.zeros, device=device)
         self._latest = zeros(slots, dtype=torch.int64)
@@ -118,8 +119,7 @@ class Worker:
     def _are_even(self, rows: list[Row]) -> bool:
         """Whether the longest would not keep the GPU waiting for one block."""
         positions = [row.first for row in rows]
-        keys = sum(positions) * min(x.heads for x in self._survey.layers)
-        return max(positions) <= _KEYS_ALONE + keys // _SHARES
+        return max(positions) <= _KEYS_ALONE + sum(positions) * self._fewest_heads // _SHARES
 
     def _bundles_of(self, rows: list[Row]) -> Any:
         windows, slots = self._memory.windows, [row.sequence.slot for row in rows]
@@ -203,8 +203,7 @@ class Worker:
         common = self._common(runner, shape, packet)
         step: Step
         if shape.most_queries == 1:
-            is_fused = shape.is_whole or shape.rows <= decoding.MOST_SEQUENCES
-            step = Decode(*common, self._arrivals, is_fused)  # type: ignore[call-arg]
+            step = Decode(*common, self._arrivals, shape.is_fused)  # type: ignore[call-arg]
             if shape.has_bundles:
                 step.bundles = decoding.Bundles(packet.bundles, self._most_in_bundle)
         else:
@@ -281,8 +280,8 @@ class Worker:
             shape, bundles = Shape.of(rows, is_padded=True), None
             if shape.most_queries == 1 and len(rows) > 1:
                 bundles = self._bundles_of(rows)
-                is_whole = len(rows) > decoding.MOST_SEQUENCES and self._are_even(rows)
-                shape = shape._replace(has_bundles=bundles is not None, is_whole=is_whole)
+                is_fused = len(rows) <= decoding.MOST_SEQUENCES or self._are_even(rows)
+                shape = shape._replace(has_bundles=bundles is not None, is_fused=is_fused)
             self._sent(shape, rows, self._words, plan.steps, bundles)
         if plan.steps > 1:
             self._send_history(shape, rows)
