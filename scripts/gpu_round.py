@@ -29,6 +29,7 @@ STEPS = (
     "workbench",
     "transfers",
     "models",
+    "low_precision",
     "moe",
     "fine_tuning",
     "engine",
@@ -162,6 +163,9 @@ class Round:
 
         has_room = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > 75e9
         return self._run_benchmark("models", *["--together"] * has_room)
+
+    def low_precision(self) -> bool:
+        return self._run_benchmark("low_precision")
 
     def moe(self) -> bool:
         return self._run_benchmark("moe")
