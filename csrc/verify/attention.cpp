@@ -215,6 +215,8 @@ void check_attention_case(Checker& checker, const AttentionCase& test, DType dty
                 first);
   if (args.pages && test.window == 0) check_bundle(checker, args, oracle.output, test.keys);
   if (args.pages || !test.has_backward()) return;
+  // Turing's shared memory has no room for these, so the op leaves them to PyTorch.
+  if (test.width > 128 && checker.facts().code_capability < 80) return;
 
   // The output is now the last variant's.
   const Tensor statistics = Tensor::holding(oracle.statistics);
