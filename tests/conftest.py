@@ -8,6 +8,7 @@ from support import on_hopper
 from warpsmith._native import loader
 
 LARGE_BYTES = 24 << 30
+MOST_CACHED_BYTES = 2 << 30
 
 # Else cuDNN, as the reference, rounds float32 to 10 bits.
 torch.backends.cudnn.allow_tf32 = False
@@ -31,6 +32,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs 24 GiB of free GPU memory")
     if item.get_closest_marker("binding") and loader.load() is None:
         unavailable(loader.error, "WARPSMITH_TEST_BUILD")
+
+
+def pytest_runtest_teardown():
+    # Workers share the GPU. Each would otherwise keep the memory of its largest test.
+    if torch.cuda.memory_reserved() > MOST_CACHED_BYTES:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)
