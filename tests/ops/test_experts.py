@@ -291,3 +291,17 @@ def test_a_step_routes_its_tokens_as_route_does(sample, normalize, native):
     tensors[3:5] = ws.route(logits, tensors[3].shape[1], normalize=normalize)
     for expected in (spec.ours(sample)(*tensors), ROUTED_MOE.reference(logits, normalize, *unread)):
         assert (found - expected).abs().max() <= 4e-3 * expected.abs().max()
+
+
+@pytest.mark.parametrize(("tokens", "chosen"), [(0, 0), (1, 2), (2, 3), (500, 4)])
+def test_explain_counts_the_bytes_of_the_experts_that_are_chosen(tokens, chosen):
+    x, gate_up, down, experts, weights = tensors = layer("cpu", tokens=tokens)
+    of_tokens = 2 * x.nbytes + experts.nbytes + weights.nbytes
+    of_expert = gate_up[0].nbytes + down[0].nbytes
+    assert ws.explain(ws.moe, *tensors).bytes == of_tokens + chosen * of_expert
+
+
+def test_explain_counts_the_bytes_of_one_group_for_one_row():
+    x, weight, sizes = torch.ones(1, 16), torch.ones(4, 16, 16), torch.tensor([0, 1, 0, 0])
+    expected = 2 * x.nbytes + weight[0].nbytes + sizes.nbytes
+    assert ws.explain(ws.grouped_linear, x, weight, sizes).bytes == expected

@@ -13,7 +13,16 @@ from ..ops.grouped_linear import GROUPED_LINEAR, grouped_arguments, grouped_line
 from ..ops.moe import MOE, Gate, moe, moe_arguments
 from ..ops.route import ROUTE, route
 from .experts_samples import GROUPED_SAMPLES, LAYER_SAMPLES, Grouped, Layer, uneven_choices
-from .spec import Case, Evidence, Family, Sample, SizeOption, Spec
+from .spec import Case, Cost, Evidence, Family, Sample, SizeOption, Spec, distinct_bytes
+
+
+def _less_unchosen(whole: Cost, stacks: Sequence[Any], tokens: int, top_k: int) -> Cost:
+    """An expert that no token chose is not read. Only the GPU knows which those are, so they are
+    counted as if tokens chose at random.
+    """
+    unchosen = (1 - top_k / max(len(stacks[0]), top_k, 1)) ** tokens
+    stacked = sum(distinct_bytes(x) for x in stacks if x is not None)
+    return whole._replace(bytes=whole.bytes - round(unchosen * stacked))
 
 
 class _StackedSpec(Spec):
@@ -30,6 +39,10 @@ class _GroupedSpec(_StackedSpec):
     def arguments(self, *args: Any, **kwargs: Any) -> list[Any]:
         return grouped_arguments(*args, **kwargs)
 
+    def cost(self, arguments: Sequence[Any]) -> Cost:
+        input, weight, _, bias, groups = arguments[:5]
+        return _less_unchosen(super().cost(arguments), (weight, bias, groups), len(input), 1)
+
     def rivals(
         self, sample: Sample, inputs: Sequence[Sequence[Tensor]]
     ) -> dict[str, Callable[..., Any]]:
@@ -43,6 +56,11 @@ class _LayerSpec(_StackedSpec):
         )
         tensors, gate = (experts, weights, *rest[:3]), (activation, *rest[3:-1])
         return [*moe_arguments(input, gate_up, down, tensors, gate), rest[-1]]
+
+    def cost(self, arguments: Sequence[Any]) -> Cost:
+        weights, biases, groups = arguments[1:3], arguments[5:7], arguments[8:10]
+        stacks = *weights, *biases, *groups
+        return _less_unchosen(super().cost(arguments), stacks, *arguments[3].shape)
 
     def rivals(
         self, sample: Sample, inputs: Sequence[Sequence[Tensor]]

@@ -83,7 +83,7 @@ class _Slot:
     place: int
 
 
-def _distinct_bytes(tensor: Tensor) -> int:
+def distinct_bytes(tensor: Tensor) -> int:
     sizes = (
         size
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
@@ -188,7 +188,7 @@ class Spec:
         elements = max(math.prod(part.shape) for part in (*inputs, *outputs))  # type: ignore[attr-defined]
         count = self.count_flops
         flops = count(arguments, outputs[0].shape) if count else elements * self.flops_per_element
-        return Cost(written + sum(map(_distinct_bytes, inputs)), flops)
+        return Cost(written + sum(map(distinct_bytes, inputs)), flops)
 
 
 @dataclass(frozen=True)
