@@ -13,6 +13,7 @@ import torch
 import warpsmith as ws
 from support import ROOT, run
 from warpsmith.bench import runner
+from warpsmith.bench.report import peer_tables
 from warpsmith.cli import main
 from warpsmith.specs import FAMILIES, SPECS
 
@@ -180,3 +181,16 @@ def test_the_demo_ends_with_an_optimised_model(any_device):
     printed = run(sys.executable, example, **({} if any_device == "cuda" else NO_GPU)).stdout
     assert "LlamaAttention" in printed and len(printed.splitlines()) < 12
     assert ("Forward and backward, ms" in printed) == (any_device == "cuda")
+
+
+@pytest.mark.parametrize(
+    ("family", "peers"),
+    [
+        ("linear_attention", [["Eager µs", "Compiled µs"], ["Eager µs"]]),
+        ("attention", [["Eager µs", "cuDNN µs", "FlashAttention-2 µs"]]),
+    ],
+)
+def test_a_table_has_columns_for_the_peers_that_were_timed(family, peers):
+    rows = json.loads((ROOT / f"benchmarks/results/{family}.json").read_text())["rows"]
+    tables = peer_tables("", [row for row in rows if row["section"] == "cases"], None)
+    assert [[x for x in table.header if x.endswith(" µs")] for table in tables] == peers

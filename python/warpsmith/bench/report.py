@@ -64,16 +64,17 @@ def _peaks(row: Row) -> str:
 
 
 def _peers_of(row: Row) -> tuple[str, ...]:
-    if "ws.linear" in row["microseconds"]:
+    timed = row["microseconds"].keys()
+    if "ws.linear" in timed:
         return ("eager", "ws.linear")
-    return ("eager", "cudnn", "flash") if row.get("has_rivals") else ("eager", "compile")
+    return ("eager", "cudnn", "flash") if timed & {"cudnn", "flash"} else ("eager", "compile")
 
 
 def peer_table(
     title: str, rows: Sequence[Row], ceiling: float | None, teraflops: Ceilings = None
 ) -> Table:
     """The rows have the same peers, and are all of products or none is."""
-    peers = _peers_of(rows[0])
+    peers = [x for x in _peers_of(rows[0]) if any(x in row["microseconds"] for row in rows)]
     titles = [f"{_PEER_TITLES[peer]} µs" for peer in peers]
     header = ["Case", "Kernel", "µs", *_rate_header(rows[0]), *titles, "Ratio"]
     has_peaks = any("peak_megabytes" in row for row in rows)

@@ -153,7 +153,6 @@ def time_case(case: Case, *, compile_peer: bool = True) -> Row:
         with nvtx_range(str(case)):
             row = _against_peers(workload, {k: workload.contender(f) for k, f in functions.items()})
         row["peak_megabytes"] = {k: workload.peak_megabytes(f) for k, f in functions.items()}
-    row |= {"has_rivals": True} if _has_rivals(case) else {}
     return row | ({"memory_bar": round(case.memory_bar, 4)} if case.memory_bar else {})
 
 
