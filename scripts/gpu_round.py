@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,16 @@ JOBS = max(1, min(12, (os.cpu_count() or 1) - 2))
 
 
 class Round:
-    """Each step is a method that returns whether it passed."""
+    """Each step returns whether it passed."""
 
     def __init__(self, folder: Path, families: list[str], timeout: float) -> None:
         self.folder = folder
         self.families = families
         self.timeout = timeout
+
+    def run_step(self, name: str) -> bool:
+        """A step with no method of its own is the benchmark of its name."""
+        return getattr(self, name, partial(self._run_benchmark, name))()
 
     def _run(self, *command: object, capture: bool = False) -> subprocess.CompletedProcess[str]:
         words = [str(part) for part in command]
@@ -148,9 +153,6 @@ class Round:
         (self.folder / f"{name}.json").write_text(finished.stdout)
         return finished.returncode == 0
 
-    def workbench(self) -> bool:
-        return self._run_benchmark("workbench")
-
     def transfers(self) -> bool:
         # The peer stages its batches on PyTorch's own threads.
         command = ("-m", "warpsmith", "bench", "transfers", "--json")
@@ -163,21 +165,6 @@ class Round:
 
         has_room = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > 75e9
         return self._run_benchmark("models", *["--together"] * has_room)
-
-    def low_precision(self) -> bool:
-        return self._run_benchmark("low_precision")
-
-    def moe(self) -> bool:
-        return self._run_benchmark("moe")
-
-    def fine_tuning(self) -> bool:
-        return self._run_benchmark("fine_tuning")
-
-    def engine(self) -> bool:
-        return self._run_benchmark("engine")
-
-    def hybrid(self) -> bool:
-        return self._run_benchmark("hybrid")
 
     def portable(self) -> bool:
         build = ("env", "WARPSMITH_IMITATE=rtx4090", sys.executable, "-m", "warpsmith", "build")
@@ -202,7 +189,7 @@ def main() -> int:
     for step in options.steps:
         start = time.monotonic()
         try:
-            passed = getattr(this_round, step)()
+            passed = this_round.run_step(step)
         except (OSError, RuntimeError, ValueError, subprocess.TimeoutExpired) as error:
             print(f"{type(error).__name__}: {error}")
             passed = False
