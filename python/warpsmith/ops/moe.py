@@ -94,7 +94,7 @@ def moe_arguments(input: Tensor, gate_up: Any, down: Any, tensors: Any, gate: An
     return [input, first.values, second.values, *tensors, *formats, *gate]
 
 
-class _Layer(NamedTuple):
+class Operands(NamedTuple):
     input: Tensor
     gate_up: Stack
     down: Stack
@@ -104,13 +104,13 @@ class _Layer(NamedTuple):
     gate: Gate
 
     @staticmethod
-    def of(input: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> "_Layer":
+    def of(input: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> "Operands":
         experts, weights, gate_up_bias, down_bias, residual = rest[:5]
         first, second = (
             Stack(gate_up, rest[5], rest[7], gate_up_bias),
             Stack(down, rest[6], rest[8], down_bias),
         )
-        return _Layer(input, first, second, experts, weights, residual, Gate(*rest[9:]))
+        return Operands(input, first, second, experts, weights, residual, Gate(*rest[9:]))
 
 
 def _check_gate(gate: Gate) -> None:
@@ -127,7 +127,7 @@ def _check_gate(gate: Gate) -> None:
 
 
 def _describe(*arguments: Any) -> Output:
-    input, gate_up, down, experts, weights, residual, gate = _Layer.of(*arguments)
+    input, gate_up, down, experts, weights, residual, gate = Operands.of(*arguments)
     _checks.tensor("input", input)
     _checks.floating("input", input.dtype)
     if input.dim() != 2:
@@ -159,7 +159,7 @@ def _describe(*arguments: Any) -> Output:
 
 def _with_first_product(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The output, and the gate's inputs in the order of the experts."""
-    input, gate_up, down, experts, weights, residual, gate = _Layer.of(*arguments)
+    input, gate_up, down, experts, weights, residual, gate = Operands.of(*arguments)
     count, (tokens, top_k) = gate_up.values.shape[0], experts.shape
     is_bad = (experts < 0) | (experts > count)
     bins = experts.long().where(~is_bad, count)

@@ -102,8 +102,7 @@ class _Attended(_Call):
         q, gate = tensors[0], None
         if option("gated"):  # each head's gate lies beside its query
             q, gate = torch.cat([q, q.flip(2)], 2).chunk(2, 2)
-        flags = None, gate
-        return [q, *tensors[1:3], *norms, *rotation, *tensors[8:], *scoring, *flags]
+        return [q, *tensors[1:3], *norms, *rotation, *tensors[8:], *scoring, None, gate]
 
 
 class _Stored(_Attended):

@@ -9,19 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops._checks import EPS32
+from ..ops._grouped import Stack
 from ..ops.grouped_linear import GROUPED_LINEAR, grouped_arguments, grouped_linear
-from ..ops.moe import MOE, Gate, moe, moe_arguments
+from ..ops.moe import MOE, Gate, Operands, moe, moe_arguments
 from ..ops.route import ROUTE, route
 from .experts_samples import GROUPED_SAMPLES, LAYER_SAMPLES, Grouped, Layer, uneven_choices
 from .spec import Case, Cost, Evidence, Family, Sample, SizeOption, Spec, distinct_bytes
 
 
-def _less_unchosen(whole: Cost, stacks: Sequence[Any], tokens: int, top_k: int) -> Cost:
+def _less_unchosen(whole: Cost, stacks: Sequence[Stack], tokens: int, top_k: int) -> Cost:
     """An expert that no token chose is not read. Only the GPU knows which those are, so they are
     counted as if tokens chose at random.
     """
-    unchosen = (1 - top_k / max(len(stacks[0]), top_k, 1)) ** tokens
-    stacked = sum(distinct_bytes(x) for x in stacks if x is not None)
+    unchosen = (1 - top_k / max(len(stacks[0].values), top_k, 1)) ** tokens
+    stacked = sum(distinct_bytes(x) for stack in stacks for x in stack if isinstance(x, Tensor))
     return whole._replace(bytes=whole.bytes - round(unchosen * stacked))
 
 
@@ -41,7 +42,8 @@ class _GroupedSpec(_StackedSpec):
 
     def cost(self, arguments: Sequence[Any]) -> Cost:
         input, weight, _, bias, groups = arguments[:5]
-        return _less_unchosen(super().cost(arguments), (weight, bias, groups), len(input), 1)
+        stack = Stack(weight, groups, bias=bias)
+        return _less_unchosen(super().cost(arguments), [stack], len(input), 1)
 
     def rivals(
         self, sample: Sample, inputs: Sequence[Sequence[Tensor]]
@@ -58,9 +60,8 @@ class _LayerSpec(_StackedSpec):
         return [*moe_arguments(input, gate_up, down, tensors, gate), rest[-1]]
 
     def cost(self, arguments: Sequence[Any]) -> Cost:
-        weights, biases, groups = arguments[1:3], arguments[5:7], arguments[8:10]
-        stacks = *weights, *biases, *groups
-        return _less_unchosen(super().cost(arguments), stacks, *arguments[3].shape)
+        whole, layer = super().cost(arguments), Operands.of(*arguments[:-1])
+        return _less_unchosen(whole, [layer.gate_up, layer.down], *layer.experts.shape)
 
     def rivals(
         self, sample: Sample, inputs: Sequence[Sequence[Tensor]]
