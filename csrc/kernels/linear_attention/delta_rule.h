@@ -62,7 +62,7 @@ struct WorkspaceLayout {
   size_t unit_key = 0;
   size_t states = 0;
   size_t of_states = 0;
-  size_t updates = 0;
+  size_t residuals = 0;
   size_t parts[4] = {};  // of the gradients of the queries, the keys, g and beta
 };
 

@@ -1,12 +1,13 @@
-// The gradients of one chunk, once the two scans have left its U, X, S and dS. Chunks are then
-// independent. With W = (dO Uᵀ) D on and below the diagonal, and G = -beta (X Uᵀ) D below it:
+// The gradients of one chunk, once the two scans have left its R, dV, S and dS. Chunks are then
+// independent. With W = (dO Rᵀ) D beta on and below the diagonal, and G = -(dV Rᵀ) D beta below it:
 //
 //   dQ = query_read dO Sᵀ + W K
-//   dK = key_write U dSᵀ - beta key_read X Sᵀ + Wᵀ Q + (G + Gᵀ) K
+//   dK = key_write R dSᵀ - key_read dV Sᵀ + Wᵀ Q + (G + Gᵀ) K
 //
 // A warp has 16 tokens. It computes its rows of Wᵀ and Gᵀ anew, which costs less than fetching them
 // from the other warps. dg_t adds up all that passes token t: from an earlier token or the old
-// state, to a later token or the new state. Those terms are summed in float32, before any rounding.
+// state, to a later token or the new state. beta_t scales all that leaves token t, so the same
+// terms without it give its gradient. They are summed in float32, before any rounding.
 //
 // Memory latency bounds it. The states pass through in slabs, so that two blocks fit an SM.
 #pragma once
@@ -22,8 +23,8 @@ struct GradientTiles {
   Tile<kKeyWidth> queries;
   Tile<kKeyWidth> keys;
   Tile<2 * kSlab> of_output;
-  Tile<2 * kSlab> x;
-  Tile<2 * kSlab> updates;  // and later the state's second slab
+  Tile<2 * kSlab> of_values;
+  Tile<2 * kSlab> residuals;  // and later the state's second slab
   Tile<kKeyWidth> slab;
 };
 
@@ -59,23 +60,26 @@ class ChunkGradients {
 
     // Each slab's copy runs under some other work.
     KeySums of_keys;
-    Products::template start<T, true>(of_keys, tiles_.updates, 0, tiles_.slab, false);
+    Products::template start<T, true>(of_keys, tiles_.residuals, 0, tiles_.slab, false);
     Products::template finish<0>(of_keys);
     __syncthreads();
     load_slab(tiles_.slab, problem_.of_states, 1);
     find_weights<true>(turned);
     ptx::wait_for_copies();
     Products::publish();
-    Products::template start<T, true>(of_keys, tiles_.updates, kSlab, tiles_.slab, true);
+    Products::template start<T, true>(of_keys, tiles_.residuals, kSlab, tiles_.slab, true);
     Products::template finish<0>(of_keys);
     __syncthreads();
     load_slab(tiles_.slab, problem_.states, 0);
-    load_slab(tiles_.updates, problem_.states, 1);
+    load_slab(tiles_.residuals, problem_.states, 1);
 
-    scale_rows(of_keys, {factors_.key_write[own_row(0)], factors_.key_write[own_row(1)]});
     float dots[2];
     find_dots(dots, of_keys, tiles_.keys);
-    add_shares(vectors_.leaving, dots);
+    add_shares(vectors_.of_beta, {dots[0] * left_at_end(factors_, own_row(0)),
+                                  dots[1] * left_at_end(factors_, own_row(1))});
+    const float written[2] = {factors_.key_write[own_row(0)], factors_.key_write[own_row(1)]};
+    add_shares(vectors_.leaving, {dots[0] * written[0], dots[1] * written[1]});
+    scale_rows(of_keys, written);
     Products::template start<T, true>(of_keys, turned, tiles_.queries, true);
     Products::template start<T, true>(of_keys, symmetric, tiles_.keys, true);
     Products::template finish<0>(of_keys);
@@ -91,15 +95,12 @@ class ChunkGradients {
     Products::template finish<0>(sums);
     emit<0>(sums, tiles_.queries, tiles_.of_output, problem_.parts.query);
 
-    read_state(sums, tiles_.x, factors_.key_read);
+    read_state(sums, tiles_.of_values, factors_.key_read);
     find_dots(dots, sums, tiles_.keys);
-    const float beta[2] = {factors_.beta[own_row(0)], factors_.beta[own_row(1)]};
-    add_shares(vectors_.of_beta, {-dots[0], -dots[1]});
-    add_shares(vectors_.arriving, {-beta[0] * dots[0], -beta[1] * dots[1]});
+    add_shares(vectors_.arriving, {-dots[0], -dots[1]});
 #pragma unroll
-    for (int i = 0; i < kKeyWidth / 2; ++i)
-      of_keys[i] = fmaf(-beta[half_of(i)], sums[i], of_keys[i]);
-    emit<1>(of_keys, tiles_.keys, tiles_.x, problem_.parts.key);
+    for (int i = 0; i < kKeyWidth / 2; ++i) of_keys[i] -= sums[i];
+    emit<1>(of_keys, tiles_.keys, tiles_.of_values, problem_.parts.key);
     emit_gates();
   }
 
@@ -118,13 +119,12 @@ class ChunkGradients {
     tile.load_blocks(slab_in(slabs, which), has_slab(which));
   }
 
-  // It also finishes the values' gradient, and begins that of beta with X . V.
   WS_DEVICE void fetch() {
     const int first = slice_ * 2 * kSlab;
     const int width = problem_.value_width;
     const int key_head = job_.head / problem_.group;
-    job_.load<T>(tiles_.x, problem_.of_value, job_.head, width, first);
-    job_.load<T>(tiles_.updates, problem_.updates, job_.head, width, first);
+    job_.load<T>(tiles_.of_values, problem_.of_value, job_.head, width, first);
+    job_.load<T>(tiles_.residuals, problem_.residuals, job_.head, width, first);
     job_.load<T>(tiles_.of_output, problem_.of_output, job_.head, width, first);
     job_.load<T>(tiles_.queries, problem_.unit_query, key_head, problem_.key_width);
     job_.load<T>(tiles_.keys, problem_.unit_key, key_head, problem_.key_width);
@@ -138,40 +138,12 @@ class ChunkGradients {
       ptx::prefetch_to_l2(slab_in(problem_.states, 1) + threadIdx.x * kInLine);
     }
 
-    const auto exists = [&](int line, int column) {
-      return line < job_.span.length && first + column < width;
-    };
-    const auto own = [&](const Heads& tensor) {
-      return tiles_.x.share_of(tensor.at<T>(job_.span, 0, job_.head) + first, tensor.token);
-    };
-    auto source = own(problem_.value);
-    auto target = own(problem_.of_value);
-    Pack<T> values[kChunk / Tile<2 * kSlab>::kLinesAtOnce];
-    int next = 0;
-    tiles_.x.each_vector([&](uint4*, int line, int column) {
-      const T* vector = source.next();
-      values[next++] = exists(line, column) ? load_pack<kInVector>(vector) : Pack<T>{};
-    });
+    if (threadIdx.x < kChunk) {
+      for (float* sums : {vectors_.of_beta, vectors_.arriving, vectors_.leaving})
+        sums[threadIdx.x] = 0;
+    }
     ptx::wait_for_copies();
     Products::publish();
-    next = 0;
-    tiles_.x.each_vector([&](uint4* place, int line, int column) {
-      float x[kInVector];
-      float value[kInVector];
-      widen(*reinterpret_cast<Pack<T>*>(place), x);
-      widen(values[next++], value);
-      float dot = 0;
-#pragma unroll
-      for (int i = 0; i < kInVector; ++i) {
-        dot = fmaf(x[i], value[i], dot);
-        x[i] *= factors_.beta[line];
-      }
-      dot = warp_reduce<Sum>(dot, Tile<2 * kSlab>::kVectors);
-      if (column == 0) vectors_.of_beta[line] = dot;
-      if (T* vector = target.next(); exists(line, column)) store_pack(vector, narrow<T>(x));
-    });
-    if (threadIdx.x < kChunk) vectors_.arriving[threadIdx.x] = vectors_.leaving[threadIdx.x] = 0;
-    __syncthreads();
   }
 
   // G + Gᵀ
@@ -179,8 +151,8 @@ class ChunkGradients {
     Square lower;
     Square upper;
     Square overlaps;
-    Products::template start<T, false>(lower, tiles_.x, 0, tiles_.updates, false);
-    Products::template start<T, false>(upper, tiles_.updates, 0, tiles_.x, false);
+    Products::template start<T, false>(lower, tiles_.of_values, 0, tiles_.residuals, false);
+    Products::template start<T, false>(upper, tiles_.residuals, 0, tiles_.of_values, false);
     Products::template start<T, false>(overlaps, tiles_.keys, 0, tiles_.keys, false);
     Products::template finish<0>(lower, upper, overlaps);
     const Diagonal offset_of;
@@ -196,8 +168,8 @@ class ChunkGradients {
           -decay_at(factors, i, is_lower) * norms[own_row(half)] * of_column(norms, i);
       const float plain = offset_of(i) == 0 ? 0.0F : (is_lower ? lower[i] : upper[i]) * weight;
       const float betas[2] = {factors.beta[own_row(half)], of_column(factors.beta, i)};
-      lower[i] = plain * (is_lower ? betas[0] : betas[1]);
-      of_beta[half] = fmaf(is_lower ? plain : 0.0F, overlaps[i], of_beta[half]);
+      lower[i] = plain * (is_lower ? betas[1] : betas[0]);
+      of_beta[half] = fmaf(is_lower ? 0.0F : plain, overlaps[i], of_beta[half]);
       arriving[half] = fmaf(is_lower ? lower[i] : -lower[i], overlaps[i], arriving[half]);
     }
     add_shares(vectors_.of_beta, of_beta);
@@ -210,13 +182,14 @@ class ChunkGradients {
   WS_DEVICE void find_weights(Operand& weights) {
     Square of_scores;
     Square scores;
-    Products::template start<T, false>(of_scores, Turned ? tiles_.updates : tiles_.of_output, 0,
-                                       Turned ? tiles_.of_output : tiles_.updates, false);
+    Products::template start<T, false>(of_scores, Turned ? tiles_.residuals : tiles_.of_output, 0,
+                                       Turned ? tiles_.of_output : tiles_.residuals, false);
     Products::template start<T, false>(scores, Turned ? tiles_.keys : tiles_.queries, 0,
                                        Turned ? tiles_.queries : tiles_.keys, false);
     Products::template finish<0>(of_scores, scores);
     const Diagonal offset_of;
     const Factors& factors = afresh(factors_);
+    float of_beta[2] = {};
     float arriving[2] = {};
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) {
@@ -225,10 +198,13 @@ class ChunkGradients {
       const float norms = problem_.scale * factors.inverse_norms[Turned][own_row(half)] *
                           of_column(factors.inverse_norms[!Turned], i);
       const float weight = of_scores[i] * norms * decay_at(factors, i, !Turned);
-      of_scores[i] = distance >= 0 ? weight : 0.0F;
+      const float plain = distance >= 0 ? weight : 0.0F;
+      of_scores[i] = plain * (Turned ? factors.beta[own_row(half)] : of_column(factors.beta, i));
+      of_beta[half] = fmaf(plain, scores[i], of_beta[half]);
       const float passed = distance > 0 ? of_scores[i] : 0.0F;
       arriving[half] = fmaf(Turned ? -passed : passed, scores[i], arriving[half]);
     }
+    if constexpr (Turned) add_shares(vectors_.of_beta, of_beta);
     add_shares(vectors_.arriving, arriving);
     round_to_operands<T>(of_scores, weights);
   }
@@ -259,7 +235,7 @@ class ChunkGradients {
   // sums = factors rows Sᵀ
   WS_DEVICE void read_state(KeySums& sums, const Tile<2 * kSlab>& rows, const float* factors) {
     Products::template start<T, true>(sums, rows, 0, tiles_.slab, false);
-    Products::template start<T, true>(sums, rows, kSlab, tiles_.updates, true);
+    Products::template start<T, true>(sums, rows, kSlab, tiles_.residuals, true);
     Products::template finish<0>(sums);
     scale_rows(sums, {factors[own_row(0)], factors[own_row(1)]});
   }

@@ -10,7 +10,7 @@ Plan with_workspace(Plan plan, void* workspace) {
   if (problem.records == nullptr) problem.records = static_cast<Record*>(at(layout.records));
   problem.states = static_cast<StateSlab*>(at(layout.states));
   problem.of_states = at(layout.of_states);
-  problem.updates.data = at(layout.updates);
+  problem.residuals.data = at(layout.residuals);
   const auto bind = [&](Heads& heads, size_t offset) {
     if (heads.data == nullptr) heads.data = at(offset);
   };

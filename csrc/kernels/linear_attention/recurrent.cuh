@@ -165,7 +165,7 @@ class Recurrence {
     token.value[lane] = own(problem_.value);
     if constexpr (WithGradients) {
       token.of_output[lane] = own(problem_.of_output);
-      token.saved[lane] = own(problem_.updates);
+      token.saved[lane] = own(problem_.residuals);
     }
     gates = activated(problem_, gates, head);
     float sums[3] = {};

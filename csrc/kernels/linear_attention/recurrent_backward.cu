@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kRecurrentThreads, 1)
   const int row = own.warp() * Rows + lane();
   const bool has_row = lane() < Rows && row < problem.key_width;
   const auto save = [&](int position, float x) {
-    if (leads) problem.updates.at<float>(span, position, own.head)[own.column] = x;
+    if (leads) problem.residuals.at<float>(span, position, own.head)[own.column] = x;
   };
   const auto part_of = [&](const Heads& parts, int position) {
     return parts.at<float>(span, position, ptx::opaque(own.part));

@@ -1,6 +1,6 @@
 // Carries the state through a sequence's chunks. With prepare.cuh's T and P, for each chunk:
 //
-//   U = T beta (V - key_read K S)     O = query_read Q S + P U     S = decay S + Kᵀ key_write U
+//   R = T (V - key_read K S)     O = query_read Q S + P R     S = decay S + Kᵀ key_write R
 //
 // Everything is computed transposed, so that the values' columns are the products' rows. A warp
 // then owns 16 columns of S, in its float32 sums, and every product takes its left operand from the
@@ -20,7 +20,7 @@ namespace warpsmith::linear_attention {
 
 enum class Pass : uint8_t {
   kForward,
-  kReplay,   // for the backward pass: it keeps U and each chunk's state, and gives no output
+  kReplay,   // for the backward pass: it keeps R and each chunk's state, and gives no output
   kReverse,  // carries the state's gradient back
 };
 
@@ -174,35 +174,34 @@ class Scan {
     prefetch();
     if constexpr (!kHasOutput) keep(problem_.states, job, old_state);
 
-    TokenOperand residuals;
+    TokenOperand unread;
 #pragma unroll
-    for (int i = 0; i < kChunk / kBlock; ++i) stage.values.read_columns(residuals[i], i);
+    for (int i = 0; i < kChunk / kBlock; ++i) stage.values.read_columns(unread[i], i);
     Products::template finish<kHasOutput ? 1 : 0>(sums);
-    float residual[kChunk / 2];
+    float differences[kChunk / 2];
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) {
       float values[8];
-      widen_block<T>(residuals[i / 8], values);
-      residual[i] = of_column(factors.beta, i) *
-                    fmaf(-of_column(factors.key_read, i), sums[i], values[i % 8]);
+      widen_block<T>(unread[i / 8], values);
+      differences[i] = fmaf(-of_column(factors.key_read, i), sums[i], values[i % 8]);
     }
-    round_to_operands<T>(residual, residuals);
+    round_to_operands<T>(differences, unread);
     TokenSums changes;
-    Products::template start<T, true>(changes, residuals, stage.inverse, false);
+    Products::template start<T, true>(changes, unread, stage.inverse, false);
     decay(state, factors);
     if constexpr (kHasOutput) {
       Products::template finish<1>(output);
       scale_columns(output, factors.query_read);
     }
 
-    TokenOperand updates;
+    TokenOperand residuals;
     TokenOperand decayed;
     Products::template finish<0>(changes);
-    round_to_operands<T>(changes, updates);
+    round_to_operands<T>(changes, residuals);
     scale_columns(changes, factors.key_write);
     round_to_operands<T>(changes, decayed);
     if constexpr (kHasOutput)
-      Products::template start<T, false>(output, updates, stage.scores, true);
+      Products::template start<T, false>(output, residuals, stage.scores, true);
     Products::template start<T, true>(state, decayed, stage.keys, true);
     if constexpr (kHasOutput) {
       TokenOperand rounded;
@@ -210,22 +209,21 @@ class Scan {
       round_to_operands<T>(output, rounded);
       emit(problem_.output, stage, job, rounded);
     } else {
-      emit(problem_.updates, stage, job, updates);
+      emit(problem_.residuals, stage, job, residuals);
     }
     Products::template finish<0>(state);
   }
 
-  // X = Tᵀ (Pᵀ dO + key_write K dS)      dS = decay dS + Qᵀ query_read dO - Kᵀ key_read beta X
-  // X waits in the place of the values' gradient, which is beta X.
+  // dV = Tᵀ (Pᵀ dO + key_write K dS)      dS = decay dS + Qᵀ query_read dO - Kᵀ key_read dV
   template <class Prefetch>
   WS_DEVICE void retreat(StateSums& of_state, Stage& stage, const ChunkJob& job,
                          Prefetch prefetch) {
     const ScanFactors& factors = stage.factors;
     StateOperand later;
-    TokenSums of_updates;
+    TokenSums of_residuals;
     round_to_operands<T>(of_state, later);
     decay(of_state, factors);
-    Products::template start<T, false>(of_updates, later, stage.keys, false);
+    Products::template start<T, false>(of_residuals, later, stage.keys, false);
     prefetch();
     keep(problem_.of_states, job, later);
 
@@ -239,24 +237,23 @@ class Scan {
     }
     scale_columns(widened, factors.query_read);
     round_to_operands<T>(widened, scaled);
-    Products::template finish<0>(of_updates);
-    scale_columns(of_updates, factors.key_write);
-    Products::template start<T, true>(of_updates, of_output, stage.scores, true);
+    Products::template finish<0>(of_residuals);
+    scale_columns(of_residuals, factors.key_write);
+    Products::template start<T, true>(of_residuals, of_output, stage.scores, true);
     Products::template start<T, true>(of_state, scaled, stage.queries, true);
 
     TokenOperand rounded;
-    TokenSums x;
-    Products::template finish<1>(of_updates);
-    round_to_operands<T>(of_updates, rounded);
-    Products::template start<T, false>(x, rounded, stage.inverse, false);
-    Products::template finish<0>(x, of_state);
+    TokenSums of_values;
+    Products::template finish<1>(of_residuals);
+    round_to_operands<T>(of_residuals, rounded);
+    Products::template start<T, false>(of_values, rounded, stage.inverse, false);
+    Products::template finish<0>(of_values, of_state);
     TokenOperand result;
     TokenOperand taken;
-    round_to_operands<T>(x, result);
+    round_to_operands<T>(of_values, result);
 #pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i)
-      x[i] *= -of_column(factors.beta, i) * of_column(factors.key_read, i);
-    round_to_operands<T>(x, taken);
+    for (int i = 0; i < kChunk / 2; ++i) of_values[i] *= -of_column(factors.key_read, i);
+    round_to_operands<T>(of_values, taken);
     Products::template start<T, true>(of_state, taken, stage.keys, true);
     emit(problem_.of_value, stage, job, result);
     Products::template finish<0>(of_state);

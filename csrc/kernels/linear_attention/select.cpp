@@ -127,7 +127,7 @@ void reserve_for_gradients(Plan& plan) {
   const int64_t chunks = problem.sequences.pieces(kChunk) * problem.heads;
   problem.slices =
       static_cast<int>(ceil_div(problem.value_width, is_recurrent ? kWarpSize : 2 * kSlab));
-  layout.updates = reserve.heads(problem.updates, dtype, problem.heads, problem.value_width);
+  layout.residuals = reserve.heads(problem.residuals, dtype, problem.heads, problem.value_width);
   if (is_recurrent) {
     const int rows = recurrent_rows(problem.key_width) * kRecurrentWarps;
     layout.of_states = reserve.bytes(chunks * problem.slices * rows, kWarpSize * sizeof(float));
