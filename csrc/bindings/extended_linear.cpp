@@ -1,5 +1,5 @@
-// A linear layer, or a gated pair, with a second product in the same sums. ops/_lora.py is its only
-// caller, and has another way wherever this declines.
+// A linear layer, or a gated pair, with a second product in the same sums. Its only caller,
+// ops/_paired_products.py, has another way wherever this declines.
 #include "bindings/elementwise.h"
 #include "bindings/layout.h"
 #include "bindings/product.h"

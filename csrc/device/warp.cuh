@@ -23,10 +23,11 @@ WS_DEVICE T shuffle_xor(const T& value, int lane_mask) {
 }
 
 // Of this lane's value and those of the lanes before it.
-WS_DEVICE int warp_running_total(int value) {
+template <class T>
+WS_DEVICE T warp_running_total(T value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int earlier = __shfl_up_sync(0xffffffffU, value, distance);
+    const T earlier = __shfl_up_sync(0xffffffffU, value, distance);
     if (threadIdx.x % kWarpSize >= distance) value += earlier;
   }
   return value;

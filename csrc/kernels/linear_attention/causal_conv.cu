@@ -152,59 +152,103 @@ __global__ void __launch_bounds__(kConvThreads, 4)
 }
 
 template <class T, int N>
-WS_DEVICE void run_backward(const ConvProblem& problem, Filter<T, N, kConvGradientRun>& own,
-                            float (&of_parameters)[kTaps + 1][N]) {
-  constexpr int kAtOnce = 4;
-  const int length = own.span.length;
-  float of_window[kTaps][N] = {};
-  own.start();
-  Lines<const T> input{own.template in<const T>(problem.input, own.begin), problem.input.token};
-  Lines<const T> of_output{own.template in<const T>(problem.of_output, own.begin),
-                           problem.of_output.token};
-#pragma unroll 1
-  for (int first = own.begin; first < own.end + kHalo; first += kAtOnce) {
-    Pack<T, N> packs[2][kAtOnce] = {};
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (const T* source = input.next(); first + i < length) packs[0][i] = load_pack<N>(source);
-      if (const T* source = of_output.next(); first + i < length)
-        packs[1][i] = load_pack<N>(source);
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int token = first + i;
-      float sums[N];
-      float grads[N];
-      own.slide(packs[0][i], sums);
-      widen(packs[1][i], grads);
-#pragma unroll
-      for (int j = 0; j < N; ++j) {
-        if (problem.has_silu && token < length) grads[j] *= Silu<T>::with_slope(sums[j]).slope;
-#pragma unroll
-        for (int tap = 0; tap < kTaps; ++tap) {
-          of_window[tap][j] = tap == kHalo ? 0.0F : of_window[(tap + 1) % kTaps][j];
-          if (own.has_tap(tap))
-            of_window[tap][j] = fmaf(own.weights[tap][j], grads[j], of_window[tap][j]);
-          if (token < own.end)
-            of_parameters[tap][j] = fmaf(grads[j], own.window[tap][j], of_parameters[tap][j]);
-        }
-        if (token < own.end) of_parameters[kTaps][j] += grads[j];
-      }
+class BackwardRun {
+ public:
+  using Own = Filter<T, N, kConvGradientRun>;
 
-      // The oldest input in the window has now had all its uses, but for the final state's.
-      const int done = token - kHalo;
-      if (done >= own.end || (done < own.begin && own.begin != 0)) continue;
-      if (const T* kept = own.template in_state<const T>(problem.of_final_state, done - length)) {
-        widen(load_pack<N>(kept), grads);
-#pragma unroll
-        for (int j = 0; j < N; ++j) of_window[0][j] += grads[j];
-      }
-      T* target = done >= 0 ? own.template in<T>(problem.output, done)
-                            : own.template in_state<T>(problem.final_state, done);
-      if (target != nullptr) store_pack(target, narrow<T>(of_window[0]));
+  WS_DEVICE BackwardRun(const ConvProblem& problem, Own& own, float (&of_parameters)[kTaps + 1][N])
+      : problem_(problem),
+        own_(own),
+        of_parameters_(of_parameters),
+        input_{own.template in<const T>(problem.input, own.begin), problem.input.token},
+        of_output_{own.template in<const T>(problem.of_output, own.begin), problem.of_output.token},
+        of_input_{own.template in<T>(problem.output, own.begin - kHalo), problem.output.token} {}
+
+  WS_DEVICE void run() {
+    Tokens next = load(own_.begin);
+    own_.start();
+#pragma unroll 1
+    for (int first = own_.begin; first < own_.end + kHalo; first += kAtOnce) {
+      const Tokens tokens = next;
+      next = load(first + kAtOnce);
+      // The tests at a run's ends take more instructions than the arithmetic does.
+      const bool is_inside = first > own_.begin && first + kAtOnce <= own_.end;
+      is_inside ? advance<true>(tokens, first) : advance<false>(tokens, first);
     }
   }
-}
+
+ private:
+  static constexpr int kAtOnce = 4;
+  static_assert(kAtOnce >= kHalo);
+
+  struct Tokens {
+    Pack<T, N> input[kAtOnce];
+    Pack<T, N> of_output[kAtOnce];
+  };
+
+  WS_DEVICE Tokens load(int first) {
+    const int count = smaller(own_.end + kHalo, own_.span.length) - first;
+    Tokens tokens{};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (const T* source = input_.next(); i < count) tokens.input[i] = load_pack<N>(source);
+      if (const T* source = of_output_.next(); i < count)
+        tokens.of_output[i] = load_pack<N>(source);
+    }
+    return tokens;
+  }
+
+  template <bool Inside>
+  WS_DEVICE void advance(const Tokens& tokens, int first) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const bool exists = Inside || first + i < own_.span.length;
+      const bool is_own = Inside || first + i < own_.end;
+      float sums[N];
+      float grads[N];
+      own_.slide(tokens.input[i], sums);
+      widen(tokens.of_output[i], grads);
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        if (problem_.has_silu && exists) grads[j] *= Silu<T>::with_slope(sums[j]).slope;
+#pragma unroll
+        for (int tap = 0; tap < kTaps; ++tap) {
+          float& of_window = of_window_[tap][j];
+          float& of_tap = of_parameters_[tap][j];
+          of_window = tap == kHalo ? 0.0F : of_window_[(tap + 1) % kTaps][j];
+          if (own_.has_tap(tap)) of_window = fmaf(own_.weights[tap][j], grads[j], of_window);
+          if (is_own) of_tap = fmaf(grads[j], own_.window[tap][j], of_tap);
+        }
+        if (is_own) of_parameters_[kTaps][j] += grads[j];
+      }
+      // The oldest input in the window has now had all its uses, but for the final state's.
+      T* target = of_input_.next();
+      if constexpr (!Inside) target = finish_at_edge(first + i - kHalo, target);
+      if (Inside || target != nullptr) store_pack(target, narrow<T>(of_window_[0]));
+    }
+  }
+
+  // Gives the place of that token's gradient, if it is this run's to write.
+  WS_DEVICE T* finish_at_edge(int token, T* in_input) {
+    if (token >= own_.end || (token < own_.begin && own_.begin != 0)) return nullptr;
+    const int from_end = token - own_.span.length;
+    if (const T* kept = own_.template in_state<const T>(problem_.of_final_state, from_end)) {
+      float grads[N];
+      widen(load_pack<N>(kept), grads);
+#pragma unroll
+      for (int j = 0; j < N; ++j) of_window_[0][j] += grads[j];
+    }
+    return token >= 0 ? in_input : own_.template in_state<T>(problem_.final_state, token);
+  }
+
+  const ConvProblem& problem_;
+  Own& own_;
+  float (&of_parameters_)[kTaps + 1][N];
+  Lines<const T> input_;
+  Lines<const T> of_output_;
+  Lines<T> of_input_;
+  float of_window_[kTaps][N] = {};
+};
 
 template <class T, int N>
 __global__ void __launch_bounds__(kConvThreads, 3)
@@ -213,7 +257,7 @@ __global__ void __launch_bounds__(kConvThreads, 3)
   Filter<T, N, kConvGradientRun> own(problem);
   if (own.channel >= problem.channels) return;
   float of_parameters[kTaps + 1][N] = {};
-  if (own.has_work()) run_backward(problem, own, of_parameters);
+  if (own.has_work()) BackwardRun<T, N>(problem, own, of_parameters).run();
   const int64_t first = int64_t{blockIdx.x / problem.blocks_across} * (kTaps + 1);
 #pragma unroll
   for (int i = 0; i <= kTaps; ++i) {

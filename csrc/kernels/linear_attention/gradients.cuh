@@ -9,7 +9,8 @@
 // state, to a later token or the new state. beta_t scales all that leaves token t, so the same
 // terms without it give its gradient. They are summed in float32, before any rounding.
 //
-// Memory latency bounds it. The states pass through in slabs, so that two blocks fit an SM.
+// Memory bounds it. So that two blocks fit an SM, three of the states' four slabs wait in L2, and
+// take the places of tiles that are done with.
 #pragma once
 
 #include "device/ptx/dependent_launch.cuh"
@@ -22,10 +23,10 @@ namespace warpsmith::linear_attention {
 struct GradientTiles {
   Tile<kKeyWidth> queries;
   Tile<kKeyWidth> keys;
-  Tile<2 * kSlab> of_output;
-  Tile<2 * kSlab> of_values;
-  Tile<2 * kSlab> residuals;  // and later the state's second slab
-  Tile<kKeyWidth> slab;
+  Tile<kKeyWidth> first_slab;  // of S
+  Tile<2 * kSlab> residuals;   // and later the second
+  Tile<2 * kSlab> of_values;   // and later the first slab of dS
+  Tile<2 * kSlab> of_output;   // and later the second
 };
 
 struct GradientVectors {
@@ -55,52 +56,52 @@ class ChunkGradients {
     Operand symmetric;
     Operand weights;
     Operand turned;
+    Operand residuals[2];
     find_symmetric(symmetric);
-    find_weights<false>(weights);
+    find_weights<false>(weights, [] {});
+    find_weights<true>(turned, [&] {
+#pragma unroll
+      for (int i = 0; i < 2 * kSlab / kBlock; ++i)
+        tiles_.residuals.read_rows(residuals[i / 4][i % 4], i);
+      replace(tiles_.residuals, problem_.states, 1);
+    });
+    prefetch_slab(problem_.of_states, 0);
+    prefetch_slab(problem_.of_states, 1);
 
-    // Each slab's copy runs under some other work.
+    await_tiles();
     KeySums of_keys;
-    Products::template start<T, true>(of_keys, tiles_.residuals, 0, tiles_.slab, false);
-    Products::template finish<0>(of_keys);
-    __syncthreads();
-    load_slab(tiles_.slab, problem_.of_states, 1);
-    find_weights<true>(turned);
-    ptx::wait_for_copies();
-    Products::publish();
-    Products::template start<T, true>(of_keys, tiles_.residuals, kSlab, tiles_.slab, true);
-    Products::template finish<0>(of_keys);
-    __syncthreads();
-    load_slab(tiles_.slab, problem_.states, 0);
-    load_slab(tiles_.residuals, problem_.states, 1);
-
     float dots[2];
+    read_state(of_keys, tiles_.of_values, 0);
+    scale_rows(of_keys, {-factors_.key_read[own_row(0)], -factors_.key_read[own_row(1)]});
     find_dots(dots, of_keys, tiles_.keys);
-    add_shares(vectors_.of_beta, {dots[0] * left_at_end(factors_, own_row(0)),
-                                  dots[1] * left_at_end(factors_, own_row(1))});
-    const float written[2] = {factors_.key_write[own_row(0)], factors_.key_write[own_row(1)]};
-    add_shares(vectors_.leaving, {dots[0] * written[0], dots[1] * written[1]});
-    scale_rows(of_keys, written);
+    add_shares(vectors_.arriving, dots);
     Products::template start<T, true>(of_keys, turned, tiles_.queries, true);
     Products::template start<T, true>(of_keys, symmetric, tiles_.keys, true);
     Products::template finish<0>(of_keys);
-    find_passing();
-    ptx::wait_for_copies();
-    Products::publish();
 
     KeySums sums;
-    read_state(sums, tiles_.of_output, factors_.query_read);
+    read_state(sums, tiles_.of_output, 1);
+    scale_rows(sums, {factors_.query_read[own_row(0)], factors_.query_read[own_row(1)]});
     find_dots(dots, sums, tiles_.queries);
     add_shares(vectors_.arriving, dots);
     Products::template start<T, true>(sums, weights, tiles_.keys, true);
     Products::template finish<0>(sums);
-    emit<0>(sums, tiles_.queries, tiles_.of_output, problem_.parts.query);
+    emit<0>(sums, tiles_.queries, problem_.parts.query);
 
-    read_state(sums, tiles_.of_values, factors_.key_read);
+    await_tiles();
+    Products::template start<T, true>(sums, residuals[0], tiles_.of_values, false);
+    Products::template start<T, true>(sums, residuals[1], tiles_.of_output, true);
+    find_passing();
+    Products::template finish<0>(sums);
     find_dots(dots, sums, tiles_.keys);
-    add_shares(vectors_.arriving, {-dots[0], -dots[1]});
+    add_shares(vectors_.of_beta, {dots[0] * left_at_end(factors_, own_row(0)),
+                                  dots[1] * left_at_end(factors_, own_row(1))});
+    const float written[2] = {factors_.key_write[own_row(0)], factors_.key_write[own_row(1)]};
+    add_shares(vectors_.leaving, {dots[0] * written[0], dots[1] * written[1]});
 #pragma unroll
-    for (int i = 0; i < kKeyWidth / 2; ++i) of_keys[i] -= sums[i];
-    emit<1>(of_keys, tiles_.keys, tiles_.of_values, problem_.parts.key);
+    for (int i = 0; i < kKeyWidth / 2; ++i)
+      of_keys[i] = fmaf(written[half_of(i)], sums[i], of_keys[i]);
+    emit<1>(of_keys, tiles_.keys, problem_.parts.key);
     emit_gates();
   }
 
@@ -115,8 +116,24 @@ class ChunkGradients {
     const int64_t index = job_.index * problem_.slabs() + 2 * slice_ + which;
     return static_cast<const StateSlab*>(slabs)[index].elements;
   }
-  WS_DEVICE void load_slab(Tile<kKeyWidth>& tile, const void* slabs, int which) const {
+
+  // Begins a slab's copy, once every warp has done with the tile.
+  WS_DEVICE void replace(Tile<kKeyWidth>& tile, const void* slabs, int which) const {
+    __syncthreads();
     tile.load_blocks(slab_in(slabs, which), has_slab(which));
+  }
+
+  WS_DEVICE void prefetch_slab(const void* slabs, int which) const {
+    constexpr int kEach = 32;  // the elements that memory delivers at once
+    if (!has_slab(which)) return;
+#pragma unroll
+    for (int i = 0; i < kSlab * kKeyWidth; i += kChunkThreads * kEach)
+      ptx::prefetch_to_l2(slab_in(slabs, which) + i + threadIdx.x * kEach);
+  }
+
+  static WS_DEVICE void await_tiles() {
+    ptx::wait_for_copies();
+    Products::publish();
   }
 
   WS_DEVICE void fetch() {
@@ -128,22 +145,23 @@ class ChunkGradients {
     job_.load<T>(tiles_.of_output, problem_.of_output, job_.head, width, first);
     job_.load<T>(tiles_.queries, problem_.unit_query, key_head, problem_.key_width);
     job_.load<T>(tiles_.keys, problem_.unit_key, key_head, problem_.key_width);
-    load_slab(tiles_.slab, problem_.of_states, 0);
     load_factors(factors_, problem_.records[job_.index].factors);
-    // The other slabs have no room here yet. A thread asks L2 for one line of each.
-    constexpr int kInLine = sizeof(StateSlab) / sizeof(uint16_t) / kChunkThreads;
-    ptx::prefetch_to_l2(slab_in(problem_.states, 0) + threadIdx.x * kInLine);
-    if (has_slab(1)) {
-      ptx::prefetch_to_l2(slab_in(problem_.of_states, 1) + threadIdx.x * kInLine);
-      ptx::prefetch_to_l2(slab_in(problem_.states, 1) + threadIdx.x * kInLine);
-    }
-
     if (threadIdx.x < kChunk) {
-      for (float* sums : {vectors_.of_beta, vectors_.arriving, vectors_.leaving})
-        sums[threadIdx.x] = 0;
+      vectors_.of_beta[threadIdx.x] = 0;
+      vectors_.arriving[threadIdx.x] = vectors_.leaving[threadIdx.x] = 0;
     }
-    ptx::wait_for_copies();
-    Products::publish();
+    await_tiles();
+    // Only now, so that memory has work while the squares are made.
+    tiles_.first_slab.load_blocks(slab_in(problem_.states, 0));
+    prefetch_slab(problem_.states, 1);
+  }
+
+  // ptxas would put the rounding off until the product, and spill. It does not move a shuffle.
+  static WS_DEVICE void round_now(const Square& square, Operand& operand) {
+    round_to_operands<T>(square, operand);
+#pragma unroll
+    for (int i = 0; i < kChunk / 4; ++i)
+      operand[i / 4][i % 4] = __shfl_sync(kEveryLane, operand[i / 4][i % 4], lane());
   }
 
   // G + Gᵀ
@@ -174,12 +192,12 @@ class ChunkGradients {
     }
     add_shares(vectors_.of_beta, of_beta);
     add_shares(vectors_.arriving, arriving);
-    round_to_operands<T>(lower, symmetric);
+    round_now(lower, symmetric);
   }
 
-  // W, or Wᵀ
-  template <bool Turned>
-  WS_DEVICE void find_weights(Operand& weights) {
+  // W, or Wᵀ. `meanwhile` is called once the products have read their tiles.
+  template <bool Turned, class Meanwhile>
+  WS_DEVICE void find_weights(Operand& weights, Meanwhile meanwhile) {
     Square of_scores;
     Square scores;
     Products::template start<T, false>(of_scores, Turned ? tiles_.residuals : tiles_.of_output, 0,
@@ -187,6 +205,7 @@ class ChunkGradients {
     Products::template start<T, false>(scores, Turned ? tiles_.keys : tiles_.queries, 0,
                                        Turned ? tiles_.queries : tiles_.keys, false);
     Products::template finish<0>(of_scores, scores);
+    meanwhile();
     const Diagonal offset_of;
     const Factors& factors = afresh(factors_);
     float of_beta[2] = {};
@@ -206,38 +225,37 @@ class ChunkGradients {
     }
     if constexpr (Turned) add_shares(vectors_.of_beta, of_beta);
     add_shares(vectors_.arriving, arriving);
-    round_to_operands<T>(of_scores, weights);
+    round_now(of_scores, weights);
   }
 
-  // <S, dS>. The two are never in shared memory together, but both are in L2 by now.
+  // <S, dS>. Their tiles are laid out alike.
   WS_DEVICE void find_passing() {
-    float sum = 0;
-#pragma unroll 1
-    for (int which = 0; which < 2 && has_slab(which); ++which) {
-      const uint16_t* slabs[2] = {slab_in(problem_.states, which),
-                                  slab_in(problem_.of_states, which)};
-      const auto* state = reinterpret_cast<const Pack<T>*>(slabs[0]) + threadIdx.x;
-      const auto* of_state = reinterpret_cast<const Pack<T>*>(slabs[1]) + threadIdx.x;
+    const Tile<kKeyWidth>* pairs[2][2] = {{&tiles_.first_slab, &tiles_.of_values},
+                                          {&tiles_.residuals, &tiles_.of_output}};
+    float sums[2] = {};
+#pragma unroll 2
+    for (int i = 0; i < sizeof(StateSlab) / kVectorBytes; i += kChunkThreads) {
 #pragma unroll
-      for (int i = 0; i < sizeof(StateSlab) / kVectorBytes; i += kChunkThreads) {
+      for (int which = 0; which < 2; ++which) {
         float a[kInVector];
         float b[kInVector];
-        widen(Pack<T>(state[i]), a);
-        widen(Pack<T>(of_state[i]), b);
+        widen(reinterpret_cast<const Pack<T>*>(pairs[which][0])[i + threadIdx.x], a);
+        widen(reinterpret_cast<const Pack<T>*>(pairs[which][1])[i + threadIdx.x], b);
 #pragma unroll
-        for (int j = 0; j < kInVector; ++j) sum = fmaf(a[j], b[j], sum);
+        for (int j = 0; j < kInVector; ++j) sums[which] = fmaf(a[j], b[j], sums[which]);
       }
     }
-    sum = warp_reduce<Sum>(sum) * ptx::exp2_approx(factors_.log_decay[kChunk - 1]);
-    if (lane() == 0) vectors_.passing[chunk_warp()] = sum;
+    const float sum = warp_reduce<Sum>(sums[0] + sums[1]);
+    if (lane() == 0)
+      vectors_.passing[chunk_warp()] = sum * ptx::exp2_approx(factors_.log_decay[kChunk - 1]);
   }
 
-  // sums = factors rows Sᵀ
-  WS_DEVICE void read_state(KeySums& sums, const Tile<2 * kSlab>& rows, const float* factors) {
-    Products::template start<T, true>(sums, rows, 0, tiles_.slab, false);
+  // sums = rows Sᵀ. A slab of dS then takes the rows' place.
+  WS_DEVICE void read_state(KeySums& sums, Tile<2 * kSlab>& rows, int slab) {
+    Products::template start<T, true>(sums, rows, 0, tiles_.first_slab, false);
     Products::template start<T, true>(sums, rows, kSlab, tiles_.residuals, true);
     Products::template finish<0>(sums);
-    scale_rows(sums, {factors[own_row(0)], factors[own_row(1)]});
+    replace(rows, problem_.of_states, slab);
   }
 
   // Calls visit(i, x) with the tile's element x in the place of each of this lane's sums.
@@ -270,10 +288,9 @@ class ChunkGradients {
     }
   }
 
-  // Back through the norm, and out through the warp's own lines of a tile that it has done with.
+  // Back through the norm, and out through the warp's own lines of the inputs' tile.
   template <int Which>
-  WS_DEVICE void emit(KeySums& sums, const Tile<kKeyWidth>& inputs, Tile<kKeyWidth>& staging,
-                      const Heads& target) const {
+  WS_DEVICE void emit(KeySums& sums, Tile<kKeyWidth>& inputs, const Heads& target) const {
     if (problem_.normalises) {
       float along[2];
       find_dots(along, sums, inputs);
@@ -292,7 +309,7 @@ class ChunkGradients {
     round_to_operands<T>(sums, words);
 #pragma unroll
     for (int i = 0; i < kKeyWidth / kBlock; ++i)
-      Products::template write<false>(staging, chunk_warp(), i, words[i]);
+      Products::template write<false>(inputs, chunk_warp(), i, words[i]);
     __syncwarp();
     const int vector = lane() % kBlock;
     const int first = chunk_warp() * kBlock + lane() / kBlock;
@@ -300,20 +317,29 @@ class ChunkGradients {
     Lines<T> lines{target.at<T>(job_.span, first, part()) + vector * kInVector, 2 * target.token};
 #pragma unroll
     for (int i = 0; i < kBlock; i += 2)
-      lines.store_next(staging.at(first + i, vector), first + i < end);
+      lines.store_next(inputs.at(first + i, vector), first + i < end);
   }
 
+  // By one warp, two tokens a lane.
   WS_DEVICE void emit_gates() {
     __syncthreads();
-    const int token = threadIdx.x;
-    if (token >= job_.span.length) return;
-    float sum = 0;
+    if (chunk_warp() > 0) return;
+    const int token = 2 * lane();
+    const int mirrored = kChunk - 2 - token;
+    const float* leaving = vectors_.leaving;
+    const float* arriving = vectors_.arriving;
+    const float later = sum_of_earlier_lanes(arriving[mirrored] + arriving[mirrored + 1]);
+    float sum = sum_of_earlier_lanes(leaving[token] + leaving[token + 1]) +
+                shuffle_xor(later, kWarpSize - 1) + arriving[token + 1];
 #pragma unroll
     for (const float share : vectors_.passing) sum += share;
-#pragma unroll 16
-    for (int i = 0; i < kChunk; ++i) sum += i < token ? vectors_.leaving[i] : vectors_.arriving[i];
-    store_to(problem_.parts.log_decay, job_.span, token, part(), 0, sum);
-    store_to(problem_.parts.beta, job_.span, token, part(), 0, vectors_.of_beta[token]);
+    const float sums[2] = {sum + arriving[token], sum + leaving[token]};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (token + i >= job_.span.length) return;
+      store_to(problem_.parts.log_decay, job_.span, token + i, part(), 0, sums[i]);
+      store_to(problem_.parts.beta, job_.span, token + i, part(), 0, vectors_.of_beta[token + i]);
+    }
   }
 
   const Problem& problem_;

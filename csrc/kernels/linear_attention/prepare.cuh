@@ -42,15 +42,9 @@ WS_DEVICE void sum_gates(const Problem& problem, const ChunkJob& job, Factors& f
     steps[i] = ptx::max_or_nan(gates.log_decay * kLog2E, kLeastLogDecay);
     factors.beta[token + i] = gates.beta;
   }
-  float sum = steps[0] + steps[1];
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const float earlier = __shfl_up_sync(kEveryLane, sum, distance);
-    if (lane() >= distance) sum += earlier;
-  }
-  const float before = __shfl_up_sync(kEveryLane, sum, 1);
-  factors.log_decay[token] = (lane() > 0 ? before : 0.0F) + steps[0];
-  factors.log_decay[token + 1] = sum;
+  const float sum = sum_of_earlier_lanes(steps[0] + steps[1]) + steps[0];
+  factors.log_decay[token] = sum;
+  factors.log_decay[token + 1] = sum + steps[1];
 }
 
 // A thread takes one query or one key.

@@ -158,6 +158,11 @@ WS_DEVICE void widen_block(const uint32_t (&words)[4], float (&values)[8]) {
   widen(Pack<T>{{words[0], words[1], words[2], words[3]}}, values);
 }
 
+WS_DEVICE float sum_of_earlier_lanes(float x) {
+  const float before = __shfl_up_sync(kEveryLane, warp_running_total(x), 1);
+  return lane() > 0 ? before : 0.0F;
+}
+
 // How far element i of a square lies to the right of the diagonal.
 class Diagonal {
  public:

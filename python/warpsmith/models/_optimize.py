@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from . import _fp8, _layers, _patching, _trl
+from . import _fp8, _layers, _patching, _tied_table, _trl
 from ._bound import USES_GRAPHS, unsharded
 from ._experts import is_experts
 from ._graphs import forget_graphs, release_kept, replayed
@@ -41,6 +41,8 @@ def rule_for(module: nn.Module) -> Rule | None:
         return loss and (loss.rule_for(kind) or packing.rule_for(kind))
     if is_linear_attention(module):
         return Rule(linear_attention_forward(kind), _with_delta_rule, is_recorded=True)
+    if issubclass(kind, nn.Embedding):
+        return _tied_table.rule_for(kind)
     return _layers.RULES.get(kind) or (_RECORDED if is_recordable(kind) else None)
 
 
@@ -164,8 +166,10 @@ def optimize(
         warnings.warn(
             "warpsmith.optimize: no linear layer is plain and large enough for fp8", stacklevel=2
         )
+    tied: set[nn.Module] = set()
     for module in modules:
         _mark(module, _fp8.USES_FP8, module in fp8_layers)
+        _mark(module, _tied_table.IS_TIED, module in tied)
         for name in (*_RESETTING, _trl.TAGGING):
             if hasattr(type(module), name):
                 _patching.bind(module, name)
@@ -177,6 +181,8 @@ def optimize(
         if not is_loss or fused_loss or USES_GRAPHS in vars(module):
             _install(module)
         _mark(module, FUSES_LOSS, is_loss and fused_loss and _patching.is_installed(module))
+        if FUSES_LOSS in vars(module):  # a model comes before its parts
+            tied |= _tied_table.tied_embeddings(module)
     if not any(_patching.is_installed(m) or isinstance(m, QuantizedLinear) for m in modules):
         warnings.warn(
             f"warpsmith.optimize replaced nothing in this {type(model).__name__};"
@@ -191,7 +197,7 @@ def restore(model: Model) -> Model:
     _patching.check_model("restore", model)
     for module in model.modules():
         _patching.uninstall(module)
-        for attribute in (FUSES_LOSS, USES_GRAPHS, _fp8.USES_FP8):
+        for attribute in (FUSES_LOSS, USES_GRAPHS, _fp8.USES_FP8, _tied_table.IS_TIED):
             _mark(module, attribute, False)
         if interface := interface_of(module):
             interface.uninstall(module)

@@ -15,11 +15,10 @@ from ._optimize import interface_of, reason_to_leave, rule_for
 from ._quantize import unquantized_weights
 from ._quantized_linear import QuantizedLinear
 from ._quantized_module import QuantizedModule, QuantizedStack
-from ._rules import FUSES_LOSS, Rule, release_refusal
+from ._rules import FUSES_LOSS, NO_WORK, Rule, release_refusal
 
 _NO_RULE = "there is no rule for this exact type"
-_NO_WORK = "it does next to no work of its own"
-_IDLE = (nn.Dropout, nn.Identity, nn.Flatten, nn.Embedding, nn.ReLU)
+_IDLE = (nn.Dropout, nn.Identity, nn.Flatten, nn.ReLU)
 _MOST_KINDS = 12
 # Each says what costs a model on a GPU time, or gives None. The engine adds its own.
 COSTS: list[Callable[[nn.Module], str | None]] = []
@@ -64,7 +63,7 @@ class ModelReport:
             yield f"  {len(names):>4} ({names[0]}{', …' * (len(names) > 1)}): {size:,} bytes"
 
     def __repr__(self) -> str:
-        working = {name: entry for name, entry in self.left.items() if entry.reason != _NO_WORK}
+        working = {name: entry for name, entry in self.left.items() if entry.reason != NO_WORK}
         sections = {
             "What costs time": [f"  - {cost}" for cost in self.costs],
             "Not quantised": list(self._unquantized_lines()),
@@ -113,7 +112,7 @@ def _entry_for(module: nn.Module, rule: Rule | None) -> tuple[bool, str]:
             return False, refusal
         holds_others = bool(module._modules) and not list(_patching.own_tensors(module))
         is_shell = hasattr(type(module), "get_input_embeddings") or hasattr(module, "peft_config")
-        return False, _NO_WORK if type(module) in _IDLE or (holds_others and is_shell) else _NO_RULE
+        return False, NO_WORK if type(module) in _IDLE or (holds_others and is_shell) else _NO_RULE
     is_on = is_on and (FUSES_LOSS in vars(module)) == rule.is_loss
     is_obeyed = rule.is_recorded or _patching.is_original(type(module).forward)
     if is_on and is_obeyed and not rule.refusal(module):

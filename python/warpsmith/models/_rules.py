@@ -8,6 +8,7 @@ from typing import Any
 
 # An attribute of a model whose loss is fused.
 FUSES_LOSS = "_warpsmith_fuses_loss"
+NO_WORK = "it does next to no work of its own"
 _MAJOR_VERSIONS = {"transformers": "5", "timm": "1"}
 
 

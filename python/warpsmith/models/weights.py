@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops import fp8_training
+from ..ops import _shared_input, fp8_training
 from ..ops.elementwise import gelu, silu
 from ..ops.matmul import LINEAR
 from ..ops.quantized_linear import quantized_linear
@@ -57,7 +57,9 @@ def linear(
 
 
 def linears(input: Tensor, *layers: Any) -> list[Tensor]:
-    """Several layers of one input. In fp8, that is rounded once."""
+    """Several layers of one input. Its gradient is summed once and, in fp8, it is rounded once."""
+    if _shared_input.is_worth_sharing(input, layers[::2]):
+        return _shared_input.linears(input, layers)
     pairs = list(zip(layers[::2], layers[1::2], strict=True))
     if all(map(is_fp8_layer, layers[::2])):
         tensors: list[Any] = [tensor for pair in pairs for tensor in resolved(*pair)]

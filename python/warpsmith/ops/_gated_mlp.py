@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from . import _checks
+from ._paired_products import input_gradient
 from .elementwise import GATE_VALUE_BACKWARD
 from .matmul import GATED_LINEAR, GATED_LINEAR_KEEPING, LINEAR, MATMUL_BACKWARD
 
 
-def _product(left: Tensor, right: Tensor, addend: Tensor | None = None) -> Tensor:
-    return MATMUL_BACKWARD.call(left, right, addend, None)
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return MATMUL_BACKWARD.call(left, right, None, None)
 
 
 def _in_steps(
@@ -59,7 +60,7 @@ class _GatedMlp(torch.autograd.Function):
         of_down = _product(grads.T, hidden)
         del hidden
         return (
-            _product(of_up, up, _product(of_gate, gate)).view(input.shape) if wanted[0] else None,
+            input_gradient(of_up, up, of_gate, gate).view(input.shape) if wanted[0] else None,
             _product(of_gate.T, rows) if wanted[1] else None,
             _product(of_up.T, rows) if wanted[2] else None,
             *(of_down, of_residual, None),

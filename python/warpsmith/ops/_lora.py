@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _checks, _lora_products
+from . import _checks, _paired_products
 from .elementwise import GATE_VALUE_BACKWARD, gate_product
 from .matmul import MATMUL_BACKWARD
 from .quantized import QuantizedWeight
@@ -173,13 +173,13 @@ class _LoraLinears(torch.autograd.Function):
             masks.append(mask)
         thin, gate = plan.side_by_side(parts), plan.gate_after
         if gate and (
-            fused := _lora_products.gated_linear(rows, weights, thin, bs, gate, keep=plan.trains)
+            fused := _paired_products.gated_linear(rows, weights, thin, bs, gate, keep=plan.trains)
         ):
             outputs = [*(fused[1] if plan.trains else [fused[0]] * 2), fused[0]]
         else:
             addend = None if residual is None else _rows(residual)
             layers = zip(weights, biases, plan.by_layer(thin), bs, strict=True)
-            outputs = [_lora_products.linear(rows, w, bias, addend, *x) for w, bias, *x in layers]
+            outputs = [_paired_products.linear(rows, w, bias, addend, *x) for w, bias, *x in layers]
             outputs += [gate_product(outputs[0], outputs[1], gate)] if gate else []
         # Detached, since autograd forbids writing to a view that a function has made.
         outputs = [x.view(*input.shape[:-1], x.shape[1]).detach() for x in outputs]
@@ -206,12 +206,12 @@ def _input_gradient(
     """A pair is the gradient of a part of `x Aᵀ`, and that part's rows of A, mask and dropout."""
     (part, (a, mask, _)), layers = pairs[0], list(zip(grads, weights, strict=True))
     if len(pairs) == 1 and mask is None:
-        total = _lora_products.input_gradient(*layers.pop(0), part, a)
+        total = _paired_products.input_gradient(*layers.pop(0), part, a)
     else:
         terms = (_masked(part @ own, *drop) for part, (own, *drop) in pairs)
         total = functools.reduce(torch.add, terms).to(grads[0].dtype)
     for grad, weight in layers:
-        total = _lora_products.times_weight(grad, weight, total)
+        total = _paired_products.times_weight(grad, weight, total)
     return total
 
 

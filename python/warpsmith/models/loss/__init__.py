@@ -19,15 +19,16 @@ from .._patching import as_forward, forward_with, has_global_hooks, has_known_fo
 from .._quantized_linear import QuantizedLinear
 from .._rules import FUSES_LOSS, Rule
 from .._slower import warn_slower
+from .._tied_table import Tie, tying
 from ._logits import Head, is_unread, reading_logits
 from ._traced import TracedLogits, traced_output
 
 _REMEDY = "Pass fused_loss=False to optimize, to be spared this warning."
 
 
-def _head_for(hidden: Tensor, module: Any) -> Head | None:
+def _head_for(hidden: Tensor, module: Any, tie: Tie) -> Head | None:
     if type(module) is nn.Linear:
-        return Head(hidden, module.weight, module.bias)
+        return Head(hidden, tie.for_head(module.weight), module.bias)
     layer = _lora.layer_of(module)
     if not _lora.takes(hidden, layer):
         return None
@@ -41,15 +42,15 @@ def _head_for(hidden: Tensor, module: Any) -> Head | None:
 
 
 class _DeferringHead(nn.Module):
-    def __init__(self, head: nn.Module) -> None:
+    def __init__(self, head: nn.Module, tie: Tie) -> None:
         super().__init__()
-        vars(self).update(head=head, made=[])
+        vars(self).update(head=head, tie=tie, made=[])
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["head"], name)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if (head := _head_for(hidden, self.head)) is None:
+        if (head := _head_for(hidden, self.head, self.tie)) is None:
             return self.head(hidden)  # type: ignore[no-any-return]
         self.made.append((head, logits := head.deferred()))
         return logits
@@ -88,8 +89,9 @@ def _wants_loss(model: Any, keywords: dict[str, Any]) -> bool:
 
 
 def _with_deferred_logits(model: Any, name: str, args: Any, kwargs: Any) -> Any:
-    head = _DeferringHead(model._modules[name])
-    output = forward_with(model, {"_modules": {**model._modules, name: head}}, args, kwargs)
+    with tying(model._modules[name]) as tie:
+        head = _DeferringHead(model._modules[name], tie)
+        output = forward_with(model, {"_modules": {**model._modules, name: head}}, args, kwargs)
     for factors, _ in head.made:
         factors.keep()
     if any(logits.is_cuda and not is_unread(logits) for _, logits in head.made):

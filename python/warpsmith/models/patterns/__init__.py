@@ -65,6 +65,7 @@ EVERYTHING: Passes = (
     residuals.fuse_gated_mlps,
     mlp.share_fp8_inputs,
     lora.join_layers,
+    mlp.share_input_gradients,
     lora.recompute_inputs,
     norm.fuse_sums,
     lora.fuse_residuals,

@@ -35,14 +35,20 @@ PLAIN = Linear()
 
 
 @dataclass(frozen=True)
-class Fp8Linears(Part):
-    """Layers of one input that train in fp8."""
+class Linears(Part):
+    """Layers of one input, in training."""
 
     def gives(self) -> str:
-        return "linear layers that share an input in fp8"
+        return PLAIN.gives()
 
     def __call__(self, input: Tensor, *layers: Any) -> list[Tensor]:
         return weights.linears(input, *layers)
+
+
+@dataclass(frozen=True)
+class Fp8Linears(Linears):
+    def gives(self) -> str:
+        return "linear layers that share an input in fp8"
 
 
 @dataclass(frozen=True)
@@ -211,3 +217,10 @@ def share_fp8_inputs(rewriting: Rewriting) -> None:
             group = list(filter(_trains_in_fp8, siblings(node)))
             if len(group) > 1:
                 join_products(rewriting, group, Fp8Linears())
+
+
+def share_input_gradients(rewriting: Rewriting) -> None:
+    for node in rewriting.tape.graph.nodes:
+        group = siblings(node) if node.target == PLAIN else []
+        if len(group) > 1 and rewriting.tape.ask(torch.is_grad_enabled):
+            join_products(rewriting, group, Linears())

@@ -1,7 +1,7 @@
-"""A large product plus a thin one, in as few passes over the result as the GPU allows.
+"""The sum of two products, in as few passes over the result as the GPU allows.
 
-On Hopper the thin product is more steps of the large one's kernel. Elsewhere it is computed first,
-and is the addend of that kernel's epilogue. All tensors are matrices.
+On Hopper the second, often thin, is more steps of the first's kernel. Elsewhere it is computed
+first, and is the addend of that kernel's epilogue. All tensors are matrices.
 """
 
 from typing import Any
@@ -70,11 +70,11 @@ def times_weight(grad: Tensor, weight: Weight, addend: Tensor) -> Tensor:
     return addend.index_add(-1, weight.order, QUANTIZED_BACKWARD.call(grad, *stored, None, None))
 
 
-def input_gradient(grad: Tensor, weight: Weight, of_thin: Tensor, a: Tensor) -> Tensor:
-    """`grad @ weight + of_thin @ a`"""
-    if plain := _matrices(grad, of_thin, weight):
+def input_gradient(grad: Tensor, weight: Weight, left: Tensor, right: Tensor) -> Tensor:
+    """`grad @ weight + left @ right`"""
+    if plain := _matrices(grad, left, weight):
         options = None, None, None, None, None, False, None
-        if found := EXTENDED_LINEAR.attempt(grad, plain[0].t(), of_thin, a.t(), *options):
+        if found := EXTENDED_LINEAR.attempt(grad, plain[0].t(), left, right.t(), *options):
             return found[0]  # type: ignore[no-any-return]
         weight = plain[0]
-    return times_weight(grad, weight, (of_thin @ a).to(grad.dtype))
+    return times_weight(grad, weight, (left @ right).to(grad.dtype))
