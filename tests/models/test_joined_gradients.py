@@ -173,7 +173,7 @@ def test_models_share_their_inputs(family, any_device, monkeypatch):
 
 @pytest.mark.parametrize(
     ("rows", "widths", "is_shared"),
-    [(8192, (4096, 1024, 1024), True), (512, (4096,) * 3, False), (64, (4096, 8), False)],
+    [(8192, (4096, 1024, 1024), True), (2048, (4096,) * 3, False), (64, (4096, 8), False)],
 )
 def test_an_input_is_shared_where_that_saves_time(rows, widths, is_shared):
     input = torch.empty(rows, 4096, device="meta", requires_grad=True)

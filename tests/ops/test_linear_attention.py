@@ -97,7 +97,21 @@ def test_a_repeated_token_with_beta_near_one(device, dtype):
     tokens = tokens_for(device, 1, 200, dtype=dtype, decay=0)
     tokens[1] = (tokens[1][:, :1] + tokens[1] / 20).to(dtype)
     tokens[4] = 1 - tokens[4] / 50
-    assert_near(rule(*tokens), exact(*tokens), dtype, 8)
+    found = with_gradients(rule, tokens)
+    expected = with_gradients(exact, [x.double() for x in tokens])
+    # The results, and the gradients of v and beta.
+    assert_near(found[:2] + found[4::2], expected[:2] + expected[4::2], dtype, 8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_beta_of_zero_or_nearly_so_under_large_values(device, dtype):
+    """Zero still has a gradient, and float16 could not hold beta times a score."""
+    tokens = tokens_for(device, 1, 200, dtype=dtype)
+    tokens[2] *= 1000
+    tokens[4] *= 1e-4
+    tokens[4][:, ::3] = 0
+    found = with_gradients(rule, tokens)
+    assert_near(found, with_gradients(exact, [x.double() for x in tokens]), dtype, 3)
 
 
 @each_float

@@ -13,8 +13,9 @@ struct DecodedRows {
       : queries{0, problem.queries} {
     if (paging.bundles != nullptr) {
       const int first = sample - paging.tokens;
-      if (first < 0) queries = {sample, 1};
-      if (first >= 0) {
+      if (first < 0) {
+        queries = {sample, 1};
+      } else {
         const int most = smaller(paging.few, paging.tokens - first);
         queries = {first, larger(smaller(paging.bundles[first].count, most), 0)};
       }

@@ -36,20 +36,30 @@ __global__ void __launch_bounds__(kWidestTeam)
     weights[i] =
         load_unbranched(problem.weight.dtype, problem.weight.data, has_columns ? column + i : 0);
 
+  const auto load = [&](const Heads& tensor, int64_t row) {
+    const T* source = static_cast<const T*>(tensor.data) + row * tensor.token + column;
+    return has_columns && row < problem.rows ? load_pack<N>(source) : Pack<T, N>{};
+  };
+  // The forward pass has the registers to ask for its next row before it reduces this one.
+  Pack<T, N> fetched[2] = {};
+  const auto fetch = [&](int64_t row) {
+    fetched[0] = load(problem.input, row);
+    fetched[1] = load(problem.gate, row);
+  };
+  if constexpr (!IsGradient) fetch(team.in_grid());
+
   // All threads make the same number of rounds, since a warp's teams shuffle together.
   for (int64_t first = 0; first < problem.rows; first += problem.teams) {
     const int64_t row = first + team.in_grid();
     const bool exists = has_columns && row < problem.rows;
-    const auto load = [&](const Heads& tensor) {
-      const T* source = static_cast<const T*>(tensor.data) + row * tensor.token + column;
-      return exists ? load_pack<N>(source) : Pack<T, N>{};
-    };
     const auto store = [&](void* target, const float (&values)[N]) {
       if (exists)
         store_pack(static_cast<T*>(target) + row * problem.width + column, narrow<T>(values));
     };
-    const Pack<T, N> packs[3] = {load(problem.input), load(problem.gate),
-                                 IsGradient ? load(problem.of_output) : Pack<T, N>{}};
+    if constexpr (IsGradient) fetch(row);
+    const Pack<T, N> packs[3] = {fetched[0], fetched[1],
+                                 IsGradient ? load(problem.of_output, row) : Pack<T, N>{}};
+    if constexpr (!IsGradient) fetch(row + problem.teams);
     float x[N];
     float gates[N];
     float grads[N];

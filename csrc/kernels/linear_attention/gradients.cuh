@@ -2,7 +2,7 @@
 // independent. With W = (dO Rᵀ) D beta on and below the diagonal, and G = -(dV Rᵀ) D beta below it:
 //
 //   dQ = query_read dO Sᵀ + W K
-//   dK = key_write R dSᵀ - key_read dV Sᵀ + Wᵀ Q + (G + Gᵀ) K
+//   dK = beta key_write R dSᵀ - key_read dV Sᵀ + Wᵀ Q + (G + Gᵀ) K
 //
 // A warp has 16 tokens. It computes its rows of Wᵀ and Gᵀ anew, which costs less than fetching them
 // from the other warps. dg_t adds up all that passes token t: from an earlier token or the old
@@ -93,14 +93,14 @@ class ChunkGradients {
     Products::template start<T, true>(sums, residuals[1], tiles_.of_output, true);
     find_passing();
     Products::template finish<0>(sums);
+    scale_rows(sums, {factors_.key_write[own_row(0)], factors_.key_write[own_row(1)]});
     find_dots(dots, sums, tiles_.keys);
-    add_shares(vectors_.of_beta, {dots[0] * left_at_end(factors_, own_row(0)),
-                                  dots[1] * left_at_end(factors_, own_row(1))});
-    const float written[2] = {factors_.key_write[own_row(0)], factors_.key_write[own_row(1)]};
-    add_shares(vectors_.leaving, {dots[0] * written[0], dots[1] * written[1]});
+    const float beta[2] = {factors_.beta[own_row(0)], factors_.beta[own_row(1)]};
+    add_shares(vectors_.of_beta, dots);
+    add_shares(vectors_.leaving, {beta[0] * dots[0], beta[1] * dots[1]});
 #pragma unroll
     for (int i = 0; i < kKeyWidth / 2; ++i)
-      of_keys[i] = fmaf(written[half_of(i)], sums[i], of_keys[i]);
+      of_keys[i] = fmaf(beta[half_of(i)], sums[i], of_keys[i]);
     emit<1>(of_keys, tiles_.keys, problem_.parts.key);
     emit_gates();
   }

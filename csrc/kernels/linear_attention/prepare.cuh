@@ -3,8 +3,8 @@
 // Within a chunk, token i's residual v - k S depends on the earlier ones' through
 //   A[i][j] = (k_i . k_j) D[i][j] beta_j, for j < i, with D[i][j] the decay from j to i.
 // So the residuals are R = T (V - what the keys read from the old state), with T = (I + A)^-1.
-// A block makes T, and the scores P[i][j] = (q_i . k_j) D[i][j] beta_j, for j <= i. The tensor
-// cores give the dot products, and then a thread solves for each column of T, in float32.
+// A block makes T, and the scores P[i][j] = (q_i . k_j) D[i][j], for j <= i. The tensor cores give
+// the dot products, and then a thread solves for each column of T, in float32.
 //
 // The norms become factors of the products, so queries and keys are not rounded a second time.
 #pragma once
@@ -89,7 +89,7 @@ WS_DEVICE void find_factors(const Problem& problem, PrepareShared& shared, Recor
     factors.query_read[token] = read * problem.scale;
   } else {
     factors.key_read[token] = read;
-    factors.key_write[token] = factors.beta[token] * left_at_end(factors, token);
+    factors.key_write[token] = ptx::exp2_approx(factors.log_decay[kChunk - 1] - sum) * inverse_norm;
   }
 }
 
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kChunkThreads, 4)
     const bool is_lower = offset_of(i) <= 0;
     const float weight = of_column(factors.inverse_norms[1], i) * decay_at(factors, i, is_lower);
     const float score = scores[i] * weight * (factors.inverse_norms[0][row] * problem.scale);
-    scores[i] = is_lower ? score * of_column(factors.beta, i) : 0.0F;
+    scores[i] = is_lower ? score : 0.0F;
     overlaps[i] *= weight * (factors.inverse_norms[1][row] * factors.beta[row]);
   }
   uint32_t rounded[kChunk / kBlock][4];

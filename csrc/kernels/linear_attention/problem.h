@@ -22,14 +22,14 @@ inline constexpr int kChunkThreads = 4 * kWarpSize;
 
 // One number for each token of a chunk. With G the running sum of g, and the norms' factors:
 struct ScanFactors {
-  float log_decay[kChunk];   // G, to base 2
+  float log_decay[kChunk];  // G, to base 2
+  float beta[kChunk];
   float query_read[kChunk];  // scale exp(G) / |q|
   float key_read[kChunk];    // exp(G) / |k|
-  float key_write[kChunk];   // beta exp(G_last - G) / |k|
+  float key_write[kChunk];   // exp(G_last - G) / |k|
 };
 
 struct Factors : ScanFactors {
-  float beta[kChunk];
   float inverse_norms[2][kChunk];  // of the queries, and of the keys
 };
 
@@ -50,7 +50,7 @@ struct alignas(kVectorBytes) StateSlab {
 // Of shared memory, for one stage of a scan and for the kernel of the gradients.
 constexpr int stage_bytes(bool reads_queries) {
   const int keys_and_square = 2 * kChunk * (kKeyWidth + kChunk);
-  return (reads_queries ? 2 : 1) * keys_and_square + 2 * kChunk * kSlab + sizeof(ScanFactors);
+  return (reads_queries ? 2 : 1) * keys_and_square + 2 * kChunk * kSlab + 2048;
 }
 inline constexpr int kGradientSharedBytes = 99 << 10;
 

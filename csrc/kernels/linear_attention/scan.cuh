@@ -1,6 +1,7 @@
 // Carries the state through a sequence's chunks. With prepare.cuh's T and P, for each chunk:
 //
-//   R = T (V - key_read K S)     O = query_read Q S + P R     S = decay S + Kᵀ key_write R
+//   R = T (V - key_read K S)     U = beta R
+//   O = query_read Q S + P U     S = decay S + Kᵀ key_write U
 //
 // Everything is computed transposed, so that the values' columns are the products' rows. A warp
 // then owns 16 columns of S, in its float32 sums, and every product takes its left operand from the
@@ -174,20 +175,20 @@ class Scan {
     prefetch();
     if constexpr (!kHasOutput) keep(problem_.states, job, old_state);
 
-    TokenOperand unread;
+    TokenOperand operand;
 #pragma unroll
-    for (int i = 0; i < kChunk / kBlock; ++i) stage.values.read_columns(unread[i], i);
+    for (int i = 0; i < kChunk / kBlock; ++i) stage.values.read_columns(operand[i], i);
     Products::template finish<kHasOutput ? 1 : 0>(sums);
     float differences[kChunk / 2];
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) {
       float values[8];
-      widen_block<T>(unread[i / 8], values);
+      widen_block<T>(operand[i / 8], values);
       differences[i] = fmaf(-of_column(factors.key_read, i), sums[i], values[i % 8]);
     }
-    round_to_operands<T>(differences, unread);
+    round_to_operands<T>(differences, operand);
     TokenSums changes;
-    Products::template start<T, true>(changes, unread, stage.inverse, false);
+    Products::template start<T, true>(changes, operand, stage.inverse, false);
     decay(state, factors);
     if constexpr (kHasOutput) {
       Products::template finish<1>(output);
@@ -195,13 +196,16 @@ class Scan {
     }
 
     TokenOperand residuals;
+    TokenOperand updates;
     TokenOperand decayed;
     Products::template finish<0>(changes);
     round_to_operands<T>(changes, residuals);
+    scale_columns(changes, factors.beta);
+    round_to_operands<T>(changes, updates);
     scale_columns(changes, factors.key_write);
     round_to_operands<T>(changes, decayed);
     if constexpr (kHasOutput)
-      Products::template start<T, false>(output, residuals, stage.scores, true);
+      Products::template start<T, false>(output, updates, stage.scores, true);
     Products::template start<T, true>(state, decayed, stage.keys, true);
     if constexpr (kHasOutput) {
       TokenOperand rounded;
@@ -214,16 +218,16 @@ class Scan {
     Products::template finish<0>(state);
   }
 
-  // dV = Tᵀ (Pᵀ dO + key_write K dS)      dS = decay dS + Qᵀ query_read dO - Kᵀ key_read dV
+  // dV = Tᵀ beta (Pᵀ dO + key_write K dS)    dS = decay dS + Qᵀ query_read dO - Kᵀ key_read dV
   template <class Prefetch>
   WS_DEVICE void retreat(StateSums& of_state, Stage& stage, const ChunkJob& job,
                          Prefetch prefetch) {
     const ScanFactors& factors = stage.factors;
     StateOperand later;
-    TokenSums of_residuals;
+    TokenSums of_updates;
     round_to_operands<T>(of_state, later);
     decay(of_state, factors);
-    Products::template start<T, false>(of_residuals, later, stage.keys, false);
+    Products::template start<T, false>(of_updates, later, stage.keys, false);
     prefetch();
     keep(problem_.of_states, job, later);
 
@@ -237,15 +241,16 @@ class Scan {
     }
     scale_columns(widened, factors.query_read);
     round_to_operands<T>(widened, scaled);
-    Products::template finish<0>(of_residuals);
-    scale_columns(of_residuals, factors.key_write);
-    Products::template start<T, true>(of_residuals, of_output, stage.scores, true);
+    Products::template finish<0>(of_updates);
+    scale_columns(of_updates, factors.key_write);
+    Products::template start<T, true>(of_updates, of_output, stage.scores, true);
     Products::template start<T, true>(of_state, scaled, stage.queries, true);
 
     TokenOperand rounded;
     TokenSums of_values;
-    Products::template finish<1>(of_residuals);
-    round_to_operands<T>(of_residuals, rounded);
+    Products::template finish<1>(of_updates);
+    scale_columns(of_updates, factors.beta);
+    round_to_operands<T>(of_updates, rounded);
     Products::template start<T, false>(of_values, rounded, stage.inverse, false);
     Products::template finish<0>(of_values, of_state);
     TokenOperand result;

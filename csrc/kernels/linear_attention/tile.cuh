@@ -179,12 +179,6 @@ WS_DEVICE float decay_at(const Factors& factors, int i, bool row_is_later) {
   return ptx::exp2_approx(row_is_later ? change : -change);
 }
 
-// How much of a token's key is left at the chunk's end.
-WS_DEVICE float left_at_end(const Factors& factors, int token) {
-  const float change = factors.log_decay[kChunk - 1] - factors.log_decay[token];
-  return ptx::exp2_approx(change) * factors.inverse_norms[1][token];
-}
-
 // One chunk of one value head.
 struct ChunkJob {
   Span span;  // the chunk's own tokens; there may be none

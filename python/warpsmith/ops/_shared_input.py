@@ -15,7 +15,7 @@ from ._paired_products import input_gradient
 from .matmul import LINEAR, MATMUL_BACKWARD
 
 # With fewer elements in the input, a node in Python costs more time than the passes do.
-_FEWEST_ELEMENTS = 2**21
+_FEWEST_ELEMENTS = 2**23
 
 
 def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
