@@ -49,7 +49,7 @@ class _Linears(torch.autograd.Function):
         input, *weights = context.saved_tensors
         wanted, pairs = context.needs_input_grad, []
         rows = None if input is None else input.flatten(0, -2)
-        of_layers: list[Tensor | None] = [None] * 2 * len(weights)
+        of_layers: list[Tensor | None] = [None] * (2 * len(weights))
         for i, (given, weight) in enumerate(zip(grads, weights, strict=True)):
             if given is None:
                 continue
