@@ -130,13 +130,16 @@ def run(model):
     return logits, logits[:, 3].sum()
 
 
+def gradients_of(model):
+    return {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
 def results(model):
     """The logits, the loss, and each parameter's gradient."""
     model.zero_grad()
     logits, loss = run(model)
     loss.backward()
-    gradients = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
-    return {"logits": logits.detach(), "loss": loss.detach(), **gradients}
+    return {"logits": logits.detach(), "loss": loss.detach(), **gradients_of(model)}
 
 
 def assert_same(found, expected):

@@ -10,7 +10,16 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpsmith as ws
-from model_support import VOCABULARY, assert_same, build, distance, pair, results, tokens
+from model_support import (
+    VOCABULARY,
+    assert_same,
+    build,
+    distance,
+    gradients_of,
+    pair,
+    results,
+    tokens,
+)
 from warpsmith.ops import _shared_input
 
 
@@ -29,10 +38,6 @@ def calls_of_backward(loss):
     with Watching() as watching:
         loss.backward()
     return watching.calls
-
-
-def gradients(model):
-    return {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
 def tied_pair(family, device):
@@ -54,7 +59,7 @@ def test_a_tied_table_gets_only_the_rows_that_were_looked_up(family, dtype, any_
     for model in (plain, ours) * 2:  # the second pass adds to the first's
         calls = calls_of_backward(model(labels.to(dtype), labels=labels).loss)
         assert (whole in calls) == (model is plain)
-    assert_same(gradients(ours), gradients(plain))
+    assert_same(gradients_of(ours), gradients_of(plain))
 
 
 def backward_twice(model, ids):
@@ -115,7 +120,7 @@ def test_however_a_tied_model_is_trained(loss_of, any_device):
     plain, ours = pair("llama", any_device)
     for model in (plain, ours):
         loss_of(model, tokens(device=any_device)).backward()
-    torch.testing.assert_close(gradients(ours), gradients(plain), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(gradients_of(ours), gradients_of(plain), rtol=1e-3, atol=1e-3)
 
 
 def test_only_a_tied_embedding_is_replaced():
@@ -158,7 +163,7 @@ def test_layers_of_one_input_give_it_one_gradient(used, precision, any_device):
             outputs = model(input)
         assert (len({x.grad_fn for x in outputs}) == 1) == (model is ours)
         sum(outputs[i].mul_(2).float().square().sum() for i in used).backward()
-        found.append({"input": input.grad, **gradients(model)})
+        found.append({"input": input.grad, **gradients_of(model)})
     assert found[0].keys() == found[1].keys()
     for name, expected in found[0].items():
         assert distance(found[1][name], expected) < (1e-5 if precision == "float32" else 0.02)

@@ -42,7 +42,7 @@ def rule_for(module: nn.Module) -> Rule | None:
     if is_linear_attention(module):
         return Rule(linear_attention_forward(kind), _with_delta_rule, is_recorded=True)
     if issubclass(kind, nn.Embedding):
-        return _tied_table.rule_for(kind)
+        return _tied_table.RULE
     return _layers.RULES.get(kind) or (_RECORDED if is_recordable(kind) else None)
 
 

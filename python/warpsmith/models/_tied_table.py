@@ -6,9 +6,7 @@ passes through that node, which adds the few rows that were looked up.
 """
 
 import contextlib
-import functools
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -106,22 +104,17 @@ def tied_embeddings(model: Any) -> set[nn.Module]:
     return {x for x in embeddings if x._parameters.get("weight") is table is not None}
 
 
-def _specialise(kind: type[nn.Module]) -> Callable[..., Any]:
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (tie := _current.get()) is None:
-            return kind.forward(self, *args, **kwargs)
-        with tie:  # a subclass may scale the rows
-            return kind.forward(self, *args, **kwargs)
-
-    forward.__signature__ = inspect.signature(kind.forward)  # type: ignore[attr-defined]
-    return as_forward(forward)
+@as_forward
+def _forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or (tie := _current.get()) is None:
+        return type(self).forward(self, *args, **kwargs)
+    with tie:  # a subclass may scale the rows
+        return type(self).forward(self, *args, **kwargs)
 
 
-@functools.cache
-def rule_for(kind: type[nn.Module]) -> Rule:
-    return Rule(
-        _specialise(kind),
-        lambda _: "its gradient is added to the output head's, with the fused loss",
-        lambda embedding: None if IS_TIED in vars(embedding) else NO_WORK,
-        is_recorded=True,
-    )
+RULE = Rule(
+    _forward,
+    lambda _: "its gradient is added to the output head's, with the fused loss",
+    lambda embedding: None if IS_TIED in vars(embedding) else NO_WORK,
+    is_recorded=True,
+)

@@ -2,6 +2,7 @@
 that PyTorch's own op raises. The op's name is put in front by the caller.
 """
 
+import contextlib
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -108,6 +109,12 @@ def is_autocast(tensor: Tensor) -> bool:
         device
     )
     return has_autocast and torch.is_autocast_enabled(device)
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    if is_autocast(tensor):
+        return torch.autocast(tensor.device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def is_transformed() -> bool:

@@ -5,7 +5,6 @@ low-rank term joins the large product. The backward pass has the same form. Only
 `x` unless it is cheap to make.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
@@ -16,13 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _checks, _paired_products
+from ._paired_products import joined
 from .elementwise import GATE_VALUE_BACKWARD, gate_product
 from .matmul import MATMUL_BACKWARD
 from .quantized import QuantizedWeight
 
 # A rank is padded to a multiple of this, so that the tensor cores get aligned rows.
 _RANK_MULTIPLE = 8
-_UNCHANGED = contextlib.nullcontext()
 
 
 class Adapter(NamedTuple):
@@ -71,14 +70,14 @@ class _Plan(NamedTuple):
 
     def factors(self, each_a: Sequence[Tensor], each_b: Sequence[Tensor]) -> tuple[Tensor, Any]:
         """One A for all the layers, and each layer's B or None."""
-        a, rest = _joined(each_a, 0), iter(each_b)
-        bs = [_joined([next(rest) for _ in x], 1).to(self.dtype) if x else None for x in self.ranks]
+        a, rest = joined(each_a, 0), iter(each_b)
+        bs = [joined([next(rest) for _ in x], 1).to(self.dtype) if x else None for x in self.ranks]
         return a.to(self.dtype), bs
 
     def side_by_side(self, products: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
         """The scale times each pair's product."""
         if torch.is_grad_enabled():
-            return self.scale * _joined([x @ y for x, y in products], 1)
+            return self.scale * joined([x @ y for x, y in products], 1)
         first, ranks = products[0][0], [y.shape[1] for _, y in products]
         thin = first.new_empty(first.shape[0], sum(ranks))
         for part, pair in zip(_parts(thin, ranks, 1), products, strict=True):
@@ -98,10 +97,6 @@ def thin_dtype(input: Tensor, adapters: Sequence[Adapter]) -> torch.dtype:
     if dtype is torch.bfloat16 or _checks.is_autocast(input):
         return dtype
     return functools.reduce(torch.promote_types, (x.a.dtype for x in adapters))
-
-
-def _joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tuple(tensors), dim)
 
 
 def _parts(tensor: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
@@ -138,11 +133,6 @@ def _gradient_like(parameter: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if is_wider and left.is_cuda and not torch.is_grad_enabled():
         return torch.mm(left.t(), right, torch.float32)
     return left.t().mm(right)
-
-
-def _without_autocast(tensor: Tensor) -> Any:
-    is_on = _checks.is_autocast(tensor)
-    return torch.autocast(tensor.device.type, enabled=False) if is_on else _UNCHANGED
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -196,7 +186,7 @@ class _LoraLinears(torch.autograd.Function):
         grads = grads[: len(context.plan.ranks)]
         if (given := next((x for x in grads if x is not None), None)) is None:
             return (None,) * len(context.needs_input_grad)
-        with _without_autocast(given):
+        with _checks.without_autocast(given):
             return _gradients(context, [torch.zeros_like(given) if x is None else x for x in grads])
 
 
@@ -251,7 +241,7 @@ def _gradients(context: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ..
     of_a: Sequence[Tensor | None] = [None] * len(each_a)
     if any(for_a):
         each = [_gradient_like(each_a[0], x, _masked(wide, *drop)) for x, (_, *drop) in pairs]
-        of_a = _parts(_joined(each, 0), [x.shape[0] for x in each_a], 0)
+        of_a = _parts(joined(each, 0), [x.shape[0] for x in each_a], 0)
     of_b: list[Tensor | None] = [] if any(for_b) else [None] * len(each_b)
     for grad, own, ranks in zip(converted, plan.by_layer(thin), plan.ranks, strict=True):
         of_b += (
@@ -301,7 +291,7 @@ def _node(
         *(x.b for x in adapters),
         *(recipe.tensors if recipe else ()),
     ]
-    with _without_autocast(input):
+    with _checks.without_autocast(input):
         return _LoraLinears.apply(plan, input.to(dtype), residual, *tensors)  # type: ignore[no-any-return]
 
 

@@ -4,6 +4,7 @@ On Hopper the second, often thin, is more steps of the first's kernel. Elsewhere
 first, and is the addend of that kernel's epilogue. All tensors are matrices.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,11 @@ Weight = Tensor | QuantizedWeight
 _FEWEST_ROWS = 17
 # From here on, writing a quantised weight out takes less time than unpacking it in every tile.
 _FEWEST_ROWS_TO_UNPACK = 2048
+
+
+def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """As `torch.cat`, but a single tensor is not copied."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(tuple(tensors), dim)
 
 
 def _matrices(rows: Tensor, thin: Tensor, *weights: Weight) -> list[Tensor] | None:

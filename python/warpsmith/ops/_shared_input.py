@@ -1,7 +1,7 @@
 """Linear layers of one input, such as attention's q, k and v, as one autograd node.
 
 Autograd would write each layer's share of the input's gradient, and add them up pass by pass. Here
-one product sums them all in float32.
+they are one sum of two products, which is one kernel on Hopper.
 """
 
 from collections.abc import Sequence
@@ -11,15 +11,11 @@ import torch
 from torch import Tensor
 
 from . import _checks, reduction
-from ._paired_products import input_gradient
+from ._paired_products import input_gradient, joined
 from .matmul import LINEAR, MATMUL_BACKWARD
 
 # With fewer elements in the input, a node in Python costs more time than the passes do.
 _FEWEST_ELEMENTS = 2**23
-
-
-def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 def _sum_of_products(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
@@ -28,7 +24,7 @@ def _sum_of_products(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
     if not others:
         return MATMUL_BACKWARD.call(*widest, None, None)
     grads, weights = zip(*others, strict=True)
-    return input_gradient(*widest, _joined(grads, 1), _joined(weights, 0))
+    return input_gradient(*widest, joined(grads, 1), joined(weights, 0))
 
 
 class _Linears(torch.autograd.Function):
@@ -75,8 +71,6 @@ def is_worth_sharing(input: Tensor, weights: Sequence[Any]) -> bool:
 
 def linears(input: Tensor, layers: Sequence[Any]) -> list[Tensor]:
     """`layers` has each one's weight and bias."""
-    if not _checks.is_autocast(input):
-        return list(_Linears.apply(input, *layers))
     tensors = [x if x is None else x.to(_checks.product_dtype(x)) for x in (input, *layers)]
-    with torch.autocast(input.device.type, enabled=False):
+    with _checks.without_autocast(input):
         return list(_Linears.apply(*tensors))

@@ -1,6 +1,5 @@
 """The gated delta rule: the linear attention of Qwen3.5 and Qwen3-Next."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -135,16 +134,9 @@ def widened(*arguments: Any) -> tuple[Tokens, Tensor]:
     return Tokens(*(x.to(wide).transpose(1, 2) for x in parts)), state.to(wide, copy=True)
 
 
-def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    is_cast = _checks.is_autocast(tensor)
-    return (
-        torch.autocast(tensor.device.type, enabled=False) if is_cast else contextlib.nullcontext()
-    )
-
-
 def _reference(*arguments: Any) -> tuple[Tensor, Tensor]:
     v, bounds = arguments[2], arguments[-1]
-    with _without_autocast(v):
+    with _checks.without_autocast(v):
         tokens, state = widened(*arguments)
         if bounds is None:
             formula: Callable[..., Any] = token_by_token if v.shape[1] == 1 else by_chunks
